@@ -1,0 +1,1 @@
+"""Make agent CLIs work as one sandboxed team."""

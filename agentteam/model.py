@@ -1,0 +1,194 @@
+"""The shared nouns.
+
+A run holds trials; a trial walks phases, some in rounds; a phase is one step per member; a step has attempts.
+`Step` and `Result` are plain data, and their paths are relative to the run's folder, so a step can run anywhere.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+InputKind = Literal["text", "file", "image", "folder", "git"]
+Tool = Literal["image", "web"]
+FieldType = str | list[dict[str, Any]]  # as written under `returns`
+FailureKind = Literal[
+    "startup",  # the program fell over before its first request
+    "overload",  # rate limit or server error
+    "dropped",  # the connection or the stream broke
+    "auth",  # a key or login was refused, is missing or has expired
+    "model",  # the vendor doesn't know the model
+    "quota",  # no credit or allowance is left
+    "refused",  # the vendor won't take this request, however often it is sent
+    "timeout",
+    "silence",
+    "crash",  # any other bad end, unreadable events included
+    "contract",  # it ended well, but without what it had to hand back
+    "stopped",  # by the user, from the screen
+    "interrupted",  # the run ended while the attempt was in flight
+]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Member(Frozen):
+    """One seat in a team: a configured agent, and perhaps a model other than its usual one."""
+
+    agent: str
+    model: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.agent}/{self.model}" if self.model else self.agent
+
+
+class Address(Frozen):
+    """Where in a run a step stands. Rounds and repetitions count from 1, members from 0."""
+
+    row: str
+    arm: str  # empty in `prepare` and for a ranker, whose steps all arms share
+    repetition: int = 1
+    phase: str = ""
+    round: int = 1
+    member: int = 0
+    subject: str = ""  # for a judge that serves `also_score`: the step it grades
+
+
+class Contract(Frozen):
+    """What a step must hand back."""
+
+    writes: tuple[str, ...] = ()
+    returns: dict[str, FieldType] = {}
+    labels: tuple[str, ...] = ()  # the candidates on a ballot
+
+
+class Version(Frozen):
+    """One state of an input."""
+
+    name: str
+    kind: InputKind
+    entry: str  # what an agent sees it as: `question.txt`, `image.png`, `repo`
+    folder: str | None = None  # self-contained, and holds `entry`; None for text that no step has edited
+    text: str | None = None
+    fingerprint: str = ""  # equal for equal content; for an image, equal pixels
+
+
+class Copy(Frozen):
+    """The input that a step edits (`keep`) or merely works in."""
+
+    version: Version
+    keep: bool
+    must_change: bool = False
+    earlier: tuple[str, ...] = ()  # fingerprints that it must not go back to
+
+
+class Item(Frozen):
+    """A file for the inbox: a copy of `source`, or else `text`."""
+
+    path: str  # inside the inbox
+    source: str | None = None
+    text: str = ""
+
+
+class Step(Frozen):
+    """A prompt and files, for one agent or one shell command."""
+
+    member: Member | None  # None for a `run` phase, whose prompt is the command
+    prompt: str
+    system: str = ""  # the persona, then the phase's `system`
+    inputs: tuple[Version, ...] = ()
+    items: tuple[Item, ...] = ()
+    works_on: Copy | None = None
+    contract: Contract = Contract()
+    tools: tuple[Tool, ...] = ()
+    effort: Effort | None = None
+    timeout: float = 3600
+    silence: float = 1200
+    complaint: str = ""  # what was wrong with the attempt before
+
+
+class Tokens(Frozen):
+    """`input` includes `cached`; `output` includes reasoning."""
+
+    input: int = 0
+    cached: int = 0
+    output: int = 0
+
+    def __add__(self, other: "Tokens") -> "Tokens":
+        return Tokens(
+            input=self.input + other.input,
+            cached=self.cached + other.cached,
+            output=self.output + other.output,
+        )
+
+
+class Failure(Frozen):
+    kind: FailureKind
+    message: str  # the cause, and for `auth`, `model` and `quota` the fix too
+    resets_at: float | None = None  # Unix time at which a quota or rate limit is said to lift
+
+
+class Report(Frozen):
+    """An agent's own account of an attempt."""
+
+    failure: Failure | None = None
+    reply: str = ""  # its last words
+    model: str | None = None  # the one asked for
+    served_model: str | None = None  # set only when another model answered; an alias or a dated name is none
+    tokens: Tokens | None = None
+    cost_usd: float | None = None  # None is unknown, which is not 0
+    searched: bool = False  # it used a web search or fetch
+
+
+class Result(Report):
+    """One attempt at a step: the agent's report, and what was collected from its folder."""
+
+    prompt: str = ""  # as sent, with the inbox listing and the contract
+    files: dict[str, str] = {}
+    fields: dict[str, Any] = {}
+    version: Version | None = None  # the edited input
+    refused_hosts: tuple[str, ...] = ()
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a process needs beyond its folder, its home and the system's tools."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    path: tuple[Path, ...] = ()  # put in front of PATH
+    mounts: tuple[Path, ...] = ()  # shown read-only, at the same path
+    hosts: tuple[str, ...] = ()  # `host` (ports 443 and 80), `host:port` or `*.domain`
+    secrets: tuple[str, ...] = ()  # values to mask in whatever is stored
+
+    def __or__(self, other: "Access") -> "Access":
+        return Access(
+            {**self.env, **other.env},
+            self.path + other.path,
+            self.mounts + other.mounts,
+            self.hosts + other.hosts,
+            self.secrets + other.secrets,
+        )
+
+
+@dataclass(frozen=True)
+class Command:
+    """A process to start. Adapters build it; only the launcher starts it."""
+
+    argv: tuple[str, ...]
+    stdin: bytes = b""
+    home_files: Mapping[str, bytes] = field(default_factory=dict)  # relative to the private home
+    access: Access = Access()
+    tty: bool = False
+
+
+@dataclass(frozen=True)
+class Places:
+    """A step's two writable folders."""
+
+    work: Path
+    home: Path

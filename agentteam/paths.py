@@ -1,0 +1,26 @@
+"""Where things live on disk."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def data_folder() -> Path:
+    """Holds the database, the runs and the CLIs that `agentteam setup` installs."""
+    chosen = os.environ.get("AGENTTEAM_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("agentteam")
+
+
+def config_file() -> Path:
+    chosen = os.environ.get("AGENTTEAM_CONFIG")
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_config_path("agentteam") / "config.yaml"
+
+
+def shipped(folder: str) -> Path:
+    """`personas`, `workflows` or `sandbox`: inside a wheel, or beside the package in a checkout."""
+    package = Path(__file__).resolve().parent
+    in_wheel = package / "shipped" / folder
+    return in_wheel if in_wheel.is_dir() else package.parent / folder

@@ -39,7 +39,7 @@ class Document:
         try:
             return model.model_validate(data)
         except ValidationError as error:
-            problems = [self.point(at + each["loc"], _explain(each, model)) for each in error.errors()]
+            problems = [self.point(at + _place(each), _explain(each, model)) for each in error.errors()]
             raise UsageError("\n".join(dict.fromkeys(problems))) from None
 
 
@@ -102,8 +102,13 @@ def _scalar(text: str) -> Any:
     return float(text) if re.fullmatch(r"-?(0|[1-9][0-9]*)?\.[0-9]+", text) else text
 
 
+def _place(error: ErrorDetails) -> Place:
+    """Pydantic's location without the tags of unions, which are written `(Model)`."""
+    return tuple(part for part in error["loc"] if not str(part).startswith(("(", "[key]")))
+
+
 def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
-    key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "this")
+    key = next((part for part in reversed(_place(error)) if isinstance(part, str)), "this")
     if error["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {did_you_mean(key, _keys_beside(model, error['loc']))}"
     if error["type"] == "missing":
@@ -122,9 +127,12 @@ def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
 
 def _keys_beside(model: type[BaseModel], place: Place) -> Iterable[str]:
     """The keys that are allowed where the last part of `place` stands."""
+    options = [model]
     for part in place[:-1]:
         if isinstance(part, str) and part in model.model_fields:
-            model = next(_models(model.model_fields[part].annotation), model)
+            options = list(_models(model.model_fields[part].annotation)) or options
+            model = options[0]
+        model = next((option for option in options if part == f"({option.__name__})"), model)
     return [info.alias or name for name, info in model.model_fields.items()]
 
 

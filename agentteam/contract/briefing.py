@@ -21,7 +21,7 @@ _IMAGE_TOOL = '`edit-image [--from FILE] --to FILE "instruction"`'
 def brief(step: Step, inbox: Sequence[str]) -> str:
     """The whole prompt for an agent with a working directory. `inbox` lists paths; a folder's ends in a slash."""
     listing = [f"- `{path}`" for path in inbox] or ["It is empty."]
-    if any(item.path.endswith(f"/A/{RESULT_FILE}") for item in step.items):
+    if any("/B/" in item.path for item in step.items):
         listing.append("\nThe letters are dealt at random, and say nothing about author or quality.")
     sections = [
         step.prompt.rstrip("\n"),

@@ -1,0 +1,1 @@
+"""YAML in; validated, frozen objects out."""

@@ -1,0 +1,62 @@
+"""The store's format. Append only: entry N takes a database from version N to N + 1."""
+
+import sqlite3
+from pathlib import Path
+
+from agentteam.errors import UsageError
+
+MIGRATIONS = (
+    """
+    CREATE TABLE runs (
+        id TEXT PRIMARY KEY, workflow TEXT, title TEXT, seed INTEGER, rehearsal INTEGER, command TEXT,
+        delivery TEXT, options TEXT, sandbox TEXT, versions TEXT, status TEXT, reason TEXT, gradings INTEGER,
+        created_at REAL, resumed_at REAL, ended_at REAL,
+        calls INTEGER, open_calls INTEGER, known_cost_usd REAL, tokens TEXT
+    );
+    CREATE TABLE recipes (run TEXT PRIMARY KEY, recipe TEXT);
+    CREATE TABLE trials (
+        run TEXT, "row" TEXT, arm TEXT, repetition INTEGER, position INTEGER, status TEXT, error TEXT,
+        score TEXT, files TEXT, fields TEXT, also_scores TEXT, notes TEXT, ended_at REAL,
+        PRIMARY KEY (run, position)
+    );
+    CREATE INDEX trials_by_row ON trials (run, "row");
+    CREATE TABLE steps (
+        run TEXT, id TEXT, "row" TEXT, arm TEXT, repetition INTEGER, phase TEXT, round INTEGER, member INTEGER,
+        subject TEXT, stage TEXT, sequence INTEGER, verb TEXT, agent TEXT, seat TEXT, persona TEXT, model TEXT,
+        served_model TEXT, status TEXT, failure TEXT, attempts INTEGER, inbox TEXT, files TEXT, fields TEXT,
+        version TEXT, changed INTEGER, tokens TEXT, known_cost_usd REAL, open_calls INTEGER, seconds REAL,
+        refused_hosts TEXT, searched INTEGER, folder TEXT, scratch TEXT, started_at REAL, activity TEXT,
+        superseded INTEGER NOT NULL DEFAULT 0,
+        PRIMARY KEY (run, id)
+    );
+    CREATE INDEX steps_by_row ON steps (run, "row");
+    CREATE INDEX live_steps ON steps (run) WHERE status IN ('running', 'waiting');
+    CREATE TABLE attempts (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT, step TEXT, number INTEGER, prompt TEXT, reply TEXT,
+        failure TEXT, tokens TEXT, cost_usd REAL, seconds REAL, ended_at REAL
+    );
+    CREATE INDEX attempts_by_step ON attempts (run, step);
+    CREATE TABLE lineups (run TEXT, request TEXT, lineup TEXT, PRIMARY KEY (run, request))
+    """,
+)
+
+
+def migrate(database: sqlite3.Connection, path: Path) -> None:
+    if _version(database, path) == len(MIGRATIONS):
+        return
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        # Read again under the lock: another process may have been first.
+        for script in MIGRATIONS[_version(database, path) :]:
+            for statement in script.split(";"):
+                database.execute(statement)
+        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _version(database: sqlite3.Connection, path: Path) -> int:
+    version: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > len(MIGRATIONS):
+        raise UsageError(
+            f"{path} was written by a newer agentteam. Upgrade, or set AGENTTEAM_HOME to another folder."
+        )
+    return version

@@ -1,0 +1,181 @@
+"""What the store remembers. Each record is one row of the table of its name; paths are relative to the run's folder."""
+
+import json
+import sqlite3
+from functools import cache
+from typing import Any, ClassVar, Literal, Self
+
+from agentteam.model import Address, Failure, Frozen, Member, Tokens, Version
+from agentteam.workflow.schema import Verb
+
+RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
+Stage = Literal["prepare", "solve", "judge"]
+ScoreValue = bool | float | None
+
+
+class Record(Frozen):
+    table: ClassVar[str]
+    json_columns: ClassVar[tuple[str, ...]] = ()
+
+    def save(self, database: sqlite3.Connection, **more: Any) -> None:
+        values = self.model_dump(mode="json") | more
+        for column in self.json_columns:
+            values[column] = (
+                None if values[column] is None else json.dumps(values[column], ensure_ascii=False)
+            )
+        database.execute(_upsert(self.table, tuple(values)), tuple(values.values()))
+
+    @classmethod
+    def load(cls, row: sqlite3.Row) -> Self:
+        values = {name: row[name] for name in cls.model_fields}
+        for column in cls.json_columns:
+            values[column] = None if values[column] is None else json.loads(values[column])
+        return cls.model_validate(values)
+
+
+@cache
+def _upsert(table: str, columns: tuple[str, ...]) -> str:
+    names = ", ".join(f'"{column}"' for column in columns)
+    return f"INSERT OR REPLACE INTO {table} ({names}) VALUES ({', '.join('?' * len(columns))})"
+
+
+class Options(Frozen):
+    """How a run is carried out. None of it changes what a step sees, so `resume` may change any of it."""
+
+    jobs: int = 4
+    budget: float | None = None
+    max_calls: int | None = None
+    sandbox: str = "auto"
+    profile: str | None = None
+    wait: bool = False
+    scheduler: str | None = None
+    copy_to: str | None = None
+
+
+class RunRecord(Record):
+    table = "runs"
+    json_columns = ("options", "delivery", "versions", "tokens")
+
+    id: str
+    workflow: str
+    title: str  # the start of the task, or the dataset's name
+    seed: int
+    rehearsal: bool
+    command: str = "run"  # the command that started it, which also presents its result
+    delivery: dict[str, Any] = {}  # that command's own notes, such as where the result goes
+    options: Options = Options()
+    sandbox: str = ""  # the back end in use; stays `none` once any step had none
+    versions: dict[str, str] = {}  # agent -> version of its CLI
+    status: RunStatus = "running"
+    reason: str = ""  # why it is paused or waiting, and how to go on
+    gradings: int = 1  # `regrade` adds one
+    created_at: float
+    resumed_at: float  # when the latest coordinator began
+    ended_at: float | None = None
+    calls: int = 0  # attempts by agents
+    open_calls: int = 0  # those among them whose cost isn't known, or not yet
+    known_cost_usd: float = 0
+    tokens: Tokens = Tokens()
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.open_calls else self.known_cost_usd
+
+
+class Row(Frozen):
+    """One task. Rows are kept in the run's `rows.jsonl`."""
+
+    id: str
+    inputs: dict[str, Version]
+    columns: dict[str, str] = {}  # for judges and scores alone
+
+
+class TrialRecord(Record):
+    table = "trials"
+    json_columns = ("score", "files", "fields", "also_scores", "notes")
+
+    row: str
+    arm: str
+    repetition: int = 1
+    position: int  # its place in the run
+    status: Literal["pending", "running", "done", "unmet", "failed"] = "pending"
+    error: str | None = None  # why it failed or, if it didn't, why it is ungraded
+    score: ScoreValue = None
+    files: dict[str, str] = {}  # of the result
+    fields: dict[str, Any] = {}
+    also_scores: dict[str, ScoreValue] = {}  # by step id
+    notes: tuple[str, ...] = ()  # a lost member, the broker's choice, why the rounds ended
+    ended_at: float | None = None
+
+
+class StepRecord(Record):
+    table = "steps"
+    json_columns = ("failure", "inbox", "files", "fields", "version", "tokens", "refused_hosts")
+
+    id: str
+    row: str
+    arm: str
+    repetition: int
+    phase: str
+    round: int
+    member: int
+    subject: str
+    stage: Stage
+    sequence: int  # its place in the walk of its trial
+    verb: Verb
+    agent: str | None = None  # None for `run` and `tally`
+    seat: str = ""  # such as `codex#2`: the same member in every phase and round of a trial
+    persona: str | None = None
+    model: str | None = None
+    served_model: str | None = None
+    status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # waiting: for a retry
+    failure: Failure | None = None  # of the latest attempt
+    attempts: int = 0
+    inbox: dict[str, str] = {}  # `phase/LABEL` -> step id
+    files: dict[str, str] = {}
+    fields: dict[str, Any] = {}
+    version: Version | None = None  # of the input it edits
+    changed: bool | None = None  # whether that differs from the version before
+    tokens: Tokens | None = None  # this and the next three are sums over all attempts
+    known_cost_usd: float = 0
+    open_calls: int = 0
+    seconds: float = 0
+    refused_hosts: tuple[str, ...] = ()
+    searched: bool = False
+    folder: str = ""  # of the latest attempt: prompt.md, transcript.txt, stderr.txt, files/
+    scratch: str = ""  # while it runs, its working directory is `work` in here
+    started_at: float | None = None  # of the latest attempt
+    activity: str = ""
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.open_calls else self.known_cost_usd
+
+    @property
+    def address(self) -> Address:
+        return Address(**{name: getattr(self, name) for name in Address.model_fields})
+
+
+class AttemptRecord(Record):
+    """One exchange. An attempt that the end of a run cut short has none."""
+
+    table = "attempts"
+    json_columns = ("failure", "tokens")
+
+    step: str
+    number: int
+    prompt: str
+    reply: str
+    failure: Failure | None
+    tokens: Tokens | None
+    cost_usd: float | None
+    seconds: float
+    ended_at: float
+
+
+class Lineup(Frozen):
+    """The broker's answer to a request."""
+
+    members: tuple[Member, ...]
+    personas: tuple[str, ...] = ()  # one per member, or none
+    explanation: str

@@ -1,0 +1,104 @@
+"""What a run freezes of its workflow: everything but the rows, and nothing that needs a file outside the run."""
+
+from typing import Any, Literal
+
+from agentteam.model import FieldType, Frozen, Member
+from agentteam.workflow.schema import Blocks, Match, Phase, Score, flatten
+from agentteam.workflow.template import whole_name
+from agentteam.workflow.values import FieldName, InputType, Members, Reference
+
+RESULT = "result"  # a judge's name for whatever the arm delivers
+ONLY_ARM = "default"
+_OWN_FIELDS: dict[str, dict[str, FieldType]] = {
+    "ask": {},
+    "run": {"passed": "boolean"},
+    "tally": {"winner": "text", "scores": "scores", "support": "fraction", "settled": "boolean"},
+}
+
+
+class Method(Frozen):
+    """Phases that are ready to walk."""
+
+    phases: Blocks = ()
+    result: str | None = None
+    inputs: dict[str, InputType] = {}
+    settings: dict[str, Any] = {}
+    personas: dict[str, str] = {}  # name -> text
+    files: dict[str, str] = {}  # `./name` -> its source; in a stored run, its frozen copy
+
+    def phase(self, name: str) -> Phase | None:
+        return next((phase for phase, _ in flatten(self.phases) if phase.name == name), None)
+
+    def skips(self, phase: Phase) -> bool:
+        """Whether the phase has an empty team or command, or tallies one that has."""
+        if phase.tally:
+            counted = self.phase(phase.tally.phase)
+            return counted is not None and counted.verb != "tally" and self.skips(counted)
+        if name := whole_name(phase.run):
+            return name in self.settings and self.settings[name] in (None, "")
+        return not (phase.ask or phase.run.strip())
+
+    def candidates(self, phase: Phase) -> Phase | None:
+        """The phase whose work a ballot is cast on, or a tally chooses from."""
+        if phase.tally:
+            counted = self.phase(phase.tally.phase)
+            on_ballot = counted is not None and counted.returns.get(phase.tally.field) == "ballot"
+            return self.candidates(counted) if counted and on_ballot else counted
+        return next(filter(None, map(self.phase, phase.reads)), None)
+
+    def fields(self, phase: Phase) -> dict[str, FieldType]:
+        """The fields that a phase yields. A tally passes on the winner's."""
+        source = self.candidates(phase) if phase.tally else phase
+        return {**(source.returns if source else {}), **_OWN_FIELDS[phase.verb]}
+
+
+class Arm(Frozen):
+    method: Method
+    judge: Method = Method()
+
+    def field_type(self, reference: Reference) -> FieldType | None:
+        name = self.method.result if reference.phase == RESULT else reference.phase
+        for method in (self.judge, self.method):
+            if phase := method.phase(name or ""):
+                return method.fields(phase).get(reference.field)
+        return None
+
+
+class Recipe(Frozen):
+    name: str
+    experiment: bool = False
+    inputs: dict[str, InputType] = {}
+    arms: dict[str, Arm]
+    prepare: Method = Method()
+    score: Score | None = None
+    also_score: tuple[FieldName, ...] = ()
+    ranker: Members = ()
+    compare: tuple[tuple[str, str], ...] = ()
+    repeats: int = 1
+
+    @property
+    def score_kind(self) -> Literal["boolean", "number", "rank"] | None:
+        if self.score is None or self.score == "rank":
+            return self.score
+        if isinstance(self.score, Match):
+            return "boolean"
+        return "boolean" if next(iter(self.arms.values())).field_type(self.score) == "boolean" else "number"
+
+    def methods(self) -> list[Method]:
+        return [self.prepare, *(method for arm in self.arms.values() for method in (arm.method, arm.judge))]
+
+    def active_phases(self) -> list[Phase]:
+        return [
+            phase
+            for method in self.methods()
+            for phase, rounds in flatten(method.phases)
+            if rounds and not method.skips(phase)
+        ]
+
+    def members(self) -> list[Member]:
+        """Everyone who may be called."""
+        teams = [
+            phase.ask if isinstance(phase.ask, tuple) else phase.ask.choose_from
+            for phase in self.active_phases()
+        ]
+        return list(dict.fromkeys(member for team in [*teams, self.ranker] for member in team))

@@ -1,0 +1,29 @@
+"""`$name`, the only templating. What it inserts is never expanded again."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_MENTION = re.compile(rf"\$(?:\$|({_NAME}))")
+
+
+def names(template: str) -> list[str]:
+    return [name for name in _MENTION.findall(template) if name]
+
+
+def whole_name(value: Any) -> str | None:
+    """The name, if the value is one `$name` and nothing else."""
+    match = re.fullmatch(rf"\$({_NAME})", value.strip()) if isinstance(value, str) else None
+    return match[1] if match else None
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _MENTION.sub(lambda match: _as_text(values[match[1]]) if match[1] else "$", template)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

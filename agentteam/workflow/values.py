@@ -1,0 +1,137 @@
+"""The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a workflow."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Any, get_args
+
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
+
+from agentteam.config import AGENT_NAME
+from agentteam.contract import fields
+from agentteam.errors import did_you_mean
+from agentteam.model import FieldType, Frozen, InputKind, Member
+from agentteam.text import one_line
+
+MAX_TEAM = 1000
+NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
+_TEXT = WithJsonSchema({"type": "string"})
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+class Input(Frozen):
+    kind: InputKind
+    optional: bool = False
+
+    def __str__(self) -> str:
+        return f"optional {self.kind}" if self.optional else self.kind
+
+
+class Reference(Frozen):
+    phase: str
+    field: str
+
+    def __str__(self) -> str:
+        return f"{self.phase}.{self.field}"
+
+
+class Condition(Reference):
+    at_least: float | None = None  # without it, the field must be true
+
+    def __str__(self) -> str:
+        return super().__str__() + ("" if self.at_least is None else f" >= {self.at_least}")
+
+
+def parse_team(written: Any) -> tuple[Member, ...]:
+    """`name[/model][:count]`, in a list or with commas between. Only a last suffix of digits is a count."""
+    if isinstance(written, Member):
+        return (written,)
+    if isinstance(written, list | tuple):
+        team = tuple(member for each in written for member in parse_team(each))
+    elif written is None or isinstance(written, str):
+        team = tuple(member for each in (written or "").split(",") if each.strip() for member in _seats(each))
+    else:
+        raise ValueError(f"{one_line(str(written), 60)} is no team. Write it like [claude, codex:2].")
+    if len(team) > MAX_TEAM:
+        raise ValueError(f"a team has at most {MAX_TEAM:,} members. Use fewer.")
+    return team
+
+
+def _seats(written: str) -> list[Member]:
+    match = re.fullmatch(rf"({AGENT_NAME})(?:/([^\s-]\S*?))?(?::([0-9]+))?", written.strip())
+    if not match:
+        raise ValueError(f"'{one_line(written, 60)}' is no member. Write name[/model][:count], like codex:2.")
+    count = int(match[3] or 1)
+    if not 1 <= count <= MAX_TEAM:
+        raise ValueError(f"the count in '{written.strip()}' must be from 1 to {MAX_TEAM:,}.")
+    return [Member(agent=match[1], model=match[2])] * count
+
+
+def _input(written: Any) -> Input:
+    *before, kind = str(written).split() or [""]
+    if before not in ([], ["optional"]) or kind not in get_args(InputKind):
+        raise ValueError(
+            f"'{one_line(str(written), 60)}' is no input type, such as 'text' or 'optional image'. "
+            + did_you_mean(kind, get_args(InputKind))
+        )
+    return Input.model_validate({"kind": kind, "optional": bool(before)})
+
+
+def _reference(written: Any) -> Reference:
+    match = re.fullmatch(rf"({NAME})\.({NAME})", str(written))
+    if not match:
+        raise ValueError(f"'{one_line(str(written), 60)}' must be written phase.field, like solve.answer.")
+    return Reference(phase=match[1], field=match[2])
+
+
+def _condition(written: Any) -> Condition:
+    match = re.fullmatch(rf"({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e-?\d+)?))?", str(written).strip())
+    if not match:
+        raise ValueError(f"'{one_line(str(written), 60)}' must be 'phase.field' or 'phase.field >= number'.")
+    return Condition(phase=match[1], field=match[2], at_least=float(match[3]) if match[3] else None)
+
+
+def _duration(written: Any) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smh]?)", str(written))
+    if not match or not float(match[1]):
+        raise ValueError(
+            f"'{one_line(str(written), 60)}' is no length of time. Write it like 90s, 30m or 2h."
+        )
+    return float(match[1]) * _SECONDS[match[2] or "s"]
+
+
+def _name(written: str) -> str:
+    if not re.fullmatch(NAME, written):
+        raise ValueError(f"'{one_line(written, 70)}' can't be a name. Use up to 64 letters, digits, _ and -.")
+    return written
+
+
+def _output(written: str) -> str:
+    path = PurePosixPath(written)
+    if path.is_absolute() or ".." in path.parts or not path.parts or not written.isprintable():
+        raise ValueError(
+            f"'{one_line(written)}' must be a path inside the working directory, like answer.md."
+        )
+    if path.parts[0] in ("inbox", fields.RESULT_FILE):
+        raise ValueError(f"'{path.parts[0]}' is reserved. Choose another name; fields go under 'returns'.")
+    return str(path)
+
+
+def listed(written: Any) -> Any:
+    """One value may stand for a list of one, and nothing for an empty list."""
+    return written if isinstance(written, list | tuple) else [] if written in (None, "") else [written]
+
+
+Many = BeforeValidator(listed)
+Name = Annotated[str, AfterValidator(_name)]
+Output = Annotated[str, AfterValidator(_output)]
+Duration = Annotated[float, BeforeValidator(_duration), WithJsonSchema({"type": ["string", "number"]})]
+InputType = Annotated[Input, BeforeValidator(_input), PlainSerializer(str), _TEXT]
+FieldName = Annotated[Reference, BeforeValidator(_reference), PlainSerializer(str), _TEXT]
+Until = Annotated[Condition, BeforeValidator(_condition), PlainSerializer(str), _TEXT]
+Returned = Annotated[FieldType, BeforeValidator(fields.check_type)]
+Members = Annotated[
+    tuple[Member, ...],
+    BeforeValidator(parse_team),
+    PlainSerializer(lambda team: [f"{member}:1" for member in team]),
+    WithJsonSchema({"type": ["string", "array", "null"]}),
+]

@@ -1,0 +1,190 @@
+"""Agents of kind `api`: one call to an OpenAI-compatible endpoint, with no tools and no process."""
+
+import asyncio
+import importlib
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from agentteam import paths
+from agentteam.agents import api_prompt, api_reply, prices
+from agentteam.agents.adapter import Environ, NotReady, Readiness
+from agentteam.agents.api_prompt import Prompt, beyond_reach
+from agentteam.config import Agent
+from agentteam.errors import Rejected
+from agentteam.model import Effort, Failure, FailureKind, Report, Step, Tokens
+from agentteam.text import one_line, well_formed
+
+if TYPE_CHECKING:
+    from agentteam.agents.api_call import Completion
+
+__all__ = ["answer", "beyond_reach", "ready"]
+
+_OLLAMA_PORT = 11434
+_SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
+
+
+def ready(agent: Agent, environ: Environ) -> Readiness:
+    """Raises NotReady. The server isn't contacted."""
+    if not agent.model:
+        fix = f"Name one after a slash, as in ollama/qwen3:8b, or as its 'model' in {paths.config_file()}."
+        raise NotReady(Failure(kind="model", message=f"An API agent needs a model. {fix}"))
+    url = urlsplit(agent.base_url or "")
+    warnings: tuple[str, ...] = ()
+    if _key(agent, environ):
+        pays = f"your account at {url.hostname} (the key in {agent.key_env})"
+        if url.scheme == "http" and not _is_local(agent):
+            warnings = (f"The key in {agent.key_env} travels to {url.hostname} unencrypted.",)
+    elif _is_free(agent, None):
+        pays = "nobody (Ollama on this machine)"
+    else:
+        pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
+    return Readiness(model=agent.model, pays=pays, warnings=warnings)
+
+
+async def answer(
+    agent: Agent,
+    step: Step,
+    work: Path,
+    environ: Environ,
+    *,
+    effort: Effort | None,
+    on_activity: Callable[[str], None],
+) -> tuple[str, Report]:
+    """Ask once, and write what was promised into `work`. Returns the prompt as sent, and the report."""
+    edits = step.works_on.version.kind if step.works_on and step.works_on.keep else None
+    try:
+        ready(agent, environ)
+        if task := beyond_reach(step.contract.writes, step.tools, edits):
+            return step.prompt, _unsent(agent, "refused", f"An API agent can't {task}. Use a CLI agent here.")
+        prompt = await asyncio.to_thread(api_prompt.build, step, work)
+    except NotReady as error:
+        return step.prompt, _unsent(agent, error.failure.kind, error.failure.message)
+    except api_prompt.TooLarge as error:
+        return step.prompt, _unsent(agent, "refused", str(error))
+
+    await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
+    from agentteam.agents.api_call import complete
+
+    on_activity("waiting for the model")
+    completion = await complete(
+        agent,
+        _key(agent, environ),
+        _request(agent, step, prompt, effort),
+        local=_is_local(agent),
+        silence=step.silence,
+        on_activity=on_activity,
+    )
+    tokens = _tokens(completion.usage)
+    failure = completion.failure or _incomplete(completion, prompt, tokens)
+    return prompt.text, Report(
+        failure=failure or await asyncio.to_thread(_write, completion.text, prompt, step, work),
+        reply=well_formed(completion.text),
+        model=agent.model,
+        served_model=_other_model(agent.model or "", completion.model),
+        tokens=tokens,
+        cost_usd=await asyncio.to_thread(_cost, agent, completion, tokens),
+    )
+
+
+def _key(agent: Agent, environ: Environ) -> str | None:
+    if not agent.key_env:
+        return None
+    key = environ.get(agent.key_env, "").strip()
+    if not re.fullmatch("[ -~]+", key):
+        problem = "holds characters that no key has" if key else "is not set"
+        raise NotReady(Failure(kind="auth", message=f"{agent.key_env} {problem}. Export the key in it."))
+    return key
+
+
+def _is_local(agent: Agent) -> bool:
+    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(agent.base_url or "").hostname or ""))
+
+
+def _is_free(agent: Agent, fingerprint: str | None) -> bool:
+    """Any other local server may be a gateway to a paid one, as Ollama is for its cloud models."""
+    ollama = urlsplit(agent.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
+    return ollama and _is_local(agent) and not (agent.model or "").endswith("cloud")
+
+
+def _unsent(agent: Agent, kind: FailureKind, message: str) -> Report:
+    return Report(failure=Failure(kind=kind, message=message), model=agent.model, cost_usd=0)
+
+
+def _request(agent: Agent, step: Step, prompt: Prompt, effort: Effort | None) -> dict[str, Any]:
+    system = [{"role": "system", "content": well_formed(step.system)}] if step.system.strip() else []
+    request: dict[str, Any] = {
+        "model": agent.model,
+        "messages": [*system, {"role": "user", "content": prompt.content}],
+    }
+    if prompt.schema:
+        schema = {"name": "reply", "strict": True, "schema": prompt.schema}
+        request["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if effort:
+        request["reasoning_effort"] = "xhigh" if effort == "max" else effort
+    return request
+
+
+def _incomplete(completion: "Completion", prompt: Prompt, tokens: Tokens | None) -> Failure | None:
+    if completion.refusal or completion.finish in ("content_filter", "refusal"):
+        reason = one_line(completion.refusal) or "a content filter stopped the reply"
+        return Failure(kind="refused", message=f"The model declined: {reason}")
+    if completion.finish in ("length", "max_tokens"):
+        return Failure(kind="contract", message="Your reply was cut off at the length limit. Be briefer.")
+    if completion.finish in (None, "error", "abort"):
+        return Failure(kind="dropped", message="The reply broke off before its end.")
+    words = len(prompt.text.split())
+    if tokens and _SMALLEST_CONTEXT <= tokens.input < 0.8 * words:  # Ollama cuts a prompt without saying so
+        return Failure(
+            kind="refused",
+            message=f"The server read only {tokens.input:,} tokens of a prompt of {words:,} words. "
+            "Raise its context length (for Ollama, OLLAMA_CONTEXT_LENGTH), or attach less.",
+        )
+    return None
+
+
+def _write(reply: str, prompt: Prompt, step: Step, work: Path) -> Failure | None:
+    try:
+        written = api_reply.unpack(well_formed(reply), prompt.files, step.contract)
+    except Rejected as error:
+        return Failure(kind="contract", message=str(error))
+    for name, text in written.items():
+        (work / name).parent.mkdir(parents=True, exist_ok=True)
+        (work / name).write_text(text, encoding="utf-8")
+    return None
+
+
+def _tokens(usage: dict[str, Any]) -> Tokens | None:
+    def count(record: Any, name: str) -> int:
+        value = record.get(name) if isinstance(record, dict) else None
+        return value if isinstance(value, int) and 0 < value < 10**12 else 0
+
+    read = count(usage, "prompt_tokens")
+    # Some servers count reasoning in the total only.
+    output = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - read)
+    cached = min(read, count(usage.get("prompt_tokens_details"), "cached_tokens"))
+    return Tokens(input=read, cached=cached, output=output) if read or output else None
+
+
+def _cost(agent: Agent, completion: "Completion", tokens: Tokens | None) -> float | None:
+    if not completion.accepted and completion.failure and completion.failure.kind != "silence":
+        return None if completion.failure.kind == "dropped" and not _is_free(agent, None) else 0
+    if agent.cost_per_call is not None:
+        return agent.cost_per_call
+    billed = completion.usage.get("cost")  # OpenRouter says what it charged
+    if isinstance(billed, int | float) and 0 <= billed < math.inf:
+        return billed
+    if _is_free(agent, completion.fingerprint):
+        return 0
+    return prices.cost(completion.model or agent.model or "", tokens, url=agent.base_url) if tokens else None
+
+
+def _other_model(asked: str, served: str | None) -> str | None:
+    def family(name: str) -> str:
+        name = name.lower().rpartition("/")[2]
+        return re.sub(r"([-:@](latest|free|preview|\d{4}-\d\d-\d\d|\d{8}|0\d{2,3}|1[012]\d\d))+$", "", name)
+
+    return one_line(served) if served and family(served) != family(asked) else None

@@ -1,0 +1,209 @@
+"""One streamed chat completion from an OpenAI-compatible server, and what its errors mean."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from agentteam.config import Agent
+from agentteam.model import Failure, FailureKind
+from agentteam.text import one_line
+
+MAX_REPLY = 2_000_000  # characters, reasoning included: a local model can loop for ever
+# Parameters that a server may not know, and the words by which it then complains of them.
+_OPTIONAL = {
+    "response_format": "response_format|schema|grammar|structured",
+    "reasoning_effort": "reasoning|think|effort",
+    "stream_options": "stream_options|include_usage",
+    "stream": "stream",
+}
+_NO_CREDIT = "insufficient.(quota|credit|balance|funds)|credit balance|usage limit|per.?day|daily limit"
+
+
+@dataclass
+class Completion:
+    """What has come in so far."""
+
+    pieces: list[str] = field(default_factory=list)
+    size: int = 0
+    refusal: str = ""
+    finish: str | None = None
+    model: str | None = None
+    fingerprint: str | None = None
+    usage: dict[str, Any] = field(default_factory=dict)
+    accepted: bool = False  # the server began to answer, so the call may be billed
+    failure: Failure | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    def add(self, chunk: dict[str, Any]) -> str | None:
+        """Take a chunk, or a whole completion; return what the model is doing."""
+        self.model = _string(chunk.get("model")) or self.model
+        self.fingerprint = _string(chunk.get("system_fingerprint")) or self.fingerprint
+        self.usage = _record(chunk.get("usage")) or self.usage  # a running total where it repeats
+        choices = chunk.get("choices")
+        choice = _record(choices[0]) if isinstance(choices, list) and choices else {}
+        said = _record(choice.get("delta") or choice.get("message"))
+        self.finish = _string(choice.get("finish_reason")) or ("stop" if "message" in choice else self.finish)
+        self.refusal += _string(said.get("refusal"))
+        thought = _string(said.get("reasoning") or said.get("reasoning_content"))
+        content = said.get("content")
+        if isinstance(content, list):
+            content = "".join(_string(_record(part).get("text")) for part in content)
+        self.pieces.append(_string(content))
+        self.size += len(self.pieces[-1]) + len(thought) + len(_string(said.get("refusal")))
+        return "writing its reply" if content else "thinking" if thought else None
+
+
+def _string(value: Any) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def _record(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+async def complete(
+    agent: Agent,
+    key: str | None,
+    request: dict[str, Any],
+    *,
+    local: bool,
+    silence: float,
+    on_activity: Callable[[str], None],
+) -> Completion:
+    completion = Completion()
+    request = request | {"stream": True, "stream_options": {"include_usage": True}}
+    doing = None
+    try:
+        async with (
+            _client(agent, key, local) as client,
+            asyncio.timeout(silence) as quiet,
+            aclosing(_chunks(client, request, completion)) as chunks,
+        ):
+            async for chunk in chunks:
+                quiet.reschedule(asyncio.get_running_loop().time() + silence)
+                if (now := completion.add(chunk)) and now != doing:
+                    on_activity(doing := now)
+                if completion.size > MAX_REPLY:
+                    completion.finish = "length"
+                    break
+    except TimeoutError:
+        completion.failure = Failure(kind="silence", message=f"The server sent nothing for {silence:g} s.")
+    except openai.APIError as error:
+        completion.failure = _failure(error, agent)
+    except (ValueError, RecursionError) as error:
+        message = f"The reply is no chat completion ({one_line(str(error))}). Check the base_url."
+        completion.failure = Failure(kind="crash", message=message)
+    return completion
+
+
+def _client(agent: Agent, key: str | None, local: bool) -> openai.AsyncOpenAI:
+    # The package adds headers from OPENAI_* variables, which are not meant for other servers.
+    ambient = [line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines()]
+    foreign = urlsplit(agent.base_url or "").hostname != "api.openai.com"
+    unwanted = ["OpenAI-Organization", "OpenAI-Project", *filter(None, ambient)] if foreign else []
+    headers: dict[str, Any] = {name: openai.Omit() for name in unwanted if name.lower() != "authorization"}
+    return openai.AsyncOpenAI(
+        base_url=agent.base_url,
+        api_key=key or "none",
+        default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
+        max_retries=0,  # every attempt is the engine's to count
+        timeout=openai.Timeout(None, connect=30),
+        http_client=openai.DefaultAsyncHttpxClient(trust_env=not local, follow_redirects=False),
+    )
+
+
+async def _chunks(
+    client: openai.AsyncOpenAI, request: dict[str, Any], completion: Completion
+) -> AsyncGenerator[dict[str, Any], None]:
+    answer = await _send(client, request)
+    completion.accepted = True
+    response = answer.http_response
+    try:
+        if "event-stream" in response.headers.get("content-type", ""):
+            async for chunk in answer.parse():
+                yield chunk.to_dict(warnings=False) if hasattr(chunk, "to_dict") else {}
+            return
+        await response.aread()  # some servers answer in one piece, whatever was asked
+        body = _record(response.json())
+        if body.get("error"):
+            raise openai.APIError("error", response.request, body=body["error"])
+        if not body.get("choices"):
+            raise ValueError(one_line(response.text, 80))
+        yield body
+    except (openai.APIError, ValueError, RecursionError):
+        raise
+    except Exception as error:  # the HTTP library's own errors, whose classes differ between its versions
+        raise openai.APIConnectionError(request=response.request) from error
+    finally:
+        await response.aclose()
+
+
+async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
+    """Leave out what the server rejects, and send again. A rejected request costs nothing."""
+    while True:
+        try:
+            return await client.chat.completions.with_raw_response.create(**request)
+        except openai.APIStatusError as error:
+            present = [name for name in _OPTIONAL if name in request]
+            named = [name for name in present if re.search(_OPTIONAL[name], _said(error), re.IGNORECASE)]
+            if _kind(error) == "refused":
+                unwanted = named[:1] or [name for name in present if name != "stream"]
+            else:
+                unwanted = [name for name in named[:1] if name != "stream" and error.status_code == 500]
+            if not unwanted:
+                raise
+            unwanted += ["stream_options"] if "stream" in unwanted else []
+            request = {name: value for name, value in request.items() if name not in unwanted}
+
+
+def _said(error: openai.APIError) -> str:
+    body = error.body[0] if isinstance(error.body, list) and error.body else error.body
+    body = _record(body).get("error", body)
+    if not isinstance(body, dict):
+        return str(body or error.message)
+    details = [str(body[name]) for name in ("code", "param") if isinstance(body.get(name), str)]
+    return str(body.get("message") or body) + (f" ({', '.join(details)})" if details else "")
+
+
+def _kind(error: openai.APIError) -> FailureKind:
+    if isinstance(error, openai.APIConnectionError):
+        return "dropped"
+    said = _said(error).lower()
+    code = getattr(error, "status_code", None) or _record(error.body).get("code")  # mid-stream, only a code
+    status = code if isinstance(code, int) else 500
+    if status == 402 or re.search(_NO_CREDIT, said):
+        return "quota"
+    if status in (401, 403) or re.search("api.key.(not.valid|invalid)|(invalid|incorrect).api.key", said):
+        return "refused" if re.search("moderat|flagged", said) else "auth"
+    if status == 404 or re.search("model_not_found|not a valid model|(invalid|unknown) model", said):
+        return "model"
+    return "overload" if status in (408, 409, 429) or status >= 500 else "refused"
+
+
+def _failure(error: openai.APIError, agent: Agent) -> Failure:
+    kind = _kind(error)
+    server = urlsplit(agent.base_url or "").netloc.rpartition("@")[2]
+    if kind == "dropped":
+        cause = one_line(str(error.__cause__ or "")) or "no reason given"
+        return Failure(kind=kind, message=f"The connection to {server} failed: {cause}. Is the server up?")
+    fixes = {
+        "auth": f"Check the key in {agent.key_env}." if agent.key_env else "Give the agent a key_env.",
+        "model": f"Check the base_url, and that the server has the model '{agent.model}'.",
+        "quota": "Add credit, or wait until the allowance is renewed.",
+    }
+    status = f" {error.status_code}" if isinstance(error, openai.APIStatusError) else ""
+    message = f"{server} answered{status}: {one_line(_said(error), 600).rstrip('.')}. {fixes.get(kind, '')}"
+    wait = error.response.headers.get("retry-after", "") if isinstance(error, openai.APIStatusError) else ""
+    resets_at = time.time() + float(wait) if re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", wait) else None
+    return Failure(kind=kind, message=message.strip(), resets_at=resets_at)

@@ -81,9 +81,7 @@ class Agent(Grants):
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.kind == "command" and not self.command:
-            raise ValueError(
-                "an agent of kind 'command' needs a command, as in command: [my-agent, --headless]."
-            )
+            raise ValueError("an agent of kind 'command' needs a command, as in command: [my-agent, --headless].")
         if self.kind == "api" and not self.base_url:
             raise ValueError("an agent of kind 'api' needs a base_url, as in http://127.0.0.1:8080/v1.")
         if self.tty and self.kind != "command":

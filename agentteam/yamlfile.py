@@ -25,11 +25,16 @@ class Document:
     path: Path
     data: Any
     lines: dict[Place, int] = field(default_factory=dict)
+    notes: dict[Place, str] = field(default_factory=dict)  # said with any error at or below a place
 
-    def point(self, place: Place, message: str) -> str:
+    def locate(self, place: Place) -> str:
         while place and place not in self.lines:
             place = place[:-1]
-        return f"{self.path}:{self.lines.get(place, 1)}: {message}"
+        return f"{self.path}:{self.lines.get(place, 1)}"
+
+    def point(self, place: Place, message: str) -> str:
+        notes = [f" ({note})" for at, note in self.notes.items() if place[: len(at)] == at]
+        return f"{self.locate(place)}: {message}{''.join(notes)}"
 
     def error(self, place: Place, message: str) -> UsageError:
         return UsageError(self.point(place, message))

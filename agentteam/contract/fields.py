@@ -67,9 +67,7 @@ def _schema(kind: FieldType, labels: Sequence[str]) -> dict[str, Any]:
     return _SCHEMAS.get(kind) or {"type": "string", "enum": _choices(kind)}
 
 
-def _record(
-    value: Any, returns: Mapping[str, FieldType], labels: Sequence[str], where: str
-) -> dict[str, Any]:
+def _record(value: Any, returns: Mapping[str, FieldType], labels: Sequence[str], where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Rejected(f"{where} must be a JSON object.")
     if missing := [name for name in returns if value.get(name) is None]:
@@ -99,9 +97,7 @@ def _ballot(value: Any, labels: Sequence[str], where: str) -> dict[str, Any]:
     ballot = {}
     for label in (label for label in labels if label in votes):
         vote = votes[label] if isinstance(votes[label], dict) else {"credits": votes[label]}
-        ballot[label] = _record(
-            vote | {"comment": vote.get("comment") or ""}, _VOTE, (), f"{label} of {where}"
-        )
+        ballot[label] = _record(vote | {"comment": vote.get("comment") or ""}, _VOTE, (), f"{label} of {where}")
     if labels and not ballot:
         raise Rejected(f"{where} must give credits to the candidates {', '.join(labels)}.")
     return ballot

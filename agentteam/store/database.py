@@ -41,23 +41,16 @@ class Store:
 
     def runs(self) -> list[StoredRun]:
         """The latest first."""
-        return [
-            self._open(row["id"])
-            for row in self.database.execute("SELECT id FROM runs ORDER BY created_at DESC")
-        ]
+        return [self._open(row["id"]) for row in self.database.execute("SELECT id FROM runs ORDER BY created_at DESC")]
 
     def find(self, prefix: str | None = None) -> StoredRun:
         """The run whose id starts with `prefix`, or else the latest."""
         found = [run for run in self.runs() if run.id.startswith(prefix or "")]
         if not found:
-            cause = (
-                f"No run's id starts with '{prefix}'" if prefix else f"There are no runs in {self.folder} yet"
-            )
+            cause = f"No run's id starts with '{prefix}'" if prefix else f"There are no runs in {self.folder} yet"
             raise UsageError(f"{cause}. `agentteam runs` lists them, and `agentteam run` starts one.")
         if prefix and len(found) > 1:
-            raise UsageError(
-                f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id."
-            )
+            raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id.")
         return found[0]
 
     def reserve(self) -> StoredRun:

@@ -47,9 +47,7 @@ class Ledger:
     def save_step(self, step: StepRecord, before: StepRecord, attempt: AttemptRecord | None = None) -> None:
         """Store a step's new state, and add to the run's totals what it has spent since `before`."""
         was, now, run = before.tokens or Tokens(), step.tokens or Tokens(), self.record
-        more = Tokens(
-            input=now.input - was.input, cached=now.cached - was.cached, output=now.output - was.output
-        )
+        more = Tokens(input=now.input - was.input, cached=now.cached - was.cached, output=now.output - was.output)
         record = run.model_copy(
             update={
                 "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
@@ -80,9 +78,7 @@ class Ledger:
         """Of a trial's steps, hide those that its latest walk didn't pass. What they cost stays in the run's total."""
         query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
         with self._database:
-            found = self._database.execute(
-                query, (self.run.id, where.row, where.arm, where.repetition)
-            ).fetchall()
+            found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
             self._database.executemany(
                 "UPDATE steps SET superseded = ? WHERE run = ? AND id = ?",
                 [
@@ -121,9 +117,7 @@ class Ledger:
                        AND arm IN (trials.arm, '') AND status = 'failed' AND NOT superseded))""",
                 (self.run.id,),
             )
-            query = (
-                "UPDATE steps SET status = 'pending' WHERE run = ? AND status = 'failed' AND NOT superseded"
-            )
+            query = "UPDATE steps SET status = 'pending' WHERE run = ? AND status = 'failed' AND NOT superseded"
             self._database.execute(query, (self.run.id,))
 
     def stop_requests(self) -> list[str]:

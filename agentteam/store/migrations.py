@@ -56,7 +56,5 @@ def migrate(database: sqlite3.Connection, path: Path) -> None:
 def _version(database: sqlite3.Connection, path: Path) -> int:
     version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > len(MIGRATIONS):
-        raise UsageError(
-            f"{path} was written by a newer agentteam. Upgrade, or set AGENTTEAM_HOME to another folder."
-        )
+        raise UsageError(f"{path} was written by a newer agentteam. Upgrade, or set AGENTTEAM_HOME to another folder.")
     return version

@@ -20,9 +20,7 @@ class Record(Frozen):
     def save(self, database: sqlite3.Connection, **more: Any) -> None:
         values = self.model_dump(mode="json") | more
         for column in self.json_columns:
-            values[column] = (
-                None if values[column] is None else json.dumps(values[column], ensure_ascii=False)
-            )
+            values[column] = None if values[column] is None else json.dumps(values[column], ensure_ascii=False)
         database.execute(_upsert(self.table, tuple(values)), tuple(values.values()))
 
     @classmethod

@@ -68,9 +68,7 @@ class StoredRun:
         return list(map(StepRecord.load, found))
 
     def step(self, step_id: str) -> StepRecord | None:
-        row = self.database.execute(
-            "SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)
-        ).fetchone()
+        row = self.database.execute("SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)).fetchone()
         return StepRecord.load(row) if row else None
 
     def live_steps(self) -> list[StepRecord]:

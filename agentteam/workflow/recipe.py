@@ -1,9 +1,10 @@
 """What a run freezes of its workflow: everything but the rows, and nothing that needs a file outside the run."""
 
+from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from agentteam.model import FieldType, Frozen, Member
-from agentteam.workflow.schema import Blocks, Match, Phase, Score, flatten
+from agentteam.workflow.schema import Blocks, Dataset, Match, Phase, Score, flatten
 from agentteam.workflow.template import whole_name
 from agentteam.workflow.values import FieldName, InputType, Members, Reference
 
@@ -39,12 +40,11 @@ class Method(Frozen):
         return not (phase.ask or phase.run.strip())
 
     def candidates(self, phase: Phase) -> Phase | None:
-        """The phase whose work a ballot is cast on, or a tally chooses from."""
-        if phase.tally:
-            counted = self.phase(phase.tally.phase)
-            on_ballot = counted is not None and counted.returns.get(phase.tally.field) == "ballot"
-            return self.candidates(counted) if counted and on_ballot else counted
-        return next(filter(None, map(self.phase, phase.reads)), None)
+        """The phase whose work a tally chooses from."""
+        counted = self.phase(phase.tally.phase) if phase.tally else None
+        if counted and phase.tally and counted.returns.get(phase.tally.field) == "ballot":
+            return next(filter(None, map(self.phase, counted.reads)), None)
+        return counted
 
     def fields(self, phase: Phase) -> dict[str, FieldType]:
         """The fields that a phase yields. A tally passes on the winner's."""
@@ -56,17 +56,23 @@ class Arm(Frozen):
     method: Method
     judge: Method = Method()
 
+    def phase(self, name: str) -> Phase | None:
+        name = (self.method.result or "") if name == RESULT else name
+        return self.judge.phase(name) or self.method.phase(name)
+
     def field_type(self, reference: Reference) -> FieldType | None:
-        name = self.method.result if reference.phase == RESULT else reference.phase
-        for method in (self.judge, self.method):
-            if phase := method.phase(name or ""):
-                return method.fields(phase).get(reference.field)
-        return None
+        phase = self.phase(reference.phase)
+        owner = self.judge if self.judge.phase(reference.phase) else self.method
+        return owner.fields(phase).get(reference.field) if phase else None
 
 
 class Recipe(Frozen):
     name: str
+    source: str = ""  # the workflow's path, or a built-in's name
+    overrides: dict[str, Any] = {}  # the settings that the user gave
     experiment: bool = False
+    dataset: Dataset = Dataset()
+    columns: tuple[str, ...] = ()  # those that judges and scores need
     inputs: dict[str, InputType] = {}
     arms: dict[str, Arm]
     prepare: Method = Method()
@@ -84,6 +90,12 @@ class Recipe(Frozen):
             return "boolean"
         return "boolean" if next(iter(self.arms.values())).field_type(self.score) == "boolean" else "number"
 
+    @property
+    def prepared(self) -> dict[str, str]:
+        """The inputs that `prepare` fills, each with the file that fills it."""
+        written = (name for phase, _ in flatten(self.prepare.phases) for name in phase.writes)
+        return {PurePosixPath(name).stem: name for name in written if PurePosixPath(name).stem in self.inputs}
+
     def methods(self) -> list[Method]:
         return [self.prepare, *(method for arm in self.arms.values() for method in (arm.method, arm.judge))]
 
@@ -97,8 +109,5 @@ class Recipe(Frozen):
 
     def members(self) -> list[Member]:
         """Everyone who may be called."""
-        teams = [
-            phase.ask if isinstance(phase.ask, tuple) else phase.ask.choose_from
-            for phase in self.active_phases()
-        ]
+        teams = [phase.ask if isinstance(phase.ask, tuple) else phase.ask.choose_from for phase in self.active_phases()]
         return list(dict.fromkeys(member for team in [*teams, self.ranker] for member in team))

@@ -107,9 +107,7 @@ class Phase(Frozen):
         if self.verb == "ask" and not self.prompt.strip():
             raise ValueError(f"phase '{self.name}' asks nothing. Add a prompt.")
         if self.verb == "tally" and not (self.tally and self.rule):
-            raise ValueError(
-                f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority."
-            )
+            raise ValueError(f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority.")
         return self
 
 
@@ -125,9 +123,7 @@ class Rounds(Frozen):
     @model_validator(mode="after")
     def _in_order(self) -> Self:
         if "min" in self.model_fields_set and self.min > self.max:
-            raise ValueError(
-                f"at least {self.min} rounds can't fit in at most {self.max}. Change one of them."
-            )
+            raise ValueError(f"at least {self.min} rounds can't fit in at most {self.max}. Change one of them.")
         return self
 
 
@@ -193,9 +189,7 @@ Score = Annotated[
 
 
 class Experiment(Frozen):
-    dataset: Annotated[Dataset, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)] = (
-        Dataset()
-    )
+    dataset: Annotated[Dataset, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)] = Dataset()
     arms: dict[str, Annotated[dict[str, Any], _empty_if_null({})]] = {}
     prepare: Blocks = ()
     judge: Blocks = ()

@@ -93,9 +93,7 @@ def _condition(written: Any) -> Condition:
 def _duration(written: Any) -> float:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smh]?)", str(written))
     if not match or not float(match[1]):
-        raise ValueError(
-            f"'{one_line(str(written), 60)}' is no length of time. Write it like 90s, 30m or 2h."
-        )
+        raise ValueError(f"'{one_line(str(written), 60)}' is no length of time. Write it like 90s, 30m or 2h.")
     return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
@@ -108,9 +106,7 @@ def _name(written: str) -> str:
 def _output(written: str) -> str:
     path = PurePosixPath(written)
     if path.is_absolute() or ".." in path.parts or not path.parts or not written.isprintable():
-        raise ValueError(
-            f"'{one_line(written)}' must be a path inside the working directory, like answer.md."
-        )
+        raise ValueError(f"'{one_line(written)}' must be a path inside the working directory, like answer.md.")
     if path.parts[0] in ("inbox", fields.RESULT_FILE):
         raise ValueError(f"'{path.parts[0]}' is reserved. Choose another name; fields go under 'returns'.")
     return str(path)

@@ -1,0 +1,46 @@
+"""The most calls that a recipe can make, known before any is made. A call is one attempt by one agent."""
+
+from dataclasses import dataclass
+
+from agentteam.workflow.check import steps_per_round
+from agentteam.workflow.recipe import Arm, Method, Recipe
+from agentteam.workflow.schema import Phase, flatten
+
+RETRIES = 2
+PATIENT_RETRIES = 5  # when the vendor is at fault
+
+
+def retries(phase: Phase, *, transient: bool) -> int:
+    if phase.retries is not None:
+        return phase.retries
+    return 0 if phase.verb == "run" and not transient else PATIENT_RETRIES if transient else RETRIES
+
+
+@dataclass(frozen=True)
+class Calls:
+    first: int = 0  # if no attempt fails
+    with_retries: int = 0
+
+    def __add__(self, other: "Calls") -> "Calls":
+        return Calls(self.first + other.first, self.with_retries + other.with_retries)
+
+    def __mul__(self, times: int) -> "Calls":
+        return Calls(self.first * times, self.with_retries * times)
+
+
+def per_trial(recipe: Recipe, arm: Arm) -> Calls:
+    also = {reference.phase for reference in recipe.also_score}
+    graded = 1 + sum(steps_per_round(phase) * n for phase, n in flatten(arm.method.phases) if phase.name in also)
+    return _of(arm.method) + _of(arm.judge) * graded
+
+
+def per_row(recipe: Recipe) -> Calls:
+    trials = sum((per_trial(recipe, arm) for arm in recipe.arms.values()), Calls())
+    ranker = Calls(1, 1 + PATIENT_RETRIES) * len(recipe.ranker)
+    return _of(recipe.prepare) + (trials + ranker) * recipe.repeats
+
+
+def _of(method: Method) -> Calls:
+    asked = [(phase, rounds) for phase, rounds in flatten(method.phases) if phase.verb == "ask"]
+    each = (Calls(1, 1 + retries(phase, transient=True)) * (steps_per_round(phase) * rounds) for phase, rounds in asked)
+    return sum(each, Calls())

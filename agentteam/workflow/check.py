@@ -1,0 +1,183 @@
+"""Does every name in a list of phases refer to something? Personas and files are gathered on the way."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import PurePosixPath
+
+from agentteam.config import Config
+from agentteam.errors import UsageError, did_you_mean
+from agentteam.model import FieldType, Member
+from agentteam.workflow import lookup, template
+from agentteam.workflow.recipe import RESULT, Method
+from agentteam.workflow.schema import Phase, Repeat, TeamRequest, flatten
+from agentteam.workflow.values import Reference
+from agentteam.yamlfile import Document, Place
+
+
+def steps_per_round(phase: Phase) -> int:
+    """At most."""
+    if phase.verb != "ask":
+        return 1
+    team = phase.ask
+    size = (
+        min(team.at_most or len(team.choose_from), len(team.choose_from))
+        if isinstance(team, TeamRequest)
+        else len(team)
+    )
+    return min(size, 1) if phase.take_turns else size
+
+
+class Checker:
+    """`earlier` are the phases that ran before the method. In a judge, any other unknown name is a column."""
+
+    def __init__(
+        self, document: Document, method: Method, config: Config, earlier: Mapping[str, Phase], *, judging: bool = False
+    ) -> None:
+        self.problems: list[str] = []
+        self.columns: list[str] = []
+        self._document, self._method, self._config, self._judging = document, method, config, judging
+        self._earlier = earlier
+        self._seen = dict(earlier)
+        self._personas: dict[str, str] = {}
+        self._files: dict[str, str] = {}
+
+    def check(self, at: Place) -> Method:
+        for index, block in enumerate(self._method.phases):
+            if isinstance(block, Repeat):
+                for inner, phase in enumerate(block.phases):
+                    self._phase(phase, (*at, index, "phases", inner))
+                self._until(block, (*at, index, "until"))
+            else:
+                self._phase(block, (*at, index))
+        return self._method.model_copy(update={"personas": self._personas, "files": self._files})
+
+    def report(self, place: Place, message: str) -> None:
+        self.problems.append(self._document.point(place, message))
+
+    def members(self, team: tuple[Member, ...], place: Place, needs_tools: bool = False) -> None:
+        for member in dict.fromkeys(team):
+            try:
+                if self._config.agent(member).kind == "api" and needs_tools:
+                    self.report(place, f"'{member}' is an api agent, which can't edit or use tools. Ask a CLI agent.")
+            except UsageError as error:
+                self.report(place, str(error))
+
+    def _phase(self, phase: Phase, at: Place) -> None:
+        if phase.name in (*self._seen, *self._method.inputs, RESULT):
+            self.report((*at, "name"), f"the name '{phase.name}' is taken. Give the phase another.")
+        for key, message in (*self._team(phase, at), *self._texts(phase), *self._copy(phase), *self._tally(phase)):
+            self.report((*at, key), message)
+        for index, name in enumerate(phase.reads):
+            self._read(name, (*at, "reads", index))
+        for index, name in enumerate(phase.personas):
+            try:
+                self._personas[name] = lookup.persona(name, self._document.path.parent)
+            except UsageError as error:
+                self.report((*at, "personas", index), str(error))
+        if "ballot" in phase.returns.values() and not self._known_phases() & set(phase.reads):
+            self.report((*at, "returns"), "a ballot needs candidates. List their phase first under 'reads'.")
+        self._seen[phase.name] = phase
+
+    def _team(self, phase: Phase, at: Place) -> Iterator[tuple[str, str]]:
+        team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
+        self.members(team, (*at, "ask"), needs_tools=bool(phase.edits or phase.works_in or phase.tools))
+        if phase.need and team and phase.need > steps_per_round(phase):
+            yield "need", f"{phase.need} members can't succeed where {steps_per_round(phase)} are asked. Lower 'need'."
+        if phase.edits and steps_per_round(phase) > 1:
+            yield "edits", "an input has one writer at a time. Ask one member, add 'take_turns: true', or use 'in'."
+
+    def _texts(self, phase: Phase) -> Iterator[tuple[str, str]]:
+        inputs, settings = self._method.inputs, self._method.settings
+        whole = template.whole_name(phase.run)
+        for key, text in (("prompt", phase.prompt), ("system", phase.system), ("run", phase.run if whole else "")):
+            for name in template.names(text):
+                if name in inputs and inputs[name].kind != "text":
+                    yield key, f"'${name}' is no text. List {name} under 'reads' instead."
+                elif name not in inputs and name not in settings:
+                    if self._judging:
+                        self.columns.append(name)
+                    else:
+                        hint = did_you_mean(name, [*inputs, *settings])
+                        yield key, f"'${name}' is no input or setting. {hint} A dollar sign is written $$."
+        for name in () if whole else template.names(phase.run):
+            if name in inputs or name in settings:
+                yield (
+                    "run",
+                    (
+                        f"'${name}' is never spliced into a command. Make the whole command one $name, or read an "
+                        f"input from inbox/. A shell variable of that name is written ${{{name}}}."
+                    ),
+                )
+
+    def _copy(self, phase: Phase) -> Iterator[tuple[str, str]]:
+        inputs = self._method.inputs
+        for key, name in (("edits", phase.edits), ("in", phase.works_in)):
+            if name and name not in inputs:
+                yield key, f"'{name}' is no input. {did_you_mean(name, inputs)}"
+            elif name and key == "edits" and inputs[name].optional:
+                yield key, f"'{name}' may be absent, so it can't be edited. Remove 'optional' from it."
+        if phase.edits and phase.works_in:
+            yield "in", "a phase works on one copy. Keep either 'edits' or 'in'."
+        if phase.must_change and not phase.edits:
+            yield "must_change", "'must_change' needs 'edits'."
+
+    def _known_phases(self) -> set[str]:
+        own = {phase.name for phase, _ in flatten(self._method.phases)}
+        return own | set(self._earlier) | ({RESULT} if self._judging else set())
+
+    def _read(self, name: str, place: Place) -> None:
+        known = self._known_phases() | set(self._method.inputs)
+        if "/" in name:
+            try:
+                path = lookup.own_file(self._document.path.parent, name)
+            except UsageError as error:
+                return self.report(place, str(error))
+            if any(PurePosixPath(other).name == PurePosixPath(name).name for other in self._files.keys() - {name}):
+                self.report(
+                    place, f"another file is named like '{name}', and they would meet in the inbox. Rename one."
+                )
+            self._files[name] = str(path)
+        elif name not in known and self._judging:
+            self.columns.append(name)
+        elif name not in known:
+            self.report(
+                place, f"'{name}' is no input or phase. {did_you_mean(name, known)} A file is written ./{name}."
+            )
+        return None
+
+    def _field(self, reference: Reference, phases: Mapping[str, Phase], what: str) -> tuple[FieldType | None, str]:
+        """The field's type, or else what is wrong."""
+        if reference.phase not in phases:
+            return None, f"'{reference.phase}' is no {what}. {did_you_mean(reference.phase, phases)}"
+        fields = self._method.fields(phases[reference.phase])
+        hint = did_you_mean(reference.field, fields)
+        return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
+
+    def _tally(self, phase: Phase) -> Iterator[tuple[str, str]]:
+        if not phase.tally:
+            return
+        countable = {
+            name: each for name, each in self._seen.items() if each.verb != "tally" and name not in self._earlier
+        }
+        kind, problem = self._field(phase.tally, countable, "earlier ask or run phase")
+        if kind is None:
+            yield "tally", problem
+        elif kind != "ballot" and phase.rule != "majority":
+            yield "rule", f"the rule '{phase.rule}' counts ballots, and {phase.tally} is none. Use 'majority'."
+        elif not (candidates := self._method.candidates(phase)) or candidates.verb == "tally":
+            yield "tally", f"'{phase.tally.phase}' must read an ask or run phase of this list, to vote on."
+        elif phase.same:
+            kind, problem = self._field(phase.same, {candidates.name: candidates}, "phase that is voted on here")
+            if kind is None:
+                yield "same", problem
+
+    def _until(self, block: Repeat, at: Place) -> None:
+        for index, condition in enumerate(block.until):
+            kind, problem = self._field(
+                condition, {phase.name: phase for phase in block.phases}, "phase of this repeat"
+            )
+            if kind is None:
+                self.report((*at, index), problem)
+            elif kind not in (("boolean",) if condition.at_least is None else ("number", "fraction")):
+                self.report((*at, index), f"'{condition}' can't hold. Name a boolean, or compare a number with '>='.")
+            elif kind == "fraction" and (condition.at_least or 0) > 1:
+                self.report((*at, index), f"'{condition}' can never hold. Write a fraction from 0 to 1, like 0.8.")

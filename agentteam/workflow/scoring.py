@@ -1,0 +1,77 @@
+"""The scoring keys of an experiment: whether they fit its arms, and what a recipe keeps of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from agentteam.config import Config
+from agentteam.errors import UsageError, did_you_mean
+from agentteam.workflow.check import steps_per_round
+from agentteam.workflow.recipe import Arm
+from agentteam.workflow.schema import Experiment, Match, flatten
+from agentteam.workflow.values import Reference
+from agentteam.yamlfile import Document, Place
+
+
+def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
+    """By default each arm is compared with the first."""
+    pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
+    matched = [design.score.equals] if isinstance(design.score, Match) else []
+    return design.model_dump(include={"dataset", "score", "also_score", "ranker"}, by_alias=True) | {
+        "experiment": True,
+        "compare": [pair for pair in pairs if set(pair) <= set(arms)],
+        "columns": list(dict.fromkeys([*columns, *matched])),
+    }
+
+
+def problems(document: Document, design: Experiment, arms: Mapping[str, Arm], config: Config) -> list[str]:
+    found = [*_score(design, arms), *_also_score(design, arms), *_ranker(design, config)]
+    for index, pair in enumerate(design.compare or ()):
+        found += [
+            (("compare", index), f"there is no arm '{n}'. {did_you_mean(n, arms)}") for n in pair if n not in arms
+        ]
+        if pair[0] == pair[1]:
+            found.append((("compare", index), f"'{pair[0]}' is compared with itself. Name two arms."))
+    found += [(("arms", name), "an arm needs a name.") for name in arms if not name.strip()]
+    return [document.point(("experiment", *place), message) for place, message in found]
+
+
+def _fields(arms: Mapping[str, Arm]) -> list[str]:
+    methods = [method for arm in arms.values() for method in (arm.method, arm.judge)]
+    return [f"{phase.name}.{name}" for it in methods for phase, _ in flatten(it.phases) for name in it.fields(phase)]
+
+
+def _score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    scored = design.score.field if isinstance(design.score, Match) else design.score
+    if design.judge and not isinstance(scored, Reference):
+        yield ("judge",), "the judge's verdict isn't used. Add 'score: PHASE.FIELD'."
+    if not isinstance(scored, Reference):
+        return
+    for name, arm in arms.items():
+        kind, phase = arm.field_type(scored), arm.phase(scored.phase)
+        if kind is None or phase is None:
+            yield ("score",), f"arm '{name}' has no field '{scored}'. {did_you_mean(str(scored), _fields({name: arm}))}"
+        elif not isinstance(design.score, Match) and kind not in ("boolean", "number", "fraction"):
+            yield (
+                ("score",),
+                f"'{scored}' is no boolean or number. To match it, write {{field: {scored}, equals: COLUMN}}.",
+            )
+        elif steps_per_round(phase) > 1:
+            yield ("score",), f"in arm '{name}' several members return '{scored}'. Score a tally of them instead."
+
+
+def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    if design.also_score and design.score in (None, "rank"):
+        yield ("also_score",), "'also_score' needs a 'score' by judge or by match."
+    for index, reference in enumerate(design.also_score):
+        if not any(arm.method.phase(reference.phase) and arm.field_type(reference) for arm in arms.values()):
+            yield ("also_score", index), f"no arm has '{reference}'. {did_you_mean(str(reference), _fields(arms))}"
+
+
+def _ranker(design: Experiment, config: Config) -> Iterator[tuple[Place, str]]:
+    for member in design.ranker:
+        if design.score != "rank":
+            yield ("ranker",), "a ranker needs 'score: rank'."
+        try:
+            config.agent(member)
+        except UsageError as error:
+            yield ("ranker",), str(error)

@@ -1,0 +1,6 @@
+"""Sandboxes. A back end wraps a command; only the launcher in `steps` starts one."""
+
+from agentteam.sandboxes.backend import Sandbox
+from agentteam.sandboxes.interpreter import python, python_access
+
+__all__ = ["Sandbox", "python", "python_access"]

@@ -1,0 +1,19 @@
+"""No sandbox. A step still gets a clean environment and a private home, and leaves no process behind."""
+
+from dataclasses import dataclass
+
+from agentteam.sandboxes import warden
+from agentteam.sandboxes.backend import Attach, Job, Sandbox, Wrapped
+
+
+@dataclass(frozen=True)
+class Unconfined(Sandbox):
+    name = "none"
+    confines = False
+
+    def wrap(self, job: Job, attach: Attach) -> Wrapped:
+        return warden.wrap(job, attach, warden.temporary_folder())
+
+
+def find() -> Unconfined:
+    return Unconfined(lacks=("There is no sandbox: an agent can read and change all your files, and reach any host.",))

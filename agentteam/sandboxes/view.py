@@ -1,0 +1,115 @@
+"""Which of the host's files a step may read."""
+
+import functools
+import os
+import pwd
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentteam import paths
+from agentteam.errors import UsageError
+
+MAX_LINKS = 40
+_NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
+
+
+@dataclass(frozen=True)
+class View:
+    paths: tuple[str, ...]  # free of links, and none inside another
+    links: tuple[tuple[str, str], ...]  # (link, target): those outside `paths` that lead into them
+
+
+def build(system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path] = ()) -> View:
+    """Show `system` and `mounts`, but never the store, the configuration, the whole home or `hidden`.
+
+    A mount that is one of those is a UsageError. One that holds them is shown without them.
+    """
+    store, homes = os.path.realpath(paths.data_folder()), _homes()
+    files = {os.path.realpath(path) for path in (paths.config_file(), *hidden)}
+    system_paths, system_links = _system(system)
+    wanted, links = set(system_paths), dict(system_links)
+    for mount in mounts:
+        real = _follow(os.path.abspath(mount), links)
+        if what := _forbidden(real, store, homes, files):
+            raise UsageError(
+                f"The sandbox can't show {mount}, because it is {what}. "
+                "Mount only the files or folders that the agent needs."
+            )
+        if os.path.exists(real):
+            wanted.add(real)
+    private = {store, *homes, *files}
+    shown = _outermost(part for path in wanted for part in _without(path, private, links))
+    prefixes = tuple(f"{path}/" for path in shown)
+    return View(shown, tuple(sorted(link for link in links.items() if not link[0].startswith(prefixes))))
+
+
+def _homes() -> set[str]:
+    return {os.path.realpath(os.path.expanduser("~")), *_account_home(os.getuid())}
+
+
+@functools.cache
+def _account_home(uid: int) -> tuple[str, ...]:
+    """HOME can point elsewhere. A service account's home, such as /bin, is nobody's own."""
+    try:
+        home = os.path.realpath(pwd.getpwuid(uid).pw_dir)
+        return (home,) if os.stat(home).st_uid == uid else ()
+    except (KeyError, OSError):
+        return ()
+
+
+def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str | None:
+    folder, name = os.path.split(path)
+    if path == "/" or any(_within(path, special) for special in _NEVER):
+        return "a way to the whole machine"
+    if path in homes:
+        return "your whole home folder"
+    database = folder == store and (".db" in name or ".sqlite" in name)
+    if path == store or database or _within(path, f"{store}/runs"):
+        return "where agentteam keeps its runs"
+    return "the configuration or the run's own data" if path in files else None
+
+
+@functools.cache
+def _system(system: tuple[str, ...]) -> tuple[tuple[str, ...], dict[str, str]]:
+    links: dict[str, str] = {}
+    return tuple(_follow(path, links) for path in system), links
+
+
+def _follow(path: str, links: dict[str, str]) -> str:
+    """Like `realpath`, noting each link on the way, so that the path works as written inside as well."""
+    real, rest, hops = "/", path.split("/"), 0
+    while rest:
+        step = os.path.normpath(os.path.join(real, rest.pop(0)))
+        if os.path.islink(step) and hops < MAX_LINKS:
+            target = links[step] = os.readlink(step)
+            real, rest, hops = "/" if os.path.isabs(target) else real, target.split("/") + rest, hops + 1
+        else:
+            real = step
+    return real
+
+
+def _without(path: str, private: set[str], links: dict[str, str]) -> Iterator[str]:
+    """The path, or else those of its parts that hold nothing private."""
+    if path in private:
+        return
+    if not any(_within(secret, path) for secret in private):
+        yield path
+    elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
+        for entry in list(os.scandir(path)):
+            if entry.is_symlink():
+                links[entry.path] = os.readlink(entry.path)
+            elif entry.is_dir() or entry.is_file():
+                yield from _without(entry.path, private, links)
+
+
+def _outermost(candidates: Iterable[str]) -> tuple[str, ...]:
+    kept: list[str] = []
+    for path in sorted(candidates, key=lambda path: path.split("/")):
+        if not kept or not _within(path, kept[-1]):
+            kept.append(path)
+    return tuple(kept)
+
+
+def _within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")

@@ -26,9 +26,7 @@ def cost(
     }
     # Vendors charge more for one long request, not for many short ones, so the average request is priced.
     # Rounding down keeps the parts from adding up to more than their whole.
-    usage = Usage(
-        **{name: count * 1024 // requests / 1024 for name, count in (counts | parts).items() if count}
-    )
+    usage = Usage(**{name: count * 1024 // requests / 1024 for name, count in (counts | parts).items() if count})
     try:
         if url:
             price = calc_price(usage, model, provider_api_url=url)

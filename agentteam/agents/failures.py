@@ -1,0 +1,100 @@
+"""From a program's error message to a kind of failure. Only errors come here, never an agent's answer."""
+
+import re
+from datetime import UTC, datetime, timedelta, tzinfo
+from zoneinfo import ZoneInfo
+
+from agentteam.model import Failure, FailureKind
+from agentteam.text import one_line
+
+# In order: the first match decides.
+_SIGNS: tuple[tuple[FailureKind, str], ...] = (
+    (
+        "quota",
+        r"usage limit|hit your .{0,30}(limit|cap)|(hour|weekly|session) limit reached|credit balance|out of (extra "
+        r"usage|credits)|insufficient.(quota|credit)|daily quota|quota will reset|exhausted your capacity"
+        r"|^quota exceeded|credits are depleted|spend(ing)? (cap|limit)|limit: 0\b",
+    ),
+    ("dropped", r"ERR_PROXY_TUNNEL|tunnel|proxy response"),  # a proxy's 403 is not the vendor's
+    (
+        "auth",
+        r"(invalid|incorrect).{0,12}api.key|api.key (not valid|expired|was reported)|not logged in|unauthorized"
+        r"|unauthenticated|authentication.(failed|error)|invalid authentication|invalid_grant|(log|sign) in again"
+        r"|token.{0,30}(expired|revoked|could not be refreshed)|manual authorization|missing environment variable",
+    ),
+    (
+        "model",
+        r"model.{0,80}(not found|not exist|not supported)|model_not_found|issue with the selected model"
+        r"|unknown model|requested entity was not found",
+    ),
+    (
+        "refused",
+        r"too long|context.(window|length)|exceeds the maximum|usage polic|safety|prohibited|was blocked|flagged",
+    ),
+    (
+        "overload",
+        r"rate.limit|too many requests|overloaded|high demand|at capacity|no capacity|has been exhausted"
+        r"|exceeded your current quota|internal (server )?error|service unavailable|bad gateway",
+    ),
+    (
+        "dropped",
+        r"connection (error|refused|failed|dropped|reset|closed|lost)|disconnected|fetch failed|terminated"
+        r"|timed out|idle timeout|ECONN|ENOTFOUND|EAI_AGAIN|socket|stream ended|empty response|unable to connect",
+    ),
+)
+_BY_STATUS: dict[int, FailureKind] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "model",
+    408: "dropped",
+    429: "overload",
+}
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+
+
+def kind_of(message: str, status: int | None = None) -> FailureKind | None:
+    """By the words, then by the HTTP status. None if neither tells."""
+    by_words = next((kind for kind, sign in _SIGNS if re.search(sign, message[:4000], re.IGNORECASE)), None)
+    if status and (status == 429 or status >= 500):  # passing by nature, whatever its text mentions
+        return "quota" if by_words == "quota" else "overload"
+    if by_words or not status:
+        return by_words
+    return _BY_STATUS.get(status, "refused")
+
+
+def explain(kind: FailureKind, who: str, message: str, fix: str = "") -> Failure:
+    return Failure(
+        kind=kind,
+        message=f"{who}: {one_line(message, 400).rstrip('.')}. {fix}".strip(),
+        resets_at=reset_time(message, datetime.now(UTC)) if kind in ("quota", "overload") else None,
+    )
+
+
+def reset_time(message: str, now: datetime) -> float | None:
+    """The time named in `|1767225600`, `try again in 2h 5m`, `resets 3pm (Europe/Rome)` and the like."""
+    if stamp := re.search(r"\|(\d{10})\b", message):
+        return float(stamp[1])
+    lead = r"(?:resets?|retry|try again)"
+    amount = r"(\d+(?:\.\d+)?) ?(ms|[dhms])[a-z]*[ ,]*"
+    if wait := re.search(rf"{lead} (?:in|after) ((?:{amount})+)", message, re.IGNORECASE):
+        seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(amount, wait[1].lower()))
+        return now.timestamp() + seconds
+    day = r"(?:(?P<month>[A-Z][a-z]{2})[a-z]* (?P<day>\d\d?)[a-z]*,? (?:\d{4},? )?(?:at )?)?"
+    clock = r"(?P<hour>\d\d?)(?::(?P<minute>\d\d))? ?(?P<half>[ap])m(?: \((?P<zone>[\w/+-]+)\))?"
+    named = re.search(rf"{lead} (?:at |on )?{day}{clock}", message, re.IGNORECASE)
+    try:
+        return _next(named, now) if named else None
+    except (ValueError, KeyError, OSError):  # no such date or time zone
+        return None
+
+
+def _next(named: re.Match[str], now: datetime) -> float:
+    zone: tzinfo | None = ZoneInfo(named["zone"]) if named["zone"] else now.tzinfo
+    hour = int(named["hour"]) % 12 + (12 if named["half"].lower() == "p" else 0)
+    then = now.astimezone(zone).replace(hour=hour, minute=int(named["minute"] or 0), second=0, microsecond=0)
+    then += timedelta(minutes=1)  # the notice drops the seconds
+    if not named["month"]:
+        return (then if then > now else then + timedelta(days=1)).timestamp()
+    then = then.replace(month=datetime.strptime(named["month"], "%b").month, day=int(named["day"]))
+    return (then if then > now - timedelta(days=1) else then.replace(year=then.year + 1)).timestamp()

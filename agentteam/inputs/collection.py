@@ -54,15 +54,17 @@ def fetch(work: Path, name: str, limit: int = limits.FILE_BYTES) -> bytes:
         try:
             return _descend(work, name, name, limit)
         except (_Link, NotADirectoryError):
-            return _descend(work, resolve(work, name), name, limit)
+            if (end := resolve(work, name)) is None:
+                raise outward(name) from None
+            return _descend(work, end, name, limit)
 
 
-def resolve(top: Path, name: str) -> str:
-    """Where `name` leads, relative to `top`."""
+def resolve(top: Path, name: str) -> str | None:
+    """Where `name` leads, relative to `top`, or None if it leads out."""
     try:
         return str(Path(os.path.realpath(top / name)).relative_to(os.path.realpath(top)))
     except (ValueError, RecursionError):
-        raise outward(name) from None
+        return None
 
 
 def _descend(work: Path, path: str, shown: str, limit: int) -> bytes:

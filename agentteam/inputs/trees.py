@@ -16,7 +16,6 @@ from agentteam.inputs.disk import NEUTRAL_TIME, OPEN_FOLDER, settle, write
 
 # The only modes that survive, which are git's too.
 FOLDER, PLAIN, PROGRAM, LINK = 0o040000, 0o100644, 0o100755, 0o120000
-_LONGEST_PATH = 700  # leaves room for the run's folder under macOS's 1,024 bytes
 
 
 class Entry(NamedTuple):
@@ -28,8 +27,22 @@ class Entry(NamedTuple):
 Skip = Callable[[str, bool], bool]  # is this path, a folder or not, to be left out?
 
 
+def is_clutter(path: str, _: bool = False) -> bool:
+    """Git's folder holds commands to run. Stale bytecode looks current when all copies have one timestamp."""
+    return os.path.basename(path).lower() in (".git", "__pycache__")
+
+
+def check_depth(path: str) -> None:
+    if path.count("/") >= limits.TREE_DEPTH or len(os.fsencode(path)) > limits.PATH_BYTES:
+        raise Rejected(
+            f"{quoted(path)} is nested too deeply. "
+            f"The limit is {limits.TREE_DEPTH} levels and {limits.PATH_BYTES} bytes for a path."
+        )
+
+
 def load(name: str, folder: int | None, path: str, *, trusted: bool) -> Entry:
     """What stands at `name`, to be known as `path`."""
+    check_depth(path)
     with explained(path):
         mode = os.lstat(name, dir_fd=folder).st_mode
         if stat.S_ISDIR(mode):
@@ -51,9 +64,7 @@ def walk(top: Path, skip: Skip, *, trusted: bool = False) -> Iterator[Entry]:
         try:
             with explained(prefix or top.name), os.scandir(folder) as found:
                 room = limits.TREE_ENTRIES - seen + 1
-                names = sorted(
-                    (each.name, each.is_dir(follow_symlinks=False)) for each in islice(found, room)
-                )
+                names = sorted((each.name, each.is_dir(follow_symlinks=False)) for each in islice(found, room))
             seen += len(names)
             if seen > limits.TREE_ENTRIES:
                 raise _too_many()
@@ -101,14 +112,7 @@ class _Writer:
         if self._entries > limits.TREE_ENTRIES:
             raise _too_many()
         if self._bytes > limits.TREE_BYTES:
-            raise Rejected(
-                f"The files add up to more than the limit of {limits.megabytes(limits.TREE_BYTES)}."
-            )
-        if path.count(b"/") >= limits.TREE_DEPTH or len(path) > _LONGEST_PATH:
-            raise Rejected(
-                f"{quoted(entry.path)} is nested too deeply. "
-                f"The limit is {limits.TREE_DEPTH} levels and {_LONGEST_PATH} bytes for a path."
-            )
+            raise Rejected(f"The files add up to more than the limit of {limits.megabytes(limits.TREE_BYTES)}.")
         self._digest.update(b"%b\0%o\0%d\0" % (path, entry.mode, len(entry.data)))
         self._digest.update(entry.data)
 
@@ -139,30 +143,48 @@ def names(top: Path) -> set[str]:
     return {f"{folder}/{name}"[start:] for folder, folders, files in os.walk(top) for name in folders + files}
 
 
-def store(entries: Iterable[Entry], target: Path, previous: Path | None, secrets: Sequence[str]) -> str:
-    """Store a tree, and return its fingerprint. What differs from `previous` is not trusted."""
+def store(entries: Iterable[Entry], target: Path) -> str:
+    """Store the user's tree as it is, and return its fingerprint."""
     tree = _Writer(target)
-    known = names(previous) if previous else set()
+    for entry in entries:
+        tree.add(entry)
+    return tree.finish()
+
+
+def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets: Sequence[str]) -> str:
+    """Like `store`, but what differs from `previous` is not trusted."""
+    tree = _Writer(target)
+    known = names(previous)
     links = []
     changed = size = 0
     for entry in entries:
         twin = f"{previous}/{entry.path}"
         before = load(twin, None, entry.path, trusted=True) if entry.path in known else None
+        # The user's own links may lead anywhere. Any other must stay inside, even one that is not new.
+        if entry.mode == LINK and not (entry == before and _leads_out(entry, previous)):
+            links.append(entry)
         if entry == before:
             tree.add(entry, twin)
             continue
         changed, size = changed + 1, size + len(entry.data)
-        if previous and (changed > limits.CHANGED_ENTRIES or size > limits.CHANGED_BYTES):
+        if changed > limits.CHANGED_ENTRIES or size > limits.CHANGED_BYTES:
             raise Rejected(
                 f"More than {limits.CHANGED_ENTRIES:,} files or {limits.megabytes(limits.CHANGED_BYTES)} are "
                 f"new or changed, among them {quoted(entry.path)}. Remove what was only generated."
             )
         tree.add(_masked(entry, before, secrets))
-        if entry.mode == LINK:
-            links.append(entry)
     for link in links:  # only now, because one link can lead through another
-        _check_link(link, target)
+        if _leads_out(link, target):
+            raise outward(link.path)
     return tree.finish()
+
+
+def without_outward_links(entries: Iterable[Entry], top: Path) -> Iterator[Entry]:
+    """A step couldn't follow such a link, and would work without the file and without knowing."""
+    for entry in entries:
+        if entry.mode == LINK and _leads_out(entry, top):
+            raise outward(entry.path)
+        yield entry
 
 
 def _masked(entry: Entry, before: Entry | None, secrets: Sequence[str]) -> Entry:
@@ -173,11 +195,9 @@ def _masked(entry: Entry, before: Entry | None, secrets: Sequence[str]) -> Entry
     return entry._replace(data=mask(entry.data, leaked))
 
 
-def _check_link(link: Entry, top: Path) -> None:
+def _leads_out(link: Entry, top: Path) -> bool:
     end = os.path.normpath(os.path.join(os.path.dirname(link.path), os.fsdecode(link.data)))
-    if end.split("/")[0] in ("", ".."):
-        raise outward(link.path)
-    resolve(top, link.path)
+    return end.split("/")[0] in ("", "..") or resolve(top, link.path) is None
 
 
 def copy(source: Path, target: Path) -> None:

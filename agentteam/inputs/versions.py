@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import images, limits, trees
+from agentteam.inputs import images, limits, repositories, trees
 from agentteam.inputs.collection import explained, fetch, mask, read, read_plain
 from agentteam.inputs.disk import place, remove
+from agentteam.inputs.repositories import PATCH
 from agentteam.model import Access, Copy, InputKind, Version
 from agentteam.paths import data_folder
 from agentteam.text import printable, well_formed
-
-PATCH = "changes.patch"
 
 
 def text(name: str, text: str) -> Version:
@@ -39,9 +38,7 @@ def freeze(
     return Version(name=name, kind=kind, entry=entry, folder=folder, fingerprint=fingerprint)
 
 
-def _freeze_file(
-    name: str, kind: InputKind, source: Path | bytes, target: Path, what: str
-) -> tuple[str, str]:
+def _freeze_file(name: str, kind: InputKind, source: Path | bytes, target: Path, what: str) -> tuple[str, str]:
     if isinstance(source, Path):
         with explained(source.name):
             data = read_plain(os.path.realpath(source), None, source.name, limits.FILE_BYTES, trusted=True)
@@ -62,22 +59,19 @@ def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str 
         raise Rejected("It is not a folder. Give the path of one.")
     source = source.resolve()
     if kind == "git":
-        raise Rejected("Repositories can't be used yet.")
+        return repositories.freeze(source, target, base)
     ours = {os.path.relpath(path.resolve(), source) for path in (data_folder(), target.parent)}
-    found = trees.walk(source, lambda path, _: path in ours or _is_clutter(path), trusted=True)
-    return trees.store(found, target, None, ())
-
-
-def _is_clutter(path: str, _: bool = False) -> bool:
-    """Git's folder holds commands to run. Stale bytecode looks current when all copies have one timestamp."""
-    return os.path.basename(path).lower() in (".git", "__pycache__")
+    found = trees.walk(source, lambda path, _: path in ours or trees.is_clutter(path), trusted=True)
+    return trees.store(trees.without_outward_links(found, source), target)
 
 
 def stage(version: Version, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
     """Put a private copy at `target`, which the step knows as `seen_as`."""
     if version.folder is None:
         place(version.text or "", target)
-    elif version.kind in ("folder", "git"):
+    elif version.kind == "git":
+        return repositories.stage(_stored(version, root), target, inbox, seen_as)
+    elif version.kind == "folder":
         trees.copy(_stored(version, root), target)
     else:
         place(_stored(version, root), target)
@@ -102,10 +96,10 @@ def keep(copy: Copy, work: Path, root: Path, folder: str, secrets: Sequence[str]
         if fingerprint == old.fingerprint:
             if copy.must_change:
                 raise Rejected(f"`{old.entry}` is unchanged. Edit the copy in your working directory.")
+        elif old.kind == "git" and copy.must_change and not (target / PATCH).stat().st_size:
+            raise Rejected(f"All changes to `{old.entry}` are undone, so the patch is empty.")
         elif old.kind == "image" and fingerprint in copy.earlier:
-            raise Rejected(
-                f"`{old.entry}` went back to an earlier version. Improve it, or leave it as it is."
-            )
+            raise Rejected(f"`{old.entry}` went back to an earlier version. Improve it, or leave it as it is.")
     return old.model_copy(update={"folder": folder, "text": content, "fingerprint": fingerprint})
 
 
@@ -136,7 +130,9 @@ def _keep_tree(old: Version, work: Path, root: Path, target: Path, secrets: Sequ
     if os.path.islink(edited) or not os.path.isdir(edited):
         raise Rejected(f"The folder `{old.entry}` is missing, or something else stands in its place.")
     try:
-        return trees.store(trees.walk(edited, _is_clutter), target / old.entry, previous, secrets)
+        if old.kind == "git":
+            return repositories.keep(edited, target / old.entry, previous, secrets)
+        return trees.store_edited(trees.walk(edited, trees.is_clutter), target / old.entry, previous, secrets)
     except Rejected as error:
         raise Rejected(f"In `{old.entry}/`: {error}") from None
 

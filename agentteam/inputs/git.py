@@ -1,0 +1,87 @@
+"""Running git: with the user's settings in their checkout, and with nobody's in our own repositories."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from agentteam.errors import Rejected
+from agentteam.text import one_line
+
+# Set inside a hook, where they would point every call at one repository.
+_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+
+
+@dataclass(frozen=True)
+class Git:
+    cwd: Path
+    env: Mapping[str, str]
+    options: tuple[str, ...] = ()
+
+    def __call__(self, *args: str, feed: Iterable[bytes] = ()) -> bytes:
+        """Output goes to files, so that `feed` can be of any length and still be streamed."""
+        with TemporaryFile() as output, TemporaryFile() as errors:
+            with self.start(*args, output=output, errors=errors) as process:
+                assert process.stdin is not None
+                with suppress(BrokenPipeError):
+                    for chunk in feed:
+                        process.stdin.write(chunk)
+                with suppress(BrokenPipeError):
+                    process.stdin.close()
+            stream = errors if process.returncode else output
+            stream.seek(0)
+            if process.returncode:
+                raise Rejected(f"git {args[0]} says: {one_line(stream.read().decode(errors='replace'), 500)}")
+            return stream.read()
+
+    def start(self, *args: str, output: IO[bytes] | int, errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
+        argv = ["git", *self.options, *args]
+        try:
+            return subprocess.Popen(
+                argv, cwd=self.cwd, env=self.env, stdin=subprocess.PIPE, stdout=output, stderr=errors
+            )
+        except FileNotFoundError:
+            raise Rejected("git is not on PATH. Install it.") from None
+
+    def line(self, *args: str) -> str:
+        return os.fsdecode(self(*args).removesuffix(b"\n"))
+
+    def maybe(self, *args: str) -> str | None:
+        try:
+            return self.line(*args)
+        except Rejected:
+            return None
+
+    def fields(self, command: str, *args: str) -> list[str]:
+        return os.fsdecode(self(command, "-z", *args)).split("\0")[:-1]
+
+
+def in_checkout(folder: Path) -> Git:
+    """Nothing that could write by the way runs: no filter, no file monitor, no fetch, no index refresh."""
+    env = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+    filters = Git(folder, env).maybe("config", "--name-only", "--get-regexp", r"^filter\.") or ""
+    settings = ["core.fsmonitor=", "core.safecrlf=false", *(f"{key}=" for key in filters.splitlines())]
+    return Git(folder, env, _options(settings))
+
+
+def in_own(repository: Path, work_tree: Path | None = None) -> Git:
+    """No setting of the user's or the system's applies, so no file's attributes can name a program to run."""
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
+    env |= {"GIT_DIR": str(repository.absolute()), "GIT_WORK_TREE": "."}
+    settings = ["core.protectHFS=true", "core.quotePath=false", "fastimport.unpackLimit=0", "pack.compression=1"]
+    return Git(work_tree or repository, env, _options(settings))
+
+
+def _options(settings: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for setting in settings for word in ("-c", setting))
+
+
+def quote(path: str) -> bytes:
+    """A path as git reads it on a line of input."""
+    return b'"%b"' % re.sub(rb'[\0-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))

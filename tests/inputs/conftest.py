@@ -1,0 +1,35 @@
+import itertools
+
+import pytest
+
+from agentteam import inputs
+from agentteam.model import Copy
+
+
+class Bench:
+    """A run's folder, and one step after another working on an input in it."""
+
+    def __init__(self, folder):
+        self.root, self._steps, self._count = folder / "run", folder / "steps", itertools.count()
+
+    def freeze(self, kind, source, base=None, name="repo"):
+        return inputs.freeze(name, kind, source, self.root, f"versions/{next(self._count)}", base=base)
+
+    def stage(self, version):
+        self.version, self.work = version, self._steps / str(next(self._count))
+        copy = self.work / version.entry
+        self.access = inputs.stage(version, self.root, copy, self.work / "inbox", copy)
+        return copy
+
+    def keep(self, secrets=(), **rules):
+        copy = Copy(version=self.version, keep=True, **rules)
+        return inputs.keep(copy, self.work, self.root, f"versions/{next(self._count)}", secrets)
+
+    def delivered(self, version):
+        (path,) = inputs.delivered(version).values()
+        return self.root / path
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)

@@ -16,21 +16,21 @@ phases:
         ask: $editors
         personas: [information-architect, visual-designer, visual-communicator]
         need: 1
-        reads: [image]
+        in: image
         tools: [image]
         prompt: |
-          Review the image in your inbox through your lens, and make a better version of it as candidate.png. It will be
-          compared with other candidates and with the image as it is. Open it and look at it closely first.
+          Review the image in your working directory through your lens, and make a better version of it as candidate.png.
+          It will be compared with other candidates and with the image as it is. Open it and look at it closely first.
 
           The brief from its owner, if there is one:
           <brief>
           $brief
           </brief>
 
-          Choose the few changes that matter most, and give them to edit-image in one instruction, with the inbox image
-          after --from. The image model knows only the picture and your words, so say where each change goes, quote any
-          new text exactly, and say that all else must stay as it is. Look at the result and reread every word and number,
-          since image models garble text. If you can't improve on the image, copy it to candidate.png.
+          Choose the few changes that matter most, and give them to edit-image in one instruction. The image model knows
+          only the picture and your words, so say where each change goes, quote any new text exactly, and say that all
+          else must stay as it is. Look at the result and reread every word and number, since image models garble text.
+          If you can't improve on the image, copy it to candidate.png.
 
           In notes.md, say in a few sentences what you changed, or why you changed nothing. If edit-image failed, say so.
           Claim no change that you have not seen in the candidate, and don't name yourself.

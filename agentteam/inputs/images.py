@@ -101,7 +101,7 @@ def _clean(data: bytes, wanted: str | None) -> tuple[bytes, str]:
 
 
 def _load(data: bytes) -> Image:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     if not data:
         raise Unusable("is empty. Give a PNG, JPEG or WebP file.")
@@ -118,7 +118,7 @@ def _load(data: bytes) -> Image:
             image.load()
     except Image.DecompressionBombError:
         raise too_large from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Unusable("is no PNG, JPEG, WebP, GIF, BMP or TIFF file. Export it as PNG or JPEG.") from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
         raise Unusable(f"is damaged or cut short ({error}). Export it again.") from None

@@ -1,0 +1,178 @@
+"""The image model behind `edit-image`: Nano Banana, through the Gemini API."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import json
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from agentteam import paths
+from agentteam.agents import prices
+from agentteam.agents.adapter import Environ, NotReady, Readiness
+from agentteam.config import ImageTool
+from agentteam.model import Failure, Tokens
+from agentteam.text import one_line
+
+if TYPE_CHECKING:
+    from google.genai import errors, types
+
+RATIOS = ((1, 1), (2, 3), (3, 2), (3, 4), (4, 3), (4, 5), (5, 4), (9, 16), (16, 9), (21, 9))
+LONGEST_SIDE = 4096
+INLINE_BYTES = 7_000_000
+_URL = "https://generativelanguage.googleapis.com"
+_TIMEOUT_SECONDS = 240
+_USED_UP = re.compile(r"per.?day|daily|limit: 0\b|depleted|spend(ing)?.cap", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The picture to edit, as PNG or JPEG, in one of the `RATIOS`."""
+
+    data: bytes
+    ratio: tuple[int, int]
+    longest_side: int
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """One call's outcome: an image or a failure, and what it cost either way."""
+
+    image: bytes | None = None
+    failure: Failure | None = None
+    cost_usd: float | None = 0.0
+
+
+def key(settings: ImageTool, environ: Environ) -> str:
+    return environ.get(settings.key_env, "").strip()
+
+
+def ready(settings: ImageTool, environ: Environ) -> Readiness:
+    """Raises NotReady. Spends nothing."""
+    if not re.fullmatch(r"[!-~]+", key(settings, environ)):
+        message = (
+            f"The image tool needs a Gemini API key in {settings.key_env}; a CLI's login doesn't cover it. "
+            "Get one at https://aistudio.google.com/apikey, or try the workflow with --rehearse."
+        )
+        raise NotReady(Failure(kind="auth", message=message))
+    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})")
+
+
+async def draw(settings: ImageTool, environ: Environ, instruction: str, source: Source | None) -> Drawing:
+    """Edit `source`, or without one draw afresh. The request is sent once."""
+    await asyncio.to_thread(importlib.import_module, "google.genai")  # slow enough to stall other steps
+    from google import genai
+    from google.genai import errors, types
+
+    parts = [types.Part(text=instruction)]
+    if source:
+        kind = "image/png" if source.data.startswith(b"\x89PNG") else "image/jpeg"
+        parts.append(types.Part.from_bytes(data=source.data, mime_type=kind))
+    try:
+        client = genai.Client(api_key=key(settings, environ), vertexai=False, http_options=_http(settings))
+        async with client.aio as api:
+            response = await api.models.generate_content(
+                model=settings.model,
+                contents=types.Content(role="user", parts=parts),
+                config=_wishes(settings.model, source),
+            )
+    except errors.APIError as error:
+        return Drawing(failure=_refusal(error, settings))
+    except Exception as error:  # the SDK passes on the errors of whichever HTTP library is installed
+        name = type(error).__name__
+        message = f"The image model gave no usable answer ({name}: {one_line(str(error))}). Try again."
+        never_sent = "Connect" in name and "Disconnect" not in name
+        return Drawing(failure=Failure(kind="dropped", message=message), cost_usd=0.0 if never_sent else None)
+    return await asyncio.to_thread(_read, response, settings.model)
+
+
+def _http(settings: ImageTool) -> types.HttpOptions:
+    """Spelled out in full, so that no stray variable of the SDK's sends the key elsewhere."""
+    from google.genai import types
+
+    url = re.sub(r"/v1(beta)?$", "", settings.base_url or _URL)
+    local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+    transport: dict[str, Any] = {"trust_env": not local, "follow_redirects": False}
+    return types.HttpOptions(
+        base_url=url,
+        api_version="v1beta",
+        timeout=_TIMEOUT_SECONDS * 1000,
+        client_args=transport,
+        async_client_args=transport,
+        retry_options=types.HttpRetryOptions(attempts=1),
+    )
+
+
+def _wishes(model: str, source: Source | None) -> types.GenerateContentConfig:
+    from google.genai import types
+
+    shape = None
+    if source:
+        size = "1K" if source.longest_side <= 1280 else "2K" if source.longest_side <= 2800 else "4K"
+        shape = types.ImageConfig(
+            aspect_ratio="{}:{}".format(*source.ratio),
+            image_size=None if model.startswith("gemini-2") else size,  # these know one size only
+        )
+    return types.GenerateContentConfig(
+        response_modalities=["TEXT", "IMAGE"],
+        image_config=shape,
+        automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
+    )
+
+
+def _read(response: types.GenerateContentResponse, model: str) -> Drawing:
+    final = [part for part in response.parts or () if not part.thought]  # thoughts can hold draft images
+    pictures = [part.inline_data.data for part in final if part.inline_data and part.inline_data.data]
+    cost = _cost(response.usage_metadata, model, drew=bool(pictures))
+    if pictures:
+        return Drawing(image=pictures[-1], cost_usd=cost)
+    blocked = response.prompt_feedback and response.prompt_feedback.block_reason
+    ending = response.candidates[0].finish_reason if response.candidates else None
+    if blocked:
+        cause = f"blocked the request ({blocked.value})"
+    elif ending and ending.value != "STOP":
+        cause = f"withheld the image ({ending.value})"
+    else:
+        cause = "answered without an image"
+    words = one_line(" ".join(part.text for part in final if part.text), 600)
+    said = f' It said: "{words}"' if words else ""
+    message = f"The image model {cause}.{said} Another wording may help."
+    return Drawing(failure=Failure(kind="refused", message=message), cost_usd=cost)
+
+
+def _cost(usage: types.GenerateContentResponseUsageMetadata | None, model: str, drew: bool) -> float | None:
+    if usage is None:
+        return None
+    written = usage.candidates_token_count or 0
+    drawn = sum(each.token_count or 0 for each in usage.candidates_tokens_details or () if each.modality == "IMAGE")
+    if drew and not drawn:
+        drawn = written  # Image tokens cost ten times as much as text, so take them all for the dearer kind.
+    if drew and not drawn:
+        return None
+    tokens = Tokens(input=usage.prompt_token_count or 0, output=max(written, drawn) + (usage.thoughts_token_count or 0))
+    cost = prices.cost(model, tokens, provider="google", output_image_tokens=drawn)
+    # A name that only matches a text model's entry would have its picture priced as words.
+    return None if drawn and cost == prices.cost(model, tokens, provider="google") else cost
+
+
+def _refusal(error: errors.APIError, settings: ImageTool) -> Failure:
+    details = json.dumps(error.details, default=str)
+    said = f"HTTP {error.code}: {one_line(str(error.message or error.status), 400)}"
+    if error.code in (401, 403) or re.search("API.key|FAILED_PRECONDITION", details, re.IGNORECASE):
+        fix = f"Put a working Gemini API key, with billing on, in {settings.key_env}."
+        return Failure(kind="auth", message=f"The image model's key was refused ({said}). {fix}")
+    if error.code == 404:
+        fix = f"Name another under image_tool.model in {paths.config_file()}."
+        return Failure(kind="model", message=f"There is no image model '{settings.model}' ({said}). {fix}")
+    if error.code == 402 or (error.code == 429 and _USED_UP.search(details)):
+        fix = f"Wait for it to reset, or add billing to the key in {settings.key_env}."
+        return Failure(kind="quota", message=f"The image model's quota is used up ({said}). {fix}")
+    if error.code == 429 or error.code >= 500:
+        delay = re.search(r'"retryDelay": "(\d+)', details)
+        state = "rate-limited" if error.code == 429 else "unavailable"
+        fix = f"Wait {delay[1] if delay else 30} seconds, then try again."
+        return Failure(kind="overload", message=f"The image model is {state} ({said}). {fix}")
+    return Failure(kind="refused", message=f"The image model refused the request ({said}).")

@@ -1,0 +1,127 @@
+"""A `tally` phase: who wins a round, and whether the matter is settled."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentteam.engine import standings, voting
+from agentteam.engine.agreement import essence
+from agentteam.errors import Rejected
+from agentteam.store.records import StepRecord
+from agentteam.text import plural
+from agentteam.workflow.schema import Phase
+
+
+@dataclass(frozen=True)
+class Poll:
+    """One round. Where the tallied field is no ballot, the candidates are their own voters."""
+
+    candidates: tuple[StepRecord, ...]  # in roster order
+    voters: tuple[StepRecord, ...]
+    absent: int  # voters that failed
+    result: StepRecord | None  # the tally step, once counted
+
+    @property
+    def by_ballot(self) -> bool:
+        return not self.voters or self.voters[0].phase != self.candidates[0].phase
+
+    @property
+    def winner(self) -> StepRecord | None:
+        chosen = self.result.fields.get("winner") if self.result else None
+        return next((candidate for candidate in self.candidates if candidate.id == chosen), None)
+
+
+@dataclass(frozen=True)
+class Count:
+    winner: StepRecord
+    fields: dict[str, Any]
+    standings: str
+    note: str  # why it is settled, or isn't
+
+
+@dataclass(frozen=True)
+class _Vote:
+    scores: dict[str, float]
+    leaders: list[str]  # the winner, then those that only the last tie-break put behind it
+    total: float
+    ballots: Sequence[voting.Ballot] = ()
+    abstentions: int = 0
+
+
+def count(phase: Phase, rounds: Sequence[Poll], read: Callable[[str], str], tiebreak: Sequence[str]) -> Count:
+    """Count the last of `rounds`. Raises Rejected if nobody wins."""
+    assert phase.tally and phase.rule
+    poll, field = rounds[-1], phase.tally.field
+    vote = _by_ballot(poll, field, phase.rule) if poll.by_ballot else _by_answer(poll, field, tiebreak)
+    by_id = {candidate.id: candidate for candidate in poll.candidates}
+    winner = by_id[vote.leaders[0]]
+    # Never in roster order, which would tell the next round's readers who wrote what.
+    order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
+    entries = [standings.Entry(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
+    earlier = [each.winner for each in rounds[:-1] if each.winner]
+    same = phase.same.field if phase.same else None if poll.by_ballot else field
+    settled, reason = _settled(poll, vote, rounds[-2].winner if len(rounds) > 1 else None, same)
+    support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
+    abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
+    return Count(
+        winner,
+        {
+            "winner": winner.id,
+            "scores": {name: round(vote.scores[name], 9) + 0.0 for name in order},
+            "support": round(support, 9),
+            "settled": settled,
+        },
+        standings.write(entries, earlier, phase.forget, read),
+        f"{'Settled' if settled else 'Not settled'} in round {len(rounds)}: {reason}.{abstained}",
+    )
+
+
+def _by_ballot(poll: Poll, field: str, rule: str) -> _Vote:
+    ballots = voting.ballots(poll.voters, field, poll.candidates)
+    if not ballots and len(poll.candidates) > 1:
+        raise Rejected("No ballot rates another member's proposal, so there is no winner.")
+    cast = [ballot.credits for ballot in ballots]
+    scores = voting.scores(rule, cast, [candidate.id for candidate in poll.candidates])
+    empty = len(poll.voters) - len(ballots) if len(poll.candidates) > 1 else 0
+    total = math.fsum(map(abs, scores.values()))
+    return _Vote(scores, voting.leaders(scores, cast), total, ballots, poll.absent + empty)
+
+
+def _by_answer(poll: Poll, field: str, tiebreak: Sequence[str]) -> _Vote:
+    answers = {candidate.id: essence(candidate.fields.get(field)) for candidate in poll.candidates}
+    votes = Counter(answer for answer in answers.values() if answer is not None)
+    if not votes:
+        raise Rejected(f"Every member left '{field}' blank, so there is no winner.")
+    scores = {name: 0.0 if answer is None else float(votes[answer]) for name, answer in answers.items()}
+    leaders = [name for name in tiebreak if scores[name] == max(votes.values())]
+    return _Vote(scores, leaders, votes.total(), (), poll.absent + len(answers) - votes.total())
+
+
+def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
+    rated = [ballot for ballot in vote.ballots if candidate in ballot.credits]
+    return tuple((ballot.credits[candidate], ballot.comments[candidate]) for ballot in rated)
+
+
+def _settled(poll: Poll, vote: _Vote, before: StepRecord | None, same: str | None) -> tuple[bool, str]:
+    def position(step: StepRecord) -> Hashable:
+        """With no field to compare, a member's proposals count as one position."""
+        if same is None:
+            return step.seat
+        answer = essence(step.fields.get(same))
+        return (step.id,) if answer is None else answer
+
+    positions = {candidate.id: position(candidate) for candidate in poll.candidates}
+    winning, size = positions[vote.leaders[0]], len(positions)
+    agreeing = list(positions.values()).count(winning)
+    if agreeing == size > 1:
+        return True, f"all {size} proposals agree"
+    if len({positions[name] for name in vote.leaders}) > 1:
+        return False, "different proposals are tied"
+    if against := sum(ballot.credits.get(vote.leaders[0], 0) < 0 for ballot in vote.ballots):
+        return False, f"{plural(against, 'member')} voted against the winner"
+    standing = "it is the only proposal" if size == 1 else f"{agreeing} of {size} proposals give it"
+    if before and position(before) == winning:
+        return True, f"the same answer won twice running, and {standing}"
+    return False, f"the winning answer is new, and {standing}"

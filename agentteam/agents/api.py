@@ -21,7 +21,7 @@ from agentteam.text import one_line, well_formed
 if TYPE_CHECKING:
     from agentteam.agents.api_call import Completion
 
-__all__ = ["answer", "beyond_reach", "ready"]
+__all__ = ["answer", "beyond_reach", "is_free", "ready"]
 
 _OLLAMA_PORT = 11434
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
@@ -38,7 +38,7 @@ def ready(agent: Agent, environ: Environ) -> Readiness:
         pays = f"your account at {url.hostname} (the key in {agent.key_env})"
         if url.scheme == "http" and not _is_local(agent):
             warnings = (f"The key in {agent.key_env} travels to {url.hostname} unencrypted.",)
-    elif _is_free(agent, None):
+    elif is_free(agent):
         pays = "nobody (Ollama on this machine)"
     else:
         pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
@@ -104,7 +104,7 @@ def _is_local(agent: Agent) -> bool:
     return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(agent.base_url or "").hostname or ""))
 
 
-def _is_free(agent: Agent, fingerprint: str | None) -> bool:
+def is_free(agent: Agent, fingerprint: str | None = None) -> bool:
     """Any other local server may be a gateway to a paid one, as Ollama is for its cloud models."""
     ollama = urlsplit(agent.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
     return ollama and _is_local(agent) and not (agent.model or "").endswith("cloud")
@@ -171,13 +171,13 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
 
 def _cost(agent: Agent, completion: "Completion", tokens: Tokens | None) -> float | None:
     if not completion.accepted and completion.failure and completion.failure.kind != "silence":
-        return None if completion.failure.kind == "dropped" and not _is_free(agent, None) else 0
+        return None if completion.failure.kind == "dropped" and not is_free(agent) else 0
     if agent.cost_per_call is not None:
         return agent.cost_per_call
     billed = completion.usage.get("cost")  # OpenRouter says what it charged
     if isinstance(billed, int | float) and 0 <= billed < math.inf:
         return billed
-    if _is_free(agent, completion.fingerprint):
+    if is_free(agent, completion.fingerprint):
         return 0
     return prices.cost(completion.model or agent.model or "", tokens, url=agent.base_url) if tokens else None
 

@@ -30,6 +30,7 @@ MIGRATIONS = (
         PRIMARY KEY (run, id)
     );
     CREATE INDEX steps_by_row ON steps (run, "row");
+    CREATE INDEX steps_by_agent ON steps (agent, started_at);
     CREATE INDEX live_steps ON steps (run) WHERE status IN ('running', 'waiting');
     CREATE TABLE attempts (
         serial INTEGER PRIMARY KEY AUTOINCREMENT, run TEXT, step TEXT, number INTEGER, prompt TEXT, reply TEXT,

@@ -1,0 +1,146 @@
+"""Choosing a team from the agents' records, within limits of cost, time and size."""
+
+import math
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from agentteam.agents import api, prices
+from agentteam.config import Agent, Config
+from agentteam.engine import knapsack
+from agentteam.errors import Rejected
+from agentteam.model import Member, Tokens
+from agentteam.store import tracks
+from agentteam.store.records import Lineup
+from agentteam.text import plural
+from agentteam.workflow.schema import TeamRequest
+
+MAX_CHOICES = 64
+TYPICAL_CALL = Tokens(input=4000, output=1500)  # priced for a known model without a record
+PRIOR_COST = 0.05  # US dollars per call, for any other newcomer
+PRIOR_SECONDS = 30.0
+_MICRO = 1_000_000
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one member is expected to bring to a trial, and to take."""
+
+    member: Member
+    track: tracks.Track
+    cost: int  # millionths of a dollar
+    basis: str  # of that cost
+    seconds: float
+
+    @property
+    def value(self) -> int:
+        return max(1, round(1000 * self.track.quality() * self.track.success))
+
+    def __str__(self) -> str:
+        record = plural(self.track.steps, "step") if self.track.steps else "new"
+        return (
+            f"{self.member} (quality {self.track.quality():.2f}, success {self.track.success:.2f}, {record}, "
+            f"{_dollars(self.cost)} {self.basis})"
+        )
+
+
+def choose(
+    store_database: sqlite3.Connection,
+    config: Config,
+    request: TeamRequest,
+    *,
+    calls: int,
+    personas: Sequence[str],
+) -> Lineup:
+    """`calls` is the most that one member makes in the trial. Raises Rejected, naming the limit."""
+    if len(request.choose_from) > MAX_CHOICES:
+        raise Rejected(f"The broker chooses from at most {MAX_CHOICES} members. Shorten 'choose_from'.")
+    offers = {member: _offer(store_database, config, member, calls) for member in request.choose_from}
+    barred = {member: why for member, offer in offers.items() if (why := _barred(offer, request))}
+    pool = [offers[member] for member in request.choose_from if member not in barred]
+    passed = [f"{member} is passed over: {why}." for member, why in barred.items()]
+    budget = math.inf if request.budget is None else round(min(request.budget, 1e12) * _MICRO)
+    sizes = range(request.at_least, (request.at_most or len(pool)) + 1)
+    chosen = knapsack.best([offer.value for offer in pool], [offer.cost for offer in pool], budget, sizes)
+    if chosen is None:
+        raise Rejected(" ".join([_obstacle(request, pool), *passed]))
+    team = [pool[index] for index in chosen]
+    bound, roles = _bind(team, personas)
+    limit = "" if request.budget is None else f" of a budget of {_dollars(budget)}"
+    sentences = [
+        f"The broker chose {', '.join(map(str, team))}: the best expected quality within the limits, for about "
+        f"{_dollars(sum(offer.cost for offer in team))}{limit} at {plural(calls, 'call')} each."
+    ]
+    if left := [str(offer) for index, offer in enumerate(pool) if index not in chosen]:
+        reason = f"by 'at_most: {request.at_most}'" if len(team) == request.at_most else "by the budget"
+        sentences.append(f"Left out {reason}: {', '.join(dict.fromkeys(left))}.")
+    return Lineup(
+        members=tuple(offer.member for offer in team),
+        personas=bound,
+        explanation=" ".join(filter(None, [*sentences, *passed, roles])),
+    )
+
+
+def _offer(database: sqlite3.Connection, config: Config, member: Member, calls: int) -> Offer:
+    agent = config.agent(member)
+    track = tracks.read(database, member.agent, agent.model)
+    cost, basis = _cost_per_call(agent, track)
+    seconds = PRIOR_SECONDS if track.seconds is None else track.seconds
+    return Offer(member, track, round(cost * calls * _MICRO), basis, seconds * calls)
+
+
+def _cost_per_call(agent: Agent, track: tracks.Track) -> tuple[float, str]:
+    if agent.cost_per_call is not None:
+        return agent.cost_per_call, "as configured"
+    if track.cost_usd is not None:
+        return track.cost_usd, "by its record"
+    if agent.kind == "api" and api.is_free(agent):
+        return 0, "on this machine"
+    url = agent.base_url if agent.kind == "api" else None
+    listed = prices.cost(agent.model, TYPICAL_CALL, url=url) if agent.model else None
+    return (PRIOR_COST, "assumed") if listed is None else (listed, "by list price")
+
+
+def _barred(offer: Offer, request: TeamRequest) -> str | None:
+    if until := offer.track.out_until:
+        return f"it is out of quota until {time.strftime('%Y-%m-%d %H:%M', time.localtime(until))}"
+    if request.time is not None and offer.seconds > request.time:
+        return f"it takes about {offer.seconds:.0f} s, and 'time' allows {request.time:g} s"
+    return None
+
+
+def _obstacle(request: TeamRequest, pool: Sequence[Offer]) -> str:
+    wanted = f"'at_least: {request.at_least}'"
+    if request.at_most and request.at_most < request.at_least:
+        return f"No team fits both {wanted} and 'at_most: {request.at_most}'. Change one of them."
+    if len(pool) < request.at_least:
+        return f"No team fits {wanted}: the broker has {len(pool)} to choose from. Lower it, or offer more."
+    cheapest = sorted(pool, key=lambda offer: offer.cost)[: request.at_least]
+    return (
+        f"No team fits 'budget: {request.budget:g}': the cheapest of {request.at_least} is expected to cost "
+        f"{_dollars(sum(offer.cost for offer in cheapest))}, with {', '.join(map(str, cheapest))}. "
+        f"Raise the budget, or lower {wanted}."
+    )
+
+
+def _bind(team: Sequence[Offer], personas: Sequence[str]) -> tuple[tuple[str, ...], str]:
+    """Each member's persona, and a sentence on it. With nothing to go by, they are left to chance."""
+    if not personas:
+        return (), ""
+    deck = Counter(islice(cycle(personas), max(len(team), len(personas))))
+    fits = [[round(1000 * offer.track.quality(persona)) for persona in deck] for offer in team]
+    telling = any(len(set(row)) > 1 for row in fits)
+    columns = knapsack.assign(fits, list(deck.values())) if telling else None
+    if columns is None:
+        reason = "there are too many to match" if telling else "the records favour no pairing"
+        return (), f"Personas are dealt at random, because {reason}."
+    bound = tuple(list(deck)[column] for column in columns)
+    pairs = [f"{offer.member} as {persona}" for offer, persona in zip(team, bound, strict=True)]
+    return bound, f"Personas, by their records: {', '.join(pairs)}."
+
+
+def _dollars(millionths: float) -> str:
+    return f"${millionths / _MICRO:,.{4 if 0 < millionths < 10_000 else 2}f}"

@@ -1,0 +1,28 @@
+description: One agent answers alone. The baseline that a team has to beat.
+
+inputs:
+  question: text
+  attachments: optional folder
+
+settings:
+  solver: claude
+  system: ""
+
+phases:
+  - name: solve
+    ask: $solver
+    reads: [attachments]
+    system: $system
+    prompt: |
+      Answer this question. Any attachments in your inbox belong to it.
+
+      <question>
+      $question
+      </question>
+
+      In answer.md, work the question through and end with your answer. The field `answer` is that answer alone, as
+      short as it can be: a number, a name or one sentence.
+    writes: [answer.md]
+    returns: {answer: text}
+
+result: solve

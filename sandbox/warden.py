@@ -32,6 +32,7 @@ def main(plan_fd: int) -> "NoReturn":
     signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
     for number in (*ENDINGS, signal.SIGCHLD):
         signal.signal(number, lambda *_: None)
+    signal.siginterrupt(signal.SIGCHLD, False)
     prctl(SET_CHILD_SUBREAPER, 1)  # orphans become our children, however they detach
     prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
     os.mkdir(plan["temporary"], 0o700)
@@ -40,7 +41,7 @@ def main(plan_fd: int) -> "NoReturn":
         if "landlock" in plan:
             from referee import Referee
 
-            referee = Referee(plan["landlock"])
+            referee = Referee(**plan["landlock"])
         child = os.fork()
         if child == 0:
             become(plan, referee)

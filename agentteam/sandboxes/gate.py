@@ -1,34 +1,23 @@
 """The gate: a step's only way out. It runs outside the sandbox, and each step has its own."""
 
 import asyncio
-import base64
 import contextlib
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any
-from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-from agentteam.sandboxes import descriptors, hosts, http
+from agentteam.sandboxes import descriptors, hosts, http, relay
 from agentteam.sandboxes.backend import Endpoint
+from agentteam.sandboxes.relay import PATIENCE, Answer, Reader, Writer
 
 Service = Callable[[bytes], Awaitable[bytes]]
-Reader, Writer = asyncio.StreamReader, asyncio.StreamWriter
 
 MAX_REFUSED = 50
 MAX_CONNECTIONS = 64  # per port; further ones wait
 MAX_SERVICE_BYTES = 64 * 2**20
-PATIENCE = 30  # seconds, for a request's headers and for a connection
-_HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authorization")
-
-
-class Answer(Exception):
-    """The gate answers in the host's place. Closing without a word makes some clients retry for ever."""
-
-    def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.response = http.response(status, f"agentteam sandbox: {reason}\n".encode(errors="replace"))
 
 
 class Gate:
@@ -80,23 +69,29 @@ class Gate:
 
     async def _talk(self, client: socket.socket, forward_to: Endpoint | None) -> None:
         with contextlib.suppress(OSError, EOFError):
-            async with _closing(await asyncio.open_connection(sock=client)) as (reader, writer):
+            async with relay.closing(await asyncio.open_connection(sock=client)) as (reader, writer):
                 if forward_to:
-                    async with _closing(await asyncio.open_connection(*forward_to)) as far:
-                        return await _splice(reader, writer, *far)
+                    async with relay.closing(await asyncio.open_connection(*forward_to)) as far:
+                        await relay.splice((reader, writer), far)
+                    return
                 try:
                     await self._request(reader, writer)
                 except ValueError as error:
-                    await _turn_away(reader, writer, Answer(403, f"refused, because {error}."))
+                    await relay.turn_away(reader, writer, Answer(403, f"refused, because {error}."))
                 except Answer as answer:
-                    await _turn_away(reader, writer, answer)
+                    await relay.turn_away(reader, writer, answer)
 
     async def _request(self, reader: Reader, writer: Writer) -> None:
         async with asyncio.timeout(PATIENCE):
             request = await http.read_head(reader)
         method, target = request.words[:2]
         if self._service and method == "POST" and target.endswith(self.service_path):
-            return await self._call(self._service, request, reader, writer)
+            await self._call(self._service, request, reader, writer)
+        else:
+            await self._proxy(request, reader, writer)
+
+    async def _proxy(self, request: http.Head, reader: Reader, writer: Writer) -> None:
+        method, target = request.words[:2]
         url = urlsplit(f"https://{target}" if method == "CONNECT" else target)
         host = (url.hostname or "").rstrip(".")
         if not re.fullmatch(r"[a-z0-9_.:-]{1,253}", host) or (method != "CONNECT" and url.scheme != "http"):
@@ -109,19 +104,11 @@ class Gate:
                 self.refused.append(name)
             raise Answer(403, f"{name} is not among this step's hosts.")
         proxy = hosts.upstream(self._environ, url.scheme, host, port)
-        async with _closing(await self._connect(proxy, host, port)) as far:
+        async with relay.closing(await self._connect(proxy, host, port)) as far:
             if method == "CONNECT":
-                if proxy:
-                    await _tunnel(proxy, authority, *far)
-                writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-                return await _splice(reader, writer, *far)
-            name = authority.removesuffix(":80")
-            path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-            headers = [("Host", name), *request.without("host", *_HOP_BY_HOP), ("Connection", "close")]
-            size = http.length(request)
-            first = f"{method} {f'http://{name}' if proxy else ''}{path} {request.words[-1]}"
-            far[1].write(http.head(first, headers + _credentials(proxy)))
-            await _until_answered(_send_body(reader, far[1], size), _send_response(far[0], writer))
+                await relay.tunnel(proxy, authority, (reader, writer), far)
+            else:
+                await relay.forward(proxy, authority, request, (reader, writer), far)
 
     async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> tuple[Reader, Writer]:
         tls = None
@@ -155,85 +142,3 @@ class Gate:
                 self.failure = self.failure or error
                 raise Answer(500, "the service failed.") from None
             await writer.drain()
-
-
-@contextlib.asynccontextmanager
-async def _closing(pair: tuple[Reader, Writer]) -> AsyncIterator[tuple[Reader, Writer]]:
-    writer = pair[1]
-    try:
-        yield pair
-        writer.close()
-        await writer.wait_closed()  # sends what is still buffered
-    except BaseException:
-        writer.transport.abort()
-        raise
-
-
-def _credentials(proxy: SplitResult | None) -> list[tuple[str, str]]:
-    if not proxy or proxy.username is None:
-        return []
-    secret = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
-    return [("Proxy-Authorization", f"Basic {base64.b64encode(secret).decode()}")]
-
-
-async def _tunnel(proxy: SplitResult, authority: str, reader: Reader, writer: Writer) -> None:
-    writer.write(http.head(f"CONNECT {authority} HTTP/1.1", [("Host", authority), *_credentials(proxy)]))
-    try:
-        async with asyncio.timeout(PATIENCE):
-            status = (await http.read_head(reader)).words[1]
-    except (OSError, EOFError, ValueError):
-        status = "nothing"
-    if status != "200":
-        raise Answer(502, f"your proxy answered {status} for {authority}.")
-
-
-async def _turn_away(reader: Reader, writer: Writer, answer: Answer) -> None:
-    """Take in the rest of the request as well: closing on unread bytes would reset the answer away."""
-    writer.write(answer.response)
-    writer.write_eof()
-    async with asyncio.timeout(5):
-        while await reader.read(http.PIECE):
-            pass
-
-
-async def _send_body(reader: Reader, writer: Writer, size: int | None) -> None:
-    """One request only. A second one on this connection could name another host to the user's proxy."""
-    async for piece in http.body(reader, size):
-        writer.write(piece if size else b"%x\r\n%b\r\n" % (len(piece), piece))
-        await writer.drain()
-    if size is None:
-        writer.write(b"0\r\n\r\n")
-
-
-async def _send_response(reader: Reader, writer: Writer) -> None:
-    try:
-        while (response := await http.read_head(reader)).words[1].startswith("1"):
-            writer.write(http.head(" ".join(response.words), response.headers))
-            await writer.drain()
-    except (OSError, EOFError, ValueError):
-        raise Answer(502, "the host gave no answer.") from None
-    writer.write(http.head(" ".join(response.words), [*response.without(*_HOP_BY_HOP), ("Connection", "close")]))
-    await _copy(reader, writer)
-
-
-async def _copy(reader: Reader, writer: Writer) -> None:
-    try:
-        while piece := await reader.read(http.PIECE):
-            writer.write(piece)
-            await writer.drain()
-    finally:
-        if writer.can_write_eof() and not writer.is_closing():
-            writer.write_eof()
-
-
-async def _splice(reader: Reader, writer: Writer, far_reader: Reader, far_writer: Writer) -> None:
-    await _until_answered(_copy(reader, far_writer), _copy(far_reader, writer))
-
-
-async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[Any, Any, None]) -> None:
-    sending = asyncio.create_task(outward)
-    try:
-        await inward
-    finally:
-        sending.cancel()
-        await asyncio.gather(sending, return_exceptions=True)

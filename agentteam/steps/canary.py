@@ -11,12 +11,12 @@ from pathlib import Path
 from agentteam import paths
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.model import Access, Command, Places
-from agentteam.sandboxes import Sandbox, bubblewrap, none, profiles, python, python_access
+from agentteam.sandboxes import Sandbox, bubblewrap, landlock, none, profiles, python, python_access, seatbelt
 from agentteam.sandboxes.backend import Unavailable
 from agentteam.steps.launch import launch
 from agentteam.text import one_line
 
-BACK_ENDS = {"bubblewrap": bubblewrap}  # the strongest first
+BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": landlock, "seatbelt": seatbelt}  # the strongest first
 NAMES = ("auto", *BACK_ENDS, "none")
 
 

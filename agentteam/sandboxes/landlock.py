@@ -1,0 +1,49 @@
+"""Landlock with seccomp: for a Linux machine without bubblewrap, or one that won't let it start."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass, replace
+
+from agentteam.sandboxes import warden
+from agentteam.sandboxes.backend import Attach, Job, Sandbox, Unavailable, Wrapped
+
+NATIVE = sys.platform == "linux"
+REMEDY = "Landlock needs Linux 5.13 or later with 'landlock' in the boot option lsm=, and ptrace_scope below 2."
+LACKS = (
+    "Under Landlock an agent can see the names, sizes and times of files outside its folder, "
+    "and the command lines of other processes.",
+    "Under Landlock programs can't use /tmp (only $TMPDIR), /dev/shm or new terminals.",
+)
+
+
+@dataclass(frozen=True)
+class Landlock(Sandbox):
+    name = "landlock"
+    abi: int = 1
+
+    def wrap(self, job: Job, attach: Attach) -> Wrapped:
+        temporary, own = warden.temporary_folder(), self.seen(job.places)
+        rules = {
+            "abi": self.abi,
+            "readable": list(job.view.paths),
+            "writable": [str(own.work), str(own.home), temporary],
+            "endpoints": None if job.endpoints is None else list(job.endpoints),
+        }
+        # Git stops at a system configuration that it can see and can't read.
+        env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", **job.env}
+        return warden.wrap(replace(job, env=env), attach, temporary, landlock=rules)
+
+
+def find() -> Landlock:
+    if not NATIVE or os.uname().machine not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
+        raise Unavailable("it needs 64-bit Linux on x86 or ARM", "Use another back end.")
+    abi: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1)))  # asks for the version only
+    if abi < 1:
+        raise Unavailable("this kernel doesn't offer it", REMEDY)
+    lacks = list(LACKS)
+    if abi < 2:
+        lacks.append("Before Linux 5.19 Landlock lets no file be renamed into another folder, only copied.")
+    if abi < 6:
+        lacks.append("Before Linux 6.12 an agent that sets out to can send signals to your other programs.")
+    return Landlock(tuple(lacks), abi)

@@ -51,6 +51,7 @@ class ImageService:
         self.edits = 0  # calls that gave a new or changed image
         self.last_error: str | None = None
         self.failure: Failure | None = None  # a refused key, model or quota, which no agent can mend
+        self.trouble: Failure | None = None  # an outage or a rate limit met by the latest call
         self.secrets = tuple(filter(None, [image_model.key(settings, environ)]))
 
     @property
@@ -66,7 +67,7 @@ class ImageService:
         try:
             answer = {"image": base64.b64encode(await self._serve(body)).decode()}
         except Rejected as error:
-            self.last_error = self._masked(str(error))
+            self.last_error = str(error)
             answer = {"error": self.last_error}
         left = 0 if self.failure else self._settings.max_calls - self.calls
         return json.dumps({**answer, "calls_left": left}).encode()
@@ -81,9 +82,13 @@ class ImageService:
         self._costs[call] = None  # stays unknown if the attempt ends while the model is at work
         drawing = await image_model.draw(self._settings, self._environ, instruction, source)
         self._costs[call] = drawing.cost_usd
+        self.trouble = None
         if failure := drawing.failure:
+            failure = failure.model_copy(update={"message": self._masked(failure.message)})
             if failure.kind in ("auth", "model", "quota"):
-                self.failure = failure.model_copy(update={"message": self._masked(failure.message)})
+                self.failure = failure
+            elif failure.kind != "refused":
+                self.trouble = failure
             raise Rejected(failure.message)
         result = await asyncio.to_thread(_finish, drawing.image or b"", frame, suffix)
         self.edits += 1

@@ -137,6 +137,15 @@ def test_a_text_reply_is_paid_for_and_a_rate_limit_is_not(model):
     assert service.cost_usd == pytest.approx((1000 * 2 + 100 * 12) / 1e6)
 
 
+def test_an_outage_is_trouble_until_the_model_answers_again(model):
+    model.script = [http_error(503, "Overloaded"), answer({"text": "No."})]
+    service = serving(model)
+    call(service)
+    assert service.trouble.kind == "overload"
+    call(service)
+    assert service.trouble is None
+
+
 def test_one_corrected_digit_is_an_edit(model):
     model.script = [answer(inline(saved(picture(text="Total: 33"), "JPEG", quality=90)))]
     assert call(serving(model), saved(picture(text="Total: 38"))).size == (240, 320)

@@ -1,0 +1,74 @@
+"""What a run's steps add up to, summed by the database so that no step has to be loaded."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from agentteam.store.stored_run import StoredRun
+
+Purpose = Literal["prepare", "solve", "judge", "replaced"]
+TrialKey = tuple[str, str, int]  # row, arm, repetition
+
+
+@dataclass(frozen=True)
+class Usage:
+    calls: int = 0
+    open_calls: int = 0  # whose cost isn't known
+    known_cost_usd: float = 0
+    uncounted_calls: int = 0  # whose tokens aren't known
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0  # of agents at work, each counted even when they work at once
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.open_calls else round(self.known_cost_usd, 10)
+
+    @property
+    def tokens(self) -> int | None:
+        return None if self.uncounted_calls else self.input_tokens + self.output_tokens
+
+
+def usage(run: StoredRun) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
+    found = run.database.execute(
+        """SELECT CASE WHEN superseded THEN 'replaced' ELSE stage END AS purpose, "row", arm, repetition,
+                  sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
+                  coalesce(sum(json_extract(tokens, '$.input')), 0),
+                  coalesce(sum(json_extract(tokens, '$.output')), 0), total(seconds)
+           FROM steps WHERE run = ? AND agent IS NOT NULL GROUP BY purpose, "row", arm, repetition""",
+        (run.id,),
+    )
+    for purpose, row, arm, repetition, *sums in found:
+        yield purpose, (row, arm, repetition), Usage(*sums)
+
+
+@dataclass(frozen=True)
+class Oddities:
+    """Steps that make an arm something other than what its workflow says."""
+
+    substitutes: Counter[tuple[str, str, str]]  # by arm, the model asked for and the model served
+    searches: Counter[str]  # by arm
+    failures: set[TrialKey]  # the trials in which a member failed
+
+
+def oddities(run: StoredRun) -> Oddities:
+    odd = Oddities(Counter(), Counter(), set())
+    found = run.database.execute(
+        """SELECT "row", arm, repetition, stage, status, coalesce(model, agent) AS model, served_model, searched
+           FROM steps WHERE run = ? AND NOT superseded
+           AND (served_model IS NOT NULL OR searched OR status = 'failed')""",
+        (run.id,),
+    )
+    for step in found:
+        owner = step["arm"] if step["stage"] == "solve" else step["stage"]
+        if step["served_model"]:
+            odd.substitutes[owner, step["model"], step["served_model"]] += 1
+        if step["searched"]:
+            odd.searches[owner] += 1
+        if step["status"] == "failed" and step["stage"] == "solve":
+            odd.failures.add((step["row"], step["arm"], step["repetition"]))
+    return odd

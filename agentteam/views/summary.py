@@ -1,0 +1,53 @@
+"""The closing table of an experiment, and the longer report in the terminal."""
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from agentteam.experiment.analysis import analyse
+from agentteam.store.stored_run import StoredRun
+from agentteam.text import one_line, printable
+from agentteam.views import digest
+
+
+def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
+    """`in_full` adds calibration and what `also_score` found."""
+    analysis = analyse(run)
+    if analysis.record.rehearsal:
+        console.print(Text(digest.REHEARSAL, style="bold yellow"), end="\n\n")
+    details = digest.details(analysis) if in_full else []
+    for table in filter(None, [digest.scores(analysis, run.recipe), digest.spending(analysis), *details]):
+        _print(table, console)
+    for warning in digest.warnings(analysis, run.recipe):
+        console.print(Text(one_line(warning, 400), style="yellow"))
+    for verdict in digest.verdicts(analysis):
+        console.print(Text(one_line(verdict.headline, 400), style="bold"))
+        for line in verdict.evidence:
+            console.print(Text(f"  {line}"))
+    if not in_full and any(arm.findings for arm in analysis.arms):
+        console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
+
+
+def _print(table: digest.Table, console: Console) -> None:
+    headers = [one_line(header, 40) for header in table.headers]
+    rows = [[one_line(cell, 60) for cell in row] for row in table.rows]
+
+    def fits() -> bool:
+        widths = (max(map(cell_len, "\n".join(column).split("\n"))) for column in zip(headers, *rows, strict=True))
+        return sum(width + 2 for width in widths) <= console.width
+
+    # Headers give way first, then the space between columns, and figures last.
+    if not fits():
+        headers = ["\n".join(header.rsplit(" ", 1)) for header in headers]
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(fits()), 0, 0))
+    for index, header in enumerate(headers):
+        grid.add_column(Text(header), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    console.print(Text(table.title, style="bold"))
+    console.print(grid)
+    if table.note:
+        console.print(Text(printable(table.note), style="dim"))
+    console.print()

@@ -7,16 +7,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from agentteam.inputs import images
-from agentteam.rehearsal.exchange import Request, Response, Script
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _IMAGE_TOKENS = 1120
-
-
-def respond(request: Request, script: Script) -> Response:
-    return Response(reply(request.body))
 
 
 def source(request: Mapping[str, Any]) -> bytes | None:

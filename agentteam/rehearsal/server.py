@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
-from agentteam.rehearsal import generate, images, messages, responses
+from agentteam.rehearsal import chat, generate, images, messages, responses
 from agentteam.rehearsal.exchange import Request, Response, Route, Script
 from agentteam.rehearsal.faults import Faults, refusal
 
@@ -18,6 +18,7 @@ from agentteam.rehearsal.faults import Faults, refusal
 ROUTES: dict[str, Route] = {
     r"/messages": messages.respond,
     r"/responses": responses.respond,
+    r"/chat/completions": chat.respond,
     r"/models/[^/]+:streamGenerateContent": generate.respond,
     r"/models/[^/]+:generateContent": lambda request, script: Response(images.reply(request.body)),
 }

@@ -62,6 +62,8 @@ def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str |
     folder, name = os.path.split(path)
     if path == "/" or any(_within(path, special) for special in _NEVER):
         return "a way to the whole machine"
+    if path == os.path.realpath("/tmp"):
+        return "where other steps and programs keep their temporary files"
     if path in homes:
         return "your whole home folder"
     database = folder == store and (".db" in name or ".sqlite" in name)

@@ -88,12 +88,16 @@ def _prepare(
         env["AGENTTEAM_SERVICE"] = network.service_url
         files[SERVICE_FILE] = network.service_url.encode()
     for name, content in files.items():
-        (places.home / name).parent.mkdir(0o700, parents=True, exist_ok=True)
-        with open(places.home / name, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(content)
+        _write(places.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
     shown = view.build(profile.read, access.mounts, hidden) if sandbox.confines else view.View((), ())
     limit = descriptors.original_limit()
     return Job(command.argv, env, command.stdin, command.tty, places, shown, network.endpoints, limit)
+
+
+def _write(path: Path, content: bytes, mode: int) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+        file.write(content)
 
 
 class _Watch:

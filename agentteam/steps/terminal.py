@@ -21,7 +21,9 @@ class _Spawn(pexpect.spawn):  # type: ignore[type-arg]
         super().__init__(argv[0], list(argv[1:]), **options)
 
     def _spawnpty(self, args: Any, **options: Any) -> Any:
-        return super()._spawnpty(args, pass_fds=self._attached, **options)  # type: ignore[misc]
+        process = super()._spawnpty(args, pass_fds=self._attached, **options)  # type: ignore[misc]
+        process.delayafterclose = 0  # it would block the loop
+        return process
 
 
 class Terminal:
@@ -40,7 +42,6 @@ class Terminal:
         self._spawn = _Spawn(
             wrapped.argv, kept, env=dict(wrapped.env), cwd="/", dimensions=SIZE, echo=False, preexec_fn=prepare
         )
-        self._spawn.ptyproc.delayafterclose = 0  # it would block the loop
         assert self._spawn.pid
         self.pid: int = self._spawn.pid
         self.output = os.dup(self._spawn.child_fd)  # the reader closes this one

@@ -26,6 +26,8 @@ _ENV = {
     "CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS": "1",
     "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1",
     "ENABLE_CLAUDEAI_MCP_SERVERS": "false",  # a subscription's connectors
+    "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",  # else an older model answers for one that isn't found
+    "CLAUDE_CODE_DISABLE_LEGACY_MODEL_REMAP": "1",
     "CLAUDE_CODE_MAX_RETRIES": "3",
     "BASH_DEFAULT_TIMEOUT_MS": str(SHELL_SECONDS * 1000),
     "BASH_MAX_TIMEOUT_MS": str(SHELL_SECONDS * 4000),
@@ -49,7 +51,7 @@ class Claude:
     def ready(self, agent: Agent, environ: Environ) -> Readiness:
         program = CLAUDE.program(environ)
         credential = credentials.choose(CLAUDE, agent, environ, logins.claude)
-        return credentials.readiness(CLAUDE, agent, credential, program.file)
+        return credentials.readiness(CLAUDE, agent, credential, program.file, environ)
 
     def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
         program = CLAUDE.program(environ)

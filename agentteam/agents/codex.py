@@ -48,7 +48,7 @@ class Codex:
     def ready(self, agent: Agent, environ: Environ) -> Readiness:
         program = _program(environ)
         credential = credentials.choose(CODEX, agent, environ, logins.codex)
-        return credentials.readiness(CODEX, agent, credential, program.file)
+        return credentials.readiness(CODEX, agent, credential, program.file, environ)
 
     def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
         program = _program(environ)
@@ -59,6 +59,8 @@ class Codex:
             "model_reasoning_effort": "xhigh" if tops_out else request.effort,
             "web_search": "live" if request.web else "disabled",
         }
+        if request.web:  # newer models search no other way
+            settings["model_providers.api.supports_standalone_web_search"] = True
         if request.system:
             settings["developer_instructions"] = request.system
         # Codex gives the time at which a quota resets without its zone.
@@ -167,6 +169,8 @@ class CodexReader(EventReader):
         return None
 
     def _fail(self, message: str) -> None:
+        if "/oauth/token" in message:  # it tried to renew its copy of the login, which it can't
+            message = "the login was refused or has expired (status 401)"
         status = re.search(r"status:? (\d{3})\b", message)
         kind = failures.kind_of(message, int(status[1]) if status else None)
         self._answered |= "stream disconnected" in message

@@ -82,7 +82,7 @@ class CommandReader:
         name = Path(self._agent.command[0]).name
         if exit_code is None:
             return failures.explain("crash", name, "it was ended before it finished")
-        last_words = " ".join((stderr.strip() or self._output.strip()).splitlines()[-3:])[-400:]
+        last_words = failures.last_words(stderr) or failures.last_words(self._output)
         # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
         kind = failures.kind_of(last_words)
         fix = "Wait until the allowance resets, or add credit." if kind == "quota" else ""

@@ -13,7 +13,9 @@ from agentteam.agents.adapter import Environ, NotReady, Readiness
 from agentteam.agents.vendors import Cli
 from agentteam.config import Agent
 from agentteam.model import Failure
+from agentteam.text import duration
 
+_A_NIGHT = 12 * 3600
 _MARGIN = 60  # seconds; a login with less left would not see a step through its first request
 
 
@@ -58,7 +60,7 @@ def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | 
         saved = None
     if isinstance(saved, Login) and not wants_key:
         if saved.expires_at is not None and saved.expires_at < time.time() + _MARGIN:
-            _refuse(f"Your {cli.title} login has expired. {renewal(cli, environ)}")
+            _refuse(f"Your {cli.title} login has expired. {_renewal(cli, environ)}")
         return saved
     key = exported or (saved if isinstance(saved, Key) else None)
     if key and agent.auth != "login":
@@ -66,25 +68,29 @@ def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | 
     return _refuse(_nothing(cli, agent, environ, login=not wants_key))
 
 
-def readiness(cli: Cli, agent: Agent, credential: Login | Key, file: Path) -> Readiness:
+def readiness(cli: Cli, agent: Agent, credential: Login | Key, file: Path, environ: Environ) -> Readiness:
     version = vendors.version(file)
     warnings = []
     if version and version != cli.tested:
         warnings.append(
             f"{cli.title} is version {version}, and agentteam is tested with {cli.tested}. "
-            "`agentteam doctor` shows whether it works."
+            "If it fails, `agentteam setup` installs that one."
         )
     if isinstance(credential, Login):
         pays, expires_at = f"your {cli.subscription} (login)", credential.expires_at
+        if expires_at and (left := expires_at - time.time()) < _A_NIGHT:
+            warnings.append(
+                f"Your {cli.title} login expires in {duration(left)}, and a run that is still going then "
+                f"pauses. {_renewal(cli, environ)}"
+            )
     else:
         account = f"account at {vendors.host(agent.base_url)}" if agent.base_url else f"{cli.api} API account"
         pays, expires_at = f"your {account}, by the token (key in {credential.source})", None
     return Readiness(agent.model or cli.model, pays, version, expires_at, tuple(warnings))
 
 
-def renewal(cli: Cli, environ: Environ) -> str:
-    """What to do about a login that has expired or soon will."""
-    advice = f"Use `{_typed(cli, cli.name, environ)}` once yourself, so that it renews the login."
+def _renewal(cli: Cli, environ: Environ) -> str:
+    advice = f"An expired login is renewed when you next use `{_typed(cli, cli.name, environ)}` yourself."
     if cli is vendors.CLAUDE:
         advice += " For long runs, export the token from `claude setup-token` as CLAUDE_CODE_OAUTH_TOKEN."
     return f"{advice} To pay by the token instead, set `auth: key` for this agent."

@@ -75,8 +75,7 @@ class EventReader(ABC):
         """The process ended without a closing event that explains it."""
         if exit_code is None and not self._prose:
             return self.explain("crash", "it was ended before it finished")
-        lines = [line.strip() for line in stderr.splitlines() if line.strip() and not re.match(r"\s+at ", line)]
-        last_words = " ".join(lines[-3:])[-400:]
+        last_words = failures.last_words(stderr)
         if self._prose and not self._started:
             if failures.kind_of(self._prose) == "quota" and exit_code:
                 return self.explain("quota", self._prose)

@@ -63,6 +63,12 @@ def kind_of(message: str, status: int | None = None) -> FailureKind | None:
     return _BY_STATUS.get(status, "refused")
 
 
+def last_words(output: str, lines: int = 3) -> str:
+    """The end of what a program printed, without the frames of a Node stack."""
+    said = [line.strip() for line in output.splitlines() if line.strip() and not re.match(r"\s+at ", line)]
+    return " ".join(said[-lines:])[-300:]
+
+
 def explain(kind: FailureKind, who: str, message: str, fix: str = "") -> Failure:
     return Failure(
         kind=kind,

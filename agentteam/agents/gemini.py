@@ -19,7 +19,9 @@ _FLAGS = ("--output-format", "stream-json", "--approval-mode", "yolo", "--skip-t
 _LONGEST_PROMPT = 8 * 1024 * 1024  # bytes; the CLI drops the rest without a word
 _THINKING = {"low": ("LOW", 1024), "medium": ("MEDIUM", 8192)}  # a level for Gemini 3, a budget for 2.5
 _STATUS_BY_EXIT = {status % 256: status for status in (400, 401, 403, 404, 429, 500, 502, 503, 504)}
-_INELIGIBLE = (
+# The CLI prints only the reason that Google gives for an IneligibleTierError.
+_TURNED_AWAY = r"(?i)ineligible|not eligible|antigravity|(no longer|not) (supported|available) .{0,30}Code Assist"
+_WAYS_ON = (
     "There are two ways on: export GEMINI_API_KEY and set `auth: key` for this agent, or use Antigravity CLI "
     "(`agy`) as an agent of kind `command`."
 )
@@ -29,7 +31,7 @@ class Gemini:
     def ready(self, agent: Agent, environ: Environ) -> Readiness:
         program = GEMINI.program(environ)
         credential = credentials.choose(GEMINI, agent, environ, logins.gemini)
-        return credentials.readiness(GEMINI, agent, credential, program.file)
+        return credentials.readiness(GEMINI, agent, credential, program.file, environ)
 
     def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
         program = GEMINI.program(environ)
@@ -51,6 +53,8 @@ class Gemini:
             files[".gemini/GEMINI.md"] = request.system.encode(errors="replace")
         if isinstance(credential, credentials.Login):
             files[".gemini/oauth_creds.json"] = credential.file
+            # Knowing no account's name, it would ask another host for one.
+            files[".gemini/google_accounts.json"] = b'{"active": "user", "old": []}'
             paying = _by_login(agent, credential, environ)
         else:
             paying = _by_key(agent, credential)
@@ -156,16 +160,14 @@ class GeminiReader(EventReader):
     def report(self, exit_code: int | None, stderr: str) -> Report:
         if self._error is not None:
             kind = failures.kind_of(self._error, _STATUS_BY_EXIT.get(exit_code or 0))
-            # What follows is advice for the interactive CLI.
-            self.failure = self.explain(kind or "crash", self._error.partition("\nPlease wait and")[0])
-        failed = self.failure or not self.finished
-        if failed and re.search(r"IneligibleTier|not eligible", f"{self._error} {stderr}"):
-            self.failure = self.explain("auth", "Google no longer serves this account through it", _INELIGIBLE)
+            self.failure = self.explain(kind or "crash", _bare(self._error))
+        if (self.failure or not self._previous) and re.search(_TURNED_AWAY, f"{self._error} {stderr}"):
+            self.failure = self.explain("auth", "Google doesn't serve this account through it", _WAYS_ON)
         return super().report(exit_code, stderr)
 
     def bad_end(self, exit_code: int | None, stderr: str) -> Failure:
-        if exit_code == 41:
-            return self.explain("auth", stderr.strip()[-400:] or "it could not authenticate")
+        if exit_code == 41 or (exit_code and "setting the GOOGLE_CLOUD_PROJECT" in stderr):
+            return self.explain("auth", failures.last_words(stderr, 2) or "it could not authenticate")
         return super().bad_end(exit_code, stderr)
 
     def usage(self) -> tuple[Tokens | None, float | None]:
@@ -203,3 +205,9 @@ class GeminiReader(EventReader):
             if is_alias(self.model):
                 self.model = main
             self.answered_by(main)
+
+
+def _bare(error: str) -> str:
+    """Without the brackets, and the advice for the interactive CLI that follows them."""
+    inside = re.match(r"(?s)\[API Error: (.*)\]", error)
+    return inside[1] if inside else error

@@ -1,0 +1,23 @@
+"""`agentteam setup`."""
+
+import os
+import sys
+
+
+def setup() -> None:
+    """Install the tested versions of Claude Code, Codex CLI and Gemini CLI, and print where they are."""
+    from agentteam.agents import installation, npm, vendors
+    from agentteam.text import printable
+
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr, flush=True)
+
+    npm.install(say)
+    for cli in vendors.CLIS.values():
+        own = installation.which(cli.name, os.environ.get("PATH", ""))
+        if own and (version := vendors.version(own.resolve())) != cli.tested:
+            say(
+                f"Your own {cli.title} ({own}, version {version or 'unknown'}) comes first. "
+                "To use the tested one, put the folder below ahead of it on PATH."
+            )
+    print(vendors.bin_folder())

@@ -74,7 +74,7 @@ def in_own(repository: Path, work_tree: Path | None = None) -> Git:
     """No setting of the user's or the system's applies, so no file's attributes can name a program to run."""
     env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
     env |= {"GIT_DIR": str(repository.absolute()), "GIT_WORK_TREE": "."}
-    settings = ["core.protectHFS=true", "core.quotePath=false", "fastimport.unpackLimit=0", "pack.compression=1"]
+    settings = ["core.protectHFS=true", "core.quotePath=false", "fastimport.unpackLimit=0", "pack.compression=0"]
     return Git(work_tree or repository, env, _options(settings))
 
 

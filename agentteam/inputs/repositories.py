@@ -22,6 +22,7 @@ from agentteam.model import Access
 PATCH = "changes.patch"
 _GIT = ".repository"  # an input's name can't start with a dot
 _ENVIRONMENTS = ".environments.json"
+_BASE, _FOUND = "refs/heads/main", "refs/found"
 _CONFIG = """\
 [core]
 \trepositoryformatversion = {version}
@@ -44,9 +45,10 @@ def freeze(source: Path, target: Path, base: str | None) -> str:
     rules = os.fsencode("".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(ignoring.exactly, lent))))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(target.parent / _GIT, hashing, checkout.ignore_rules() + rules)
-    unchanged = (entry for entry in _files(target) if entry.path not in before)
-    _commit(target.parent / _GIT, "refs/heads/main", "Base", chain(unchanged, filter(None, before.values())))
-    return _record(target)
+    unchanged = _files(target, lambda path, is_folder: not is_folder and path in before)
+    _commit(target.parent / _GIT, _BASE, "Base", chain(unchanged, filter(None, before.values())))
+    changed = _files(target, lambda path, is_folder: not is_folder and path not in before)
+    return _record(target, changed, before)
 
 
 def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> str:
@@ -58,7 +60,7 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     with ignoring.ignored(edited, repository, trees.names(previous)) as ignored:
         found = trees.walk(edited, lambda path, is_folder: path in lent or ignored(path, is_folder))
         trees.store_edited((entry for entry in found if entry.mode != trees.FOLDER), target, previous, secrets)
-    return _record(target)
+    return _record(target, _files(target), None)
 
 
 def stage(stored: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
@@ -80,25 +82,25 @@ def _share(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def _files(stored: Path) -> Iterator[Entry]:
-    return (entry for entry in trees.walk(stored, lambda *_: False, trusted=True) if entry.mode != trees.FOLDER)
+def _files(stored: Path, skip: trees.Skip = lambda *_: False) -> Iterator[Entry]:
+    return (entry for entry in trees.walk(stored, skip, trusted=True) if entry.mode != trees.FOLDER)
 
 
 def _create(repository: Path, hashing: str, ignore_rules: bytes) -> None:
     """`hashing` is the user's, because `git apply` checks a binary file by its hash."""
     extension = "" if hashing == "sha1" else f"[extensions]\n\tobjectformat = {hashing}\n"
     place(_CONFIG.format(version=int(bool(extension))) + extension, repository / "config")
-    place("ref: refs/heads/main\n", repository / "HEAD")
+    place(f"ref: {_BASE}\n", repository / "HEAD")
     place("* -text -filter -ident !working-tree-encoding !diff\n", repository / "info/attributes")
     place(ignore_rules, repository / "info/exclude")
     for folder in ("objects", "refs"):
         (repository / folder).mkdir()
 
 
-def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry]) -> None:
+def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry], first: bytes = b"") -> None:
     def stream() -> Iterator[bytes]:
         yield f"commit {ref}\ncommitter agentteam <> {NEUTRAL_TIME[1]} +0000\n".encode()
-        yield f"data {len(subject)}\n{subject}\n".encode()
+        yield f"data {len(subject)}\n{subject}\n".encode() + first
         for file in files:
             yield b"M %o inline %b\ndata %d\n" % (file.mode, git.quote(file.path), len(file.data))
             yield file.data
@@ -107,13 +109,15 @@ def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry]) ->
     git.in_own(repository)("fast-import", "--quiet", "--force", "--done", "--depth=0", feed=stream())
 
 
-def _record(stored: Path) -> str:
-    """Stage the stored files, write their patch, and return their fingerprint."""
+def _record(stored: Path, files: Iterable[Entry], replaced: Iterable[str] | None) -> str:
+    """Stage the base with `files` in place of the paths `replaced`, or of all. Returns the fingerprint."""
     repository = stored.parent / _GIT
     own = git.in_own(repository)
-    _commit(repository, "refs/found", "The files as this step found them", _files(stored))
-    own("read-tree", "refs/found")
-    place(own("diff-tree", "-p", "--binary", "--find-renames", "HEAD", "refs/found"), stored.parent / PATCH)
+    dropped = [b"deleteall\n"] if replaced is None else [b"D %b\n" % git.quote(path) for path in replaced]
+    first = f"from {_BASE}^0\n".encode() + b"".join(dropped)
+    _commit(repository, _FOUND, "The files as this step found them", files, first)
+    own("read-tree", _FOUND)
+    place(own("diff-tree", "-p", "--binary", "--find-renames", _BASE, _FOUND), stored.parent / PATCH)
     for path in (repository, *repository.rglob("*")):
         os.utime(path, NEUTRAL_TIME)
-    return "..".join(own.line("rev-parse", "HEAD", "refs/found").split())
+    return own.line("rev-parse", _FOUND)

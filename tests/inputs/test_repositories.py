@@ -86,6 +86,12 @@ def test_any_edit_survives_the_patch(bench, tmp_path, seed):
 
     project = checkout(tmp_path / "project", {"keep": "k"})
     scatter(project)
+    base = contents(commit(project))
+    scatter(project)
+    reviewed = bench.stage(bench.freeze("git", project, "HEAD"))
+    assert git(reviewed, "diff") == ""
+    git(reviewed, "reset", "-q", "--hard")
+    assert contents(reviewed) == base
     copy = bench.stage(bench.freeze("git", project))
     scatter(copy)
     inputs.apply(bench.delivered(bench.keep()), project)

@@ -9,6 +9,9 @@ from agentteam.store.stored_run import StoredRun
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
 TrialKey = tuple[str, str, int]  # row, arm, repetition
+_SUMS = """sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
+    coalesce(sum(json_extract(tokens, '$.input')), 0), coalesce(sum(json_extract(tokens, '$.output')), 0),
+    total(seconds)"""
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,22 @@ class Usage:
 
 def usage(run: StoredRun) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
     found = run.database.execute(
-        """SELECT CASE WHEN superseded THEN 'replaced' ELSE stage END AS purpose, "row", arm, repetition,
-                  sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
-                  coalesce(sum(json_extract(tokens, '$.input')), 0),
-                  coalesce(sum(json_extract(tokens, '$.output')), 0), total(seconds)
-           FROM steps WHERE run = ? AND agent IS NOT NULL GROUP BY purpose, "row", arm, repetition""",
+        f"""SELECT CASE WHEN superseded THEN 'replaced' ELSE stage END AS purpose, "row", arm, repetition, {_SUMS}
+            FROM steps WHERE run = ? AND agent IS NOT NULL GROUP BY purpose, "row", arm, repetition""",
         (run.id,),
     )
     for purpose, row, arm, repetition, *sums in found:
         yield purpose, (row, arm, repetition), Usage(*sums)
+
+
+def usage_by_agent(run: StoredRun) -> Iterator[tuple[str, str, Usage]]:
+    """Per phase and agent, with the steps that a rerun replaced."""
+    found = run.database.execute(
+        f"""SELECT phase, agent, {_SUMS} FROM steps WHERE run = ? AND agent IS NOT NULL
+            GROUP BY phase, agent ORDER BY min(sequence)""",
+        (run.id,),
+    )
+    return ((phase, agent, Usage(*sums)) for phase, agent, *sums in found)
 
 
 @dataclass(frozen=True)
@@ -72,3 +82,14 @@ def oddities(run: StoredRun) -> Oddities:
         if step["status"] == "failed" and step["stage"] == "solve":
             odd.failures.add((step["row"], step["arm"], step["repetition"]))
     return odd
+
+
+def sizes(run: StoredRun) -> tuple[int, int]:
+    """How many steps the run has, and about how many of them left an image."""
+    found = run.database.execute(
+        """SELECT count(*), total(files LIKE '%.png"%' OR files LIKE '%.jp%g"%' OR files LIKE '%.webp"%'
+                                  OR json_extract(version, '$.kind') = 'image')
+           FROM steps WHERE run = ? AND NOT superseded""",
+        (run.id,),
+    ).fetchone()
+    return found[0], int(found[1])

@@ -7,12 +7,16 @@ from statistics import fmean
 from agentteam.experiment.analysis import Analysis, ArmSummary
 from agentteam.experiment.comparison import Comparison, ScoreKind, verdict
 from agentteam.experiment.findings import Scores
+from agentteam.store import totals
+from agentteam.store.stored_run import StoredRun
+from agentteam.store.totals import Usage
 from agentteam.text import plural
 from agentteam.views import figures
 from agentteam.workflow.recipe import Recipe
 
 REHEARSAL = "Rehearsal: no model was asked and nothing was spent. Scores and costs are meaningless."
 _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
+_USAGE = ("Calls", "Cost", "Tokens", "Agent time")
 _OVERHEAD = {"prepare": "(prepare)", "judge": "(judges)", "replaced": "(replaced)"}
 _SUPPORT = {
     "none": "None",
@@ -42,7 +46,15 @@ def mean_name(kind: ScoreKind | None) -> str:
     return _MEANS[kind or "number"]
 
 
-def scores(analysis: Analysis, recipe: Recipe) -> Table | None:
+def tables(run: StoredRun, analysis: Analysis, *, in_full: bool) -> list[Table]:
+    """`in_full` adds calibration and what `also_score` found."""
+    if not analysis.is_experiment:
+        return [_members(run, analysis)]
+    first = filter(None, [_scores(analysis, run.recipe), _spending(analysis)])
+    return [*first, *(_details(analysis) if in_full else ())]
+
+
+def _scores(analysis: Analysis, recipe: Recipe) -> Table | None:
     kind, arms = analysis.kind, analysis.arms
     if kind is None:
         return None
@@ -69,21 +81,33 @@ def scores(analysis: Analysis, recipe: Recipe) -> Table | None:
     return Table(_titled(title, analysis), list(columns), rows, " ".join(note))
 
 
-def spending(analysis: Analysis) -> Table:
-    headers = ["Arm", "Calls", "Cost", "Tokens", "Agent time"]
-    per_correct = analysis.kind == "boolean"
-    if per_correct:
+def _spending(analysis: Analysis) -> Table:
+    headers = ["Arm", *_USAGE]
+    if analysis.kind == "boolean":
         headers += ["Cost per correct", "Tokens per correct", "Time per correct"]
     rows = []
-    spenders = [(arm.name, arm.usage, arm) for arm in analysis.arms]
-    for name, usage, arm in [*spenders, *((_OVERHEAD[it], used, None) for it, used in analysis.overhead.items())]:
-        row = [name, f"{usage.calls:,}", figures.cost(usage), figures.tokens(usage), figures.duration(usage.seconds)]
-        if arm and arm.correct:
-            spent, per = arm.graded_usage, arm.correct
+    for arm in analysis.arms:
+        spent, row = arm.graded_usage, [arm.name, *_usage(arm.usage)]
+        if per := arm.correct:
             row += [figures.cost(spent, per), figures.tokens(spent, per), figures.duration(spent.seconds / per)]
-        rows.append(row + [figures.NOTHING if arm else ""] * (len(headers) - len(row)))
+        rows.append(row + [figures.NOTHING] * (len(headers) - len(row)))
+    for purpose, usage in analysis.overhead.items():
+        rows.append([_OVERHEAD[purpose], *_usage(usage), "", "", ""][: len(headers)])
+    return _spending_table(analysis, headers, rows)
+
+
+def _members(run: StoredRun, analysis: Analysis) -> Table:
+    rows = [[f"{phase}: {agent}", *_usage(usage)] for phase, agent, usage in totals.usage_by_agent(run)]
+    return _spending_table(analysis, ["Phase and agent", *_USAGE], rows)
+
+
+def _usage(usage: Usage) -> list[str]:
+    return [f"{usage.calls:,}", figures.cost(usage), figures.tokens(usage), figures.duration(usage.seconds)]
+
+
+def _spending_table(analysis: Analysis, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     note = "≥: some calls gave no figure." if any("≥" in cell for row in rows for cell in row[1:]) else ""
-    return Table("Spending: made up, in a rehearsal" if analysis.record.rehearsal else "Spending", headers, rows, note)
+    return Table("Spending: made up in a rehearsal" if analysis.record.rehearsal else "Spending", headers, rows, note)
 
 
 def verdicts(analysis: Analysis) -> list[Verdict]:
@@ -124,7 +148,7 @@ def warnings(analysis: Analysis, recipe: Recipe) -> list[str]:
     return found
 
 
-def details(analysis: Analysis) -> list[Table]:
+def _details(analysis: Analysis) -> list[Table]:
     """The tables for which this run has anything to show."""
     kind = analysis.kind
     found = {arm.name: arm.findings for arm in analysis.arms if arm.findings}

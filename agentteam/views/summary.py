@@ -13,12 +13,15 @@ from agentteam.views import digest
 
 
 def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
-    """`in_full` adds calibration and what `also_score` found."""
     analysis = analyse(run)
+    if in_full:
+        record = analysis.record
+        console.print(
+            Text(one_line(f"Run {record.id}, {record.status}: {record.workflow}, {record.title}")), end="\n\n"
+        )
     if analysis.record.rehearsal:
         console.print(Text(digest.REHEARSAL, style="bold yellow"), end="\n\n")
-    details = digest.details(analysis) if in_full else []
-    for table in filter(None, [digest.scores(analysis, run.recipe), digest.spending(analysis), *details]):
+    for table in digest.tables(run, analysis, in_full=in_full):
         _print(table, console)
     for warning in digest.warnings(analysis, run.recipe):
         console.print(Text(one_line(warning, 400), style="yellow"))

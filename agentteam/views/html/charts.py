@@ -1,0 +1,126 @@
+"""Where the marks of each chart go. Positions are percentages of the plot, from its left and its top."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from agentteam.experiment.analysis import Analysis, ArmSummary
+from agentteam.experiment.comparison import ScoreKind
+from agentteam.store.totals import Usage
+from agentteam.views import digest, figures
+
+_SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], str]], ...] = (
+    (
+        "Cost",
+        lambda usage: usage.cost_usd,
+        lambda amount: f"${amount:,.2f}" if round(amount, 2) == amount else f"${amount:g}",
+    ),
+    ("Tokens", lambda usage: usage.tokens, lambda count: figures.tokens(Usage(input_tokens=round(count)))),
+    ("Agent time", lambda usage: usage.seconds, figures.duration),
+)
+
+
+@dataclass(frozen=True)
+class Point:
+    x: float
+    y: float
+    tip: str
+    whisker: tuple[float, float] | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    colour: int
+    points: Sequence[Point]
+    style: int = 0  # tells apart the lines of one arm
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_title: str
+    x_ticks: Sequence[tuple[float, str]]
+    y_ticks: Sequence[tuple[float, str]]
+    series: Sequence[Series]
+    legend: bool = True
+
+
+class Axis:
+    """A range that is widened to round numbers."""
+
+    def __init__(self, values: Sequence[float], flipped: bool = False) -> None:
+        low, high = min(values), max(values)
+        rough = ((high - low) or abs(high) or 1) / 5
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= rough * 0.999)
+        first = math.floor(low / step + 1e-9)
+        last = max(first + 1, math.ceil(high / step - 1e-9))
+        self._marks = [round(index * step, 10) for index in range(first, last + 1)]
+        self._flipped = flipped
+
+    def at(self, value: float) -> float:
+        share = (value - self._marks[0]) / (self._marks[-1] - self._marks[0])
+        return round(100 * (1 - share if self._flipped else share), 2)
+
+    def ticks(self, spell: Callable[[float], str]) -> list[tuple[float, str]]:
+        return [(self.at(mark), spell(mark)) for mark in self._marks]
+
+
+def draw(analysis: Analysis) -> list[Chart]:
+    scored = [(colour, arm, arm.mean) for colour, arm in enumerate(analysis.arms) if arm.mean is not None]
+    if not scored:
+        return []
+    kind, name = analysis.kind, digest.mean_name(analysis.kind)
+    y = _score_axis([each for _, arm, mean in scored for each in (mean, *(arm.interval or ()))], kind)
+    y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
+
+    def series(colour: int, arm: ArmSummary, mean: float, x: float, labelled: bool = False) -> Series:
+        tip = f"{arm.name}: {figures.score(mean, kind)} ({figures.interval(arm.interval, kind)})"
+        whisker = (y.at(arm.interval[0]), y.at(arm.interval[1])) if arm.interval else None
+        return Series(arm.name, colour, [Point(x, y.at(mean), tip, whisker, figures.score(mean, kind) * labelled)])
+
+    by_arm = [series(*each, x, labelled=True) for each, x in zip(scored, _slots(len(scored)), strict=True)]
+    names = [(each.points[0].x, each.name) for each in by_arm]
+    charts = [Chart(f"{name}, with 95% intervals", "", names, y_ticks, by_arm, legend=len(scored) > 4)]
+    for title, measure, spell in _SPENDING:  # the first that is known for every arm
+        totals = [measure(arm.graded_usage) for _, arm, _ in scored]
+        if None not in totals and any(totals):
+            spent = [(total or 0) / arm.graded for total, (_, arm, _) in zip(totals, scored, strict=True)]
+            x = Axis([0, max(spent) * 1.05])
+            dots = [series(*each, x.at(amount)) for each, amount in zip(scored, spent, strict=True)]
+            charts.append(Chart(f"{name} against {title.lower()}", f"{title} per trial", x.ticks(spell), y_ticks, dots))
+            break
+    return charts + _by_round(analysis)
+
+
+def _by_round(analysis: Analysis) -> list[Chart]:
+    lines = [
+        (f"{arm.name}: {phase}", colour, style, [fmean(scores) for scores in history])
+        for colour, arm in enumerate(analysis.arms)
+        for style, (phase, history) in enumerate(arm.findings.rounds.items() if arm.findings else ())
+        if len(history) > 1 and all(history)
+    ]
+    if not lines:
+        return []
+    kind = analysis.kind
+    y = _score_axis([mean for *_, means in lines for mean in means], kind)
+    slots = _slots(max(len(means) for *_, means in lines))
+    series = []
+    for name, colour, style, means in lines:
+        points = [Point(x, y.at(mean), figures.score(mean, kind)) for x, mean in zip(slots, means, strict=False)]
+        series.append(Series(name, colour, points, style))
+    ticks = [(x, str(number)) for number, x in enumerate(slots, 1)][:: math.ceil(len(slots) / 12)]
+    y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
+    return [Chart(f"{digest.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
+
+
+def _score_axis(values: Sequence[float], kind: ScoreKind | None) -> Axis:
+    """The better end is at the top."""
+    return Axis([*values, *{"boolean": [0], "rank": [1]}.get(kind or "", [])], flipped=kind != "rank")
+
+
+def _slots(count: int) -> list[float]:
+    return [round(100 * (index + 0.5) / count, 2) for index in range(count)]

@@ -1,0 +1,98 @@
+"""Put the page together, a row at a time, so that a run of any size fits in memory."""
+
+import base64
+import hashlib
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any, TextIO
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from agentteam.experiment.analysis import analyse
+from agentteam.store import totals
+from agentteam.store.records import Row, TrialRecord
+from agentteam.store.stored_run import StoredRun
+from agentteam.text import printable
+from agentteam.views import digest, figures
+from agentteam.views.html import charts, grid
+from agentteam.views.html.files import Files
+from agentteam.views.html.trials import TrialView
+
+SIGNATURE = '<meta name="generator" content="agentteam">'
+_PACK_ABOVE = 2000  # steps; in a larger run the browser unpacks a row only when it is opened
+
+
+def write(run: StoredRun, stream: TextIO) -> None:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    analysis, recipe = analyse(run), run.recipe
+    trials: dict[str, list[TrialRecord]] = defaultdict(list)
+    for trial in run.trials():
+        trials[trial.row].append(trial)
+    steps, pictures = totals.sizes(run)
+    lines = []
+    for row in run.rows():
+        lines.append(grid.line(row, trials[row.id], list(recipe.arms), analysis.kind))
+        pictures += sum(version.kind == "image" for version in row.inputs.values())
+    files = Files(run.folder, steps + len(lines), pictures)
+    script, record = _asset("report.js"), analysis.record
+    page = templates.get_template("page.html").generate(
+        signature=Markup(SIGNATURE),
+        style=_asset("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        record=record,
+        started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created_at)),
+        cost=figures.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
+        rehearsal=digest.REHEARSAL,
+        analysis=analysis,
+        verdicts=digest.verdicts(analysis),
+        warnings=digest.warnings(analysis, recipe),
+        charts=charts.draw(analysis),
+        tables=digest.tables(run, analysis, in_full=True),
+        lines=lines,
+        is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
+        rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
+    )
+    stream.writelines(page)
+
+
+def _rows(
+    run: StoredRun, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
+) -> Iterator[str]:
+    template, recipe = templates.get_template("row.html"), run.recipe
+
+    def views(row: Row) -> list[TrialView]:
+        return [TrialView(row, each, run.steps(each), files, recipe.score_kind) for each in trials[row.id]]
+
+    for row in run.rows():
+        yield template.render(
+            inputs=[files.version(version) for version in row.inputs.values()],
+            columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in row.columns.items()],
+            trials=views(row),
+            colours={arm: index for index, arm in enumerate(recipe.arms)},
+            is_experiment=recipe.experiment,
+            repeats=recipe.repeats,
+        )
+
+
+def _packed(html: str) -> Markup:
+    return Markup(base64.b64encode(zlib.compress(html.encode(), 4)).decode())
+
+
+def _as_text(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def _asset(name: str) -> Markup:
+    return Markup((resources.files(__package__) / "templates" / name).read_text("utf-8"))

@@ -1,0 +1,204 @@
+"""One trial with the blindfolds off: who wrote what, who read it under which label, and who voted how."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agentteam.experiment.comparison import ScoreKind
+from agentteam.store.records import Row, StepRecord, TrialRecord
+from agentteam.text import one_line, plural
+from agentteam.views import figures
+from agentteam.views.html.files import Files, Shown, is_image
+from agentteam.views.html.grid import Mark, mark, score_mark
+
+
+@dataclass(frozen=True)
+class StepView:
+    place: str
+    author: str
+    mark: Mark | None
+    gist: str
+    spent: str
+    remarks: Sequence[str]
+    read: Sequence[tuple[str, str]]  # a label, and whose work it hid
+    fields: Sequence[Shown]
+    files: Sequence[Shown]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""
+    mark: Mark | None = None
+    share: float | None = None  # drawn as a bar
+    comment: str = ""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[tuple[str, Sequence[Cell]]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    shown: Shown
+    title: str
+    caption: str = ""
+
+
+class TrialView:
+    def __init__(
+        self, row: Row, trial: TrialRecord, steps: Sequence[StepRecord], files: Files, kind: ScoreKind | None
+    ) -> None:
+        self.record, self.mark = trial, mark(trial, kind)
+        self._row, self._steps, self._files, self._kind = row, steps, files, kind
+        self._by_id = {step.id: step for step in steps}
+        self._repeated = {step.phase for step in steps if step.round > 1}
+
+    def result(self) -> list[Shown]:
+        files = (self._files.file(name, path) for name, path in self.record.files.items() if not self._is_tallys(path))
+        return list(files)
+
+    def result_fields(self) -> list[Shown]:
+        return self._fields(self.record.fields, is_tally=any(step.verb == "tally" for step in self._steps))
+
+    def steps(self) -> Iterator[StepView]:
+        for step in self._steps:
+            own = {name: path for name, path in step.files.items() if step.verb != "tally" or self._is_tallys(path)}
+            files = [self._files.file(name, path) for name, path in own.items() if not is_image(path)]
+            spent = [figures.dollars(step.cost_usd)] if step.agent and step.cost_usd is not None else []
+            yield StepView(
+                self._place(step),
+                author(step),
+                Mark("failed", "failed") if step.status == "failed" else self._mark(step),
+                one_line(self._gist(step), 80),
+                " · ".join([*spent, figures.duration(step.seconds)]) if step.attempts else "",
+                list(self._remarks(step)),
+                [(label, self._name(id)) for label, id in step.inbox.items()],
+                self._fields(step.fields, step.verb == "tally"),
+                files,
+            )
+
+    def pictures(self) -> list[Picture]:
+        """Every image that a step made, after the one that the first editor started from."""
+        edited = dict.fromkeys(step.version.name for step in self._steps if step.version)
+        starts = [self._row.inputs[name] for name in edited if name in self._row.inputs]
+        found = [Picture(self._files.version(each), "Original") for each in starts if each.kind == "image"]
+        for step in (step for step in self._steps if step.verb != "tally"):
+            for name, path in step.files.items():
+                if is_image(path):
+                    found.append(Picture(self._files.file(name, path), self._place(step), author(step)))
+            if step.version and step.version.kind == "image":
+                title = f"{self._place(step)}: {'edited' if step.changed else 'unchanged'}"
+                found.append(Picture(self._files.version(step.version), title, author(step)))
+        return found
+
+    def matrices(self) -> list[Matrix]:
+        polls: dict[tuple[str, int], list[StepRecord]] = defaultdict(list)
+        for step in self._steps:
+            if step.verb != "tally" and any(map(_is_ballot, step.fields.values())):
+                polls[step.phase, step.round].append(step)
+        return [*self._rounds(), *map(self._ballots, polls.values())]
+
+    def _rounds(self) -> Iterator[Matrix]:
+        """Each member's answer and confidence, round by round."""
+        lines: dict[str, dict[int, Cell]] = defaultdict(dict)
+        for step in (step for step in self._steps if step.stage == "solve"):
+            key = "support" if step.verb == "tally" else "confidence"
+            share = step.fields.get(key) if type(step.fields.get(key)) in (int, float) else None
+            share = share if share is not None and 0 <= share <= 1 else None
+            if share is not None or "answer" in step.fields:
+                name = f"{step.phase}: {_seat(step)}" if step.agent else step.phase
+                answer = one_line(str(step.fields.get("answer", "")), 80)
+                lines[name][step.round] = Cell(answer, self._mark(step), share, key if share is not None else "")
+        rounds = sorted({round for cells in lines.values() for round in cells})
+        if len(rounds) > 1 or len(lines) > 1:
+            rows = [(name, [cells.get(round, Cell()) for round in rounds]) for name, cells in lines.items()]
+            yield Matrix("Answers and confidence by round", ["", *(f"Round {round}" for round in rounds)], rows)
+
+    def _ballots(self, voters: Sequence[StepRecord]) -> Matrix:
+        votes: dict[str, dict[str, Cell]] = defaultdict(dict)
+        for voter in voters:
+            ballot = next(filter(_is_ballot, voter.fields.values()))
+            voted_on = next(iter(voter.inbox), "").partition("/")[0]
+            for label, vote in ballot.items():
+                cell = Cell(f"{vote['credits']:+g}", comment=f"As {label}. {one_line(vote['comment'], 400)}")
+                votes[voter.inbox.get(f"{voted_on}/{label}", label)][voter.id] = cell
+        order = [*(id for id in self._by_id if id in votes), *(id for id in votes if id not in self._by_id)]
+        winners = {step.fields.get("winner") for step in self._steps if step.verb == "tally"}
+        rows = [
+            (self._name(id) + " ★" * (id in winners), [votes[id].get(voter.id, Cell()) for voter in voters])
+            for id in order
+        ]
+        headers = ["Work of", *(f"Credits from {_seat(voter)}" for voter in voters)]
+        return Matrix(f"Ballots: {self._place(voters[0])}", headers, rows)
+
+    def _place(self, step: StepRecord) -> str:
+        return f"{step.phase}, round {step.round}" if step.phase in self._repeated else step.phase
+
+    def _name(self, step_id: str) -> str:
+        step = self._by_id.get(step_id)
+        return "a trial's result" if step is None else author(step) if step.agent else self._place(step)
+
+    def _mark(self, step: StepRecord) -> Mark | None:
+        scores = self.record.also_scores
+        return score_mark(scores[step.id], self._kind) if step.id in scores else None
+
+    def _gist(self, step: StepRecord) -> str:
+        if step.status != "ok":
+            return step.failure.message if step.failure else step.status
+        if step.subject:
+            subject = self._by_id.get(step.subject)
+            return f"grades {self._place(subject)}, {author(subject)}" if subject else ""
+        if "answer" in step.fields:
+            return str(step.fields["answer"])
+        flags = [f"{name}: {'yes' if value else 'no'}" for name, value in step.fields.items() if type(value) is bool]
+        return ", ".join(flags) if step.changed is None else "edited" if step.changed else "unchanged"
+
+    def _remarks(self, step: StepRecord) -> Iterator[str]:
+        if step.failure:
+            yield one_line(step.failure.message, 1000)
+        if step.attempts > 1:
+            yield f"It took {plural(step.attempts, 'attempt')}."
+        if step.served_model:
+            yield f"{step.served_model} answered in place of {step.model or step.agent}."
+        if step.searched:
+            yield "It used the web."
+        if step.refused_hosts:
+            yield f"It was kept from reaching {one_line(', '.join(step.refused_hosts))}."
+
+    def _fields(self, fields: Mapping[str, Any], is_tally: bool) -> list[Shown]:
+        shown = {name: value for name, value in fields.items() if not _is_ballot(value)}
+        if is_tally and isinstance(scores := shown.get("scores"), dict):
+            shown["winner"] = self._name(str(shown.get("winner")))
+            shown["scores"] = "\n".join(f"{self._name(id)}: {score:.3g}" for id, score in scores.items())
+        return [self._files.text(name, _spell(value), "in `agentteam show --json`") for name, value in shown.items()]
+
+    def _is_tallys(self, path: str) -> bool:
+        """A tally hands on the winner's files, and adds standings of its own."""
+        return any(step.verb == "tally" and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
+
+
+def author(step: StepRecord) -> str:
+    if step.agent is None:
+        return "tally" if step.verb == "tally" else "command"
+    model = f" ({step.model})" if step.model and step.model not in step.seat else ""
+    return _seat(step) + model + (f" as {step.persona}" if step.persona else "")
+
+
+def _seat(step: StepRecord) -> str:
+    return step.seat.removesuffix("#1") or step.agent or ""
+
+
+def _is_ballot(value: Any) -> bool:
+    votes = value.values() if isinstance(value, dict) else ()
+    return bool(votes) and all(isinstance(vote, dict) and set(vote) == {"credits", "comment"} for vote in votes)
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}" if 0 < value < 1 else str(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)

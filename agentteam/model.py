@@ -76,6 +76,10 @@ class Version(Frozen):
     text: str | None = None
     fingerprint: str = ""  # equal for equal content; for an image, equal pixels
 
+    @property
+    def is_tree(self) -> bool:
+        return self.kind in ("folder", "git")
+
 
 class Copy(Frozen):
     """The input that a step edits (`keep`) or merely works in."""

@@ -67,3 +67,23 @@ def one_line(text: str, width: int = 200) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def dollars(known: float, *, complete: bool = True) -> str:
+    """An unknown cost is never shown as 0."""
+    amount = f"${known:,.4f}" if 0 < known < 0.1 else f"${known:,.2f}"
+    return amount if complete else f"{amount} + unknown" if known else "unknown"
+
+
+def slug(name: str) -> str:
+    """A name that is safe as one part of a path."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60] or "_"

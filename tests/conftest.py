@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.support.project import Project
 from tests.support.tools import PATH
 
 
@@ -17,3 +18,8 @@ def clean_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("AGENTTEAM_HOME", str(home / "data"))
     monkeypatch.setenv("AGENTTEAM_CONFIG", str(home / "config.yaml"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)

@@ -36,7 +36,7 @@ def brief(step: Step, inbox: Sequence[str]) -> str:
 def _duties(step: Step) -> list[str]:
     lines = ["Paths are relative to your working directory. Only what is listed here is kept."]
     if copy := step.works_on:
-        entry = copy.version.entry + ("/" if copy.version.kind in ("folder", "git") else "")
+        entry = copy.version.entry + ("/" if copy.version.is_tree else "")
         if copy.keep:
             freedom = "It must change." if copy.must_change else "You may also leave it as it is."
             lines.append(f"- Edit `{entry}` in place. {freedom}")
@@ -46,6 +46,8 @@ def _duties(step: Step) -> list[str]:
     if step.contract.returns:
         schema = json.dumps(json_schema(step.contract.returns, step.contract.labels), ensure_ascii=False)
         lines.append(f"- Write `{RESULT_FILE}`, one JSON object that fits this schema: {schema}")
+    if len(lines) == 1 + bool(copy and not copy.keep):
+        lines.append("- Give your answer as your last message.")
     if step.contract.labels:
         lines.append(BALLOT_RULE)
     if "image" in step.tools:

@@ -1,0 +1,1 @@
+"""Rows times arms make trials: datasets, scoring and statistics."""

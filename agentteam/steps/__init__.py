@@ -1,0 +1,1 @@
+"""One attempt at one step: stage files, launch, watch, collect, check."""

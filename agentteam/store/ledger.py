@@ -29,6 +29,10 @@ class Ledger:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
+    @property
+    def registered(self) -> bool:
+        return hasattr(self, "record")
+
     def register(self, record: RunRecord, recipe: Recipe, trials: Iterable[TrialRecord]) -> None:
         """Also replaces the recipe and the trials of a run that is graded anew."""
         with self._database:

@@ -5,7 +5,10 @@ import sqlite3
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
-from agentteam.model import Address, Failure, Frozen, Member, Tokens, Version
+from pydantic import Field
+
+from agentteam.model import Failure, Frozen, Member, Tokens, Version
+from agentteam.workflow.lookup import PLAIN
 from agentteam.workflow.schema import Verb
 
 RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
@@ -40,9 +43,9 @@ def _upsert(table: str, columns: tuple[str, ...]) -> str:
 class Options(Frozen):
     """How a run is carried out. None of it changes what a step sees, so `resume` may change any of it."""
 
-    jobs: int = 4
-    budget: float | None = None
-    max_calls: int | None = None
+    jobs: int = Field(8, ge=1)
+    budget: float | None = Field(None, ge=0, allow_inf_nan=False)
+    max_calls: int | None = Field(None, ge=0)
     sandbox: str = "auto"
     profile: str | None = None
     wait: bool = False
@@ -140,7 +143,7 @@ class StepRecord(Record):
     seconds: float = 0
     refused_hosts: tuple[str, ...] = ()
     searched: bool = False
-    folder: str = ""  # of the latest attempt: prompt.md, transcript.txt, stderr.txt, files/
+    folder: str = ""  # of the latest attempt: prompt.md, system.md, transcript.txt, stderr.txt, files/
     scratch: str = ""  # while it runs, its working directory is `work` in here
     started_at: float | None = None  # of the latest attempt
     activity: str = ""
@@ -150,8 +153,8 @@ class StepRecord(Record):
         return None if self.open_calls else self.known_cost_usd
 
     @property
-    def address(self) -> Address:
-        return Address(**{name: getattr(self, name) for name in Address.model_fields})
+    def who(self) -> str:
+        return f"{self.agent} as {self.persona}" if self.persona not in (None, PLAIN) else self.agent or self.verb
 
 
 class AttemptRecord(Record):

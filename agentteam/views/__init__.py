@@ -1,0 +1,1 @@
+"""What the user sees. Views only read the store."""

@@ -29,15 +29,23 @@ class Calls:
 
 
 def per_trial(recipe: Recipe, arm: Arm) -> Calls:
-    also = {reference.phase for reference in recipe.also_score}
-    graded = 1 + sum(steps_per_round(phase) * n for phase, n in flatten(arm.method.phases) if phase.name in also)
-    return _of(arm.method) + _of(arm.judge) * graded
+    return _of(arm.method) + _grading(recipe, arm)
 
 
 def per_row(recipe: Recipe) -> Calls:
-    trials = sum((per_trial(recipe, arm) for arm in recipe.arms.values()), Calls())
+    solving = sum((_of(arm.method) for arm in recipe.arms.values()), Calls())
+    return _of(recipe.prepare) + solving * recipe.repeats + grading_per_row(recipe)
+
+
+def grading_per_row(recipe: Recipe) -> Calls:
     ranker = Calls(1, 1 + PATIENT_RETRIES) * len(recipe.ranker)
-    return _of(recipe.prepare) + (trials + ranker) * recipe.repeats
+    return sum((_grading(recipe, arm) for arm in recipe.arms.values()), ranker) * recipe.repeats
+
+
+def _grading(recipe: Recipe, arm: Arm) -> Calls:
+    also = {reference.phase for reference in recipe.also_score}
+    sides = sum(steps_per_round(phase) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also)
+    return _of(arm.judge) * (1 + sides)
 
 
 def _of(method: Method) -> Calls:

@@ -50,36 +50,41 @@ class Checker:
                 self._phase(block, (*at, index))
         return self._method.model_copy(update={"personas": self._personas, "files": self._files})
 
-    def report(self, place: Place, message: str) -> None:
+    def _report(self, place: Place, message: str) -> None:
         self.problems.append(self._document.point(place, message))
 
-    def members(self, team: tuple[Member, ...], place: Place, needs_tools: bool = False) -> None:
+    def _members(self, team: tuple[Member, ...], place: Place, needs_tools: bool = False) -> None:
         for member in dict.fromkeys(team):
             try:
                 if self._config.agent(member).kind == "api" and needs_tools:
-                    self.report(place, f"'{member}' is an api agent, which can't edit or use tools. Ask a CLI agent.")
+                    self._report(
+                        place,
+                        f"'{member}' is an api agent, which can edit only text and has no tools. Ask a CLI agent.",
+                    )
             except UsageError as error:
-                self.report(place, str(error))
+                self._report(place, str(error))
 
     def _phase(self, phase: Phase, at: Place) -> None:
         if phase.name in (*self._seen, *self._method.inputs, RESULT):
-            self.report((*at, "name"), f"the name '{phase.name}' is taken. Give the phase another.")
+            self._report((*at, "name"), f"the name '{phase.name}' is taken. Give the phase another.")
         for key, message in (*self._team(phase, at), *self._texts(phase), *self._copy(phase), *self._tally(phase)):
-            self.report((*at, key), message)
+            self._report((*at, key), message)
         for index, name in enumerate(phase.reads):
             self._read(name, (*at, "reads", index))
         for index, name in enumerate(phase.personas):
             try:
                 self._personas[name] = lookup.persona(name, self._document.path.parent)
             except UsageError as error:
-                self.report((*at, "personas", index), str(error))
+                self._report((*at, "personas", index), str(error))
         if "ballot" in phase.returns.values() and not self._known_phases() & set(phase.reads):
-            self.report((*at, "returns"), "a ballot needs candidates. List their phase first under 'reads'.")
+            self._report((*at, "returns"), "a ballot needs candidates. List their phase first under 'reads'.")
         self._seen[phase.name] = phase
 
     def _team(self, phase: Phase, at: Place) -> Iterator[tuple[str, str]]:
         team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
-        self.members(team, (*at, "ask"), needs_tools=bool(phase.edits or phase.works_in or phase.tools))
+        edited = self._method.inputs.get(phase.edits or "")
+        needs_tools = bool(phase.tools or (edited and edited.kind not in ("text", "file")))
+        self._members(team, (*at, "ask"), needs_tools=needs_tools)
         if phase.need and team and phase.need > steps_per_round(phase):
             yield "need", f"{phase.need} members can't succeed where {steps_per_round(phase)} are asked. Lower 'need'."
         if phase.edits and steps_per_round(phase) > 1:
@@ -130,16 +135,18 @@ class Checker:
             try:
                 path = lookup.own_file(self._document.path.parent, name)
             except UsageError as error:
-                return self.report(place, str(error))
+                return self._report(place, str(error))
+            if not path.is_file():
+                self._report(place, f"'{name}' is no file. List a folder's files one by one, or make it an input.")
             if any(PurePosixPath(other).name == PurePosixPath(name).name for other in self._files.keys() - {name}):
-                self.report(
+                self._report(
                     place, f"another file is named like '{name}', and they would meet in the inbox. Rename one."
                 )
             self._files[name] = str(path)
         elif name not in known and self._judging:
             self.columns.append(name)
         elif name not in known:
-            self.report(
+            self._report(
                 place, f"'{name}' is no input or phase. {did_you_mean(name, known)} A file is written ./{name}."
             )
         return None
@@ -176,8 +183,8 @@ class Checker:
                 condition, {phase.name: phase for phase in block.phases}, "phase of this repeat"
             )
             if kind is None:
-                self.report((*at, index), problem)
+                self._report((*at, index), problem)
             elif kind not in (("boolean",) if condition.at_least is None else ("number", "fraction")):
-                self.report((*at, index), f"'{condition}' can't hold. Name a boolean, or compare a number with '>='.")
+                self._report((*at, index), f"'{condition}' can't hold. Name a boolean, or compare a number with '>='.")
             elif kind == "fraction" and (condition.at_least or 0) > 1:
-                self.report((*at, index), f"'{condition}' can never hold. Write a fraction from 0 to 1, like 0.8.")
+                self._report((*at, index), f"'{condition}' can never hold. Write a fraction from 0 to 1, like 0.8.")

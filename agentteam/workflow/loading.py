@@ -88,7 +88,11 @@ class Loader:
         judges = (judged.experiment or Experiment()).judge
         earlier = _phases(prepare) | _phases(method)
         judge = self._method(judge_noted, judged, judges, ("experiment", "judge"), judge_settings, earlier)
-        result = workflow.result or next(reversed(_phases(method)), None)
+        active = [phase.name for phase, rounds in flatten(method.phases) if rounds and not method.skips(phase)]
+        result = workflow.result or next(reversed(active or _phases(method)), None)
+        if result in _phases(method) and result not in active:
+            message = f"'{result}' gives the result, but has no team, command or rounds. Give it one."
+            self._problems.append(noted.point(("result",) if workflow.result else ("phases",), message))
         return Arm(method=method.model_copy(update={"result": result}), judge=judge)
 
     def _arm_settings(self, name: str) -> tuple[Document, Settings, Settings]:

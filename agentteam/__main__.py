@@ -1,0 +1,3 @@
+from agentteam.cli import main
+
+main()

@@ -1,0 +1,85 @@
+"""The flags that several commands share. Like every module here, it imports the library only when called."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from agentteam.errors import UsageError
+
+RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An input or a setting. May be repeated.")
+]
+
+
+@dataclass(frozen=True)
+class ResumeFlags:
+    jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.")] = None
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="USD", help="Pause when the run has cost this much.")
+    ] = None
+    max_calls: Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause after this many calls in all.")] = (
+        None
+    )
+    wait: Annotated[bool, typer.Option("--wait", help="Sleep until a spent quota resets, rather than pause.")] = False
+    sandbox: Annotated[
+        str | None, typer.Option(metavar="NAME", help="auto, bubblewrap, landlock, seatbelt or none.")
+    ] = None
+    profile: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sandbox profile: default, open or your own.")
+    ] = None
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the steps on this Dask cluster.")] = None
+    copy_to: Annotated[Path | None, typer.Option(metavar="DIR", help="Also copy the result's files here.")] = None
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask before more than 25 paid calls.")] = False
+    json: Json = False
+
+    def options(self) -> dict[str, Any]:
+        """The run's options, as far as the user gave them."""
+        if self.budget is not None and not self.budget < float("inf"):
+            raise UsageError("--budget needs an amount in US dollars, such as 2.50.")
+        given = {
+            name: getattr(self, name) for name in ("jobs", "budget", "max_calls", "sandbox", "profile", "scheduler")
+        }
+        given |= {"wait": self.wait or None, "copy_to": self.copy_to and str(self.copy_to.expanduser().absolute())}
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class RunFlags(ResumeFlags):
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="Use a stand-in for the models: no account, no cost.")
+    ] = False
+    seed: Annotated[int | None, typer.Option(min=0, max=2**53, metavar="N", help="Repeats every draw.")] = None
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread the command's `flags` parameter, which is one of the two classes above, into its options."""
+    own = dict(inspect.signature(command).parameters)
+    bundle = own.pop("flags").annotation
+    shared = inspect.signature(bundle).parameters
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        flags = bundle(**{name: given.pop(name) for name in shared})
+        command(flags=flags, **given)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared.values())]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {each.name: each.annotation for each in parameters}
+    return spread
+
+
+def assignments(written: list[str] | None) -> dict[str, str]:
+    values = {}
+    for each in written or ():
+        name, equals, value = each.partition("=")
+        if not equals or not name.strip():
+            raise UsageError(f"--set {each[:60]} lacks a name or a value. Write --set NAME=VALUE.")
+        values[name.strip()] = value
+    return values

@@ -1,0 +1,78 @@
+"""`run`, `resume` and `regrade`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentteam.cli.flags import Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
+
+if TYPE_CHECKING:
+    from agentteam.store import StoredRun
+
+Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A workflow file, or a built-in's name.")]
+
+
+@with_flags
+def run(
+    flags: RunFlags,
+    workflow: Workflow,
+    values: Assignments = None,
+    dataset: Annotated[str | None, typer.Option(metavar="FILE", help="The rows: a file, or an hf:// address.")] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Use this many rows, drawn by the seed.")
+    ] = None,
+    arms: Annotated[
+        list[str] | None, typer.Option("--arm", metavar="NAME", help="Only this arm. May be repeated.")
+    ] = None,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Run each row this many times.")] = 1,
+) -> None:
+    """Run a workflow, on one task or as an experiment."""
+    from agentteam.cli import driving
+    from agentteam.runs.order import Order
+
+    driving.start(Order(workflow, assignments(values), dataset, sample, arms or (), repeats), flags)
+
+
+@with_flags
+def resume(
+    flags: ResumeFlags,
+    run_id: RunId = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="Also rerun failures and what depends on them.")
+    ] = False,
+) -> None:
+    """Go on with a run. Finished steps are not paid for again."""
+    from agentteam.cli import driving
+    from agentteam.runs import session
+    from agentteam.store import Store
+
+    with Store() as store:
+        stored = store.find(run_id)
+        if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
+            driving.finish(stored, flags)
+    driving.drive(session.resume(stored.id, flags.options(), retry_failed=retry_failed), flags)
+
+
+@with_flags
+def regrade(
+    flags: ResumeFlags,
+    run_id: RunId = None,
+    values: Assignments = None,
+    workflow: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Take the judge and score from this file.")
+    ] = None,
+) -> None:
+    """Grade a finished experiment anew, without solving again."""
+    from agentteam.cli import driving
+    from agentteam.runs import regrading, session
+
+    driving.drive(session.resume(run_id, flags.options(), regrade=regrading.Wish(workflow, assignments(values))), flags)
+
+
+def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+    """Hand over a run's result. With `quiet`, stdout is for JSON. May give an exit code of its own."""
+    from agentteam.views import outcome
+
+    if not quiet:
+        outcome.result(run)
+    return None

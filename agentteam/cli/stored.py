@@ -1,0 +1,92 @@
+"""`runs` and `show`."""
+
+import json
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentteam.cli.flags import Json, RunId
+from agentteam.errors import UsageError, did_you_mean
+
+if TYPE_CHECKING:
+    from agentteam.store import Store
+
+
+def runs(
+    delete: Annotated[list[str] | None, typer.Option(metavar="RUN", help="Delete this run. May be repeated.")] = None,
+    older_than: Annotated[
+        float | None, typer.Option("--delete-older-than", min=0, metavar="DAYS", help="Delete every older run.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the stored runs, or delete some."""
+    from agentteam.store import Store
+    from agentteam.views import listing
+    from agentteam.views.terminal import say
+
+    with Store() as store:
+        if delete or older_than is not None:
+            _delete(store, delete or [], older_than, yes)
+            return
+        records = [run.record() for run in store.runs()]
+    if as_json:
+        keys = ("workflow", "title", "status", "rehearsal", "created_at", "cost_usd")
+        print(json.dumps([{"run": each.id} | {key: getattr(each, key) for key in keys} for each in records], indent=1))
+    elif records:
+        listing.runs(records)
+    else:
+        say("There are no runs yet. Try: agentteam run hle.yaml --rehearse")
+
+
+def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:
+    from agentteam.runs import session
+    from agentteam.text import plural
+    from agentteam.views import listing
+    from agentteam.views.terminal import say
+
+    if "" in prefixes:
+        raise UsageError("--delete needs a run's id. `agentteam runs` lists them.")
+    doomed = {run.id: run for run in map(store.find, prefixes)}
+    for run in store.runs() if days is not None else ():
+        record = run.record()
+        if record.status != "running" and (record.ended_at or record.resumed_at) < time.time() - (days or 0) * 86400:
+            doomed[run.id] = run
+    if doomed and not yes:
+        listing.runs([run.record() for run in doomed.values()])
+        if not sys.stdin.isatty() or not typer.confirm("Delete these, with all their files?", err=True):
+            raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
+    for run in doomed.values():
+        session.delete(run)
+    say(f"Deleted {plural(len(doomed), 'run')}.")
+
+
+def show(
+    run_id: RunId = None,
+    row: Annotated[str | None, typer.Option(metavar="ID", help="In an experiment, this row's steps.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show a run: its steps or trials, and its result."""
+    from agentteam.runs import document
+    from agentteam.store import Store
+    from agentteam.views import listing, outcome
+
+    with Store() as store:
+        run = store.find(run_id)
+        if as_json:
+            sys.stdout.writelines(document.stream(run))
+            return
+        if row is not None and not run.trials(row):
+            some = [trial.row for trial in run.trials()[:60]]
+            raise UsageError(f"Run {run.id} has no row '{row}'. {did_you_mean(row, some)}")
+        listing.heading(run)
+        if run.recipe.experiment and row is None:
+            listing.trials(run)
+        else:
+            for trial in run.trials(row):
+                listing.steps(run, trial)
+        if row is None:
+            outcome.result(run)
+        outcome.verdict(run)

@@ -1,0 +1,58 @@
+"""`check`, `workflows` and `init`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agentteam.cli.flags import Assignments, assignments
+from agentteam.cli.run import Workflow
+
+
+def check(workflow: Workflow, values: Assignments = None) -> None:
+    """Find the mistakes in a workflow, and count its calls. Spends nothing."""
+    from agentteam import config
+    from agentteam.views import plan
+    from agentteam.views.terminal import emit
+    from agentteam.workflow.loading import Loader
+
+    recipe = Loader(workflow, assignments(values), config.load()).recipe()
+    emit(f"{workflow} is valid.")
+    for line in plan.outline(recipe):
+        emit(line)
+    if recipe.columns:
+        emit(f"Columns that only the grading sees: {', '.join(recipe.columns)}")
+
+
+def workflows(
+    schema: Annotated[bool, typer.Option("--schema", help="Print the language's JSON Schema, for editors.")] = False,
+) -> None:
+    """List the built-in workflows."""
+    from agentteam import yamlfile
+    from agentteam.views import listing
+    from agentteam.workflow import editor_schema, lookup
+
+    if schema:
+        print(json.dumps(editor_schema.build(), indent=1))
+        return
+    found = lookup.built_in_workflows().items()
+    listing.table(
+        ["workflow", "description"], ([name, yamlfile.load(path).data["description"]] for name, path in found)
+    )
+
+
+def init(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A built-in workflow.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="Where to; by default here.", show_default=False)
+    ] = Path(),
+) -> None:
+    """Write an editable copy of a built-in workflow, with its personas and files."""
+    from agentteam.views.terminal import emit, say
+    from agentteam.workflow import starter
+
+    written = starter.write(name, folder)
+    for path in written:
+        emit(str(path))
+    say(f"Edit it, then try: agentteam check {written[0]}")

@@ -1,0 +1,96 @@
+"""What keeps a run from starting more calls: its limits, a refusal by a vendor, a full disk."""
+
+import asyncio
+import contextlib
+import shutil
+import time
+
+from agentteam.model import Failure, Result
+from agentteam.store.ledger import Ledger
+from agentteam.text import dollars, plural
+
+LOW_DISK_BYTES = 500_000
+QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
+
+
+class Paused(Exception):
+    """The step is still to do; `resume` goes on."""
+
+
+class Brake:
+    """Once pulled, nothing new starts. Attempts in flight are paid for already, so they finish."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.reason = ""
+        self._ledger = ledger
+        self._pulled = asyncio.Event()
+        self._quota_lifts: dict[str, float] = {}
+        self._unpriced = ""
+
+    def pull(self, reason: str) -> None:
+        self.reason = self.reason or reason
+        self._pulled.set()
+
+    def admit(self, price: float | None, *, call: bool) -> None:
+        """Raise Paused unless another attempt may start. `price` is its cost, if that is known beforehand."""
+        run = self._ledger.record
+        budget, max_calls = run.options.budget, run.options.max_calls
+        if call and max_calls is not None and run.calls >= max_calls:
+            self.pull(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
+        if call and budget is not None:
+            if run.known_cost_usd + (1e-8 if price is None else price) > budget + 1e-9:
+                spent = dollars(run.known_cost_usd)
+                self.pull(
+                    f"The budget of {dollars(budget)} is reached, with {spent} spent. Resume with a higher --budget."
+                )
+            if self._unpriced and max_calls is None:
+                self.pull(
+                    f"The cost of '{self._unpriced}' is unknown, so the budget can't be kept. "
+                    "Give it a cost_per_call in the configuration, or resume with --max-calls."
+                )
+        self.check_disk()
+        if self.reason:
+            raise Paused
+
+    def note(self, agent: str, result: Result) -> None:
+        if result.cost_usd is None and (result.failure is None or result.failure.kind == "contract"):
+            self._unpriced = agent
+
+    def check_disk(self) -> bool:
+        """Says whether it is full."""
+        folder = self._ledger.run.folder
+        if full := shutil.disk_usage(folder).free < LOW_DISK_BYTES:
+            self.pull(f"The disk that holds {folder} is full. Free some space.")
+        return full
+
+    def refused(self, agent: str, failure: Failure) -> None:
+        """No retry mends a bad key, an unknown model or a spent quota."""
+        resets = f" It resets at {_clock(failure.resets_at)}." if failure.resets_at else ""
+        if failure.kind != "quota":
+            self.pull(f"{agent}: {failure.message}")
+        elif not self._ledger.record.options.wait:
+            self.pull(f"{agent} is out of quota: {failure.message}{resets} With --wait, a run sleeps until then.")
+        else:
+            lifts = max(failure.resets_at or time.time() + QUOTA_PROBE_SECONDS, time.time()) + 1
+            self._quota_lifts[agent] = lifts
+            self._ledger.update(reason=f"{agent} is out of quota. Waiting until {_clock(lifts)}.")
+
+    def out_of_quota(self, agent: str) -> bool:
+        return agent in self._quota_lifts
+
+    async def wait_for_quota(self, agent: str) -> None:
+        while agent in self._quota_lifts and not self.reason:
+            # Short naps, because the loop's clock stands still while a laptop sleeps.
+            if (left := self._quota_lifts[agent] - time.time()) > 0:
+                await self.sleep(min(left, 30))
+            else:
+                del self._quota_lifts[agent]
+                self._ledger.update(reason="")
+
+    async def sleep(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._pulled.wait(), seconds)
+
+
+def _clock(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(moment))

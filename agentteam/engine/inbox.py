@@ -1,0 +1,71 @@
+"""What a step gets to read. Nothing in it tells an author."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any
+
+from agentteam import inputs
+from agentteam.contract.fields import RESULT_FILE
+from agentteam.draws import shuffled
+from agentteam.model import Address, Item, Version
+from agentteam.store.records import StepRecord
+from agentteam.workflow.recipe import Method
+from agentteam.workflow.schema import Phase
+
+
+@dataclass
+class Desk:
+    """The latest value of every name in a trial."""
+
+    inputs: dict[str, Version]
+    works: dict[str, Sequence[StepRecord]] = field(default_factory=dict)  # a phase's good steps
+    columns: Mapping[str, str] = field(default_factory=dict)  # empty but for judges
+
+
+@dataclass
+class Inbox:
+    inputs: list[Version] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)
+    authors: dict[str, str] = field(default_factory=dict)  # `phase/LABEL` -> step id
+    candidates: tuple[str, ...] | None = None  # the labels of the first phase that is read
+
+
+def fill(phase: Phase, method: Method, desk: Desk, seed: int, at: Address, seat: str) -> Inbox:
+    inbox = Inbox()
+    for name in dict.fromkeys(phase.reads):
+        if name in method.files:
+            inbox.items.append(Item(path=PurePosixPath(name).name, source=method.files[name]))
+        elif name in desk.inputs:
+            inbox.inputs.append(desk.inputs[name])
+        elif name in desk.works or method.phase(name):
+            works = [work for work in desk.works.get(name, ()) if not (phase.hide_own and work.seat == seat)]
+            dealt = shuffled(works, seed, "labels", at.row, at.repetition, at.phase, at.round, at.member, name)
+            labelled = {label(index): work for index, work in enumerate(dealt)}
+            inbox.candidates = tuple(labelled) if inbox.candidates is None else inbox.candidates
+            for letter, work in labelled.items():
+                inbox.authors[f"{name}/{letter}"] = work.id
+                inbox.items += _items(f"{name}/{letter}", work)
+        elif name in desk.columns:
+            inbox.inputs.append(inputs.text(name, desk.columns[name]))
+    return inbox
+
+
+def label(index: int) -> str:
+    """A to Z, then AA."""
+    return (label(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
+
+
+def _items(folder: str, work: StepRecord) -> list[Item]:
+    result = Item(path=f"{folder}/{RESULT_FILE}", text=json.dumps(work.fields, ensure_ascii=False, indent=2) + "\n")
+    files = [Item(path=f"{folder}/{name}", source=path) for name, path in work.files.items()]
+    return [*files, result] if work.fields or not files else files
+
+
+def stand_in(step_id: str, files: Mapping[str, str], fields: Mapping[str, Any]) -> StepRecord:
+    """Files and fields that no single step made, such as a trial's result, in the form that an inbox takes."""
+    nowhere = dict(Address(row="", arm=""))
+    return StepRecord(
+        id=step_id, **nowhere, stage="solve", sequence=0, verb="ask", files=dict(files), fields=dict(fields)
+    )

@@ -1,0 +1,132 @@
+"""A run as `--json` and the Python API give it. Paths are absolute."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentteam import inputs
+from agentteam.experiment import analysis
+from agentteam.model import FailureKind, Frozen, Tokens
+from agentteam.store import StoredRun
+from agentteam.store.records import RunStatus, ScoreValue, Stage, StepRecord, TrialRecord
+
+
+class Step(Frozen):
+    id: str
+    stage: Stage
+    phase: str
+    round: int
+    agent: str | None
+    model: str | None
+    served_model: str | None
+    persona: str | None
+    status: str
+    error: str | None
+    error_kind: FailureKind | None
+    attempts: int
+    inbox: dict[str, str]
+    files: dict[str, Path]
+    fields: dict[str, Any]
+    changed: bool | None
+    score: ScoreValue
+    tokens: Tokens | None
+    cost_usd: float | None
+    seconds: float
+    refused_hosts: tuple[str, ...]
+    searched: bool
+    folder: Path | None
+
+
+class Result(Frozen):
+    files: dict[str, Path]
+    fields: dict[str, Any]
+
+
+class Trial(Frozen):
+    row: str
+    arm: str
+    repetition: int
+    status: str
+    error: str | None
+    score: ScoreValue
+    notes: tuple[str, ...]
+    result: Result
+    steps: tuple[Step, ...]
+
+
+class Run(Frozen):
+    run: str
+    workflow: str
+    status: RunStatus
+    reason: str | None
+    seed: int
+    rehearsal: bool
+    sandbox: str
+    versions: dict[str, str]
+    folder: Path
+    calls: int
+    cost_usd: float | None
+    known_cost_usd: float
+    arms: dict[str, dict[str, Any]]
+    comparisons: tuple[dict[str, Any], ...]
+    trials: tuple[Trial, ...] = ()
+
+
+def build(run: StoredRun) -> Run:
+    return _head(run).model_copy(update={"trials": tuple(_trials(run))})
+
+
+def stream(run: StoredRun) -> Iterator[str]:
+    """The JSON text, a trial at a time, so that a large run never stands in memory whole."""
+    yield json.dumps(_head(run).model_dump(mode="json", exclude={"trials"})).removesuffix("}") + ', "trials": ['
+    for index, trial in enumerate(_trials(run)):
+        yield ("," if index else "") + "\n" + json.dumps(trial.model_dump(mode="json"))
+    yield "\n]}\n"
+
+
+def _head(run: StoredRun) -> Run:
+    record = run.record()
+    shared = ("workflow", "status", "seed", "rehearsal", "sandbox", "versions", "calls", "cost_usd", "known_cost_usd")
+    return Run(
+        run=run.id,
+        reason=record.reason or None,
+        folder=run.folder,
+        **{name: getattr(record, name) for name in shared},
+        **analysis.to_json(analysis.analyse(run)),
+    )
+
+
+def _trials(run: StoredRun) -> Iterator[Trial]:
+    live = run.record().status == "running"
+    for trial in run.trials():
+        yield Trial(
+            **{name: getattr(trial, name) for name in ("row", "arm", "repetition", "error", "score", "notes")},
+            status=_status(trial.status, live),
+            result=Result(files=_absolute(run, trial.files), fields=trial.fields),
+            steps=tuple(_step(run, trial, step, live) for step in run.steps(trial)),
+        )
+
+
+def _step(run: StoredRun, trial: TrialRecord, step: StepRecord, live: bool) -> Step:
+    values = {name: getattr(step, name) for name in Step.model_fields if hasattr(step, name)}
+    return Step.model_validate(
+        values
+        | {
+            "status": _status(step.status, live),
+            "error": step.failure and step.failure.message,
+            "error_kind": step.failure and step.failure.kind,
+            "files": _absolute(run, step.files | (inputs.delivered(step.version) if step.version else {})),
+            "score": trial.also_scores.get(step.id),
+            "seconds": round(step.seconds, 3),
+            "folder": run.folder / step.folder if step.folder else None,
+        }
+    )
+
+
+def _status(stored: str, live: bool) -> str:
+    return ("running" if live else "pending") if stored in ("running", "waiting") else stored
+
+
+def _absolute(run: StoredRun, files: Mapping[str, str]) -> dict[str, Path]:
+    return {name: run.folder / path for name, path in files.items()}

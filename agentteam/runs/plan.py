@@ -1,0 +1,67 @@
+"""What a run is about to do and who pays, worked out before anything is spent."""
+
+from dataclasses import dataclass
+
+from agentteam.config import Config
+from agentteam.engine import broker
+from agentteam.engine.walk import demands
+from agentteam.errors import Rejected, UsageError
+from agentteam.steps.site import Survey
+from agentteam.steps.workshop import Workshop
+from agentteam.store import Store
+from agentteam.store.records import RunRecord
+from agentteam.workflow.calls import Calls
+from agentteam.workflow.recipe import Recipe
+from agentteam.workflow.schema import TeamRequest, flatten
+
+FREE_CALLS = 25  # more paid calls than this need the user's yes
+
+
+@dataclass(frozen=True)
+class Plan:
+    record: RunRecord
+    recipe: Recipe
+    rows: int
+    calls: Calls | None  # None for a run that merely goes on
+    survey: Survey
+    config: Config
+
+    @property
+    def needs_consent(self) -> bool:
+        if self.calls is None or self.record.rehearsal:
+            return False
+        free = all(
+            self.config.agent(member).cost_per_call == 0 or self.survey.ready[str(member)].pays.startswith("nobody")
+            for member in self.recipe.members()
+        )
+        limit = self.record.options.max_calls
+        return not free and self.calls.first > FREE_CALLS and (limit is None or limit > FREE_CALLS)
+
+    @property
+    def warnings(self) -> list[str]:
+        found = [warning for ready in self.survey.ready.values() for warning in ready.warnings]
+        for name, version in self.record.versions.items():
+            if (now := self.survey.ready.get(name)) and now.version and now.version != version:
+                found.append(f"{name} began this run at version {version}, and is now at {now.version}.")
+        return list(dict.fromkeys(found))
+
+
+async def survey(workshop: Workshop, recipe: Recipe) -> Survey:
+    """Raises UsageError with everything that is missing."""
+    images = any("image" in phase.tools for phase in recipe.active_phases())
+    found = await workshop.survey(recipe.members(), images=images)
+    if found.missing:
+        raise UsageError("\n".join(f"{name}: {problem}" for name, problem in found.missing.items()))
+    return found
+
+
+def check_requests(store: Store, config: Config, recipe: Recipe) -> None:
+    """A team that the broker can't supply today is the user's to mend."""
+    for method in recipe.methods():
+        for phase, _ in flatten(method.phases):
+            if isinstance(phase.ask, TeamRequest):
+                calls, personas = demands(method, phase.ask)
+                try:
+                    broker.choose(store.database, config, phase.ask, calls=calls, personas=personas)
+                except Rejected as error:
+                    raise UsageError(f"No team for the phase '{phase.name}': {error}") from None

@@ -1,0 +1,52 @@
+"""Grading a stored run anew. Its solving steps are replayed, so only judges are paid."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from agentteam.config import Config
+from agentteam.errors import UsageError
+from agentteam.runs.order import freeze_files
+from agentteam.store import StoredRun
+from agentteam.workflow.loading import Loader
+from agentteam.workflow.recipe import Method, Recipe
+from agentteam.workflow.schema import Match
+from agentteam.workflow.values import Reference
+
+
+@dataclass(frozen=True)
+class Wish:
+    workflow: str | None  # where the scoring keys are read from; by default the run's own workflow, as it is now
+    values: Mapping[str, Any]
+
+
+def revise(run: StoredRun, wish: Wish, config: Config) -> Recipe:
+    """The run's recipe with other judges and scores."""
+    old = run.recipe
+    if not old.experiment:
+        raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
+    if any(trial.status in ("pending", "running") for trial in run.trials()):
+        raise UsageError(f"Run {run.id} isn't finished. Finish it first with `agentteam resume {run.id}`.")
+    workflow = wish.workflow or old.source
+    unchanged, new = (
+        Loader(workflow, old.overrides | dict(more), config).recipe(list(old.arms)) for more in ({}, wish.values)
+    )
+    if new.score is None or (new.score == "rank" and not new.ranker):
+        raise UsageError(f"{workflow} has no score to work out. Add one, or rank by hand with `agentteam rank`.")
+    if any(new.arms[name].method.phases != arm.method.phases for name, arm in unchanged.arms.items()):
+        raise UsageError("That --set changes how the rows are solved, which regrading never repeats. Start a new run.")
+    if lacking := set(new.columns) - set(old.columns):
+        raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
+    new = freeze_files(new, run.folder)
+    arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
+    scored = new.score.field if isinstance(new.score, Match) else new.score
+    if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
+        raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
+    keys = ("score", "also_score", "ranker", "compare", "overrides", "source")
+    return old.model_copy(update={"arms": arms, **{key: getattr(new, key) for key in keys}})
+
+
+def judges_only(recipe: Recipe) -> Recipe:
+    """For the plan: who is called, and so must be ready."""
+    arms = {name: arm.model_copy(update={"method": Method()}) for name, arm in recipe.arms.items()}
+    return recipe.model_copy(update={"arms": arms, "prepare": Method()})

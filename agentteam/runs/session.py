@@ -1,0 +1,207 @@
+"""A run in this process's hands: first planned, which spends nothing, then carried out."""
+
+import contextlib
+import errno
+import secrets
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from agentteam import config as configuration
+from agentteam import inputs
+from agentteam.config import Config
+from agentteam.engine.dispatch import Dispatcher
+from agentteam.errors import UsageError
+from agentteam.experiment.runner import Runner
+from agentteam.runs import regrading
+from agentteam.runs.order import Order, freeze_files, frozen_rows, interpret
+from agentteam.runs.plan import Plan, check_requests, survey
+from agentteam.steps.workshop import Workshop, open_workshop
+from agentteam.store import Store, StoredRun
+from agentteam.store.ledger import Ledger
+from agentteam.store.records import Options, Row, RunRecord, RunStatus, TrialRecord
+from agentteam.store.stored_run import ROWS_FILE, SCRATCH
+from agentteam.text import one_line
+from agentteam.workflow import calls
+from agentteam.workflow.recipe import Recipe
+
+MAX_TRIALS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Session:
+    plan: Plan
+    ledger: Ledger
+    workshop: Workshop
+    commit: Callable[[], None]  # writes the plan into the store
+
+    def begin(self) -> None:
+        """From here on the run is listed as running."""
+        with _disk_errors(self.ledger.run.folder):
+            self.commit()
+            inputs.remove(self.ledger.run.folder / SCRATCH)  # what a killed coordinator left
+            (self.ledger.run.folder / SCRATCH).mkdir()
+            self.ledger.begin(options=self.plan.record.options, sandbox=self.plan.record.sandbox)
+
+    async def carry_out(self) -> None:
+        """Cancelling it ends every agent, and leaves the run `interrupted`."""
+        dispatcher = Dispatcher(self.ledger, self.workshop, self.plan.config)
+        try:
+            await Runner(dispatcher).run()
+        except ExceptionGroup as group:
+            if (fault := _disk_fault(group)) is None:
+                raise
+            dispatcher.brake.pull(f"Can't write to {self.ledger.run.folder}: {fault}. Free some space.")
+        finally:
+            # If even this can't be written, the freed lock tells readers that the run was interrupted.
+            with contextlib.suppress(OSError, sqlite3.OperationalError):
+                inputs.remove(self.ledger.run.folder / SCRATCH)
+                self.ledger.release_unfinished()
+                status = _status(self.ledger.run, paused=bool(dispatcher.brake.reason))
+                reason = dispatcher.brake.reason if status == "paused" else ""
+                self.ledger.update(status=status, reason=reason, ended_at=time.time())
+
+
+@asynccontextmanager
+async def start(order: Order) -> AsyncIterator[Session]:
+    """A new run. If it is never begun, nothing of it stays."""
+    config = configuration.load()
+    recipe, source = interpret(order, config)
+    async with _workshop(config, order.options, order.rehearse, recipe) as workshop:
+        found = await survey(workshop, recipe)
+        with Store() as store, _reserved(store) as ledger:
+            check_requests(store, config, recipe)
+            seed = secrets.randbelow(2**31) if order.seed is None else order.seed
+            with _disk_errors(ledger.run.folder):
+                recipe = freeze_files(recipe, ledger.run.folder)
+                ids, title = _write_rows(frozen_rows(order, recipe, source, seed, ledger.run.folder), ledger.run.folder)
+            if len(ids) * recipe.repeats * len(recipe.arms) > MAX_TRIALS:
+                raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
+            record = RunRecord(
+                id=ledger.run.id,
+                workflow=recipe.name,
+                title=Path(source.location).name if source else title,
+                seed=seed,
+                rehearsal=order.rehearse,
+                command=order.command,
+                delivery=dict(order.delivery),
+                options=order.options,
+                sandbox=found.sandbox,
+                versions={name: ready.version for name, ready in found.ready.items() if ready.version},
+                created_at=time.time(),
+                resumed_at=time.time(),
+            )
+            plan = Plan(record, recipe, len(ids), calls.per_row(recipe) * len(ids), found, config)
+            yield Session(plan, ledger, workshop, lambda: ledger.register(record, recipe, _trials(recipe, ids)))
+
+
+@asynccontextmanager
+async def resume(
+    prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool = False, regrade: regrading.Wish | None = None
+) -> AsyncIterator[Session]:
+    """A stored run. `changes` are to its options; agents are configured as they are now."""
+    config = configuration.load()
+    with Store() as store, Ledger(store.find(prefix)) as ledger:
+        record, recipe = ledger.record, ledger.run.recipe
+        options = record.options.model_copy(update=changes)
+        ids = list(dict.fromkeys(trial.row for trial in ledger.run.trials()))
+        if regrade:
+            recipe = regrading.revise(ledger.run, regrade, config)
+        async with _workshop(config, options, record.rehearsal, recipe) as workshop:
+            found = await survey(workshop, regrading.judges_only(recipe) if regrade else recipe)
+            sandbox = "none" if record.sandbox == "none" else found.sandbox
+            record = record.model_copy(update={"options": options, "sandbox": sandbox})
+
+            def commit() -> None:
+                if regrade:
+                    ledger.register(
+                        record.model_copy(update={"gradings": record.gradings + 1}), recipe, _trials(recipe, ids)
+                    )
+                if retry_failed:
+                    ledger.release_failures()
+
+            shown = regrading.judges_only(recipe) if regrade else recipe
+            worst = calls.grading_per_row(recipe) * len(ids) if regrade else None
+            yield Session(Plan(record, shown, len(ids), worst, found, config), ledger, workshop, commit)
+
+
+def delete(run: StoredRun) -> None:
+    """Raises UsageError if the run is live."""
+    run.folder.mkdir(exist_ok=True)  # someone may have removed it by hand
+    with Ledger(run) as ledger:
+        ledger.erase()
+        inputs.remove(run.folder)
+
+
+def _workshop(
+    config: Config, options: Options, rehearsal: bool, recipe: Recipe
+) -> AbstractAsyncContextManager[Workshop]:
+    source = recipe.dataset.source
+    return open_workshop(
+        config, options, rehearsal=rehearsal, hidden=[Path(source)] if source and "://" not in source else []
+    )
+
+
+@contextlib.contextmanager
+def _reserved(store: Store) -> Iterator[Ledger]:
+    with _disk_errors(store.folder):
+        run = store.reserve()
+    with Ledger(run) as ledger:
+        try:
+            yield ledger
+        finally:
+            if not ledger.registered:
+                inputs.remove(run.folder)
+
+
+def _write_rows(rows: Iterator[Row], root: Path) -> tuple[list[str], str]:
+    """Gives their ids, and a title from the last one's text."""
+    ids, title = [], ""
+    with (root / ROWS_FILE).open("w", encoding="utf-8") as file:
+        for row in rows:
+            file.write(row.model_dump_json(exclude_defaults=True) + "\n")
+            ids.append(row.id)
+            title = next((version.text for version in row.inputs.values() if version.text), "")
+    return ids, one_line(title, 100)
+
+
+def _trials(recipe: Recipe, ids: list[str]) -> Iterator[TrialRecord]:
+    for position, (row, repetition, arm) in enumerate(product(ids, range(1, recipe.repeats + 1), recipe.arms)):
+        yield TrialRecord(row=row, arm=arm, repetition=repetition, position=position)
+
+
+def _status(run: StoredRun, *, paused: bool) -> RunStatus:
+    trials = run.trials()
+    if any(trial.status == "pending" for trial in trials):
+        return "paused" if paused else "interrupted"
+    if any(trial.error for trial in trials):
+        return "failed"
+    return "unmet" if not run.recipe.experiment and any(trial.status == "unmet" for trial in trials) else "done"
+
+
+def _disk_fault(error: BaseException) -> str | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_disk_fault, error.exceptions)), None)
+    if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode & 0xFF in (
+        sqlite3.SQLITE_FULL,
+        sqlite3.SQLITE_IOERR,
+    ):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return error.strerror
+    return None
+
+
+@contextlib.contextmanager
+def _disk_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        if (fault := _disk_fault(error)) is None:
+            raise
+        raise UsageError(f"Can't write to {folder}: {fault}. Free some space, or set AGENTTEAM_HOME.") from None

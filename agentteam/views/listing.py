@@ -1,0 +1,78 @@
+"""Stored runs as tables: all of them, or the trials and steps of one."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from agentteam.store import StoredRun
+from agentteam.store.records import RunRecord, StepRecord, TrialRecord
+from agentteam.text import dollars, duration, one_line, printable
+from agentteam.views import outcome
+from agentteam.views.terminal import REHEARSAL, console, emit
+
+_FLEXIBLE = ("task", "detail", "description")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In a terminal the wordy column gives way. In a pipe nothing is cut."""
+    out, grid = console(), Table(box=None, pad_edge=False, header_style="bold")
+    if not out.is_terminal:
+        out.width = 1000
+    for name in header:
+        grid.add_column(name, no_wrap=name not in _FLEXIBLE)
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    out.print(grid)
+
+
+def runs(records: Sequence[RunRecord]) -> None:
+    def row(record: RunRecord) -> list[str]:
+        cost = "rehearsal" if record.rehearsal else dollars(record.known_cost_usd, complete=not record.open_calls)
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created_at))
+        return [record.id, started, one_line(record.workflow, 24), record.status, cost, one_line(record.title, 40)]
+
+    table(["run", "started", "workflow", "status", "cost", "task"], map(row, records))
+
+
+def trials(run: StoredRun) -> None:
+    def row(trial: TrialRecord) -> list[str]:
+        score = "" if trial.score is None else {"True": "yes", "False": "no"}.get(str(trial.score), f"{trial.score:g}")
+        arm = trial.arm + (f" #{trial.repetition}" if run.recipe.repeats > 1 else "")
+        return [one_line(trial.row, 30), arm, trial.status, score, one_line(trial.error or " ".join(trial.notes), 300)]
+
+    table(["row", "arm", "status", "score", "detail"], map(row, run.trials()))
+    emit(f"\nFor a row's steps: agentteam show {run.id} --row ROW\n")
+
+
+def steps(run: StoredRun, trial: TrialRecord) -> None:
+    def row(step: StepRecord) -> list[str]:
+        cost = dollars(step.known_cost_usd, complete=not step.open_calls) if step.agent else ""
+        who = step.who
+        return [step.phase, str(step.round), who, step.status, duration(step.seconds), cost, _detail(step)]
+
+    if run.recipe.experiment or len(run.recipe.arms) > 1:
+        emit(f"Row {one_line(trial.row)}, arm {trial.arm}: {trial.status}")
+    table(["phase", "round", "who", "status", "time", "cost", "detail"], map(row, run.steps(trial)))
+    for remark in outcome.remarks(run, trial) if run.recipe.experiment else ():
+        emit(remark)
+    emit(" ")
+
+
+def heading(run: StoredRun) -> None:
+    record = run.record()
+    emit(f"Run {run.id}: {record.workflow}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
+    emit(f"{REHEARSAL}\n " if record.rehearsal else " ")
+
+
+def _detail(step: StepRecord) -> str:
+    parts = [
+        step.model,
+        step.attempts > 1 and f"{step.attempts} attempts",
+        step.changed is not None and ("edited" if step.changed else "unchanged"),
+        step.verb == "run" and step.status == "ok" and ("passed" if step.fields["passed"] else "did not pass"),
+        step.refused_hosts and f"refused hosts: {', '.join(step.refused_hosts)}",
+        step.failure and one_line(step.failure.message),
+    ]
+    return "; ".join(str(part) for part in parts if part)

@@ -1,0 +1,86 @@
+"""The end of a run: its result, and how it went."""
+
+import json
+from pathlib import Path
+
+from agentteam.store import StoredRun
+from agentteam.store.records import TrialRecord
+from agentteam.text import decode, dollars, duration, one_line, plural
+from agentteam.views import summary
+from agentteam.views.terminal import REHEARSAL, console, emit, say
+
+MAX_PRINTED_BYTES = 1_000_000
+MAX_LISTED = 10
+
+
+def result(run: StoredRun) -> None:
+    """On stdout: an experiment's table, or a trial's first file and its fields."""
+    if run.recipe.experiment:
+        summary.show(run, console())
+        return
+    trials = [trial for trial in run.trials() if trial.files or trial.fields]
+    if trials and run.record().rehearsal:
+        emit(REHEARSAL)
+    for trial in trials:
+        if len(run.recipe.arms) > 1:
+            emit(f"== {trial.arm} ==")
+        _print_trial(run, trial)
+
+
+def _print_trial(run: StoredRun, trial: TrialRecord) -> None:
+    paths = [run.folder / path for path in trial.files.values()]
+    if paths and (text := _text_of(paths[0])) is not None:
+        emit(text)
+        paths = paths[1:]
+    for path in paths:
+        emit(str(path))
+    for name, value in trial.fields.items():
+        emit(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+
+
+def _text_of(path: Path) -> str | None:
+    # A patch is given by its path, since printing it would alter control characters and line ends.
+    if not path.is_file() or path.stat().st_size > MAX_PRINTED_BYTES or path.suffix == ".patch":
+        return None
+    try:
+        text = decode(path.read_bytes())
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text
+
+
+def verdict(run: StoredRun) -> None:
+    """On stderr: what went wrong, what it cost, and how to go on."""
+    record, trials, experiment = run.record(), run.trials(), run.recipe.experiment
+    troubled = [trial for trial in trials if trial.error]
+    for trial in troubled[:MAX_LISTED]:
+        say(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
+    if len(troubled) > MAX_LISTED:
+        say(f"... and {len(troubled) - MAX_LISTED:,} more, which `agentteam show {run.id}` lists.", "red")
+    for remark in () if experiment else (remark for trial in trials for remark in remarks(run, trial)):
+        say(remark, "yellow")
+    cost = dollars(record.known_cost_usd, complete=not record.open_calls)
+    took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
+    label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
+    style = {"done": "green", "failed": "red"}.get(record.status, "yellow")
+    say(
+        f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. Files: {run.folder}",
+        style,
+    )
+    if record.reason:
+        say(record.reason, "yellow")
+    if record.status in ("paused", "interrupted"):
+        say(f"Finished steps are kept. To go on: agentteam resume {run.id}")
+    elif record.status == "failed":
+        say(f"To try the failures again: agentteam resume {run.id} --retry-failed")
+
+
+def remarks(run: StoredRun, trial: TrialRecord) -> list[str]:
+    """What a reader of the result should know about how it came about."""
+    found = list(trial.notes)
+    for step in run.steps(trial):
+        if step.served_model:
+            found.append(f"{step.agent} was asked for {step.model}, but {step.served_model} answered.")
+        if step.searched:
+            found.append(f"{step.agent} used the web in {step.phase}.")
+    return list(dict.fromkeys(found))

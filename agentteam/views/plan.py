@@ -1,0 +1,85 @@
+"""The plan that a run shows before it starts, and the outline that `check` prints."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from agentteam.runs.plan import Plan
+from agentteam.text import dollars, plural
+from agentteam.views.terminal import REHEARSAL, say
+from agentteam.workflow import calls
+from agentteam.workflow.recipe import Method, Recipe
+from agentteam.workflow.schema import Phase, Repeat, TeamRequest
+
+
+def show(plan: Plan) -> None:
+    record, recipe, options = plan.record, plan.recipe, plan.record.options
+    size = f", {plural(plan.rows, 'row')} x {plural(len(recipe.arms), 'arm')}" if recipe.experiment else ""
+    repeats = f" x {recipe.repeats} repeats" if recipe.repeats > 1 else ""
+    say(f"Run {record.id}: {record.workflow}{size}{repeats}, seed {record.seed}", "bold")
+    if record.rehearsal:
+        say(REHEARSAL, "yellow")
+    for name, ready in plan.survey.ready.items():
+        payer = "nobody (rehearsal)" if record.rehearsal else ready.pays
+        say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
+    say(f"  sandbox: {plan.survey.sandbox}, {_profiles(plan)}")
+    if tools := _tools(recipe):
+        say(f"  tools: {tools}")
+    if plan.calls:
+        say(f"  calls: {worst_case(plan.calls)}")
+    limits = [] if options.budget is None else [dollars(options.budget)]
+    limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
+    if limits or plan.needs_consent:
+        say(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
+    for warning in (*plan.survey.lacks, *plan.warnings):
+        say(f"  warning: {warning}", "yellow")
+
+
+def worst_case(count: calls.Calls) -> str:
+    retried = f" ({count.with_retries:,} if every retry were used)" if count.with_retries > count.first else ""
+    return f"at most {plural(count.first, 'call')}{retried}"
+
+
+def outline(recipe: Recipe) -> Iterator[str]:
+    if recipe.prepare.phases:
+        yield f"prepare: {_pipeline(recipe.prepare)}"
+    for name, arm in recipe.arms.items():
+        judge = f", judged by {_pipeline(arm.judge)}" if arm.judge.phases else ""
+        yield f"{name + ': ' if recipe.experiment else ''}{_pipeline(arm.method)}{judge}"
+        if len(recipe.arms) > 1:
+            yield f"  at most {plural(calls.per_trial(recipe, arm).first, 'call')} per trial"
+    if tools := _tools(recipe):
+        yield f"Tools: {tools}"
+    yield f"Worst case{' per row' if recipe.experiment else ''}: {worst_case(calls.per_row(recipe))}"
+    if sample := recipe.dataset.sample:
+        yield f"Worst case for {plural(sample, 'row')}: {worst_case(calls.per_row(recipe) * sample)}"
+
+
+def _pipeline(method: Method) -> str:
+    def phases(block: Phase | Repeat) -> str:
+        if isinstance(block, Phase):
+            return "" if method.skips(block) else f"{block.name} ({_who(block)})"
+        inner = " > ".join(filter(None, map(phases, block.phases)))
+        return f"{'up to ' if block.until else ''}{plural(block.repeat.max, 'round')} of [{inner}]"
+
+    return " > ".join(filter(None, map(phases, method.phases)))
+
+
+def _who(phase: Phase) -> str:
+    if isinstance(phase.ask, TeamRequest):
+        return f"the broker's choice from {', '.join(map(str, phase.ask.choose_from))}"
+    team = ", ".join(f"{member}:{count}" if count > 1 else str(member) for member, count in Counter(phase.ask).items())
+    return (team + (" in turn" if phase.take_turns else "")) or phase.verb
+
+
+def _tools(recipe: Recipe) -> str:
+    used = (f"{tool} in {phase.name}" for phase in recipe.active_phases() for tool in phase.tools)
+    return ", ".join(dict.fromkeys(used))
+
+
+def _profiles(plan: Plan) -> str:
+    if plan.record.rehearsal:
+        return "profile default"
+    config, chosen = plan.config, plan.record.options.profile
+    usual = chosen or config.sandbox.profile or "default"
+    own = {member.agent: config.agent(member).profile for member in plan.recipe.members() if not chosen}
+    return ", ".join([f"profile {usual}", *(f"{it} for {name}" for name, it in own.items() if it not in (None, usual))])

@@ -1,0 +1,70 @@
+"""Progress as plain lines on stderr, for logs and pipes."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from agentteam.store import Store, StoredRun
+from agentteam.store.records import AttemptRecord, StepRecord
+from agentteam.text import dollars, duration, one_line
+from agentteam.views.terminal import say
+
+POLL_SECONDS = 0.5
+SUMMARY_SECONDS = 30
+
+
+class Progress:
+    """Tells what has happened since it last looked."""
+
+    def __init__(self, run: StoredRun, serial: int) -> None:
+        self._run, self._serial = run, serial
+        self._mark = "[rehearsal] " if run.record().rehearsal else ""
+        self._summed_at, self._reason = time.monotonic(), ""
+
+    def tell(self) -> None:
+        for serial, attempt in self._run.attempts_after(self._serial):
+            self._serial = serial
+            if step := self._run.step(attempt.step):
+                say(self._mark + describe(step, attempt, experiment=self._run.recipe.experiment))
+        record = self._run.record()
+        if record.status == "running" and record.reason not in ("", self._reason):
+            say(self._mark + record.reason, "yellow")
+        self._reason = record.reason
+        if record.status == "running" and time.monotonic() - self._summed_at > SUMMARY_SECONDS:
+            self._summed_at, arms = time.monotonic(), self._run.progress().values()
+            done = f"{sum(arm.finished for arm in arms):,} of {sum(arm.trials for arm in arms):,} trials finished"
+            say(f"{self._mark}{done}, {len(self._run.live_steps())} at work, {dollars(record.known_cost_usd)} so far")
+
+
+def describe(step: StepRecord, attempt: AttemptRecord, *, experiment: bool) -> str:
+    trial = f"{one_line(step.row, 40)} {step.arm or 'shared'} " if experiment else ""
+    where = f"{trial}{step.phase}{f' round {step.round}' if step.round > 1 else ''}"
+    cost = f", cost {dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None)}" if step.agent else ""
+    if attempt.failure:
+        outcome = f"attempt {attempt.number} failed ({attempt.failure.kind}: {one_line(attempt.failure.message, 300)})"
+    else:
+        outcome = "ok" if step.verb != "run" else "passed" if step.fields["passed"] else "did not pass"
+    return f"{where} ({step.who}): {outcome}, {duration(attempt.seconds)}{cost}"
+
+
+@contextmanager
+def follow(run_id: str) -> Iterator[None]:
+    """Report from a thread of its own, so that a slow reader of stderr can't hold up the run."""
+    over = threading.Event()
+
+    def keep_telling() -> None:
+        while not over.wait(POLL_SECONDS):
+            progress.tell()
+        progress.tell()
+
+    with Store() as store:
+        run = store.find(run_id)
+        progress = Progress(run, run.latest_serial())
+        thread = threading.Thread(target=keep_telling, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()

@@ -1,0 +1,29 @@
+"""The two streams: the result goes to stdout, and everything else to stderr. Text stays text on both."""
+
+import contextlib
+import sys
+
+from rich.console import Console
+from rich.text import Text
+
+from agentteam.text import printable
+
+REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def say(message: str, style: str = "") -> None:
+    """A line on stderr. A terminal that has gone away mustn't end a run."""
+    with contextlib.suppress(OSError):
+        if style and sys.stderr.isatty():
+            console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
+        else:
+            print(printable(message), file=sys.stderr, flush=True)
+
+
+def emit(text: str) -> None:
+    """A piece of the result, on stdout."""
+    print(printable(text).rstrip("\n"), flush=True)

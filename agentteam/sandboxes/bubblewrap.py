@@ -1,5 +1,6 @@
 """Bubblewrap: the step gets its own files, processes and network, by Linux namespaces."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -36,6 +37,8 @@ class Bubblewrap(Sandbox):
         if not job.tty:
             argv.append("--new-session")
         argv += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        if os.geteuid() == 0:  # root owns the kernel's settings, and needs no capability to change them
+            argv += ["--remount-ro", "/proc"]
         for path in job.view.paths:
             argv += ["--ro-bind-try", path, path]
         for link, target in job.view.links:

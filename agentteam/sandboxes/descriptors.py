@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import os
 import resource
+import sys
 
+OPEN = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 WANTED = 10_240  # the most that macOS grants
 
 
@@ -26,17 +29,16 @@ def raise_limit() -> None:
 async def wait_for_room(share: float) -> None:
     """Wait until that share of the limit is free, so that a shortage slows a run and doesn't break it."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    while limit != resource.RLIM_INFINITY and _lowest_free(limit) > limit * (1 - share):
-        await asyncio.sleep(0.05)
+    while limit != resource.RLIM_INFINITY and _in_use(limit) > limit * (1 - share):
+        await asyncio.sleep(0.2)
 
 
-def _lowest_free(limit: int) -> int:
+def _in_use(limit: int) -> int:
     try:
-        descriptor = os.open(os.devnull, os.O_RDONLY)
-    except OSError:
-        return limit
-    os.close(descriptor)
-    return descriptor
+        # Since Linux 6.2 the folder's size is the count, which saves listing it.
+        return (sys.platform == "linux" and os.stat(OPEN).st_size) or len(os.listdir(OPEN))
+    except OSError as error:
+        return limit if error.errno == errno.EMFILE else 0
 
 
 async def readable(descriptor: int) -> None:

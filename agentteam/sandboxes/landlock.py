@@ -35,15 +35,19 @@ class Landlock(Sandbox):
         return warden.wrap(replace(job, env=env), attach, temporary, landlock=rules)
 
 
+def abi() -> int:
+    """The kernel's version of Landlock; negative if it has none."""
+    return int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1))))
+
+
 def find() -> Landlock:
     if not NATIVE or os.uname().machine not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
         raise Unavailable("it needs 64-bit Linux on x86 or ARM", "Use another back end.")
-    abi: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1)))  # asks for the version only
-    if abi < 1:
+    if (version := abi()) < 1:
         raise Unavailable("this kernel doesn't offer it", REMEDY)
     lacks = list(LACKS)
-    if abi < 2:
+    if version < 2:
         lacks.append("Before Linux 5.19 Landlock lets no file be renamed into another folder, only copied.")
-    if abi < 6:
+    if version < 6:
         lacks.append("Before Linux 6.12 an agent that sets out to can send signals to your other programs.")
-    return Landlock(tuple(lacks), abi)
+    return Landlock(tuple(lacks), version)

@@ -52,7 +52,7 @@ async def launch(
     """
     if any("\0" in word for word in (*command.argv, *command.access.env.values())):
         return _unstartable(on_output, "it holds a zero byte")
-    await descriptors.wait_for_room(0.1)
+    await descriptors.wait_for_room(0.125)
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service)
     try:
         job = _prepare(sandbox, profile, places, command, network, hidden)

@@ -42,6 +42,9 @@ class Process:
             theirs.enter_context(far)
             if sys.platform == "linux":
                 self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            # Descriptors held in the place of the sockets to come, so that other launches count them.
+            expected = job.endpoints if sandbox.namespaces and job.endpoints else ()
+            self._reserved = [ours.enter_context(socket.socket(socket.AF_UNIX)) for _ in expected]
             self._child, streams = _spawn(sandbox, job, far.fileno(), ours, theirs)
             ours.pop_all()
         for stream, descriptor in streams.items():
@@ -57,6 +60,8 @@ class Process:
             data = b"+"
             while data == b"+":
                 await descriptors.readable(self._control.fileno())
+                if self._reserved:
+                    self._reserved.pop().close()
                 data, extras, _, _ = self._control.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
                 for _, kind, value in extras:
                     number = struct.unpack_from("i", value)[0]
@@ -70,6 +75,8 @@ class Process:
         """End whatever is left, and return the exit code once nothing is."""
         with self._control, contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
+        while self._reserved:
+            self._reserved.pop().close()
         if not self.closed.done():
             if self._init and self._child.poll() is None:
                 with contextlib.suppress(ProcessLookupError):

@@ -1,0 +1,48 @@
+"""A process that launches one step, for tests that kill it or run it as another user.
+
+Usage: coordinator.py PICKLED_ORDER. It prints its process id, the step's output, and how the step ended.
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+from agentteam.sandboxes import profiles, python_access
+from agentteam.steps.launch import launch
+
+
+async def coordinate(sandbox, places, command, timeout=60, die_after=None):
+    def show(stream, line):
+        (sys.stdout if stream == "stdout" else sys.stderr).buffer.write(line)
+        sys.stdout.flush()
+        return False
+
+    profile = profiles.load("default")
+    if die_after is not None:
+        asyncio.get_running_loop().call_later(die_after, os.kill, os.getpid(), signal.SIGKILL)
+    ended = await launch(
+        sandbox, profile, places, command, timeout=timeout, silence=60, on_output=show, environ=os.environ
+    )
+    print(ended.ended)
+
+
+def main(uid, orders):
+    if uid != os.getuid():
+        os.setgroups([])
+        os.setgid(uid)
+        os.setuid(uid)
+    python_access()
+    for order in orders:  # forked, so that the imports are paid for once
+        if pid := os.fork():
+            os.waitpid(pid, 0)
+        else:
+            print(os.getpid(), flush=True)
+            asyncio.run(coordinate(**order))
+            return
+
+
+if __name__ == "__main__":
+    main(*pickle.loads(Path(sys.argv[1]).read_bytes()))

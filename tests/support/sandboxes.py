@@ -1,0 +1,85 @@
+"""Run a shell script in a real sandbox, through the launcher."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from agentteam.model import Access, Command, Places
+from agentteam.sandboxes import profiles
+from agentteam.steps.canary import choose
+from agentteam.steps.launch import Exit, launch
+from tests.support.tools import require
+
+CONFINING = ["bubblewrap", "landlock"]
+ALL = [*CONFINING, "none"]
+
+
+@functools.cache
+def sandbox(name):
+    """`landlock-1` is Landlock with no more than its first version offered."""
+    if name == "bubblewrap":
+        require("bwrap")
+    if name == "landlock-1":
+        return replace(sandbox("landlock"), abi=1)
+    if name == "landlock" and os.uname().sysname != "Linux":
+        pytest.skip("Landlock needs Linux")
+    return choose(name)
+
+
+@dataclass
+class Ran:
+    exit: Exit
+    stdout: str
+    stderr: str
+    places: Places
+
+
+def new_places():
+    runs = Path(os.environ["AGENTTEAM_HOME"], "runs")
+    runs.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=runs))
+    (folder / "work").mkdir()
+    (folder / "home").mkdir()
+    return Places(folder / "work", folder / "home")
+
+
+async def start(name, script, *, places=None, profile="default", stdin=b"", tty=False, access=None, **options):
+    """A line that starts with FINAL is the final event."""
+    output, places = {"stdout": [], "stderr": []}, places or new_places()
+
+    def keep(stream, line):
+        output[stream].append(line)
+        return line.startswith(b"FINAL")
+
+    command = Command(("sh", "-c", script), stdin, options.pop("home_files", {}), access or Access(), tty)
+    options = {"timeout": 60, "silence": 60, "environ": {}, "on_output": keep} | options
+    ended = await launch(sandbox(name), profiles.load(profile), places, command, **options)
+    return Ran(ended, *(b"".join(lines).decode() for lines in output.values()), places)
+
+
+def run(name, script, **options):
+    return asyncio.run(start(name, script, **options))
+
+
+def marked(marker):
+    """The live processes whose command line holds a test's own marker."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if marker.encode() in (entry / "cmdline").read_bytes():
+                found.append(int(entry.name))
+    return found
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()

@@ -11,10 +11,12 @@ from agentteam.errors import UsageError
 # command -> its module, in the order of the help
 COMMANDS = {
     "run": "run",
+    "refine": "refine",
     "resume": "run",
     "regrade": "run",
     "runs": "stored",
     "show": "stored",
+    "rank": "rank",
     "check": "workflows",
     "workflows": "workflows",
     "init": "workflows",

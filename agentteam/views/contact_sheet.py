@@ -58,7 +58,7 @@ def draw(tiles: Sequence[Tile], heading: str) -> bytes:
 
     columns = min(len(tiles), max(4, math.ceil(math.sqrt(len(tiles)))))
     width = _WIDTH // max(columns, 3)
-    pictures = [tile.picture and _scaled(tile.picture, (width, width * 2)) for tile in tiles]
+    pictures = [_scaled(tile.picture, (width, width * 2)) if tile.picture else None for tile in tiles]
     height = max((picture.height for picture in pictures if picture), default=0)
     line = max(8, width // 24)
     lines = 2 + (_CAPTION_LINES + 2 if any(tile.notes or tile.maker for tile in tiles) else 0)

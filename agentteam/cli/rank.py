@@ -1,0 +1,136 @@
+"""`rank`: a person places each row's results, without knowing which arm made which."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentteam.cli.flags import Json, RunId
+from agentteam.errors import UsageError
+
+if TYPE_CHECKING:
+    from agentteam.experiment.ranking import Contest
+    from agentteam.store import StoredRun
+
+_HELP = "Type each row's letters, best first, like B A C, or B A=C for a tie; or skip, or quit. Each row is saved."
+
+
+def rank(
+    run_id: RunId = None,
+    again: Annotated[bool, typer.Option("--again", help="Also go through the rows that are ranked already.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Rank each row's results, blind and shuffled. Reads one line per row."""
+    from agentteam.experiment import ranking
+    from agentteam.runs import document
+    from agentteam.store import Store
+    from agentteam.text import plural
+    from agentteam.views import summary
+    from agentteam.views.terminal import REHEARSAL, console, say
+
+    with Store() as store:
+        run = store.find(run_id)
+        _check(run)
+        if not (contests := list(ranking.contests(run))):
+            raise UsageError(f"No row of run {run.id} has two finished results yet. See `agentteam show {run.id}`.")
+        if run.record().rehearsal:
+            say(REHEARSAL, "yellow")
+        _go_through(run, contests, again)
+        if as_json:
+            sys.stdout.writelines(document.stream(run))
+        else:
+            summary.show(run, console())
+        if left := sum(not contest.ranked for contest in ranking.contests(run)):
+            say(f"{plural(left, 'row')} left. To go on: agentteam rank {run.id}", "yellow")
+
+
+def _check(run: "StoredRun") -> None:
+    if run.recipe.score_kind != "rank" or not run.recipe.experiment:
+        raise UsageError(f"Run {run.id} is no experiment with 'score: rank'. `agentteam runs` lists the others.")
+    if run.recipe.ranker:
+        raise UsageError(f"Run {run.id} is model-ranked, by {run.recipe.ranker[0]}. See `agentteam report {run.id}`.")
+    if run.record().status == "running":
+        raise UsageError(f"Run {run.id} is still going. Rank it when it has ended.")
+
+
+def _go_through(run: "StoredRun", contests: Sequence["Contest"], again: bool) -> None:
+    from agentteam.store.ledger import Ledger
+    from agentteam.text import one_line
+    from agentteam.views.terminal import say
+
+    waiting = [(number, each) for number, each in enumerate(contests, 1) if again or not each.ranked]
+    say(_HELP if waiting else "Every row is ranked. To rank them anew, add --again.")
+    for number, contest in waiting:
+        say(f"\nRow {number} of {len(contests)}: {one_line(contest.row.id, 60)}", "bold")
+        _present(run, contest, run.folder / "ranking" / str(number))
+        if (ranks := _ask(list(contest.entries))) is None:
+            return
+        with Ledger(run) as ledger:
+            for letter, place in ranks.items():
+                ledger.save_trial(contest.entries[letter].model_copy(update={"score": place}))
+
+
+def _present(run: "StoredRun", contest: "Contest", folder: Path) -> None:
+    """Shows copies, because a result's own path tells which step made it."""
+    from agentteam import inputs
+    from agentteam.experiment import ranking
+    from agentteam.inputs import images
+    from agentteam.text import one_line
+    from agentteam.views import contact_sheet
+    from agentteam.views.terminal import say
+
+    for name, version in ranking.task(contest.row, run.recipe).items():
+        shown = one_line(version.text, 2000) if version.text else run.folder / (version.folder or "") / version.entry
+        say(f"{name}: {shown}")
+    inputs.remove(folder)
+    tiles = []
+    for letter, trial in contest.entries.items():
+        for name, path in trial.files.items():
+            copy = folder / letter / name
+            _copy(run.folder / path, copy)
+            say(f"  {letter}  {copy}")
+            tiles += [contact_sheet.Tile(copy, letter)] if copy.suffix.lower() in images.SUFFIXES else []
+        if trial.fields:
+            say(f"  {letter}  {one_line(json.dumps(trial.fields, ensure_ascii=False), 2000)}")
+    if tiles:
+        heading = ("Rehearsal: " if run.record().rehearsal else "") + contest.row.id
+        inputs.place(contact_sheet.draw(tiles, heading), folder / "sheet.png")
+        say(f"Side by side: {folder / 'sheet.png'}")
+
+
+def _copy(source: Path, target: Path) -> None:
+    import shutil
+
+    from agentteam import inputs
+
+    if source.is_dir():
+        shutil.copytree(source, target, symlinks=True)
+    else:
+        inputs.place(source, target)
+
+
+def _ask(letters: Sequence[str]) -> dict[str, float] | None:
+    """The ranks; none of them for `skip`; None for `quit` or the end of input."""
+    from agentteam.experiment import ranking
+    from agentteam.views.terminal import say
+
+    typing = bool(sys.stdin and sys.stdin.isatty())
+    while True:
+        if typing:
+            print("Best first: ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.buffer.readline() if sys.stdin else b""
+        typed = line.decode("utf-8-sig", "replace").strip()
+        if not line or typed.lower() in ("q", "quit"):
+            return None
+        if typed.lower() in ("s", "skip"):
+            return {}
+        try:
+            if typed:
+                return ranking.parse_order(typed, letters)
+        except ValueError as error:
+            if not typing:  # every later line would land on the wrong row
+                raise UsageError(f"{error} The rows before this one are saved.") from None
+            say(str(error), "red")

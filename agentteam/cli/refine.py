@@ -1,0 +1,154 @@
+"""`refine`: fills in refine.yaml or refine-panel.yaml, and puts the result beside the original."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from agentteam.cli.flags import RunFlags, with_flags
+from agentteam.errors import Rejected, UsageError
+
+if TYPE_CHECKING:
+    from agentteam.store import StoredRun
+
+EXAMPLE = "infographic.png"
+SHEET_FILE = "contact-sheet.png"
+_OTHER_SUFFIXES = (".gif", ".bmp", ".tif", ".tiff")
+
+
+@with_flags
+def refine(
+    flags: RunFlags,
+    image: Annotated[Path, typer.Argument(metavar="IMAGE", help="A PNG, JPEG or WebP file. It is never changed.")],
+    rounds: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="How many rounds.")] = 3,
+    brief: Annotated[str | None, typer.Option(metavar="TEXT", help="What the image is for, or what to mend.")] = None,
+    team: Annotated[
+        str | None, typer.Option("--team", metavar="TEAM", help="The editors; by default claude,codex,gemini.")
+    ] = None,
+    panel: Annotated[
+        bool, typer.Option("--panel", help="Each round, all editors make a candidate and a refiner chooses.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default NAME.refined.EXT beside IMAGE.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
+) -> None:
+    """Improve an image over rounds, each through another lens."""
+    from agentteam import config, paths, teams
+    from agentteam.cli import driving
+    from agentteam.runs.order import Order
+    from agentteam.views.terminal import say
+    from agentteam.workflow import lookup
+
+    original = source = image.expanduser().absolute()
+    if flags.rehearse and str(image) == EXAMPLE and not os.path.lexists(original):
+        source = paths.shipped("workflows") / EXAMPLE
+        say(f"There is no {EXAMPLE} here, so the rehearsal uses the example that ships with agentteam.")
+    if not os.path.isfile(source):
+        raise UsageError(f"There is no file {source}. Give the path of a PNG, JPEG or WebP image.")
+    values: dict[str, Any] = {"image": source, "rounds": rounds, **({"brief": brief} if brief else {})}
+    if team is not None:
+        chosen = teams.resolve(team, config.load())
+        values["editors"] = teams.spell(chosen.members)
+        values |= {"refiner": teams.spell(chosen.arbiter or chosen.members[:1])} if panel else {}
+    workflow = lookup.built_in_workflows()["refine-panel" if panel else "refine"]
+    delivery = _destination(original, output, force)
+    driving.start(Order(str(workflow), values, command="refine", delivery=delivery), flags)
+
+
+def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
+    """Where the result goes, and the digest of the one file that it may replace there."""
+    from agentteam.inputs.images import SUFFIXES
+
+    suffix = original.suffix if original.suffix.lower() in SUFFIXES else ".png"
+    name = original.stem if original.suffix.lower() in (*SUFFIXES, *_OTHER_SUFFIXES) else original.name
+    target = output.expanduser().absolute() if output else original.with_name(f"{name}.refined{suffix}")
+    if target.suffix.lower() not in SUFFIXES or os.path.isdir(target):
+        raise UsageError(f"-o needs the name of a file that ends in one of {', '.join(SUFFIXES)}, not {target}.")
+    try:
+        if target.exists() and original.exists() and target.samefile(original):
+            raise UsageError(f"{target} is the original, which is never changed. Give -o another name.")
+        if output and not force and os.path.lexists(target):
+            raise UsageError(f"{target} exists already. Give -o another name, or add --force to replace it.")
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise UsageError(f"Can't write {target}: {error.strerror}. Choose another place with -o.") from None
+    # As a URI, because a file's name needn't be valid text.
+    return {"output": target.as_uri(), "replaces": _digest(target) if force else None}
+
+
+def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+    """However the run ended, the user gets the last good version."""
+    from agentteam.text import one_line
+    from agentteam.views import contact_sheet
+    from agentteam.views.terminal import REHEARSAL, emit, say
+
+    record, tiles = run.record(), contact_sheet.versions(run, "image")
+    edits = [step for step in run.steps(run.trials()[0]) if step.version and step.status == "ok"]
+    if record.status not in ("done", "failed") and not edits:
+        return None
+    version = edits[-1].version if edits else next(run.rows()).inputs["image"]
+    assert version and version.folder, "an image is always kept in a folder"
+    for tile in tiles[1:]:
+        say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
+    target = _hand_over(run, run.folder / version.folder / version.entry)
+    if record.status != "done":
+        state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
+        say(f"Not all rounds were finished. {target} is the last good version, {state}.", "yellow")
+    elif not any(step.changed for step in edits):
+        say(f"No round changed the image, so {target} shows the original.", "yellow")
+    else:
+        say(f"Refined image: {target}")
+    if not quiet:
+        emit(f"{REHEARSAL}\n{target}" if record.rehearsal else str(target))
+    heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
+    _write(run.folder / SHEET_FILE, contact_sheet.draw(tiles, heading))
+    say(f"All versions side by side: {run.folder / SHEET_FILE}")
+    return None
+
+
+def _hand_over(run: "StoredRun", result: Path) -> Path:
+    """Replaces only what this run put there or was told to replace; else it takes the next free name."""
+    from urllib.parse import unquote_to_bytes
+
+    from agentteam.inputs import images
+    from agentteam.store.ledger import Ledger
+
+    notes = run.record().delivery
+    wanted = Path(os.fsdecode(unquote_to_bytes(notes["output"].removeprefix("file://"))))
+    try:
+        data = images.conform(result.read_bytes(), wanted.suffix)
+        digest = hashlib.sha256(data).hexdigest()
+        names = (wanted.with_stem(f"{wanted.stem}-{n}") if n > 1 else wanted for n in itertools.count(1))
+        ours = {notes["replaces"]} - {None}
+        target = next(path for path in names if not os.path.lexists(path) or (path == wanted and _digest(path) in ours))
+        if _digest(target) != digest:
+            _write(target, data)
+    except (UsageError, Rejected) as error:
+        raise UsageError(f"{error} The result is kept as {result}.") from None
+    with Ledger(run) as ledger:
+        ledger.update(delivery={"output": target.as_uri(), "replaces": digest})
+    return target
+
+
+def _write(target: Path, data: bytes) -> None:
+    draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise UsageError(f"Can't write {target}: {error.strerror}.") from None
+
+
+def _digest(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    except OSError:
+        return None

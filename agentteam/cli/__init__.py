@@ -16,6 +16,7 @@ COMMANDS = {
     "regrade": "run",
     "runs": "stored",
     "show": "stored",
+    "report": "report",
     "rank": "rank",
     "check": "workflows",
     "workflows": "workflows",

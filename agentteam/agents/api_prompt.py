@@ -81,7 +81,7 @@ def _duties(step: Step, files: Sequence[str], schema: dict[str, Any] | None) -> 
         yield from (f"Reply with the text of `{name}`, and nothing else." for name in files)
         return
     yield f"Reply with one JSON object that fits this schema: {json.dumps(schema, ensure_ascii=False)}"
-    yield from (f'"{name}" holds the whole text of that file. It must not be empty.' for name in files)
+    yield from (f'"{name}" is not a path: it holds all that you would write in that file.' for name in files)
     if step.contract.labels:
         yield BALLOT_RULE
 

@@ -12,6 +12,7 @@ from agentteam.errors import UsageError
 COMMANDS = {
     "run": "run",
     "refine": "refine",
+    "ask": "ask",
     "resume": "run",
     "regrade": "run",
     "runs": "stored",
@@ -21,6 +22,8 @@ COMMANDS = {
     "check": "workflows",
     "workflows": "workflows",
     "init": "workflows",
+    "teams": "teams",
+    "agents": "agents",
     "doctor": "doctor",
     "setup": "setup",
 }

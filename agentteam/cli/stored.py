@@ -71,7 +71,8 @@ def show(
     """Show a run: its steps or trials, and its result."""
     from agentteam.runs import document
     from agentteam.store import Store
-    from agentteam.views import listing, outcome
+    from agentteam.views import influence, listing, outcome
+    from agentteam.views.terminal import console
 
     with Store() as store:
         run = store.find(run_id)
@@ -88,5 +89,6 @@ def show(
             for trial in run.trials(row):
                 listing.steps(run, trial)
         if row is None:
+            influence.show(run, console())
             outcome.result(run)
         outcome.verdict(run)

@@ -124,4 +124,4 @@ def _settled(poll: Poll, vote: _Vote, before: StepRecord | None, same: str | Non
     standing = "it is the only proposal" if size == 1 else f"{agreeing} of {size} proposals give it"
     if before and position(before) == winning:
         return True, f"the same answer won twice running, and {standing}"
-    return False, f"the winning answer is new, and {standing}"
+    return False, f"the winning answer {'has changed' if before else 'has won once'}, and {standing}"

@@ -1,0 +1,58 @@
+"""Files, folders and images, gathered into the one folder that a question's workflow takes."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentteam import inputs
+from agentteam.errors import Rejected, UsageError
+from agentteam.inputs import images, trees
+from agentteam.inputs.checkouts import Checkout
+from agentteam.model import InputKind
+
+
+@contextmanager
+def gathered(sources: Sequence[Path]) -> Iterator[Path | None]:
+    """Each keeps its name; of two with one name, the later gets a number."""
+    if not sources:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
+        folder = Path(scratch, "attachments")
+        folder.mkdir()
+        for number, source in enumerate(dict.fromkeys(Path(os.path.abspath(it.expanduser())) for it in sources)):
+            try:
+                copy, wanted = _copy(source, Path(scratch), str(number)), folder / (source.name or "root")
+            except (Rejected, OSError) as error:
+                raise UsageError(f"Can't attach {source}: {error}") from None
+            names = (wanted.with_stem(f"{wanted.stem}-{n}") if n > 1 else wanted for n in itertools.count(1))
+            if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
+                wanted = wanted.with_suffix(copy.suffix)  # its true format
+            copy.rename(next(name for name in names if not name.exists()))
+        yield folder
+
+
+def _copy(source: Path, scratch: Path, slot: str) -> Path:
+    if not source.exists():
+        raise Rejected("There is no such file or folder. Check the path.")
+    if source.is_dir() and (entries := _unignored(source.resolve())) is not None:
+        trees.store(trees.without_outward_links(entries, source.resolve()), scratch / slot)
+        return scratch / slot
+    kind: InputKind = "folder" if source.is_dir() else "image" if source.suffix.lower() in images.SUFFIXES else "file"
+    return scratch / slot / inputs.freeze("attachment", kind, source, scratch, slot).entry
+
+
+def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
+    """In a checkout, what git ignores stays behind: environments, build output, and `.env` with its keys."""
+    try:
+        checkout = Checkout.around(folder)
+    except Rejected:
+        return None
+    prefix = "" if folder == checkout.top else f"{os.path.relpath(folder, checkout.top)}/"
+    paths = [path for path in checkout.survey(None, checkout.environments())[0] if path.startswith(prefix)]
+    if not paths:  # the folder itself is ignored, and the user has named it all the same
+        return None
+    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in checkout.files(paths))

@@ -1,0 +1,147 @@
+"""`agentteam ask`."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from agentteam.cli.flags import RunFlags, with_flags
+from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Threshold
+from agentteam.errors import UsageError
+
+if TYPE_CHECKING:
+    from agentteam.asking.question import Question
+    from agentteam.store import StoredRun
+    from agentteam.teams import Team
+
+
+@with_flags
+def ask(
+    flags: RunFlags,
+    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", show_default=False, help="The question.")] = "",
+    model: Models = None,
+    team: Annotated[str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.")] = None,
+    method: Method = None,
+    arbiter: Arbiter = None,
+    confidence_threshold: Threshold = None,
+    min_iterations: Least = None,
+    max_iterations: Most = None,
+    system: System = None,
+    files: Annotated[
+        list[Path] | None, typer.Option("--file", "-f", metavar="PATH", help="Attach a file, folder or image.")
+    ] = None,
+    follow_up: Annotated[bool, typer.Option("--continue", "-c", help="Follow up on the last answer.")] = False,
+    stdin: Annotated[bool, typer.Option(help="Add text that is piped in to the question.")] = True,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save all rounds as JSON.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Also print the verdict's fields and each response.")] = False,
+) -> None:
+    """Ask a team one question. Prints the answer, then who dissented and why."""
+    from agentteam.cli import driving
+
+    earlier = _earlier(follow_up, flags.rehearse)
+    changes = {
+        "members": model,
+        "method": method,
+        "arbiter": arbiter,
+        "confidence_threshold": confidence_threshold,
+        "min_iterations": min_iterations,
+        "max_iterations": max_iterations,
+        "system": system,
+    }
+    chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output)
+    text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
+    question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
+    with question.order(output=target, raw=raw) as order:
+        driving.start(order, flags)
+
+
+def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+    from agentteam.asking.answer import Answer
+    from agentteam.asking.question import Question
+    from agentteam.views import answer as wording
+    from agentteam.views.terminal import REHEARSAL, emit, say
+
+    answer = Answer(run)
+    notes = answer.record.delivery
+    if answer.text is not None and not quiet:
+        if answer.record.rehearsal:
+            emit(REHEARSAL)
+        emit(wording.raw(answer) if notes.get("raw") else answer.text)
+        say("\n" + "\n".join(wording.dissent(answer)))
+    if (target := notes.get("output")) and answer.text is not None:
+        try:
+            Path(target).write_text(json.dumps(answer.document(Question.of(run).prompt), indent=2) + "\n")
+        except OSError as error:
+            raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {run.id}`.") from None
+    return None
+
+
+def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
+    from agentteam.asking.question import Question, latest
+    from agentteam.store import Store
+    from agentteam.teams import Team
+    from agentteam.views.terminal import say
+
+    if not follow_up:
+        return Question("", Team())
+    with Store() as store:
+        run_id, earlier = latest(store, rehearsal=rehearsal)
+    say(f"Following up on run {run_id}.")
+    return earlier
+
+
+def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: bool) -> "Team":
+    from agentteam import config, teams
+    from agentteam.asking.question import ready_clis
+    from agentteam.views.terminal import say
+
+    configuration = config.load()
+    team = (usual if named is None else teams.resolve(named, configuration)).but(**changes)
+    if not team.members:
+        ready, missing = ready_clis(configuration, rehearsal=rehearsal)
+        reasons = [f"  {name}: {why}" for name, why in missing.items()]
+        if not ready:
+            raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
+        team = team.but(members=ready * 2 if team.way == "deliberate" and len(ready) == 1 else ready)
+        left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
+        say(f"Asking the CLIs that are ready: {', '.join(teams.spell(team.members))}.{left_out}")
+    for member in (*team.members, *team.arbiter):
+        configuration.agent(member)  # so that the error doesn't point into a built-in workflow
+    for flag in team.unused:
+        say(f"The method {team.way} has no use for {flag}.", "yellow")
+    return team
+
+
+def _piped(*, waiting: bool) -> str:
+    import select
+
+    from agentteam.asking.question import MAX_PROMPT
+    from agentteam.text import decode
+    from agentteam.views.terminal import say
+
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may leave its pipe open for ever
+        say("Waiting for text on stdin. Use --no-stdin if none will come.")
+    data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1)
+    if len(data) > 4 * MAX_PROMPT:
+        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. Attach it with --file.")
+    try:
+        if "\0" not in (text := decode(data)):
+            return text.strip("\n")
+    except UnicodeDecodeError:
+        pass
+    raise UsageError("What came on stdin is not text. Attach it with --file.")
+
+
+def _writable(output: Path) -> str:
+    path = output.expanduser().absolute()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"--output can't write to {path}. Name a file in a folder that you can write to.")
+    return str(path)

@@ -1,0 +1,97 @@
+"""`agentteam teams`, and the flags that describe a team."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from agentteam.cli.flags import Json
+
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", "-m", metavar="AGENT[:N]", help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it."),
+]
+Method = Annotated[str | None, typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.")]
+Arbiter = Annotated[
+    str | None,
+    typer.Option(metavar="AGENT", help="Who writes the answer; by default the first member. Alone: a consortium."),
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="X", help="The arbiter's confidence that ends a consortium; by default 0.8.")
+]
+Least = Annotated[int | None, typer.Option(metavar="N", help="At least this many rounds; by default 1.")]
+Most = Annotated[int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.")]
+System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")]
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+teams = typer.Typer(help="Save, list and remove teams.", rich_markup_mode=None, invoke_without_command=True)
+
+
+@teams.callback()
+def _list_by_default(context: typer.Context) -> None:
+    if not context.invoked_subcommand:
+        list_teams()
+
+
+@teams.command()
+def save(
+    name: Name,
+    model: Models = None,
+    method: Method = None,
+    arbiter: Arbiter = None,
+    confidence_threshold: Threshold = None,
+    min_iterations: Least = None,
+    max_iterations: Most = None,
+    system: System = None,
+) -> None:
+    """Save a team, for `ask --team NAME` and `llm -m NAME`."""
+    from agentteam import config
+    from agentteam import teams as saved
+    from agentteam.views.terminal import say
+
+    team = saved.Team().but(
+        members=model,
+        method=method,
+        arbiter=arbiter,
+        confidence_threshold=confidence_threshold,
+        min_iterations=min_iterations,
+        max_iterations=max_iterations,
+        system=system,
+    )
+    verb = "Replaced" if name in saved.names() else "Saved"
+    saved.save(name, team, config.load())
+    for flag in team.unused:
+        say(f"The method {team.way} has no use for {flag}.", "yellow")
+    say(f"{verb} the team '{name}': {team}")
+
+
+@teams.command("list")
+def list_teams(as_json: Json = False) -> None:
+    """List the saved teams."""
+    from agentteam import teams as saved
+    from agentteam.errors import UsageError
+    from agentteam.views.terminal import emit, say
+
+    found = {}
+    for name in saved.names():
+        try:
+            found[name] = saved.load(name)
+        except UsageError as error:  # one spoilt file mustn't hide the others
+            say(str(error), "red")
+    if as_json:
+        print(json.dumps({name: team.given() | {"method": team.way} for name, team in found.items()}, indent=1))
+        return
+    for name, team in found.items():
+        emit(f"{name}: {team}")
+    if not found:
+        say("There are no saved teams. Try: agentteam teams save trio -m claude -m codex -m gemini")
+
+
+@teams.command()
+def remove(name: Name) -> None:
+    """Remove a saved team. Its runs stay."""
+    from agentteam import teams as saved
+    from agentteam.views.terminal import say
+
+    saved.remove(name)
+    say(f"Removed the team '{name}'.")

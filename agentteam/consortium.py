@@ -1,0 +1,73 @@
+"""The arbiter loop under the names that llm-consortium's users know."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from agentteam.asking.answer import Answer
+from agentteam.asking.question import Question
+from agentteam.runs import api
+from agentteam.store import Store
+from agentteam.teams import Team
+
+Files = Sequence[str | os.PathLike[str]]
+
+
+class Unfinished(RuntimeError):
+    """The run failed or paused. `result` holds the rounds that it finished, and the run's id."""
+
+    def __init__(self, message: str, result: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+@dataclass(frozen=True)
+class Consortium:
+    team: Team
+    flags: api.Flags
+
+    def orchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
+        """The answer's text is at `["synthesis"]["synthesis"]`. Raises UsageError or Unfinished."""
+        return api.block_on(self.aorchestrate(prompt, files=files))
+
+    async def aorchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
+        paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
+        with Question(prompt, self.team, paths).order() as order:
+            flagged = api.order(order.workflow, order.values, self.flags)
+            run = await api.carry_out(replace(flagged, command=order.command, delivery=order.delivery))
+        with Store() as store:
+            answer = Answer(store.find(run.run))
+            result = answer.document(prompt)
+        if answer.trouble:
+            raise Unfinished(answer.trouble, result)
+        return result
+
+
+def create_consortium(
+    models: str | Sequence[str] | Mapping[str, int],
+    arbiter: str | None = None,
+    *,
+    confidence_threshold: float | None = None,
+    min_iterations: int | None = None,
+    minimum_iterations: int | None = None,
+    max_iterations: int | None = None,
+    system_prompt: str | None = None,
+    **flags: Unpack[api.Flags],
+) -> Consortium:
+    """`models` are members, as in `["claude", "codex:2"]` or `{"codex": 2}`. `flags` are those of `run`.
+
+    By default the first member arbitrates, and 1 to 3 iterations run until its confidence reaches 0.8.
+    `minimum_iterations` is another name for `min_iterations`.
+    """
+    api.order("consortium", {}, flags)  # a wrong flag shows now
+    team = Team(method="consortium").but(
+        members=[f"{name}:{count}" for name, count in models.items()] if isinstance(models, Mapping) else models,
+        arbiter=arbiter,
+        confidence_threshold=confidence_threshold,
+        min_iterations=minimum_iterations if min_iterations is None else min_iterations,
+        max_iterations=max_iterations,
+        system=system_prompt,
+    )
+    return Consortium(team, flags)

@@ -1,0 +1,102 @@
+"""Each saved team as a model of the `llm` tool. `llm` imports this at every start, so it imports little."""
+
+import mimetypes
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import llm
+from pydantic import Field
+
+from agentteam.errors import UsageError
+
+if TYPE_CHECKING:
+    from agentteam.asking.question import Question
+
+
+class Options(llm.Options):
+    budget: float | None = Field(None, ge=0, allow_inf_nan=False, description="Pause at this many US dollars.")
+    max_calls: int | None = Field(None, ge=0, description="Pause after this many calls.")
+    yes: bool = Field(False, description="Allow more than 25 paid calls.")
+    rehearse: bool = Field(False, description="Use a stand-in for the models.")
+    sandbox: str = Field("auto", description="The sandbox's back end.")
+
+
+@llm.hookimpl
+def register_models(register: Callable[[llm.Model], None]) -> None:
+    from agentteam import teams
+
+    for name in teams.names():
+        register(TeamModel(name))
+
+
+class TeamModel(llm.Model):
+    Options = Options  # type: ignore[assignment]
+    attachment_types = frozenset({"image/png", "image/jpeg", "image/webp", "image/gif", "application/pdf"})
+
+    def __init__(self, name: str) -> None:
+        self.model_id = name
+
+    def __str__(self) -> str:
+        return f"agentteam: {self.model_id}"
+
+    def execute(
+        self, prompt: llm.Prompt, stream: bool, response: llm.Response, conversation: llm.Conversation | None
+    ) -> Iterator[str]:
+        from agentteam.asking.answer import Answer
+        from agentteam.runs.api import block_on
+        from agentteam.store import Store
+        from agentteam.text import printable
+        from agentteam.views import answer as wording
+
+        try:
+            with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
+                question = _question(self.model_id, prompt, conversation, Path(scratch))
+                run_id = block_on(_ask(question, Options.model_validate(dict(prompt.options))))
+        except UsageError as error:
+            raise llm.ModelError(printable(str(error))) from None
+        with Store() as store:
+            answer = Answer(store.find(run_id))
+        if answer.trouble:
+            raise llm.ModelError(printable(answer.trouble))
+        response.response_json = answer.document(question.prompt)
+        response.set_usage(input=answer.record.tokens.input, output=answer.record.tokens.output)
+        if answer.trial.status != "done" or any(step.status != "ok" for step in answer.rounds[-1].responses):
+            print(printable("\n".join(wording.dissent(answer))), file=sys.stderr)  # `llm` has no place for doubt
+        yield printable(answer.text or "")
+
+
+def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | None, scratch: Path) -> "Question":
+    from agentteam import teams
+    from agentteam.asking.question import Question, exchange
+
+    earlier = [each for each in (conversation.responses if conversation else ()) if isinstance(each, llm.Response)]
+    attached: list[Any] = [attachment for each in earlier for attachment in each.attachments] + prompt.attachments
+    files = []
+    for number, attachment in enumerate(attached, 1):
+        suffix = mimetypes.guess_extension(attachment.resolve_type() or "") or ""
+        files.append(scratch / f"attachment-{number}{suffix}")
+        files[-1].write_bytes(attachment.content_bytes() or b"")
+    team = teams.load(name)
+    said = next(filter(None, (each.system for each in (prompt, *(it.prompt for it in reversed(earlier))))), None)
+    system = "\n\n".join(filter(None, [team.system, said])) or None
+    history = "".join(exchange(each.prompt.prompt, each.text()) for each in earlier)
+    return Question(prompt.prompt, team.but(system=system), files, history)
+
+
+async def _ask(question: "Question", options: Options) -> str:
+    from agentteam.runs import session
+    from agentteam.runs.plan import FREE_CALLS
+    from agentteam.store import records
+
+    limits = records.Options(budget=options.budget, max_calls=options.max_calls, sandbox=options.sandbox)
+    with question.order() as order:
+        async with session.start(replace(order, rehearse=options.rehearse, options=limits)) as begun:
+            if begun.plan.needs_consent and not options.yes:
+                raise UsageError(f"This team may make more than {FREE_CALLS} paid calls. Add: -o yes 1")
+            begun.begin()
+            await begun.carry_out()
+            return begun.ledger.run.id

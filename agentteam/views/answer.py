@@ -1,0 +1,69 @@
+"""A team's answer in words: how it came about, who dissented, and why."""
+
+import json
+from collections.abc import Iterator
+
+from agentteam.asking.answer import Answer, Round
+from agentteam.text import one_line, plural
+
+MAX_LISTED = 20
+
+
+def dissent(answer: Answer) -> list[str]:
+    """For an answer that has at least one round."""
+    last = answer.rounds[-1]
+    lines = [*_dissenters(answer, last), *_objections(last)]
+    for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
+        if remark := last.remark(field):
+            lines.append(f"{field.capitalize()}, according to {last.name(last.decision)}: {one_line(remark, 2000)}")
+    return [*_verdict(answer, last), *(lines or ["Nobody dissented."])]
+
+
+def raw(answer: Answer) -> str:
+    """The last round in full: the answer, the fields of the decision, and each member's response."""
+    last = answer.rounds[-1]
+    sections = [answer.text or "", f"--- fields\n{json.dumps(last.decision.fields, ensure_ascii=False, indent=2)}"]
+    for step in last.responses:
+        said = f"Failed: {step.failure.message}" if step.status != "ok" and step.failure else answer.read(step)
+        sections.append(f"--- {last.name(step)}\n{said}")
+    return "\n\n".join(sections)
+
+
+def _verdict(answer: Answer, last: Round) -> Iterator[str]:
+    fields, rounds = last.decision.fields, plural(last.decision.round, "round")
+    heads = {"done": "Answer", "unmet": f"No consensus after {rounds}. Last answer"}
+    head = heads.get(answer.trial.status, f"The run did not finish. Answer after {rounds}")
+    yield f"{head}: {one_line(str(fields.get('answer', '')), 300)}"
+    how = "Proposed" if last.decision.verb == "tally" else "Written"
+    confidence = f", with confidence {fields['confidence']:g}" if "confidence" in fields else ""
+    asked, heard = len(last.responses), sum(step.status == "ok" for step in last.responses)
+    lost = f" Only {heard} of {asked} members answered." if heard < asked else ""
+    same = f"{heard - len(last.dissenters)} of {plural(heard, 'member')} gave the same short answer."
+    yield f"{how} by {last.name(last.author)}{confidence}.{lost} {same}"
+
+
+def _dissenters(answer: Answer, last: Round) -> Iterator[str]:
+    dissenters = last.dissenters
+    for step in dissenters[:MAX_LISTED]:
+        persona = f" ({step.persona})" if step.persona not in (None, "plain") else ""
+        yield f"{last.name(step)}{persona} answered otherwise: {one_line(str(step.fields.get('answer', '')), 300)}"
+        yield f"  Why: {_ending(answer.read(step))}"
+        yield from (f"  In full: {answer.run.folder / path}" for path in step.files.values())
+    if len(dissenters) > MAX_LISTED:
+        yield f"{len(dissenters) - MAX_LISTED:,} more answered otherwise. --raw shows them all."
+
+
+def _objections(last: Round) -> Iterator[str]:
+    """What dissenters, and whoever voted against the winner, had to say about it."""
+    differing = {step.seat for step in last.dissenters[:MAX_LISTED]}
+    for ballot in last.ballots:
+        credits = ballot.credits.get(last.author.id)
+        if credits is not None and (credits < 0 or ballot.voter.seat in differing):
+            comment = one_line(ballot.comments[last.author.id], 1000) or "(no comment)"
+            yield f"{last.name(ballot.voter)} gave the winner {credits:g} credits: {comment}"
+
+
+def _ending(text: str, width: int = 400) -> str:
+    """An argument's conclusion is at its end."""
+    flat = " ".join(text[-width * 20 :].split())
+    return one_line(flat if len(flat) <= width else "…" + flat[-width:].split(" ", 1)[-1], width * 4)

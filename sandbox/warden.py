@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 LINUX = sys.platform == "linux"
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36
-ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+ENDINGS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 
 
 def main(plan_fd: int) -> "NoReturn":

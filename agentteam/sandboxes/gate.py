@@ -25,6 +25,7 @@ class Gate:
         self, allowed: tuple[Endpoint, ...], environ: Mapping[str, str], service: Service | None = None
     ) -> None:
         self.refused: list[str] = []
+        self.trouble = b""  # why an allowed host could last not be reached
         self.service_path = f"/{os.urandom(16).hex()}"
         self.failure: BaseException | None = None  # the first one that is no network fault
         self._allowed, self._environ, self._service = allowed, environ, service
@@ -79,6 +80,7 @@ class Gate:
                 except ValueError as error:
                     await relay.turn_away(reader, writer, Answer(403, f"refused, because {error}."))
                 except Answer as answer:
+                    self.trouble = answer.line if answer.status == 502 else self.trouble
                     await relay.turn_away(reader, writer, answer)
 
     async def _request(self, reader: Reader, writer: Writer) -> None:
@@ -103,7 +105,10 @@ class Gate:
             if name not in self.refused and len(self.refused) < MAX_REFUSED:
                 self.refused.append(name)
             raise Answer(403, f"{name} is not among this step's hosts.")
-        proxy = hosts.upstream(self._environ, url.scheme, host, port)
+        try:
+            proxy = hosts.upstream(self._environ, url.scheme, host, port)
+        except ValueError:  # its text could quote the password
+            raise Answer(502, "your proxy setting must look like http://HOST:PORT or https://HOST:PORT.") from None
         async with relay.closing(await self._connect(proxy, host, port)) as far:
             if method == "CONNECT":
                 await relay.tunnel(proxy, authority, (reader, writer), far)
@@ -113,9 +118,7 @@ class Gate:
     async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> tuple[Reader, Writer]:
         tls = None
         if proxy:
-            if proxy.scheme not in ("http", "https") or not proxy.hostname:
-                raise Answer(502, "your proxy must be an http:// or https:// one.")
-            host, port = proxy.hostname, proxy.port or (443 if proxy.scheme == "https" else 80)
+            host, port = proxy.hostname or "", proxy.port or (443 if proxy.scheme == "https" else 80)
         try:
             if proxy and proxy.scheme == "https":
                 tls = hosts.trust(self._environ)

@@ -65,12 +65,15 @@ def _setting(environ: Mapping[str, str], name: str) -> str:
 
 
 def upstream(environ: Mapping[str, str], scheme: str, host: str, port: int) -> SplitResult | None:
-    """The user's proxy for this destination, if there is one."""
+    """The user's proxy for this destination, if there is one. Raises ValueError if it is no usable address."""
     proxy = _setting(environ, f"{scheme}_proxy") or _setting(environ, "all_proxy")
     exceptions = _setting(environ, "no_proxy").replace(",", " ").split()
     if not proxy or loopback(host) or any(_excepts(entry, host, port) for entry in exceptions):
         return None
-    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(parts.scheme)
+    return parts
 
 
 def _excepts(entry: str, host: str, port: int) -> bool:
@@ -99,7 +102,7 @@ def certificates(environ: Mapping[str, str]) -> Access:
     env, mounts = {}, []
     for name in _CERTIFICATES:
         places = [Path(each).absolute() for each in environ.get(name, "").split(os.pathsep) if each]
-        if found := [place for place in places if os.path.exists(place)]:
+        if found := [place for place in places if os.path.isfile(place) or os.path.isdir(place)]:
             env[name] = os.pathsep.join(map(str, found))
             mounts += found
     return Access(env=env, mounts=tuple(mounts))

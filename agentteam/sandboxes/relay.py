@@ -22,7 +22,7 @@ class Answer(Exception):
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
-        self.response = http.response(status, f"agentteam sandbox: {reason}\n".encode(errors="replace"))
+        self.status, self.line = status, f"agentteam sandbox: {reason}\n".encode(errors="replace")
 
 
 @contextlib.asynccontextmanager
@@ -69,7 +69,7 @@ async def forward(
 
 async def turn_away(reader: Reader, writer: Writer, answer: Answer) -> None:
     """Take in the rest of the request as well: closing on unread bytes would reset the answer away."""
-    writer.write(answer.response)
+    writer.write(http.response(answer.status, answer.line))
     writer.write_eof()
     async with asyncio.timeout(5):
         while await reader.read(http.PIECE):

@@ -27,8 +27,10 @@ def build(system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path
     """
     store, homes = os.path.realpath(paths.data_folder()), _homes()
     files = {os.path.realpath(path) for path in (paths.config_file(), *hidden)}
-    system_paths, system_links = _system(system)
-    wanted, links = set(system_paths), dict(system_links)
+    private = frozenset({store, *homes, *files})
+    base = _system(system, private)
+    wanted: list[str] = []
+    links = dict(base.links)
     for mount in mounts:
         real = _follow(os.path.abspath(mount), links)
         if what := _forbidden(real, store, homes, files):
@@ -37,11 +39,23 @@ def build(system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path
                 "Mount only the files or folders that the agent needs."
             )
         if os.path.exists(real):
-            wanted.add(real)
-    private = {store, *homes, *files}
-    shown = _outermost(part for path in wanted for part in _without(path, private, links))
+            wanted += _without(real, private, links)
+    return _joined([*base.paths, *wanted], links) if wanted else base
+
+
+@functools.lru_cache(16)  # the same for every step of a run
+def _system(system: tuple[str, ...], private: frozenset[str]) -> View:
+    links: dict[str, str] = {}
+    return _joined([part for path in system for part in _without(_follow(path, links), private, links)], links)
+
+
+def _joined(wanted: Iterable[str], links: dict[str, str]) -> View:
+    shown: list[str] = []
+    for path in sorted(wanted, key=lambda path: path.split("/")):
+        if not shown or not _within(path, shown[-1]):
+            shown.append(path)
     prefixes = tuple(f"{path}/" for path in shown)
-    return View(shown, tuple(sorted(link for link in links.items() if not link[0].startswith(prefixes))))
+    return View(tuple(shown), tuple(sorted(link for link in links.items() if not link[0].startswith(prefixes))))
 
 
 def _homes() -> set[str]:
@@ -72,12 +86,6 @@ def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str |
     return "the configuration or the run's own data" if path in files else None
 
 
-@functools.cache
-def _system(system: tuple[str, ...]) -> tuple[tuple[str, ...], dict[str, str]]:
-    links: dict[str, str] = {}
-    return tuple(_follow(path, links) for path in system), links
-
-
 def _follow(path: str, links: dict[str, str]) -> str:
     """Like `realpath`, noting each link on the way, so that the path works as written inside as well."""
     real, rest, hops = "/", path.split("/"), 0
@@ -91,7 +99,7 @@ def _follow(path: str, links: dict[str, str]) -> str:
     return real
 
 
-def _without(path: str, private: set[str], links: dict[str, str]) -> Iterator[str]:
+def _without(path: str, private: frozenset[str], links: dict[str, str]) -> Iterator[str]:
     """The path, or else those of its parts that hold nothing private."""
     if path in private:
         return
@@ -103,14 +111,6 @@ def _without(path: str, private: set[str], links: dict[str, str]) -> Iterator[st
                 links[entry.path] = os.readlink(entry.path)
             elif entry.is_dir() or entry.is_file():
                 yield from _without(entry.path, private, links)
-
-
-def _outermost(candidates: Iterable[str]) -> tuple[str, ...]:
-    kept: list[str] = []
-    for path in sorted(candidates, key=lambda path: path.split("/")):
-        if not kept or not _within(path, kept[-1]):
-            kept.append(path)
-    return tuple(kept)
 
 
 def _within(path: str, folder: str) -> bool:

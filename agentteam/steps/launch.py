@@ -66,6 +66,8 @@ async def launch(
             await _to_the_end(network.gate.close())
     if network.gate and network.gate.failure:
         raise network.gate.failure
+    if network.gate and network.gate.trouble and code:
+        on_output("stderr", network.gate.trouble)  # clients don't show the body of a failed CONNECT
     return Exit(code if ended == "exit" else None, ended, tuple(network.gate.refused if network.gate else ()))
 
 

@@ -109,6 +109,14 @@ def test_a_host_that_is_down_or_a_proxy_that_refuses_is_a_502():
     assert refused == []
 
 
+@pytest.mark.parametrize("setting", ["socks5://127.0.0.1:1", "http://me:hunter2/x@127.0.0.1:1"])
+def test_an_unusable_proxy_setting_is_named_in_the_steps_output(setting):
+    require("curl")
+    ran = run("bubblewrap", f"curl -s https://{HOST}", access=Access(hosts=(HOST,)), environ={"HTTPS_PROXY": setting})
+    assert "your proxy setting must look like" in ran.stderr
+    assert "hunter2" not in ran.stderr
+
+
 @pytest.mark.parametrize("scheme", ["http", "https"])
 def test_the_users_proxy_gets_its_credentials(tmp_path, scheme):
     authority, tls = proxies.certificate(tmp_path)

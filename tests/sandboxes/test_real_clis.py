@@ -40,9 +40,14 @@ def test_a_cli_works_through_the_gate_and_cannot_go_up_a_folder(tmp_path, kind, 
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cli_reaches_a_loopback_base_url_under_landlock(tmp_path, kind):
+def test_under_landlock_a_cli_reaches_loopback_and_is_unmoved_by_files_it_can_see_but_not_read(tmp_path, kind):
     sandbox("landlock")
-    with StandIn(Script(commands=["git init -q && git status --short >status.txt"])) as stand_in:
+    above = "CLAUDE.md AGENTS.md GEMINI.md .env .gemini/.env .claude/settings.json .codex/config.toml .mcp.json"
+    for name in (*above.split(), "package.json", ".git/HEAD", ".git/config", ".gitignore"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("MARKER=1")
+    with StandIn(Script(commands=["git init -q && git status --short >status.txt"]), record=True) as stand_in:
         ran = attempt(tmp_path, pointed_at(stand_in, kind), back_end="landlock")
     assert ran.report.failure is None, ran.output
     assert "?? status.txt" in (ran.work / "status.txt").read_text()
+    assert not any("MARKER" in request.text for request in stand_in.requests)

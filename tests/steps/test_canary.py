@@ -6,7 +6,6 @@ from agentteam.errors import UsageError
 from agentteam.sandboxes import landlock, none
 from agentteam.steps.canary import check, choose
 from tests.support.sandboxes import sandbox
-from tests.support.tools import require
 
 UBUNTU = "echo 'bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted' >&2; exit 1"
 
@@ -18,6 +17,7 @@ def only_bwrap(tmp_path, monkeypatch):
         (tmp_path / "bwrap").chmod(0o755)
 
     sandbox("landlock")
+    sandbox("bubblewrap")  # found while PATH is whole
     monkeypatch.setenv("PATH", str(tmp_path))
     return install
 
@@ -26,7 +26,7 @@ def test_bubblewrap_comes_first_also_from_inside_a_loop():
     async def inside():
         return choose("auto")
 
-    require("bwrap")
+    sandbox("bubblewrap")
     chosen = asyncio.run(inside())
     assert (chosen.name, chosen.lacks) == ("bubblewrap", ())
 
@@ -55,7 +55,7 @@ def test_with_no_back_end_the_run_is_refused(only_bwrap, monkeypatch):
 
 
 def test_a_bubblewrap_that_leaks_is_not_trusted(only_bwrap):
-    real = require("bwrap")
+    real = sandbox("bubblewrap").program
     only_bwrap(
         f'for word; do shift; [ "$word" = --tmpfs ] && set -- "$@" --bind /tmp || set -- "$@" "$word"; done; '
         f'exec {real} "$@"'

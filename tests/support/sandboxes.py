@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -11,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from agentteam.errors import UsageError
 from agentteam.model import Access, Command, Places
 from agentteam.sandboxes import profiles
 from agentteam.steps.canary import choose
 from agentteam.steps.launch import Exit, launch
-from tests.support.tools import require
+from tests.support.tools import IN_CI
 
 CONFINING = ["bubblewrap", "landlock"]
 ALL = [*CONFINING, "none"]
@@ -24,13 +26,16 @@ ALL = [*CONFINING, "none"]
 @functools.cache
 def sandbox(name):
     """`landlock-1` is Landlock with no more than its first version offered."""
-    if name == "bubblewrap":
-        require("bwrap")
+    if sys.platform != "linux":
+        pytest.skip("these tests look into /proc")
     if name == "landlock-1":
         return replace(sandbox("landlock"), abi=1)
-    if name == "landlock" and os.uname().sysname != "Linux":
-        pytest.skip("Landlock needs Linux")
-    return choose(name)
+    try:
+        return choose(name)
+    except UsageError as error:
+        if IN_CI or "in its check" in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 @dataclass

@@ -71,7 +71,11 @@ async def _carry_out(planned: AbstractAsyncContextManager[session.Session], flag
 
 
 def _follow(run_id: str) -> AbstractContextManager[None]:
-    return progress.follow(run_id)
+    if not sys.stderr.isatty():  # the screen isn't even imported then
+        return progress.follow(run_id)
+    from agentteam.views import screen
+
+    return screen.follow(run_id) if screen.available() else progress.follow(run_id)
 
 
 def _get_consent(plan: Plan, flags: ResumeFlags) -> None:

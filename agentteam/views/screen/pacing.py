@@ -1,0 +1,24 @@
+"""Keeping the screen cheap, however large the run."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Pace:
+    """For work that is repeated: every `seconds`, or as much less often as keeps it to `share` of a core."""
+
+    def __init__(self, seconds: float, share: float) -> None:
+        self._seconds, self._share = seconds, share
+        self._next = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        first, started, used = not self._next, time.monotonic(), time.thread_time()
+        yield
+        cost = 0 if first else time.thread_time() - used  # the first time also pays for imports and cold caches
+        self._next = started + min(max(self._seconds, cost / self._share), 20 * self._seconds)

@@ -5,7 +5,7 @@ inputs:
 
 settings:
   reviewers: [claude, codex, gemini]
-  checker: claude
+  verifier: claude
 
 phases:
   - name: review
@@ -36,7 +36,7 @@ phases:
       findings: [{severity: low | medium | high | critical, file: text, line: number, title: text, detail: text}]
 
   - name: confirm
-    ask: $checker
+    ask: $verifier
     in: repo
     reads: [review]
     prompt: |

@@ -66,8 +66,7 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
 def stage(stored: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
     trees.copy(stored, target)
     trees.copy(stored.parent / _GIT, target / ".git")
-    # Of two repositories in one step, the second one's patch carries its name.
-    place(stored.parent / PATCH, inbox / (f"{stored.name}.{PATCH}" if (inbox / PATCH).exists() else PATCH))
+    place(stored.parent / PATCH, inbox / PATCH)
     access = environments.lend(_environments(stored), target, seen_as)
     os.utime(target, NEUTRAL_TIME)
     return access

@@ -1,0 +1,110 @@
+"""`build`: fills in build.yaml, and hands over the patch."""
+
+import os
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote, unquote_to_bytes
+
+import typer
+
+from agentteam.cli.flags import RunFlags, team_settings, with_flags
+from agentteam.errors import UsageError
+
+if TYPE_CHECKING:
+    from agentteam.store import StoredRun
+
+OUTPUT_LINES = 15
+
+
+@with_flags
+def build(
+    flags: RunFlags,
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to change, in your own words.")],
+    plan: Annotated[str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.")] = None,
+    execute: Annotated[str | None, typer.Option(metavar="AGENT", help="Who edits; by default codex.")] = None,
+    verify: Annotated[str | None, typer.Option(metavar="AGENT", help="Who verifies; by default gemini.")] = None,
+    check: Annotated[
+        str, typer.Option(metavar="COMMAND", help="Must succeed at the top of the edited copy.", show_default=False)
+    ] = "",
+    rounds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing.")] = 3,
+    apply: Annotated[bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.")] = False,
+) -> None:
+    """Plan, make and verify a change to this git repository, and print it as a patch."""
+    from agentteam.cli import driving
+    from agentteam.runs.order import Order
+    from agentteam.workflow import lookup
+
+    if not task.strip():
+        raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
+    roles = {"planner": ("--plan", plan), "executor": ("--execute", execute), "verifier": ("--verify", verify)}
+    teams = team_settings(roles, single="executor")
+    values = {"task": task, "repo": Path.cwd(), "check": check, "rounds": rounds, **teams}
+    delivery = {"apply_in": quote(os.getcwdb())} if apply else {}  # quoted, since a path needn't be valid text
+    driving.start(Order(str(lookup.built_in_workflows()["build"]), values, command="build", delivery=delivery), flags)
+
+
+def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+    """However the run ended, the user gets the latest patch. Only one that was accepted is ever applied."""
+    from agentteam.views.terminal import say
+
+    record = run.record()
+    patches = [run.folder / path for path in run.trials()[0].files.values()]
+    if not patches or not patches[0].stat().st_size:
+        say("There is no patch.", "red")
+        return 1 if record.status == "done" else None
+    if not quiet:
+        _print(patches[0], record.rehearsal)
+    _account(run)
+    say(f"{'The patch' if record.status == 'done' else 'The patch so far, which was not accepted'}: {patches[0]}")
+    if "apply_in" in record.delivery:
+        _apply(run, patches[0])
+    return None
+
+
+def _print(patch: Path, rehearsal: bool) -> None:
+    """To a file or a pipe it goes byte for byte. `git apply` skips text before the first diff."""
+    from agentteam.views.terminal import REHEARSAL, emit
+
+    if rehearsal:
+        emit(REHEARSAL)
+    if sys.stdout.isatty():
+        emit(patch.read_bytes().decode(errors="replace"))
+    else:
+        sys.stdout.buffer.write(patch.read_bytes())
+        sys.stdout.buffer.flush()
+
+
+def _account(run: "StoredRun") -> None:
+    """What the check and the verifier made of the latest edit."""
+    from agentteam.views.terminal import say
+
+    steps = [step for step in run.steps(run.trials()[0]) if step.status == "ok"]
+    latest = max(step.round for step in steps if step.version)
+    for step in (step for step in steps if step.round == latest):
+        if step.fields.get("passed"):
+            say(f"The check passed in round {latest}.")
+        elif step.phase == "check":
+            output = (run.folder / step.files["output.txt"]).read_text("utf-8", "replace").splitlines()
+            ending = "".join(f"\n    {line[:300]}" for line in output[-OUTPUT_LINES:])
+            say(f"The check failed in round {latest}.{ending}", "yellow")
+        elif step.phase == "verify":
+            verdict = "approved" if step.fields["approved"] else "did not approve"
+            say(f"{step.agent} {verdict}:\n{textwrap.indent(step.fields['reasons'].strip(), '    ')}")
+
+
+def _apply(run: "StoredRun", patch: Path) -> None:
+    from agentteam import inputs
+    from agentteam.store.ledger import Ledger
+    from agentteam.views.terminal import say
+
+    record = run.record()
+    if record.rehearsal or record.status != "done":
+        why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
+        say(f"The patch was not applied, because {why}.", "yellow")
+        return
+    with Ledger(run) as ledger:
+        inputs.apply(patch, Path(os.fsdecode(unquote_to_bytes(record.delivery["apply_in"]))))
+        ledger.update(delivery={})  # or `resume` would apply it again
+    say("Applied to your working tree. Nothing is staged or committed.", "green")

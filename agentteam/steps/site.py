@@ -37,7 +37,7 @@ class Site:
     environ: Environ
     sandbox: Sandbox
     chosen_profile: str | None
-    hidden: Sequence[Path]  # kept out of every sandbox, even where a mount holds them
+    hidden: Sequence[Path] = ()  # kept out of every sandbox, even where a mount holds them
     _profiles: dict[str, Profile] = field(default_factory=dict)
 
     def profile(self, agent: Agent | None) -> Profile:

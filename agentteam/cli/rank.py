@@ -97,7 +97,7 @@ def _present(run: "StoredRun", contest: "Contest", folder: Path) -> None:
             say(f"  {letter}  {one_line(json.dumps(trial.fields, ensure_ascii=False), 2000)}")
     if tiles:
         heading = ("Rehearsal: " if run.record().rehearsal else "") + contest.row.id
-        inputs.place(contact_sheet.draw(tiles, heading), folder / "sheet.png")
+        inputs.place(contact_sheet.draw(contact_sheet.wrap(tiles), heading), folder / "sheet.png")
         say(f"Side by side: {folder / 'sheet.png'}")
 
 

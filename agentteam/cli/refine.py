@@ -14,6 +14,7 @@ from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.errors import Rejected, UsageError
 
 if TYPE_CHECKING:
+    from agentteam.model import Version
     from agentteam.store import StoredRun
 
 EXAMPLE = "infographic.png"
@@ -88,15 +89,13 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import REHEARSAL, emit, say
 
-    record, tiles = run.record(), contact_sheet.versions(run, "image")
+    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"]
     edits = [step for step in run.steps(run.trials()[0]) if step.version and step.status == "ok"]
     if record.status not in ("done", "failed") and not edits:
         return None
-    version = edits[-1].version if edits else next(run.rows()).inputs["image"]
-    assert version and version.folder, "an image is always kept in a folder"
-    for tile in tiles[1:]:
+    for tile in itertools.chain(*made):
         say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
-    target = _hand_over(run, run.folder / version.folder / version.entry)
+    target = _hand_over(run, _file(run, (edits and edits[-1].version) or original))
     if record.status != "done":
         state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
         say(f"Not all rounds were finished. {target} is the last good version, {state}.", "yellow")
@@ -107,9 +106,13 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
     if not quiet:
         emit(f"{REHEARSAL}\n{target}" if record.rehearsal else str(target))
     heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
-    _write(run.folder / SHEET_FILE, contact_sheet.draw(tiles, heading))
+    _write(run.folder / SHEET_FILE, contact_sheet.draw(contact_sheet.arrange(_file(run, original), made), heading))
     say(f"All versions side by side: {run.folder / SHEET_FILE}")
     return None
+
+
+def _file(run: "StoredRun", version: "Version") -> Path:
+    return run.folder / (version.folder or "") / version.entry
 
 
 def _hand_over(run: "StoredRun", result: Path) -> Path:

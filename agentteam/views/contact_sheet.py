@@ -8,6 +8,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from PIL import Image, ImageDraw, ImageFont
 
 _WIDTH = 2800  # of all the pictures in a row
+_HEIGHT = 16_000  # pictures shrink to keep a sheet of many rows near this
 _GROUND = "#e4e4e4"
 _CAPTION_LINES = 7
 
@@ -32,12 +34,28 @@ class Tile:
     notes: str = ""
 
 
-def versions(run: StoredRun, name: str) -> list[Tile]:
-    """In a run of one trial: the image input `name`, then whatever each finished step made of it."""
-    original = next(run.rows()).inputs[name]
+def rounds(run: StoredRun) -> list[list[Tile]]:
+    """In a run of one trial, what each round's finished steps made."""
     steps = [step for step in run.steps(run.trials()[0]) if step.status in ("ok", "failed")]
-    first = Tile(run.folder / (original.folder or "") / original.entry, "Original")
-    return [first, *(_tile(run.folder, step) for step in steps)]
+    return [[_tile(run.folder, step) for step in group] for _, group in groupby(steps, lambda step: step.round)]
+
+
+def arrange(original: Path, made: Sequence[Sequence[Tile]]) -> list[list[Tile]]:
+    """Rounds of one step follow each other. Those of several get a row each, led by the picture they began with."""
+    start = Tile(original, "Original")
+    if all(len(tiles) == 1 for tiles in made):
+        return wrap([start, *(tiles[0] for tiles in made)])
+    rows = []
+    for number, tiles in enumerate(made, 1):
+        rows.append([start, *tiles])
+        start = Tile(tiles[-1].picture, f"After round {number}")
+    return rows
+
+
+def wrap(tiles: Sequence[Tile]) -> list[list[Tile]]:
+    """Four to a row, and more once there are many."""
+    columns = max(4, math.ceil(math.sqrt(len(tiles))))
+    return [list(tiles[start : start + columns]) for start in range(0, len(tiles), columns)]
 
 
 def _tile(root: Path, step: StepRecord) -> Tile:
@@ -52,29 +70,29 @@ def _tile(root: Path, step: StepRecord) -> Tile:
     return Tile(root / (step.version.folder or "") / step.version.entry, title, maker, notes)
 
 
-def draw(tiles: Sequence[Tile], heading: str) -> bytes:
-    """Four to a row, and more once there are many. Every picture is scaled to the same box."""
+def draw(rows: Sequence[Sequence[Tile]], heading: str) -> bytes:
+    """Every picture is scaled to the same box."""
     from PIL import Image, ImageDraw
 
-    columns = min(len(tiles), max(4, math.ceil(math.sqrt(len(tiles)))))
-    width = _WIDTH // max(columns, 3)
-    pictures = [_scaled(tile.picture, (width, width * 2)) if tile.picture else None for tile in tiles]
-    height = max((picture.height for picture in pictures if picture), default=0)
+    columns, tiles = max(map(len, rows)), [tile for row in rows for tile in row]
+    width = max(40, min(_WIDTH // max(columns, 3), _HEIGHT // len(rows) * 2 // 5))
+    pictures = {tile.picture: _scaled(tile.picture, (width, width * 2)) for tile in tiles if tile.picture}
+    height = max((picture.height for picture in pictures.values()), default=0)
     line = max(8, width // 24)
-    lines = 2 + (_CAPTION_LINES + 2 if any(tile.notes or tile.maker for tile in tiles) else 0)
-    across, down, top = width + line, height + (lines + 1) * line, 100
-    sheet = Image.new("RGB", (columns * across + line, math.ceil(len(tiles) / columns) * down + top), _GROUND)
+    lines = 3 + (_CAPTION_LINES + 1 if any(tile.maker for tile in tiles) else 0)
+    across, down, top = width + line, height + lines * line, 100
+    sheet = Image.new("RGB", (columns * across + line, len(rows) * down + top), _GROUND)
     pen = ImageDraw.Draw(sheet)
-    pen.text((line, 30), one_line(heading, sheet.width // 20), "#222222", _font(32))
-    for index, (tile, picture) in enumerate(zip(tiles, pictures, strict=True)):
-        x, y = line + index % columns * across, top + index // columns * down
-        pen.text((x, y), tile.title, "black", _font(line * 5 // 4))
-        y += 2 * line
-        if picture:
-            sheet.paste(picture, (x + (width - picture.width) // 2, y))
-        else:
-            pen.rectangle((x, y, x + width, y + height), outline="#999999", width=2)
-        _caption(pen, tile, (x, y + height + line // 2), line)
+    pen.text((line, 30), one_line(heading, sheet.width // 18), "#222222", _font(32))
+    for row_number, row in enumerate(rows):
+        for column, tile in enumerate(row):
+            x, y = line + column * across, top + row_number * down + 2 * line
+            pen.text((x, y - 2 * line), tile.title, "black", _font(line * 5 // 4))
+            if tile.picture:
+                sheet.paste(pictures[tile.picture], (x + (width - pictures[tile.picture].width) // 2, y))
+            else:
+                pen.rectangle((x, y, x + width, y + height), outline="#999999", width=2)
+            _caption(pen, tile, (x, y + height + line // 2), line)
     return images.encode(sheet, ".png")
 
 

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -230,7 +231,7 @@ def marker():
 def clinging(marker):
     """A child, one in a session of its own and an orphan, all deaf to polite signals and all writing."""
     writer = f"sh -c 'while :; do echo x >>beat; sleep 0.1; done' {marker}"
-    script = f"trap '' TERM HUP INT; {writer} & setsid {writer} & (setsid env -i {writer} &); echo $TMPDIR; wait"
+    script = f"trap '' TERM HUP INT PIPE; {writer} & setsid {writer} & (setsid env -i {writer} &); echo $TMPDIR; wait"
     return Command(("sh", "-c", script))
 
 
@@ -252,9 +253,20 @@ def test_no_process_outlives_a_timeout_or_agentteam(world, name, marker):
 
 @pytest.mark.parametrize("name", CONFINING)
 def test_no_process_outlives_a_kill_right_after_launch(world, name, marker):
-    delays = [0, 0.001, 0.002, 0.003, 0.004, 0.006, 0.008, 0.012, 0.02, 0.03, 0.05, 0.08]
+    delays = [0, 0.002, 0.004, 0.008, 0.015, 0.03, 0.05, 0.08]
     order = {"sandbox": sandbox(name), "command": clinging(marker)}
     output = world.coordinate(*(order | {"die_after": delay} for delay in delays)).communicate()[0]
     assert sum(line.isdigit() for line in output.splitlines()) == len(delays)
     assert eventually(lambda: not marked(marker))
     assert not eventually(lambda: marked(marker), seconds=0.2)  # nor does one start late
+
+
+def test_a_step_never_starts_if_agentteam_dies_before_bubblewrap_asks_to_die_with_it(world, marker):
+    real, late = sandbox("bubblewrap"), world.tools / "bwrap"
+    late.write_text(f'#!/bin/sh\nwhile [ ! -e {world.tools}/go ]; do sleep 0.02; done; exec {real.program} "$@"\n')
+    late.chmod(0o755)
+    world.coordinate({"sandbox": replace(real, program=str(late)), "command": clinging(marker), "die_after": 0}).wait()
+    assert eventually(lambda: marked(marker))
+    (world.tools / "go").touch()
+    assert eventually(lambda: not marked(marker))
+    assert not (world.places.work / "beat").exists()

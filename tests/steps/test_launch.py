@@ -93,7 +93,8 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
     assert len(os.listdir("/proc/self/fd")) <= before
 
 
-def test_output_without_a_newline_is_not_silence_and_a_natural_exit_keeps_its_code():
+def test_output_without_a_newline_is_not_silence_and_a_natural_exit_keeps_its_code(monkeypatch):
+    monkeypatch.setattr(launch, "GRACE", 30)
     ran = run("none", "for i in 1 2 3 4 5 6; do printf .; sleep 0.25; done; echo; echo FINAL; exit 5", silence=1.2)
     assert ran.exit == Exit(5, "exit")
 

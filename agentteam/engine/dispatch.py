@@ -116,6 +116,9 @@ class Dispatcher:
             return "ok"
         if self.brake.check_disk():
             return "pending"  # not the agent's fault
+        if failure.kind == "interrupted":  # the workshop is out of reach
+            self.brake.pull(failure.message)
+            return "pending"
         if failure.kind in REFUSALS:
             self.brake.refused(record.agent or "", failure)
             return "waiting"

@@ -39,5 +39,11 @@ class LocalWorkshop:
 async def open_workshop(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path]
 ) -> AsyncIterator[Workshop]:
+    if options.scheduler:
+        from agentteam.steps.cluster.workshop import open_cluster
+
+        async with open_cluster(config, options, rehearsal=rehearsal, hidden=hidden) as cluster:
+            yield cluster
+        return
     with open_site(config, options, rehearsal=rehearsal, hidden=hidden) as site:
         yield LocalWorkshop(site)

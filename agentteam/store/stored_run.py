@@ -14,7 +14,7 @@ from agentteam.workflow.recipe import Recipe
 ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"
 STOP_REQUESTS = "stop"
-_WALK_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', sequence"
+_WALK_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
 
 
 @dataclass(frozen=True)

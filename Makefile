@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/agentteam setup
+	$(BIN)/agentteam run hle.yaml --rehearse
+
+# `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
+test: .venv/installed-dev
+	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("agentteam needs Python 3.11 or later. Name one, as in: make demo PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,171 @@
+import re
+import textwrap
+
+import jsonschema
+import pytest
+
+from agentteam import config, yamlfile
+from agentteam.errors import UsageError
+from agentteam.workflow import calls, editor_schema, lookup
+from agentteam.workflow.loading import Loader
+from agentteam.workflow.recipe import Recipe
+from agentteam.workflow.values import parse_team
+
+BASE = """\
+inputs: {question: text, picture: optional image}
+settings:
+  team: [claude, codex]
+  rounds: 2
+phases:
+  - name: think
+    ask: $team
+    prompt: "Think about $question"
+    writes: [notes.md]
+  - name: solve
+    ask: claude
+    reads: [think]
+    prompt: Solve it.
+    returns: {answer: text, sure: fraction}
+result: solve
+experiment:
+  arms:
+    solo: {team: []}
+    both: {}
+  score: {field: solve.answer, equals: answer}
+"""
+
+
+def load(folder, text, **values):
+    (folder / "flow.yaml").write_text(textwrap.dedent(text))
+    return Loader(str(folder / "flow.yaml"), values, config.load()).recipe()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "said"),
+    [
+        ("writes:", "write:", 9, "unknown key 'write'. Did you mean 'writes'?"),
+        ("result:", "reslt:", 15, "Did you mean 'result'?"),
+        ("  arms:", "  armz:", 17, "Did you mean 'arms'?"),
+        ("    reads: [think]", "    ask: codex", 12, "duplicate key 'ask', first used on line 11"),
+        ("[think]", "[thnk]", 12, "Did you mean 'think'?"),
+        ("$question", "$qestion", 8, "Did you mean 'question'?"),
+        ("$question", "$answer", 8, "'$answer' is no input or setting"),
+        ("$question", "$picture", 8, "under 'reads'"),
+        ("$team", "$teem", 7, "Did you mean 'team'?"),
+        ("ask: claude", "ask: claud", 11, "Did you mean 'claude'?"),
+        ("ask: claude", "ask: claude:0", 11, "from 1 to"),
+        ("ask: claude", "ask: []", 15, "has no team"),
+        ("ask: claude", "ask: claude:2", 20, "several members"),
+        ("{team: []}", "{team: [gemni]}", 7, "arm 'solo'"),
+        ("{team: []}", "{tem: []}", 18, "Did you mean 'team'?"),
+        ("{team: []}", "{workflow: nowhere}", 18, "neither a file nor a built-in"),
+        ("writes: [notes.md]", "personas: [profesor]", 9, "Did you mean 'professor'?"),
+        ("writes: [notes.md]", "personas: [../../secret]", 9, "no persona"),
+        ("[notes.md]", "[../notes.md]", 9, "inside the working directory"),
+        ("[think]", "[./../outside.txt]", 12, "lies outside"),
+        ("writes: [notes.md]", "edits: question", 9, "one writer at a time"),
+        ("writes: [notes.md]", "need: 3", 9, "Lower 'need'"),
+        ("writes: [notes.md]", "timeout: soon", 9, "90s, 30m"),
+        ("writes: [notes.md]", "run: ls", 6, "exactly one of ask, run and tally"),
+        ("writes: [notes.md]", "tools: [webb]", 9, "Did you mean 'web'?"),
+        ("writes: [notes.md]", "profile: open", 9, "unknown key 'profile'"),
+        ("sure: fraction", "sure: fractoin", 14, "Did you mean 'fraction'?"),
+        ("name: solve", "name: think", 10, "is taken"),
+        ("result: solve", "result: solv", 15, "Did you mean 'solve'?"),
+        ("solve.answer", "solve.answr", 20, "Did you mean 'solve.answer'?"),
+        ("question: text", "question: txt", 1, "Did you mean 'text'?"),
+        ("    prompt: Solve it.", "\tprompt: Solve it.", 13, "not tabs"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, old, new, line, said):
+    assert old in BASE
+    with pytest.raises(UsageError, match=rf"flow.yaml:{line}: .*{re.escape(said)}"):
+        load(tmp_path, BASE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("block", "said"),
+    [
+        ("{repeat: 2, until: a.sure >= 85, phases: [A]}", "can never hold"),
+        ("{repeat: 2, until: a.sure, phases: [A]}", "compare a number"),
+        ("{repeat: 2, until: b.sure >= 1, phases: [A]}", "no phase of this repeat"),
+        ("{repeat: {min: 3, max: 2}, phases: [A]}", "can't fit"),
+        ("{repeat: 2, phases: [{repeat: 2, phases: [A]}]}", "can't be nested"),
+        ("A, {name: t, tally: a.sure, rule: quadratic}", "counts ballots"),
+        ("{name: v, ask: claude, prompt: x, returns: {votes: ballot}}", "needs candidates"),
+        ("{name: r, run: 'echo $question'}", "never spliced"),
+    ],
+)
+def test_blocks_that_cannot_work_are_refused(tmp_path, block, said):
+    phases = block.replace("A", "{name: a, ask: claude, prompt: x, returns: {sure: fraction}}")
+    with pytest.raises(UsageError, match=said):
+        load(tmp_path, f"inputs: {{question: text}}\nphases: [{phases}]")
+
+
+def test_an_arm_outranks_set_which_outranks_the_default(tmp_path):
+    recipe = load(tmp_path, BASE, team="gemini:2,codex")
+    teams = {name: list(map(str, arm.method.phase("think").ask)) for name, arm in recipe.arms.items()}
+    assert teams == {"solo": [], "both": ["gemini", "gemini", "codex"]}
+    assert calls.per_row(recipe).first == 1 + 4
+
+
+def test_a_bad_set_names_itself(tmp_path):
+    with pytest.raises(UsageError, match="Did you mean 'rounds'"):
+        load(tmp_path, BASE, round="3")
+    with pytest.raises(UsageError, match="--set team"):
+        load(tmp_path, BASE, team="nobody")
+
+
+def test_a_link_cannot_bring_in_a_file_from_outside(tmp_path):
+    (tmp_path / "secret.md").write_text("private")
+    (tmp_path / "flow/personas").mkdir(parents=True)
+    (tmp_path / "flow/personas/spy.md").symlink_to(tmp_path / "secret.md")
+    with pytest.raises(UsageError, match="lies outside"):
+        load(tmp_path / "flow", BASE.replace("writes: [notes.md]", "personas: [spy]"))
+
+
+def test_a_persona_beside_the_workflow_comes_first(tmp_path):
+    (tmp_path / "personas").mkdir()
+    (tmp_path / "personas/professor.md").write_text("Mine.\r\n", encoding="utf-16")
+    recipe = load(tmp_path, BASE.replace("writes: [notes.md]", "personas: [professor]"))
+    assert recipe.arms["both"].method.personas == {"professor": "Mine."}
+
+
+@pytest.mark.parametrize(
+    ("written", "members"),
+    [
+        ("codex:2", ["codex", "codex"]),
+        ("ollama/qwen3:8b", ["ollama/qwen3:8b"]),
+        ("ollama/qwen3:8b:2", ["ollama/qwen3:8b"] * 2),
+        ("router/org/model, claude", ["router/org/model", "claude"]),
+        ("", []),
+    ],
+)
+def test_only_a_last_suffix_of_digits_is_a_count(written, members):
+    assert list(map(str, parse_team(written))) == members
+
+
+@pytest.mark.parametrize("name", lookup.built_in_workflows())
+def test_every_built_in_checks_freezes_and_fits_the_editor_schema(name):
+    recipe = Loader(name, {}, config.load()).recipe()
+    assert Recipe.model_validate_json(recipe.model_dump_json(by_alias=True, exclude_unset=True)) == recipe
+    jsonschema.validate(yamlfile.load(lookup.workflow(name)).data, editor_schema.build())
+
+
+def test_the_editor_schema_catches_a_misspelt_key(tmp_path):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yamlfile.parse(BASE.replace("writes", "write"), tmp_path).data, editor_schema.build())
+
+
+def test_the_published_experiment_takes_600_calls(project):
+    assert "50 rows: at most 600 calls" in project.cli("check", "hle.yaml").stdout
+
+
+@pytest.mark.parametrize("name", ["hle", "livecodebench"])
+def test_init_writes_a_copy_that_checks_and_replaces_nothing(project, name):
+    written = project.cli("init", name).stdout.split()
+    assert {f"{name}.yaml", f"{name}-example.jsonl"} <= set(written)
+    project.cli("check", f"./{name}.yaml")
+    project.write(f"{name}.yaml", "my changes")
+    assert "exists already" in project.cli("init", name, code=2).stderr
+    assert (project.folder / f"{name}.yaml").read_text() == "my changes"

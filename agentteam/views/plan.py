@@ -21,6 +21,8 @@ def show(plan: Plan) -> None:
     for name, ready in plan.survey.ready.items():
         payer = "nobody (rehearsal)" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
+    if options.scheduler:
+        say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
     say(f"  sandbox: {plan.survey.sandbox}, {_profiles(plan)}")
     if tools := _tools(recipe):
         say(f"  tools: {tools}")

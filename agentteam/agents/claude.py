@@ -152,6 +152,8 @@ class ClaudeReader(EventReader):
 
     def _result(self, event: Event) -> None:
         self._totals = dict(event.get("modelUsage") or {})
+        if "modelUsage" not in event and (usage := event.get("usage")):
+            self._totals = {self.model: {total: usage.get(name) for name, total in _COUNTS.items()}}
         self.searched |= any(counts.get("webSearchRequests") for counts in self._totals.values())
         text = str(event.get("result") or "; ".join(event.get("errors") or []))
         if event["is_error"]:  # `subtype` says "success" even then

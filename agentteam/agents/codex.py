@@ -138,7 +138,7 @@ class CodexReader(EventReader):
         return None
 
     def usage(self) -> tuple[Tokens | None, float | None]:
-        if self._tokens and self._tokens.input:
+        if self._tokens:
             model = self.served_model or self.model
             cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
             return self._tokens, cost

@@ -44,6 +44,8 @@ class Unreadable(Exception):
 
 
 Stored = Callable[[Environ], Login | Key | None]  # reads what a CLI's own sign-in has saved
+# Where a login has been used, so that logging out halfway through a run doesn't switch the run to a key.
+_logged_in: set[tuple[str, int]] = set()
 
 
 def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | Key:
@@ -58,10 +60,14 @@ def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | 
         if not wants_key:
             _refuse(f"The {cli.title} login in {error} can't be used. {_ways_on(cli, environ)}")
         saved = None
+    place = (cli.name, hash(frozenset(environ.items())))
     if isinstance(saved, Login) and not wants_key:
+        _logged_in.add(place)
         if saved.expires_at is not None and saved.expires_at < time.time() + _MARGIN:
             _refuse(f"Your {cli.title} login has expired. {_renewal(cli, environ)}")
         return saved
+    if place in _logged_in and not wants_key:
+        _refuse(f"You have been logged out of {cli.title}. {_ways_on(cli, environ)}")
     key = exported or (saved if isinstance(saved, Key) else None)
     if key and agent.auth != "login":
         return key

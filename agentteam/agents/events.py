@@ -14,6 +14,8 @@ from agentteam.model import Failure, FailureKind, Report, Tokens
 from agentteam.text import one_line, well_formed
 
 Event = dict[str, Any]
+# Another version may shape an event otherwise. If that event mattered, the report shows a failure or no cost.
+_MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError)
 _SUBJECTS = ("command", "file_path", "pattern", "dir_path", "query", "url", "prompt")
 
 
@@ -48,8 +50,7 @@ class EventReader(ABC):
             self._prose = f"{self._prose} {line[:1000].strip()}"[-1000:].strip()
             return None
         self._started = True
-        # Another version may shape an event otherwise. If that event mattered, the report will say so.
-        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError):
+        with contextlib.suppress(*_MISSHAPEN):
             return one_line(self.take(event) or "") or None
         return None
 
@@ -57,10 +58,7 @@ class EventReader(ABC):
         failure = self.failure
         if not failure and not (self.finished and exit_code in (0, None)):
             failure = self.bad_end(exit_code, stderr)
-        if self._started:
-            tokens, cost = self.usage()
-        else:  # every CLI announces itself before its first request, unless it isn't sending events at all
-            tokens, cost = (None, None) if self._prose else (Tokens(), 0.0)
+        tokens, cost = self._spent(failed=failure is not None)
         return Report(
             failure=failure,
             reply=well_formed(self.reply),
@@ -70,6 +68,15 @@ class EventReader(ABC):
             cost_usd=cost,
             searched=self.searched,
         )
+
+    def _spent(self, failed: bool) -> tuple[Tokens | None, float | None]:
+        if not self._started:  # each CLI sends an event before its first request, if it sends events at all
+            return (None, None) if self._prose else (Tokens(), 0.0)
+        with contextlib.suppress(*_MISSHAPEN):
+            tokens, cost = self.usage()
+            if failed or (tokens and tokens.input):  # an answer from no tokens means that nobody counted
+                return tokens, None if cost is None else float(cost)
+        return None, None
 
     def bad_end(self, exit_code: int | None, stderr: str) -> Failure:
         """The process ended without a closing event that explains it."""

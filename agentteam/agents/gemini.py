@@ -171,7 +171,7 @@ class GeminiReader(EventReader):
         return super().bad_end(exit_code, stderr)
 
     def usage(self) -> tuple[Tokens | None, float | None]:
-        if self._models is None or not (self._models or self._error is not None):
+        if self._models is None:
             return None, None
         costs = [
             prices.cost(model, tokens, provider="google", requests=self._requests)

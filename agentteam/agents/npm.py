@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from agentteam.agents import installation
-from agentteam.agents.vendors import CLIS, Cli, bin_folder, setup_folder
+from agentteam.agents.vendors import CLAUDE, CLIS, Cli, bin_folder, setup_folder
 from agentteam.errors import UsageError
 
 OLDEST_NODE = 20
@@ -33,7 +33,8 @@ def install(say: Callable[[str], None]) -> None:
             if unfit := _unfit():
                 raise UsageError(
                     f"npm finished, but {' and '.join(cli.title for cli in unfit)} won't start. Check that "
-                    "there is a build for this machine, and run `agentteam setup` again."
+                    "there is a build for this machine and that npm's ignore-scripts is off, "
+                    "and run `agentteam setup` again."
                 )
     except OSError as error:
         raise UsageError(f"Can't install into {folder}: {error.strerror}. Set AGENTTEAM_HOME.") from None
@@ -53,7 +54,11 @@ def _npm_install(folder: Path) -> None:
     # npm trusts whatever an interrupted installation has left behind.
     shutil.rmtree(folder / "node_modules", ignore_errors=True)
     (folder / "package-lock.json").unlink(missing_ok=True)
-    wanted = {"private": True, "dependencies": {cli.package: cli.tested for cli in CLIS.values()}}
+    wanted = {
+        "private": True,
+        "dependencies": {cli.package: cli.tested for cli in CLIS.values()},
+        "allowScripts": {CLAUDE.package: True},  # its script puts the binary in place
+    }
     (folder / "package.json").write_text(json.dumps(wanted, indent=2))
     # The native binaries are optional dependencies, whatever the user's settings say about those.
     flags = ["--include=optional", "--no-global", "--no-audit", "--no-fund", "--no-update-notifier"]

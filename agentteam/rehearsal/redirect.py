@@ -13,13 +13,13 @@ def redirect(config: Config, url: str) -> tuple[Config, dict[str, str]]:
 
     Logins are found through the variables alone, and these have no HOME, so the user's are out of reach.
     """
-    redirected = Config(
-        agents={name: _agent(agent, url) for name, agent in config.agents.items()},
-        image_tool=config.image_tool.model_copy(update={"base_url": url, "key_env": KEY_VARIABLE}),
-        sandbox=config.sandbox.model_copy(update=_CLOSED),
-    )
+    changes = {
+        "agents": {name: _agent(agent, url) for name, agent in config.agents.items()},
+        "image_tool": config.image_tool.model_copy(update={"base_url": url, "key_env": KEY_VARIABLE}),
+        "sandbox": config.sandbox.model_copy(update=_CLOSED),
+    }
     environ = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
-    return redirected, environ | {KEY_VARIABLE: "made-up-key-for-a-rehearsal"}
+    return config.model_copy(update=changes), environ | {KEY_VARIABLE: "made-up-key-for-a-rehearsal"}
 
 
 def _agent(agent: Agent, url: str) -> Agent:

@@ -2,15 +2,17 @@
 
 import asyncio
 import functools
+import json
 import os
+import re
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam.agents import adapter_for
 from agentteam.agents.adapter import Request
 from agentteam.config import Agent
-from agentteam.model import Access, Places, Report
+from agentteam.model import Places, Report
 from agentteam.sandboxes import profiles
 from agentteam.steps.canary import choose
 from agentteam.steps.launch import launch
@@ -37,6 +39,20 @@ def pointed_at(stand_in, kind, **keys):
     return Agent(kind=kind, base_url=stand_in.url + ("/v1" if kind == "codex" else ""), **keys)
 
 
+def effort_of(request):
+    body = request.body
+    if thinking := body.get("generationConfig", {}).get("thinkingConfig"):
+        return str(thinking.get("thinkingLevel") or thinking["thinkingBudget"]).lower()
+    return (body.get("output_config") or body["reasoning"])["effort"]
+
+
+def has_web_tool(request):
+    """Codex declares tools among the input for newer models, and nests some in another's description."""
+    nested = [item for item in request.body.get("input", []) if item.get("type") == "additional_tools"]
+    tools = json.dumps([request.body.get("tools"), nested])
+    return bool(re.search("WebSearch|WebFetch|web_search|web_fetch|web__run|googleSearch", tools))
+
+
 def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, **options):
     """`files` are put in the working directory first."""
     root = Path(tempfile.mkdtemp(dir=folder))
@@ -50,12 +66,9 @@ def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, **o
     return asyncio.run(_launch(places, agent, prompt, environ, **options))
 
 
-async def _launch(
-    places, agent, prompt, environ, system="", effort="medium", web=False, back_end="auto", until=None, extra=None
-):
-    box, adapter = sandbox(back_end), adapter_for(agent)
+async def _launch(places, agent, prompt, environ, system="", effort="medium", web=False):
+    box, adapter = sandbox("auto"), adapter_for(agent)
     command = adapter.command(agent, Request(prompt, system, effort, web, box.seen(places)), environ)
-    command = replace(command, access=command.access | (extra or Access()))
     reader, activity, output = adapter.reader(agent), [], {"stdout": "", "stderr": ""}
 
     def on_output(stream, data):
@@ -63,7 +76,7 @@ async def _launch(
         output[stream] += line
         if stream == "stdout" and (doing := reader.feed(line)):
             activity.append(doing)
-        return reader.finished or bool(until and until in line)
+        return reader.finished
 
     limits = {"timeout": 200, "silence": 200}
     end = await launch(box, profiles.load("default"), places, command, on_output=on_output, environ=environ, **limits)

@@ -3,7 +3,6 @@
 The baseline leaves out the checkout's `.git`, whose loose objects would double its work.
 """
 
-import os
 import random
 import statistics
 import subprocess
@@ -31,7 +30,6 @@ def make_files(folder: Path) -> None:
 
 
 def seconds(action: Callable[[], object]) -> float:
-    os.sync()
     started = time.perf_counter()
     action()
     return time.perf_counter() - started
@@ -50,9 +48,10 @@ def measure(scratch: Path) -> float:
     print(f"freezing, once per run: {time.perf_counter() - started:.2f} s")
 
     plain, staged = [], []
-    for number in range(REPEATS):
-        work = scratch / f"step{number}"
-        plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / f"cp{number}"], check=True)))
+    for _ in range(REPEATS):
+        inputs.remove(scratch / "cp")
+        inputs.remove(work := scratch / "step")
+        plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / "cp"], check=True)))
         staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox", work / "repo")))
     (work / "repo/new.py").write_text("edited = True\n")
     keeping = seconds(partial(inputs.keep, Copy(version=version, keep=True), work, root, "second", ()))

@@ -3,9 +3,13 @@
 import io
 import os
 import re
+import shutil
+import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from agentteam.errors import Rejected, UsageError
 from agentteam.inputs import git, ignoring, trees
@@ -102,8 +106,9 @@ class Checkout:
 
     def _changes(self, start: str) -> Before:
         """The old side of each change, written as this checkout writes files: its line ends, its modes."""
-        raw = self.git.fields("diff-index", "--no-renames", "--ignore-submodules=all", start, "--")
-        changes = {path: about[1:].split() for about, path in zip(raw[::2], raw[1::2], strict=True)}
+        changes = _diff(self.git, start)
+        for path in self._unchanged_under_filter(list(changes), start):
+            del changes[path]
         old = {path: about for path, about in changes.items() if about[0] not in ("000000", _SUBMODULE)}
         blobs = io.BytesIO(self.git("cat-file", "--batch", feed=(f"{a[2]}\n".encode() for a in old.values())))
         before: Before = dict.fromkeys(changes)
@@ -121,6 +126,23 @@ class Checkout:
             before[path] = was
         return before | {was.path: was._replace(data=was.data.replace(b"\n", b"\r\n")) for was in self._converted(crlf)}
 
+    def _unchanged_under_filter(self, paths: Sequence[str], start: str) -> set[str]:
+        """Those that seem changed only because their filter is off.
+
+        Git compares a file by content if it is as new as the index. Against a fresh copy of that, it doesn't.
+        """
+        said = self.git("check-attr", "-z", "--stdin", "filter", feed=(os.fsencode(p) + b"\0" for p in paths))
+        values = said.split(b"\0")[2::3]
+        filtered = {path for path, value in zip(paths, values, strict=True) if value not in (b"unspecified", b"unset")}
+        index = self.top / self.git.line("rev-parse", "--git-path", "index")
+        if not filtered or not index.exists():
+            return set()
+        with NamedTemporaryFile() as copy:
+            shutil.copyfile(index, copy.name)
+            os.utime(copy.name, (time.time() + 2,) * 2)
+            fresh = replace(self.git, env={**self.git.env, "GIT_INDEX_FILE": copy.name})
+            return filtered - _diff(fresh, start).keys()
+
     def _converted(self, entries: Sequence[Entry]) -> list[Entry]:
         """Those whose line ends git changes when it stores them."""
         if not entries:
@@ -129,6 +151,12 @@ class Checkout:
         stored = self.git("hash-object", "--stdin-paths", feed=paths).split()
         raw = self.git("hash-object", "--stdin-paths", "--no-filters", feed=paths).split()
         return [entry for entry, one, other in zip(entries, stored, raw, strict=True) if one != other]
+
+
+def _diff(checkout: git.Git, start: str) -> dict[str, list[str]]:
+    """For each path that may have changed: its old and new mode, then its old hash."""
+    raw = checkout.fields("diff-index", "--no-renames", "--ignore-submodules=all", start, "--")
+    return {path: about[1:].split() for about, path in zip(raw[::2], raw[1::2], strict=True)}
 
 
 def _counts(path: str) -> bool:

@@ -321,3 +321,15 @@ def test_apply_works_from_a_subfolder_and_is_all_or_nothing(bench, project):
     fill(project, {"lib/util.py": "x = 1\n"})
     inputs.apply(patch, project / "lib")
     assert contents(project) == contents(copy)
+
+
+def test_apply_takes_a_change_to_a_file_under_a_filter(bench, project):
+    git(project, "config", "filter.upper.clean", "tr a-z A-Z")
+    git(project, "config", "filter.upper.smudge", "tr A-Z a-z")
+    commit(project, {".gitattributes": "*.enc filter=upper\n", "a.enc": POEM})
+    assert not inputs.differs(project, "HEAD")
+    copy = bench.stage(bench.freeze("git", project))
+    fill(copy, {"a.enc": POEM + "more\n"})
+    inputs.apply(bench.delivered(bench.keep()), project)
+    assert contents(project) == contents(copy)
+    assert inputs.differs(project, "HEAD")

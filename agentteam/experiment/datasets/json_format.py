@@ -69,9 +69,7 @@ class _Cursor:
     def row(self) -> dict[str, Any]:
         if self.text[self.position] != "{":
             found = one_line(self.text[self.position : self.position + 40].partition("\n")[0])
-            raise self.file.error(
-                self.line, f'expected a row such as {{"question": "..."}}, but found {found}'
-            )
+            raise self.file.error(self.line, f'expected a row such as {{"question": "..."}}, but found {found}')
         while True:
             try:
                 cells, end = _DECODER.raw_decode(self.text, self.position)
@@ -90,9 +88,7 @@ class _Cursor:
     def _read_more(self) -> bool:
         held = len(self.text) - self.position
         if held > MAX_ROW_CHARACTERS:
-            raise self.file.error(
-                self.line, f"this row is over the limit of {MAX_ROW_CHARACTERS:,} characters."
-            )
+            raise self.file.error(self.line, f"this row is over the limit of {MAX_ROW_CHARACTERS:,} characters.")
         more = self.stream.read(max(_CHUNK, held // 2))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0

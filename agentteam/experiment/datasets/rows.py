@@ -46,6 +46,7 @@ def read(
     """The rows in file order. Every mistake in the file is raised by this call, before any row is given."""
     if sample is not None and sample < 1:
         raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
+    path = sources.locate(source)
     records = _FORMATS.get(PurePath(source).suffix.lower())
     if records is None:
         raise UsageError(
@@ -53,7 +54,7 @@ def read(
             "Save it as .jsonl, .json, .csv, .tsv, .yaml or .parquet."
         )
     names = _Names(columns, ["id", *required, *optional])
-    file = File(sources.locate(source), source, names.keys)
+    file = File(path, source, names.keys)
     ids = _check(records(file), names, [name for name in required if name != "id"], source)
     chosen = set(ids)
     if sample is not None:

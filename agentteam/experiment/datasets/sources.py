@@ -27,9 +27,7 @@ def locate(source: str) -> Path:
 def _download(source: str) -> Path:
     address = _ADDRESS.fullmatch(source)
     if not address:
-        raise UsageError(
-            f"{source} is no dataset address. Write hf://datasets/OWNER/NAME/PATH, or download the file."
-        )
+        raise UsageError(f"{source} is no dataset address. Write hf://datasets/OWNER/NAME/PATH, or download the file.")
     from huggingface_hub import errors, hf_hub_download
 
     repo, path = address["repo"], address["path"]
@@ -51,7 +49,5 @@ def _download(source: str) -> Path:
     except errors.EntryNotFoundError:
         problem = f"The dataset {repo} has no file {path}. Its files are listed at {page}/tree/main."
     except Exception as error:  # the hub lets through the errors of whichever HTTP library it uses
-        problem = (
-            f"Can't get {source}: {one_line(str(error))} Try again, or give a local file with --dataset."
-        )
+        problem = f"Can't get {source}: {one_line(str(error))} Try again, or give a local file with --dataset."
     raise UsageError(problem)

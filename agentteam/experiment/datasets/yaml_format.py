@@ -26,9 +26,7 @@ def records(file: File) -> Iterator[Record]:
             line = node.start_mark.line + 1
             cells = _build(node, file, values, depth=0)
             if not isinstance(cells, dict | None):
-                raise file.error(
-                    line, "expected a row such as '- question: ...', with a space after the colon."
-                )
+                raise file.error(line, "expected a row such as '- question: ...', with a space after the colon.")
             record = Record(f"{file.name}:{line}", cells or {})
             yield from [record] if is_list or len(documents) > 1 else unwrap(file, record)
 

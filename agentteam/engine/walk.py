@@ -84,7 +84,9 @@ class Walk:
             where = phase.name + (f", round {number}" if number > 1 else "")
             count = f"{len(good)} of {len(steps)} members succeeded. " if len(steps) > 1 else ""
             causes = (
-                f"{step.agent or 'It'} failed: {one_line(step.failure.message, 400)}" for step in steps if step.failure
+                f"{step.seat.rpartition('#')[0] or 'It'} failed: {one_line(step.failure.message, 400)}"
+                for step in steps
+                if step.failure
             )
             account = f"{where}: {count}{' '.join(dict.fromkeys(causes))}"
             if len(good) < min(phase.need or len(steps), len(steps)):
@@ -126,9 +128,10 @@ class Walk:
     def _plan(self, phase: Phase, at: Address, hand: Hand) -> tuple[StepRecord, Step] | None:
         at = at.model_copy(update={"member": hand.index})
         reading = inbox.fill(phase, self._method, self.desk, self._seed, at, hand.seat)
-        votes = "ballot" in phase.returns.values()
-        if votes and not reading.candidates:
-            return None  # nobody else's work to vote on
+        votes, works = "ballot" in phase.returns.values(), self.desk.works
+        unopposed = phase.hide_own and next((len(works[it]) for it in phase.reads if it in works), 0) == 1
+        if votes and (unopposed or not reading.candidates):
+            return None  # nobody else's work to vote on, or a lone proposal, which wins whoever else fails
         values = self._values()
         parts = (self._method.personas.get(hand.persona or "", ""), template.render(phase.system, values).strip())
         version = self.desk.inputs.get(phase.edits or phase.works_in or "")

@@ -16,6 +16,8 @@ from agentteam.errors import UsageError
 if TYPE_CHECKING:
     from agentteam.asking.question import Question
 
+_ROLES = ("user", "assistant", "system")
+
 
 class Options(llm.Options):
     budget: float | None = Field(None, ge=0, allow_inf_nan=False, description="Pause at this many US dollars.")
@@ -73,18 +75,30 @@ def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | No
     from agentteam import teams
     from agentteam.asking.question import Question, exchange
 
-    earlier = [each for each in (conversation.responses if conversation else ()) if isinstance(each, llm.Response)]
-    attached: list[Any] = [attachment for each in earlier for attachment in each.attachments] + prompt.attachments
+    turns = list(_turns(prompt, conversation))
+    asked, answered, told = ([text for who, text, _ in turns if who == role] for role in _ROLES)
     files = []
-    for number, attachment in enumerate(attached, 1):
+    for number, attachment in enumerate((each for *_, attached in turns for each in attached), 1):
         suffix = mimetypes.guess_extension(attachment.resolve_type() or "") or ""
         files.append(scratch / f"attachment-{number}{suffix}")
         files[-1].write_bytes(attachment.content_bytes() or b"")
     team = teams.load(name)
-    said = next(filter(None, (each.system for each in (prompt, *(it.prompt for it in reversed(earlier))))), None)
-    system = "\n\n".join(filter(None, [team.system, said])) or None
-    history = "".join(exchange(each.prompt.prompt, each.text()) for each in earlier)
-    return Question(prompt.prompt, team.but(system=system), files, history)
+    system = "\n\n".join(filter(None, [team.system, prompt.system or "".join(told)])) or None
+    history = "".join(map(exchange, asked[:-1], answered))
+    return Question(asked[-1] if asked else "", team.but(system=system), files, history)
+
+
+def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]]]:
+    """The conversation up to and with this prompt: role, text and attachments."""
+    if hasattr(prompt, "messages"):
+        for message in prompt.messages:
+            text = "".join(getattr(part, "text", "") for part in message.parts)
+            yield message.role, text, [part.attachment for part in message.parts if hasattr(part, "attachment")]
+        return
+    for earlier in conversation.responses if conversation else ():  # older versions of llm
+        yield "user", earlier.prompt.prompt, earlier.attachments
+        yield "assistant", earlier.text(), []
+    yield "user", prompt.prompt, prompt.attachments
 
 
 async def _ask(question: "Question", options: Options) -> str:

@@ -84,7 +84,7 @@ class Team(Frozen):
         return [_flag(name) for name in idle]
 
     def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude_defaults=True)
+        return {name: value for name, value in self.model_dump().items() if value not in (None, [])}
 
     def but(self, **changes: Any) -> "Team":
         """With those changes that aren't empty. Raises UsageError, in the words of the flags."""

@@ -157,7 +157,7 @@ async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
         except openai.APIStatusError as error:
             present = [name for name in _OPTIONAL if name in request]
             named = [name for name in present if re.search(_OPTIONAL[name], _said(error), re.IGNORECASE)]
-            if _kind(error) == "refused":
+            if _kind(error) == "refused" and error.status_code in (400, 422):
                 unwanted = named[:1] or [name for name in present if name != "stream"]
             else:
                 unwanted = [name for name in named[:1] if name != "stream" and error.status_code == 500]
@@ -195,7 +195,7 @@ def _failure(error: openai.APIError, agent: Agent) -> Failure:
     kind = _kind(error)
     server = urlsplit(agent.base_url or "").netloc.rpartition("@")[2]
     if kind == "dropped":
-        cause = one_line(str(error.__cause__ or "")) or "no reason given"
+        cause = one_line(str(error.__cause__ or "")).rstrip(".") or "no reason given"
         return Failure(kind=kind, message=f"The connection to {server} failed: {cause}. Is the server up?")
     fixes = {
         "auth": f"Check the key in {agent.key_env}." if agent.key_env else "Give the agent a key_env.",

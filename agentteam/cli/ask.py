@@ -1,6 +1,7 @@
 """`agentteam ask`."""
 
 import json
+import math
 import os
 import sys
 from dataclasses import replace
@@ -14,6 +15,7 @@ from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Th
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
+    from agentteam.asking.answer import Answer
     from agentteam.asking.question import Question
     from agentteam.store import StoredRun
     from agentteam.teams import Team
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 @with_flags
 def ask(
     flags: RunFlags,
-    prompt: Annotated[str, typer.Argument(metavar="[PROMPT]", show_default=False, help="The question.")] = "",
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False, help="The question.")] = "",
     model: Models = None,
     team: Annotated[str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.")] = None,
     method: Method = None,
@@ -54,7 +56,7 @@ def ask(
         "max_iterations": max_iterations,
         "system": system,
     }
-    chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output)
+    chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output, files or [])
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
     with question.order(output=target, raw=raw) as order:
@@ -63,7 +65,6 @@ def ask(
 
 def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
     from agentteam.asking.answer import Answer
-    from agentteam.asking.question import Question
     from agentteam.views import answer as wording
     from agentteam.views.terminal import REHEARSAL, emit, say
 
@@ -74,12 +75,20 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
             emit(REHEARSAL)
         emit(wording.raw(answer) if notes.get("raw") else answer.text)
         say("\n" + "\n".join(wording.dissent(answer)))
-    if (target := notes.get("output")) and answer.text is not None:
-        try:
-            Path(target).write_text(json.dumps(answer.document(Question.of(run).prompt), indent=2) + "\n")
-        except OSError as error:
-            raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {run.id}`.") from None
+    if notes.get("output") and answer.text is not None:
+        _save(answer, Path(notes["output"]))
     return None
+
+
+def _save(answer: "Answer", target: Path) -> None:
+    from agentteam.asking.question import Question
+
+    try:
+        if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
+            return  # a finished run is delivered again, and the file may be another run's by now
+        target.write_text(json.dumps(answer.document(Question.of(answer.run).prompt), indent=2) + "\n")
+    except OSError as error:
+        raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {answer.run.id}`.") from None
 
 
 def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
@@ -140,8 +149,10 @@ def _piped(*, waiting: bool) -> str:
     raise UsageError("What came on stdin is not text. Attach it with --file.")
 
 
-def _writable(output: Path) -> str:
+def _writable(output: Path, attached: list[Path]) -> str:
     path = output.expanduser().absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"--output can't write to {path}. Name a file in a folder that you can write to.")
+    if path.resolve() in (file.expanduser().resolve() for file in attached):
+        raise UsageError(f"--output would replace the attachment {path}. Name another file.")
     return str(path)

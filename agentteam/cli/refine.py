@@ -95,7 +95,10 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
         return None
     for tile in itertools.chain(*made):
         say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
-    target = _hand_over(run, _file(run, (edits and edits[-1].version) or original))
+    result = _file(run, (edits and edits[-1].version) or original)
+    target = _hand_over(run, result)
+    if _is_see_through(_file(run, original)) and not _is_see_through(result):
+        say("The image model draws no transparency, so the result has a solid background.", "yellow")
     if record.status != "done":
         state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
         say(f"Not all rounds were finished. {target} is the last good version, {state}.", "yellow")
@@ -113,6 +116,13 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
 
 def _file(run: "StoredRun", version: "Version") -> Path:
     return run.folder / (version.folder or "") / version.entry
+
+
+def _is_see_through(path: Path) -> bool:
+    from agentteam.inputs import images
+
+    picture = images.decode(path.read_bytes())
+    return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)
 
 
 def _hand_over(run: "StoredRun", result: Path) -> Path:

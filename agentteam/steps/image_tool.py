@@ -18,6 +18,8 @@ from agentteam.model import Access, Command, Failure, Places
 from agentteam.text import plural, well_formed
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from agentteam.steps.framing import Frame
 
 __all__ = ["ImageService", "equip", "ready"]
@@ -121,7 +123,7 @@ def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.Source 
         raise Rejected(f"The file after --from {error}") from None
     sent = images.encode(frame.canvas, ".png")
     if len(sent) > image_model.INLINE_BYTES:
-        sent = images.encode(frame.canvas, ".jpg")
+        sent = _within(image_model.INLINE_BYTES, frame.canvas, ".jpg")
     source = image_model.Source(sent, frame.ratio, max(frame.canvas.size))
     return instruction + (_MARGIN if frame.has_margin else ""), suffix, frame, source
 
@@ -137,6 +139,10 @@ def _finish(answer: bytes, frame: "Frame | None", suffix: str) -> bytes:
         drawn, picture = picture, frame.unframe(picture)
         if framing.look_alike(drawn, frame.canvas) or framing.look_alike(picture, frame.canvas.crop(frame.box)):
             raise Rejected("The image model returned the picture unchanged. Say more exactly what to change.")
-    while len(data := images.encode(picture, suffix)) > images.MAX_BYTES:
+    return _within(images.MAX_BYTES, picture, suffix)
+
+
+def _within(limit: int, picture: "Image", suffix: str) -> bytes:
+    while len(data := images.encode(picture, suffix)) > limit:
         picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
     return data

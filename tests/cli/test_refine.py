@@ -89,12 +89,12 @@ def test_a_panel_s_candidates_start_from_the_refiner_s_choice(project, model):
         echo Done. > notes.md
     """
     project.agent("editor", script)
-    document = project.json("refine", "poster.png", "--panel", "--team", "editor:3", "--rounds", 2)
+    document = project.json("refine", "poster.png", "--panel", "--team", "editor:2", "--rounds", 2)
     candidates = {step["id"]: Path(step["files"]["candidate.png"]).read_bytes() for step in steps(document, "propose")}
     first, second = (candidates[step["inbox"]["propose/B"]] for step in steps(document, "choose"))
     sent = [fingerprint(source(request)) for request in model.requests]
-    assert sent == [fingerprint(saved(picture()))] * 3 + [fingerprint(first)] * 3
-    assert len(set(candidates.values())) == 6
+    assert sent == [fingerprint(saved(picture()))] * 2 + [fingerprint(first)] * 2
+    assert len(set(candidates.values())) == 4
     assert (project.folder / "poster.refined.png").read_bytes() == second
 
 
@@ -143,6 +143,15 @@ def test_a_sideways_cmyk_jpeg_under_a_wrong_and_awkward_name(project, model):
     result = opened((project.folder / "mon café $1.refined.PNG").read_bytes())
     assert (result.format, result.size) == ("PNG", (240, 320))
     assert near(result.getpixel((9, 9)), (255, 0, 0))
+
+
+def test_a_clear_background_turns_white_and_the_user_is_told(project, model):
+    logo = Image.new("RGBA", (200, 200))
+    logo.paste("black", (0, 0, 30, 30))
+    (project.folder / "logo.webp").write_bytes(saved(logo, "WEBP"))
+    assert "solid background" in refine(project, image="logo.webp").stderr
+    result = opened((project.folder / "logo.refined.webp").read_bytes())
+    assert (near(result.getpixel((9, 9)), (0, 0, 0)), near(result.getpixel((-9, -9)), (255, 255, 255))) == (True, True)
 
 
 def test_force_replaces_the_output(project, model):

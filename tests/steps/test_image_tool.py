@@ -5,7 +5,7 @@ import socket
 import threading
 
 import pytest
-from PIL import Image, ImageDraw
+from PIL import ImageChops, ImageDraw
 
 from agentteam.agents.adapter import NotReady
 from agentteam.config import ImageTool
@@ -222,9 +222,8 @@ def test_an_answer_that_does_not_fit_is_neither_cropped_nor_stretched(model, dra
     model.script = [answer(inline(saved(picture(drawn))))]
     result = call(serving(model), saved(picture((300, 900))))
     assert result.size == (300, 900)
-    red = Image.new("L", result.size)
-    red.putdata([near(pixel, (255, 0, 0)) for pixel in zip(*[iter(result.tobytes())] * 3, strict=True)])
-    left, top, right, bottom = red.getbbox()
+    red, green, _ = result.split()
+    left, top, right, bottom = ImageChops.subtract(red, green).point(lambda value: value > 128).getbbox()
     assert abs((right - left) - (bottom - top)) <= 2
 
 

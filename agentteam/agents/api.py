@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from agentteam import paths
 from agentteam.agents import api_prompt, api_reply, prices
 from agentteam.agents.adapter import Environ, NotReady, Readiness
-from agentteam.agents.api_prompt import Prompt, beyond_reach
+from agentteam.agents.api_prompt import Prompt
 from agentteam.config import Agent
 from agentteam.errors import Rejected
 from agentteam.model import Effort, Failure, FailureKind, Report, Step, Tokens
@@ -20,8 +20,6 @@ from agentteam.text import one_line, well_formed
 
 if TYPE_CHECKING:
     from agentteam.agents.api_call import Completion
-
-__all__ = ["answer", "beyond_reach", "is_free", "ready"]
 
 _OLLAMA_PORT = 11434
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
@@ -55,29 +53,20 @@ async def answer(
     on_activity: Callable[[str], None],
 ) -> tuple[str, Report]:
     """Ask once, and write what was promised into `work`. Returns the prompt as sent, and the report."""
-    edits = step.works_on.version.kind if step.works_on and step.works_on.keep else None
     try:
         ready(agent, environ)
-        if task := beyond_reach(step.contract.writes, step.tools, edits):
-            return step.prompt, _unsent(agent, "refused", f"An API agent can't {task}. Use a CLI agent here.")
         prompt = await asyncio.to_thread(api_prompt.build, step, work)
     except NotReady as error:
         return step.prompt, _unsent(agent, error.failure.kind, error.failure.message)
-    except api_prompt.TooLarge as error:
+    except api_prompt.Unfit as error:
         return step.prompt, _unsent(agent, "refused", str(error))
 
     await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
     from agentteam.agents.api_call import complete
 
     on_activity("waiting for the model")
-    completion = await complete(
-        agent,
-        _key(agent, environ),
-        _request(agent, step, prompt, effort),
-        local=_is_local(agent),
-        silence=step.silence,
-        on_activity=on_activity,
-    )
+    key, request = _key(agent, environ), _request(agent, step, prompt, effort)
+    completion = await complete(agent, key, step, request, local=_is_local(agent), on_activity=on_activity)
     tokens = _tokens(completion.usage)
     failure = completion.failure or _incomplete(completion, prompt, tokens)
     return prompt.text, Report(
@@ -170,7 +159,7 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
 
 
 def _cost(agent: Agent, completion: "Completion", tokens: Tokens | None) -> float | None:
-    if not completion.accepted and completion.failure and completion.failure.kind != "silence":
+    if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
         return None if completion.failure.kind == "dropped" and not is_free(agent) else 0
     if agent.cost_per_call is not None:
         return agent.cost_per_call

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import openai
 
 from agentteam.config import Agent
-from agentteam.model import Failure, FailureKind
-from agentteam.text import one_line
+from agentteam.model import Failure, FailureKind, Step
+from agentteam.text import duration, one_line
 
 MAX_REPLY = 2_000_000  # characters, reasoning included: a local model can loop for ever
 # Parameters that a server may not know, and the words by which it then complains of them.
@@ -75,30 +75,34 @@ def _record(value: Any) -> dict[str, Any]:
 async def complete(
     agent: Agent,
     key: str | None,
+    step: Step,
     request: dict[str, Any],
     *,
     local: bool,
-    silence: float,
     on_activity: Callable[[str], None],
 ) -> Completion:
     completion = Completion()
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
-    doing = None
+    client = await asyncio.to_thread(_client, agent, key, local)
+    doing, deadline = None, asyncio.timeout(step.timeout)
     try:
         async with (
-            _client(agent, key, local) as client,
-            asyncio.timeout(silence) as quiet,
+            client,
+            deadline,
+            asyncio.timeout(step.silence) as quiet,
             aclosing(_chunks(client, request, completion)) as chunks,
         ):
             async for chunk in chunks:
-                quiet.reschedule(asyncio.get_running_loop().time() + silence)
+                quiet.reschedule(asyncio.get_running_loop().time() + step.silence)
                 if (now := completion.add(chunk)) and now != doing:
                     on_activity(doing := now)
                 if completion.size > MAX_REPLY:
                     completion.finish = "length"
                     break
     except TimeoutError:
-        completion.failure = Failure(kind="silence", message=f"The server sent nothing for {silence:g} s.")
+        late = Failure(kind="timeout", message=f"It timed out after {duration(step.timeout)}, and was ended.")
+        silent = Failure(kind="silence", message=f"It timed out after {duration(step.silence)} without any output.")
+        completion.failure = late if deadline.expired() else silent
     except openai.APIError as error:
         completion.failure = _failure(error, agent)
     except (ValueError, RecursionError) as error:
@@ -113,13 +117,14 @@ def _client(agent: Agent, key: str | None, local: bool) -> openai.AsyncOpenAI:
     foreign = urlsplit(agent.base_url or "").hostname != "api.openai.com"
     unwanted = ["OpenAI-Organization", "OpenAI-Project", *filter(None, ambient)] if foreign else []
     headers: dict[str, Any] = {name: openai.Omit() for name in unwanted if name.lower() != "authorization"}
+    uses_tls = not local or urlsplit(agent.base_url or "").scheme == "https"  # loading certificates is slow
     return openai.AsyncOpenAI(
         base_url=agent.base_url,
         api_key=key or "none",
         default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
         max_retries=0,  # every attempt is the engine's to count
         timeout=openai.Timeout(None, connect=30),
-        http_client=openai.DefaultAsyncHttpxClient(trust_env=not local, follow_redirects=False),
+        http_client=openai.DefaultAsyncHttpxClient(trust_env=not local, follow_redirects=False, verify=uses_tls),
     )
 
 

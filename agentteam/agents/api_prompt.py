@@ -12,7 +12,7 @@ from typing import Any
 
 from agentteam.contract.briefing import BALLOT_RULE
 from agentteam.contract.fields import json_schema
-from agentteam.model import FieldType, InputKind, Step
+from agentteam.model import FieldType, Step
 from agentteam.text import decode, guess_encoding, well_formed
 
 MAX_FILES = 2_000
@@ -20,14 +20,14 @@ MAX_TEXT_BYTES = 1_000_000
 MAX_PICTURES = 20  # images and PDFs
 MAX_PICTURE_BYTES = 20_000_000  # together
 _SENT_AS_IS = {"PNG", "JPEG", "GIF", "WEBP"}
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
+_MEDIA_SUFFIXES = (".pdf", ".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 _SMALLER = "Attach less, or use an agent with tools, which opens only what it needs."
 
 Part = dict[str, Any]  # one piece of a chat message
 
 
-class TooLarge(Exception):
-    """The inbox is past what may be inlined."""
+class Unfit(Exception):
+    """The step takes tools, or its inbox is past what may be inlined."""
 
 
 @dataclass(frozen=True)
@@ -46,19 +46,14 @@ class Prompt:
         return self.text if len(self.parts) == 1 else list(self.parts)
 
 
-def beyond_reach(writes: Sequence[str], tools: Sequence[str], edits: InputKind | None) -> str | None:
-    """What of this work takes tools, if anything."""
-    if tools:
-        return f"use the {tools[0]} tool"
-    if edits in ("image", "folder", "git"):
-        return f"edit an input of type {edits}"
-    return next((f"draw {name}" for name in writes if name.lower().endswith(_IMAGE_SUFFIXES)), None)
-
-
 def build(step: Step, work: Path) -> Prompt:
-    """Raises TooLarge."""
+    """Raises Unfit."""
     edited = [step.works_on.version.entry] if step.works_on and step.works_on.keep else []
     files = (*edited, *step.contract.writes)
+    for name in files:
+        path = work / name
+        if name.lower().endswith(_MEDIA_SUFFIXES) or path.is_dir() or (path.is_file() and _text(path) is None):
+            raise Unfit(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
     wanted: dict[str, FieldType] = {**dict.fromkeys(files, "text"), **step.contract.returns}
     plain = len(files) <= 1 and not step.contract.returns
     schema = None if plain else json_schema(wanted, step.contract.labels)
@@ -104,14 +99,14 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
     for count, path in enumerate((path for root in roots for path in _files(root)), 1):
         yield f"\n\n### {path.relative_to(work).as_posix()}\n"
         if count > MAX_FILES:
-            raise TooLarge(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
+            raise Unfit(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
         if path.is_symlink() or not path.is_file():  # this runs outside the sandbox, so no link is followed
             yield "(a link or a special file, not shown)"
-        elif path.suffix.lower() in (*_IMAGE_SUFFIXES, ".pdf"):
+        elif path.suffix.lower() in _MEDIA_SUFFIXES:
             pictures, picture_bytes = pictures + 1, picture_bytes + path.stat().st_size
             if pictures > MAX_PICTURES or picture_bytes > MAX_PICTURE_BYTES:
                 limit = f"{MAX_PICTURES} images and PDFs, or {MAX_PICTURE_BYTES:,} bytes of them"
-                raise TooLarge(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
+                raise Unfit(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
             yield _picture(path)
         elif (text := _text(path)) is None:
             yield "(not text, so not shown)"
@@ -119,7 +114,7 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
             text_bytes += path.stat().st_size
             if text_bytes > MAX_TEXT_BYTES:
                 limit = f"{MAX_TEXT_BYTES:,} bytes of text"
-                raise TooLarge(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
+                raise Unfit(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
             yield _fenced(text)
 
 

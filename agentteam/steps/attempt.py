@@ -122,18 +122,9 @@ class Attempt:
     async def _call(self, agent: Agent) -> Report:
         step, environ = self._step, self._site.environ
         self._secrets = (environ.get(agent.key_env or "", "").strip(),)
-        try:
-            async with asyncio.timeout(step.timeout):
-                prompt, report = await api.answer(
-                    agent,
-                    step,
-                    self._places.work,
-                    environ,
-                    effort=step.effort or agent.effort,
-                    on_activity=self._on_activity,
-                )
-        except TimeoutError:
-            prompt, report = step.prompt, Report(failure=self._timed_out(), model=agent.model)
+        prompt, report = await api.answer(
+            agent, step, self._places.work, environ, effort=step.effort or agent.effort, on_activity=self._on_activity
+        )
         self._record_prompt(prompt)
         with Transcript(self._root / self._stored / TRANSCRIPT_FILE, self._secrets) as transcript:
             transcript.write(well_formed(report.reply).encode())

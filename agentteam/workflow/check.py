@@ -83,7 +83,8 @@ class Checker:
     def _team(self, phase: Phase, at: Place) -> Iterator[tuple[str, str]]:
         team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
         edited = self._method.inputs.get(phase.edits or "")
-        needs_tools = bool(phase.tools or (edited and edited.kind not in ("text", "file")))
+        draws = any(name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in phase.writes)
+        needs_tools = bool(draws or phase.tools or (edited and edited.kind not in ("text", "file")))
         self._members(team, (*at, "ask"), needs_tools=needs_tools)
         if phase.need and team and phase.need > steps_per_round(phase):
             yield "need", f"{phase.need} members can't succeed where {steps_per_round(phase)} are asked. Lower 'need'."

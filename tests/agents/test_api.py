@@ -96,7 +96,9 @@ def test_images_stand_where_their_names_do(tmp_path):
 
 
 def test_what_cannot_be_done_is_refused_unsent(tmp_path):
-    server, _, report = reply_with(GOOD, tmp_path, tools=("web",))
+    (tmp_path / "book.xlsx").write_bytes(bytes(range(256)))
+    copy = Copy(version=Version(name="book", kind="file", entry="book.xlsx"), keep=True)
+    server, _, report = reply_with(GOOD, tmp_path, works_on=copy)
     assert (report.failure.kind, report.cost_usd, server.requests) == ("refused", 0, [])
     put(tmp_path, "big.txt", "\u20ac" * api_prompt.MAX_TEXT_BYTES)
     server, _, report = reply_with(GOOD, tmp_path)
@@ -146,9 +148,11 @@ def test_a_rate_limit_says_when_it_lifts_and_is_not_resent(tmp_path):
     assert (len(server.requests), report.cost_usd) == (1, 0)
 
 
-def test_silence_ends_the_call(tmp_path):
-    _, _, report = reply_with(events(delta("So"), hang=True), tmp_path, silence=0.3)
-    assert (report.failure.kind, report.cost_usd) == ("silence", None)
+@pytest.mark.parametrize("limit", ["silence", "timeout"])
+def test_a_time_limit_ends_the_call(tmp_path, limit):
+    _, prompt, report = reply_with(events(delta("So"), hang=True), tmp_path, **{limit: 0.3})
+    assert (report.failure.kind, report.cost_usd) == (limit, None)
+    assert "## Your reply" in prompt
 
 
 def test_an_endless_reply_is_cut(tmp_path, monkeypatch):

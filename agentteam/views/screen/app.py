@@ -15,7 +15,6 @@ from agentteam.views.screen.pager import Paragraph, wrap
 from agentteam.views.screen.reading import Reading
 from agentteam.views.screen.roster import Roster
 
-PREVIEW_BYTES = 100_000
 _ALIASES = {"k": "up", "j": "down", "h": "left", "l": "right", "g": "home", "G": "end", " ": "pagedown", "b": "pageup"}
 
 
@@ -154,7 +153,7 @@ class App:
         airy: list[Line] = [[]] * (height >= 26)
         lines = [*airy, *header.summary(self.glance, width)][: max(height // 2, 1)]
         lines += [[]] * (height >= 18) + header.arms(self.glance, width, height // 4) + airy
-        room = height - len(lines)
+        room = height - len(lines) - len(airy)
         ids = self.glance.listing(self._search)
         # The preview takes a third, and whatever the table has no use for.
         preview = max(room // 3, room - len(ids) - 2 - len(airy)) if room >= 9 and ids else 0
@@ -188,7 +187,7 @@ class App:
     def _peek(self, step: StepRecord, width: int, height: int) -> list[Line]:
         if self._preview is None or self._preview[0] != step.folder:
             path = self.glance.run.folder / step.folder / TRANSCRIPT_FILE
-            self._preview = step.folder, Output(path, narrated=step.verb == "ask", reach=PREVIEW_BYTES)
+            self._preview = step.folder, Output(path, narrated=step.verb == "ask", brief=True)
         output = self._preview[1]
         output.update()
         notes = []

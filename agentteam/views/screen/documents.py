@@ -23,6 +23,7 @@ from agentteam.views.screen.pacing import Pace
 from agentteam.views.screen.pager import MAX_PARAGRAPHS, Pager, Paragraph, split
 
 MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
+BRIEF_BYTES = 100_000
 MAX_PIXELS = 25_000_000
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
 _VOICES = {
@@ -45,9 +46,10 @@ class Note(Pager):
 class Output(Pager):
     """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
 
-    def __init__(self, path: Path, *, narrated: bool, reach: int = MAX_BYTES) -> None:
+    def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
         super().__init__(following=True)
-        self._path, self._narrated, self._reach = path, narrated, reach
+        self._path, self._narrated, self._brief = path, narrated, brief
+        self._reach = BRIEF_BYTES if brief else MAX_BYTES
         self._read, self._rest = 0, b""
         self._shown_rest = self._in_pieces = False
         self._pace = Pace(0.2, 0.02)
@@ -84,7 +86,7 @@ class Output(Pager):
         if passage.piece and self._in_pieces:
             last = self.paragraphs.pop()
             text, lead = last.text + text, last.lead
-        elif passage.voice in ("says", "thinks", "does") and self.paragraphs and self._reach == MAX_BYTES:
+        elif passage.voice in ("says", "thinks", "does") and self.paragraphs and not self._brief:
             self.extend([Paragraph("")])
         self._in_pieces = passage.piece
         for line in split(text if passage.piece else text.rstrip("\n")):

@@ -18,6 +18,7 @@ from agentteam.views.screen.roster import Roster, stored_files
 
 Tab = tuple[bool, str]  # whether it is one of the step's files, which may have any name, and its name
 TRANSCRIPT: Tab = (False, "transcript")
+_REMOTE = "This file is on a worker of the cluster. What the step hands back can be read when it has ended."
 
 
 class Reading:
@@ -64,6 +65,7 @@ class Reading:
 
     def _tabs(self) -> dict[Tab, Callable[[], Pager]]:
         step, root = self.step, self._glance.run.folder
+        remote = self._glance.record.options.scheduler
         folder, file = root / step.folder, partial(File, colourful=self._colourful)
         tabs: dict[Tab, Callable[[], Pager]] = {}
         if step.verb != "tally":
@@ -71,7 +73,8 @@ class Reading:
         if work := work_folder(root, step):
             # The one being read stays, even if the agent deletes it or the listing overflows.
             names = {*self._roster.written(step).names, *([self._tab[1]] if self._tab[0] else [])}
-            tabs |= {(True, name): partial(file, work, name, live=True) for name in sorted(names)}
+            for name in sorted(names):
+                tabs[True, name] = partial(Note, _REMOTE) if remote else partial(file, work, name, live=True)
         for name, path in stored_files(step).items():
             tabs[True, name] = partial(file, (root / path).parent, (root / path).name, live=False)
         if step.fields:

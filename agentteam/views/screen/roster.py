@@ -23,8 +23,11 @@ _SPINNER = "⠋⠙⠸⠴⠦⠇"
 _SIGNS = {"ok": ("✓", GOOD), "failed": ("✗", BAD), "waiting": ("↻", WARN), "pending": ("■", WARN)}
 _AGENT_STYLES = ("magenta", "green", "blue", "yellow", "cyan")
 _WIDEST = {"row": 18, "arm": 14, "phase": 14, "agent": 12, "model": 24, "persona": 22}
-_NARROWER = (("model", 16), ("persona", 10), ("row", 10), ("arm", 8), ("phase", 10), ("agent", 8))
-_DROPPED = ("arm", "agent", "row", "persona", "model")
+# While `doing` has less room than the first number, the column narrows, at most to the last.
+_SACRIFICES = (
+    *((36, "agent", 0), (30, "model", 16), (30, "persona", 10), (24, "row", 10), (24, "arm", 8), (24, "phase", 10)),
+    *((22, "arm", 0), (22, "row", 0), (12, "persona", 0), (12, "model", 6), (6, "model", 0)),
+)
 _TIME_WIDTH = 6
 
 
@@ -45,9 +48,8 @@ class Roster:
         for each in facts:
             for name, text in each.items():
                 self._needs[name] = max(self._needs.get(name, 0), max(cell_len(text), len(name)) if text else 0)
-        files_width = 5 if width < 110 else min(width // 7, 36)
-        widths, doing_width = self._widths(width - 4 - _TIME_WIDTH - 2 - files_width - 2, gap=1 + (width >= 110))
-        gap = " " * (1 + (width >= 110))
+        files_width, gap = (5, " ") if width < 110 else (min(width // 8, 36), "  ")
+        widths, doing_width = self._widths(width - 4 - _TIME_WIDTH - 2 - files_width - 2, len(gap))
         names = "".join(f"{name:{size}.{size}}{gap}" for name, size in widths.items())
         lines = [[part(f"    {names}{'time':>{_TIME_WIDTH}}  {'doing':{doing_width}}  files", FAINT)]]
         for step, each in zip(steps, facts, strict=True):
@@ -69,12 +71,13 @@ class Roster:
         def left() -> int:
             return room - sum(widths.values()) - gap * len(widths)
 
-        for name, size in _NARROWER:
-            if name in widths and left() < 34:
-                widths[name] = max(min(widths[name], size), widths[name] - (34 - left()))
-        for name in _DROPPED:
-            if left() < (22 if name in ("arm", "agent", "row") else 12) and (name != "agent" or "model" in widths):
-                widths.pop(name, None)
+        for wanted, name, least in _SACRIFICES:
+            if name not in widths or left() >= wanted or (name == "agent" and "model" not in widths):
+                continue
+            if least:
+                widths[name] = max(min(widths[name], least), widths[name] - (wanted - left()))
+            else:
+                del widths[name]
         return widths, max(left(), 1)
 
     def _facts(self, step: StepRecord) -> dict[str, str]:
@@ -127,7 +130,8 @@ class Roster:
             return [part(f"{prefix}{step.failure.kind}: {one_line(step.failure.message, 1000)}", style)]
         if step.verb == "run":
             return [part("did not pass", BAD) if _did_not_pass(step) else part("passed", FAINT)]
-        told = [f"{name}: {_brief(value)}" for name, value in step.fields.items()]
+        hidden = ("winner", "scores") if step.verb == "tally" else ()  # they are in terms of ids
+        told = [f"{name}: {_brief(value)}" for name, value in step.fields.items() if name not in hidden]
         told += [] if step.changed is None else ["edited" if step.changed else "unchanged"]
         return [part(", ".join(told) or "done", FAINT)]
 
@@ -163,6 +167,6 @@ def _did_not_pass(step: StepRecord) -> bool:
 
 
 def _brief(value: object) -> str:
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return f"{len(value)} listed"
     return one_line(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), 80)

@@ -14,7 +14,7 @@ from agentteam.views.screen.app import App
 from agentteam.views.screen.folders import Scout
 from agentteam.views.screen.pacing import Pace
 from agentteam.views.screen.roster import FRAME_SECONDS
-from agentteam.views.screen.tty import HungUp, Tty
+from agentteam.views.screen.tty import HungUp, Tty, unstoppable
 from agentteam.views.terminal import say
 
 _TICK_SECONDS = 0.05
@@ -69,9 +69,7 @@ def _beside(show: Callable[[Tty, threading.Event], None]) -> Iterator[threading.
 
 
 def _loop(run_id: str, tty: Tty, over: threading.Event, interrupt: Callable[[], None] | None) -> None:
-    # Should the job go to the background between a check and a call, these would stop the whole process.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN, signal.SIGTTOU})
-    with _holding_stderr(tty), contextlib.suppress(HungUp), Store() as store, Scout() as scout:
+    with unstoppable(), _holding_stderr(tty), contextlib.suppress(HungUp), Store() as store, Scout() as scout:
         app = App(store.find(run_id), scout, interrupt=interrupt, colourful=tty.colourful)
         frames, keys, drawn = Pace(FRAME_SECONDS, 0.03), list[str](), (0, 0)
         while not (over.is_set() or app.left):

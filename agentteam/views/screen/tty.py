@@ -21,6 +21,7 @@ from agentteam.views.screen.lines import Line
 _ENTER = b"\x1b[?1049h\x1b[?25l\x1b[?7l"  # the alternate screen, no cursor, no wrapping
 _LEAVE = b"\x1b[0m\x1b[?7h\x1b[?25h\x1b[?1049l"
 _LEAVE_SECONDS = 1
+_CTRL_Z = b"\x1a"
 _KEY = re.compile(r"\x1b\[[0-9;]*[@-~]|\x1bO.|.", re.DOTALL)
 _NAMES = {"\x1b": "escape", "\r": "enter", "\n": "enter", "\t": "tab", "\x7f": "backspace", "\b": "backspace"}
 _FINALS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "Z": "backtab"}
@@ -32,8 +33,8 @@ def available() -> bool:
     """Whether stderr is a terminal that can show the screen, and that this job may touch."""
     try:
         ours = os.tcgetpgrp(sys.stderr.fileno()) == os.getpgrp()
-        os.close(os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK))
-    except (OSError, ValueError, AttributeError):
+        Tty().close()
+    except (OSError, termios.error, ValueError, AttributeError):
         return False
     return ours and os.environ.get("TERM", "") not in ("", "dumb", "unknown")
 
@@ -57,7 +58,8 @@ class Tty:
         self._encoding = sys.stderr.encoding
         self._console = Console(file=io.StringIO(), force_terminal=True, width=10_000, height=1)
         self._lock = threading.RLock()
-        self._taken = self._disturbed = self._closed = False
+        self._own_modes = self._modes
+        self._taken = self._disturbed = self._suspending = self._closed = False
         self._shown: Sequence[Line] = ()
         self._size = (0, 0)
         self._unsent = b""
@@ -74,7 +76,7 @@ class Tty:
     def ready(self) -> bool:
         """Whether a frame is wanted: not in the background, nor while a slow terminal is still taking the last."""
         with self._lock, _hang_ups():
-            if self._closed or not self._in_front():
+            if self._closed or self._suspending or not self._in_front():
                 return False
             if self._disturbed or not self._taken:
                 self._take()
@@ -104,6 +106,8 @@ class Tty:
                 with contextlib.suppress(BlockingIOError):  # another reader of the terminal was quicker
                     if not (typed := os.read(self._fd, 4096)):
                         raise HungUp
+                    if _CTRL_Z in typed:
+                        return self._suspend_job()
                     return parse_keys(typed.decode(self._encoding, "ignore"))
         return []
 
@@ -113,7 +117,7 @@ class Tty:
 
     @contextlib.contextmanager
     def job_control(self) -> Iterator[None]:
-        """Ctrl-Z hands the terminal back before the process stops. For the main thread."""
+        """The terminal is handed back before the process stops, and at the end. For the main thread."""
 
         def suspend(*_: object) -> None:
             with self._lock:
@@ -121,6 +125,7 @@ class Tty:
                 signal.signal(signal.SIGTSTP, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGTSTP)
                 signal.signal(signal.SIGTSTP, suspend)
+                self._suspending = False
 
         handlers = {signal.SIGTSTP: suspend, signal.SIGCONT: self.refresh}
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
@@ -140,6 +145,14 @@ class Tty:
     def close(self) -> None:
         os.close(self._fd)
 
+    def _suspend_job(self) -> list[str]:
+        """Left to the kernel, Ctrl-Z would stop a wrapper such as `uv run` at once, and the shell be back too soon."""
+        with self._lock:
+            self._suspending = True
+            self._hand_back()
+        os.killpg(os.getpgrp(), signal.SIGTSTP)
+        return []
+
     def _in_front(self) -> bool:
         return os.tcgetpgrp(self._fd) == os.getpgrp()
 
@@ -148,18 +161,22 @@ class Tty:
         modes[0] &= ~termios.IXON  # a stray Ctrl-S would freeze the picture
         modes[3] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN)
         modes[6][termios.VMIN], modes[6][termios.VTIME] = 1, 0
-        modes[6][termios.VQUIT] = os.fpathconf(self._fd, "PC_VDISABLE")  # Ctrl-\ leaves no time to clean up
+        # Ctrl-\ would leave no time to clean up, and Ctrl-Z is read as a key.
+        modes[6][termios.VQUIT] = modes[6][termios.VSUSP] = os.fpathconf(self._fd, "PC_VDISABLE")
         termios.tcsetattr(self._fd, termios.TCSANOW, modes)
+        self._own_modes = termios.tcgetattr(self._fd)
         termios.tcflush(self._fd, termios.TCIFLUSH)  # what was typed ahead wasn't meant for the screen
         self._taken, self._disturbed, self._shown, self._unsent = True, False, (), _ENTER
 
     def _hand_back(self) -> None:
-        taken, self._taken = self._taken, False
-        with contextlib.suppress(OSError, termios.error):
-            if not (taken and self._in_front()):
-                return
-            termios.tcflush(self._fd, termios.TCIFLUSH)
-            termios.tcsetattr(self._fd, termios.TCSANOW, self._modes)
+        if not self._taken:
+            return
+        self._taken = False
+        with contextlib.suppress(OSError, termios.error), unstoppable():
+            # If a wrapper around this process has died, the shell is in front already, perhaps with modes of its own.
+            if self._in_front() or termios.tcgetattr(self._fd) == self._own_modes:
+                termios.tcflush(self._fd, termios.TCIFLUSH)
+                termios.tcsetattr(self._fd, termios.TCSANOW, self._modes)
             self._unsent += _LEAVE
             deadline = time.monotonic() + _LEAVE_SECONDS
             while self._unsent and (left := deadline - time.monotonic()) > 0:
@@ -187,3 +204,13 @@ def _hang_ups() -> Iterator[None]:
         yield
     except (OSError, termios.error) as error:
         raise HungUp from error
+
+
+@contextlib.contextmanager
+def unstoppable() -> Iterator[None]:
+    """Touching the terminal from the background would stop the whole process. In here, this thread may."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTTIN, signal.SIGTTOU})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -154,3 +154,4 @@ if __name__ == "__main__":
         correct, reason = grade()
         print(reason)
         Path("result.json").write_text(json.dumps({"correct": correct, "reason": reason}))
+        sys.exit(0 if correct else 1)

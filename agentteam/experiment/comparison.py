@@ -78,4 +78,5 @@ def verdict(comparison: Comparison, kind: ScoreKind) -> str:
 
 def points(share: float) -> str:
     """A share in hundredths, with a decimal only where there is one."""
-    return f"{share * 100:.1g}" if abs(share) < 0.001 else f"{share * 100:.1f}".removesuffix(".0")
+    hundredths = share * 100 * (1 + 1e-12)  # so that halves round up
+    return f"{hundredths:.1g}" if abs(hundredths) < 0.1 else f"{hundredths:.1f}".removesuffix(".0")

@@ -10,11 +10,10 @@ from agentteam.experiment.findings import Scores
 from agentteam.store import totals
 from agentteam.store.stored_run import StoredRun
 from agentteam.store.totals import Usage
-from agentteam.text import plural
+from agentteam.text import duration, plural
 from agentteam.views import figures
 from agentteam.workflow.recipe import Recipe
 
-REHEARSAL = "Rehearsal: no model was asked and nothing was spent. Scores and costs are meaningless."
 _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
 _USAGE = ("Calls", "Cost", "Tokens", "Agent time")
 _OVERHEAD = {"prepare": "(prepare)", "judge": "(judges)", "replaced": "(replaced)"}
@@ -78,7 +77,7 @@ def _scores(analysis: Analysis, recipe: Recipe) -> Table | None:
         note.append(f"A row's score is the mean of its {recipe.repeats} repetitions.")
     title = "Scores" if kind != "rank" else "Ranks, model-ranked" if recipe.ranker else "Ranks, by a person"
     rows = [[cell(arm) for cell in columns.values()] for arm in arms]
-    return Table(_titled(title, analysis), list(columns), rows, " ".join(note))
+    return Table(titled(title, analysis.record.rehearsal), list(columns), rows, " ".join(note))
 
 
 def _spending(analysis: Analysis) -> Table:
@@ -89,7 +88,7 @@ def _spending(analysis: Analysis) -> Table:
     for arm in analysis.arms:
         spent, row = arm.graded_usage, [arm.name, *_usage(arm.usage)]
         if per := arm.correct:
-            row += [figures.cost(spent, per), figures.tokens(spent, per), figures.duration(spent.seconds / per)]
+            row += [figures.cost(spent, per), figures.tokens(spent, per), duration(spent.seconds / per)]
         rows.append(row + [figures.NOTHING] * (len(headers) - len(row)))
     for purpose, usage in analysis.overhead.items():
         rows.append([_OVERHEAD[purpose], *_usage(usage), "", "", ""][: len(headers)])
@@ -102,11 +101,11 @@ def _members(run: StoredRun, analysis: Analysis) -> Table:
 
 
 def _usage(usage: Usage) -> list[str]:
-    return [f"{usage.calls:,}", figures.cost(usage), figures.tokens(usage), figures.duration(usage.seconds)]
+    return [f"{usage.calls:,}", figures.cost(usage), figures.tokens(usage), duration(usage.seconds)]
 
 
 def _spending_table(analysis: Analysis, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
-    note = "≥: some calls gave no figure." if any("≥" in cell for row in rows for cell in row[1:]) else ""
+    note = "≥: the rest is unknown." if any("≥" in cell for row in rows for cell in row[1:]) else ""
     return Table("Spending: made up in a rehearsal" if analysis.record.rehearsal else "Spending", headers, rows, note)
 
 
@@ -131,6 +130,8 @@ def _evidence(each: Comparison, unfailed: Comparison, analysis: Analysis) -> Ite
     if each.interval:
         low, high = (figures.difference(bound, kind) for bound in each.interval)
         yield f"The gap's 95% interval is {low} to {high}{' points' if kind == 'boolean' else ''}."
+        if (each.interval[0] > 0 or each.interval[1] < 0) != each.is_significant:
+            yield "That interval is approximate and uncorrected, so the verdict goes by p."
     changes = (unfailed.rows, unfailed.difference) != (each.rows, each.difference)
     if changes and unfailed.p is not None and unfailed.difference is not None:
         gap = figures.difference(unfailed.difference, kind)
@@ -174,11 +175,13 @@ def _details(analysis: Analysis) -> list[Table]:
         ),
         _cross("Right results, by the label of the only right answer", "Label", labels, kind, _position(analysis)),
     ]
-    return [Table(_titled(it.title, analysis), it.headers, it.rows, it.note) for it in tables if it.rows]
+    return [
+        Table(titled(it.title, analysis.record.rehearsal), it.headers, it.rows, it.note) for it in tables if it.rows
+    ]
 
 
-def _titled(title: str, analysis: Analysis) -> str:
-    return f"{title}: meaningless in a rehearsal" if analysis.record.rehearsal else title
+def titled(title: str, is_rehearsal: bool) -> str:
+    return f"{title}: meaningless in a rehearsal" if is_rehearsal else title
 
 
 def _calibration(analysis: Analysis) -> Table:
@@ -210,7 +213,7 @@ def _cross(
 
 def _minority(analysis: Analysis) -> str:
     cases = {arm.name: arm.findings.by_support.get("minority") for arm in analysis.arms if arm.findings}
-    return " ".join(
+    return "\n".join(
         f"{arm} followed a correct minority in {int(sum(each))} of {plural(len(each), 'trial')}."
         for arm, each in cases.items()
         if each and not analysis.record.rehearsal
@@ -223,7 +226,7 @@ def _position(analysis: Analysis) -> str:
             return "too few such trials to tell whether the label matters"
         return f"{'the label matters' if p < 0.05 else 'no sign that the label matters'} ({figures.p_value(p)})"
 
-    return " ".join(
+    return "\n".join(
         f"{arm.name}: {finding(arm.findings.label_p)}."
         for arm in analysis.arms
         if arm.findings and arm.findings.by_label and not analysis.record.rehearsal

@@ -1,8 +1,9 @@
-"""Scores, money, tokens and time, spelled the same in every report."""
+"""Scores, costs and tokens, spelled the same in every report."""
 
 from agentteam.experiment.comparison import ScoreKind, points
 from agentteam.experiment.statistics import Interval
 from agentteam.store.totals import Usage
+from agentteam.text import dollars
 
 NOTHING = "-"
 UNKNOWN = "unknown"
@@ -30,10 +31,6 @@ def p_value(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
-def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"
-
-
 def cost(usage: Usage, per: int = 1) -> str:
     if not usage.open_calls:
         return dollars(usage.known_cost_usd / per)
@@ -44,10 +41,3 @@ def tokens(usage: Usage, per: int = 1) -> str:
     known = (usage.input_tokens + usage.output_tokens) / per
     text = f"{known / 1e6:,.1f}M" if known >= 999_950 else f"{known / 1e3:.1f}k" if known >= 1000 else f"{known:.0f}"
     return text if not usage.uncounted_calls else f"≥ {text}" if known else UNKNOWN
-
-
-def duration(seconds: float) -> str:
-    if seconds < 59.95:
-        return f"{seconds:.1f}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes}m {rest:02}s" if minutes < 60 else f"{minutes // 60}h {minutes % 60:02}m"

@@ -10,6 +10,7 @@ from agentteam.experiment.analysis import analyse
 from agentteam.store.stored_run import StoredRun
 from agentteam.text import one_line, printable
 from agentteam.views import digest
+from agentteam.views.terminal import REHEARSAL
 
 
 def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
@@ -20,13 +21,13 @@ def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
             Text(one_line(f"Run {record.id}, {record.status}: {record.workflow}, {record.title}")), end="\n\n"
         )
     if analysis.record.rehearsal:
-        console.print(Text(digest.REHEARSAL, style="bold yellow"), end="\n\n")
+        console.print(Text(REHEARSAL, style="bold yellow"), end="\n\n", soft_wrap=True)
     for table in digest.tables(run, analysis, in_full=in_full):
         _print(table, console)
     for warning in digest.warnings(analysis, run.recipe):
         console.print(Text(one_line(warning, 400), style="yellow"))
     for verdict in digest.verdicts(analysis):
-        console.print(Text(one_line(verdict.headline, 400), style="bold"))
+        console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
         for line in verdict.evidence:
             console.print(Text(f"  {line}"))
     if not in_full and any(arm.findings for arm in analysis.arms):

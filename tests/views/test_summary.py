@@ -20,8 +20,8 @@ def test_scores_spending_and_verdict():
     text = shown(published())
     assert "mixture 26/50 52% 38.5 to 65.2%" in rows(text)
     assert "solo 21/50 42% 29.4 to 55.8%" in rows(text)
-    assert "mixture 200 $50.00 200.0k 33m 20s $1.92 7.7k 1m 17s" in rows(text)
-    assert "(judges) 100 $1.00 100.0k 16m 40s" in rows(text)
+    assert "mixture 200 $50.00 200.0k 33m20s $1.92 7.7k 1m17s" in rows(text)
+    assert "(judges) 100 $1.00 100.0k 16m40s" in rows(text)
     assert "mixture +10 points over solo, inconclusive at 50 rows" in text
     assert "p = 0.227" in " ".join(text.split())
 
@@ -42,7 +42,7 @@ def test_the_widest_tables_fit_eighty_columns_whole():
         it.trial("d", "single-model", status="pending")
     text = shown(it.run)
     assert "single-model 1/2 50% 9.5 to 90.5% 1 100% 1" in rows(text)
-    assert "single-model 12,000 ≥ $1,234.50 3.0k 333h 20m ≥ $823.00 2.0k 222h 13m" in rows(text)
+    assert "single-model 12,000 ≥ $1,234.50 3.0k 333h20m ≥ $823.00 2.0k 222h13m" in rows(text)
     assert "The run is paused: these figures lack 1 trial." in text
 
 

@@ -8,6 +8,7 @@ from statistics import fmean
 from agentteam.experiment.analysis import Analysis, ArmSummary
 from agentteam.experiment.comparison import ScoreKind
 from agentteam.store.totals import Usage
+from agentteam.text import duration
 from agentteam.views import digest, figures
 
 _SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], str]], ...] = (
@@ -17,7 +18,7 @@ _SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], s
         lambda amount: f"${amount:,.2f}" if round(amount, 2) == amount else f"${amount:g}",
     ),
     ("Tokens", lambda usage: usage.tokens, lambda count: figures.tokens(Usage(input_tokens=round(count)))),
-    ("Agent time", lambda usage: usage.seconds, figures.duration),
+    ("Agent time", lambda usage: usage.seconds, duration),
 )
 
 

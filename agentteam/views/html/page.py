@@ -17,10 +17,11 @@ from agentteam.store import totals
 from agentteam.store.records import Row, TrialRecord
 from agentteam.store.stored_run import StoredRun
 from agentteam.text import printable
-from agentteam.views import digest, figures
+from agentteam.views import digest, figures, influence
 from agentteam.views.html import charts, grid
 from agentteam.views.html.files import Files
 from agentteam.views.html.trials import TrialView
+from agentteam.views.terminal import REHEARSAL
 
 SIGNATURE = '<meta name="generator" content="agentteam">'
 _PACK_ABOVE = 2000  # steps; in a larger run the browser unpacks a row only when it is opened
@@ -54,12 +55,12 @@ def write(run: StoredRun, stream: TextIO) -> None:
         record=record,
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created_at)),
         cost=figures.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
-        rehearsal=digest.REHEARSAL,
+        rehearsal=REHEARSAL,
         analysis=analysis,
         verdicts=digest.verdicts(analysis),
         warnings=digest.warnings(analysis, recipe),
         charts=charts.draw(analysis),
-        tables=digest.tables(run, analysis, in_full=True),
+        tables=[*digest.tables(run, analysis, in_full=True), *_influence(run, record.rehearsal)],
         lines=lines,
         is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
         rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
@@ -84,6 +85,18 @@ def _rows(
             is_experiment=recipe.experiment,
             repeats=recipe.repeats,
         )
+
+
+def _influence(run: StoredRun, is_rehearsal: bool) -> Iterator[digest.Table]:
+    note = "Mean votes, from -1 to 1. A row is what a member gave, a column what a member got."
+    for (arm, _), votes in influence.matrices(run).items():
+        title = f"Influence in {arm}" if run.recipe.experiment else "Influence"
+        means = {voter: [votes.mean(voter, author) for author in votes.seats] for voter in votes.seats}
+        rows = [
+            [voter, *(figures.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
+            for voter, given in means.items()
+        ]
+        yield digest.Table(digest.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)
 
 
 def _packed(html: str) -> Markup:

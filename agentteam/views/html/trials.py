@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agentteam import inputs
 from agentteam.experiment.comparison import ScoreKind
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.text import one_line, plural
-from agentteam.views import figures
+from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views.html.files import Files, Shown, is_image
 from agentteam.views.html.grid import Mark, mark, score_mark
 
@@ -25,6 +25,7 @@ class StepView:
     read: Sequence[tuple[str, str]]  # a label, and whose work it hid
     fields: Sequence[Shown]
     files: Sequence[Shown]
+    folder: str  # of its prompt and transcript
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Picture:
     shown: Shown
     title: str
     caption: str = ""
+    notes: str = ""
 
 
 class TrialView:
@@ -57,29 +59,35 @@ class TrialView:
         self._row, self._steps, self._files, self._kind = row, steps, files, kind
         self._by_id = {step.id: step for step in steps}
         self._repeated = {step.phase for step in steps if step.round > 1}
+        self._with_personas = {step.phase for step in steps if step.persona not in (None, "plain")}
 
     def result(self) -> list[Shown]:
         files = (self._files.file(name, path) for name, path in self.record.files.items() if not self._is_tallys(path))
         return list(files)
 
     def result_fields(self) -> list[Shown]:
-        return self._fields(self.record.fields, is_tally=any(step.verb == "tally" for step in self._steps))
+        """Without the count, which the tally's own step shows."""
+        is_tally = any(step.verb == "tally" and step.fields == self.record.fields for step in self._steps)
+        fields = self._fields(self.record.fields, is_tally)
+        return [each for each in fields if not (is_tally and each.name in ("scores", "support", "settled"))]
 
     def steps(self) -> Iterator[StepView]:
         for step in self._steps:
             own = {name: path for name, path in step.files.items() if step.verb != "tally" or self._is_tallys(path)}
+            own |= inputs.delivered(step.version) if step.version and step.changed else {}
             files = [self._files.file(name, path) for name, path in own.items() if not is_image(path)]
-            spent = [figures.dollars(step.cost_usd)] if step.agent and step.cost_usd is not None else []
+            spent = [dollars(step.cost_usd)] if step.agent and step.cost_usd is not None else []
             yield StepView(
                 self._place(step),
-                author(step),
+                self._author(step),
                 Mark("failed", "failed") if step.status == "failed" else self._mark(step),
                 one_line(self._gist(step), 80),
-                " · ".join([*spent, figures.duration(step.seconds)]) if step.attempts else "",
+                " · ".join([*spent, duration(step.seconds)]) if step.attempts else "",
                 list(self._remarks(step)),
                 [(label, self._name(id)) for label, id in step.inbox.items()],
                 self._fields(step.fields, step.verb == "tally"),
                 files,
+                step.folder if step.attempts else "",
             )
 
     def pictures(self) -> list[Picture]:
@@ -90,11 +98,15 @@ class TrialView:
         for step in (step for step in self._steps if step.verb != "tally"):
             for name, path in step.files.items():
                 if is_image(path):
-                    found.append(Picture(self._files.file(name, path), self._place(step), author(step)))
+                    found.append(Picture(self._files.file(name, path), self._place(step), *self._caption(step)))
             if step.version and step.version.kind == "image":
                 title = f"{self._place(step)}: {'edited' if step.changed else 'unchanged'}"
-                found.append(Picture(self._files.version(step.version), title, author(step)))
+                found.append(Picture(self._files.version(step.version), title, *self._caption(step)))
         return found
+
+    def _caption(self, step: StepRecord) -> tuple[str, str]:
+        notes = (self._files.file(name, path).text for name, path in step.files.items() if not is_image(path))
+        return self._author(step), one_line(next(notes, None) or "", 300)
 
     def matrices(self) -> list[Matrix]:
         polls: dict[tuple[str, int], list[StepRecord]] = defaultdict(list)
@@ -115,11 +127,12 @@ class TrialView:
                 answer = one_line(str(step.fields.get("answer", "")), 80)
                 lines[name][step.round] = Cell(answer, self._mark(step), share, key if share is not None else "")
         rounds = sorted({round for cells in lines.values() for round in cells})
-        if len(rounds) > 1 or len(lines) > 1:
+        if len(rounds) > 1:
             rows = [(name, [cells.get(round, Cell()) for round in rounds]) for name, cells in lines.items()]
             yield Matrix("Answers and confidence by round", ["", *(f"Round {round}" for round in rounds)], rows)
 
     def _ballots(self, voters: Sequence[StepRecord]) -> Matrix:
+        voters = sorted(voters, key=_seat)
         votes: dict[str, dict[str, Cell]] = defaultdict(dict)
         for voter in voters:
             ballot = next(filter(_is_ballot, voter.fields.values()))
@@ -127,21 +140,26 @@ class TrialView:
             for label, vote in ballot.items():
                 cell = Cell(f"{vote['credits']:+g}", comment=f"As {label}. {one_line(vote['comment'], 400)}")
                 votes[voter.inbox.get(f"{voted_on}/{label}", label)][voter.id] = cell
-        order = [*(id for id in self._by_id if id in votes), *(id for id in votes if id not in self._by_id)]
         winners = {step.fields.get("winner") for step in self._steps if step.verb == "tally"}
         rows = [
-            (self._name(id) + " ★" * (id in winners), [votes[id].get(voter.id, Cell()) for voter in voters])
-            for id in order
+            (self._name(id) + ", the winner" * (id in winners), [votes[id].get(voter.id, Cell()) for voter in voters])
+            for id in sorted(votes, key=self._name)
         ]
         headers = ["Work of", *(f"Credits from {_seat(voter)}" for voter in voters)]
         return Matrix(f"Ballots: {self._place(voters[0])}", headers, rows)
+
+    def _author(self, step: StepRecord) -> str:
+        if step.agent is None:
+            return "tally" if step.verb == "tally" else "command"
+        model = f" ({step.model})" if step.model and step.model not in step.seat else ""
+        return _seat(step) + model + (f" as {step.persona or 'plain'}" if step.phase in self._with_personas else "")
 
     def _place(self, step: StepRecord) -> str:
         return f"{step.phase}, round {step.round}" if step.phase in self._repeated else step.phase
 
     def _name(self, step_id: str) -> str:
         step = self._by_id.get(step_id)
-        return "a trial's result" if step is None else author(step) if step.agent else self._place(step)
+        return "a trial's result" if step is None else self._author(step) if step.agent else self._place(step)
 
     def _mark(self, step: StepRecord) -> Mark | None:
         scores = self.record.also_scores
@@ -152,10 +170,12 @@ class TrialView:
             return step.failure.message if step.failure else step.status
         if step.subject:
             subject = self._by_id.get(step.subject)
-            return f"grades {self._place(subject)}, {author(subject)}" if subject else ""
+            return f"grades {self._place(subject)}, {self._author(subject)}" if subject else ""
         if "answer" in step.fields:
-            return str(step.fields["answer"])
-        flags = [f"{name}: {'yes' if value else 'no'}" for name, value in step.fields.items() if type(value) is bool]
+            confidence = step.fields.get("confidence")
+            return one_line(str(step.fields["answer"]), 50) + (f" (confidence {confidence})" if confidence else "")
+        brief = {name: value for name, value in step.fields.items() if isinstance(value, int | float)}
+        flags = [f"{name}: {_spell(value)}" for name, value in brief.items()]
         return ", ".join(flags) if step.changed is None else "edited" if step.changed else "unchanged"
 
     def _remarks(self, step: StepRecord) -> Iterator[str]:
@@ -182,13 +202,6 @@ class TrialView:
         return any(step.verb == "tally" and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
 
 
-def author(step: StepRecord) -> str:
-    if step.agent is None:
-        return "tally" if step.verb == "tally" else "command"
-    model = f" ({step.model})" if step.model and step.model not in step.seat else ""
-    return _seat(step) + model + (f" as {step.persona}" if step.persona else "")
-
-
 def _seat(step: StepRecord) -> str:
     return step.seat.removesuffix("#1") or step.agent or ""
 
@@ -200,5 +213,5 @@ def _is_ballot(value: Any) -> bool:
 
 def _spell(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}" if 0 < value < 1 else str(value)
+        return f"{value:.4g}" if 0 < value < 1 else str(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)

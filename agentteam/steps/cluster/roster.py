@@ -71,7 +71,7 @@ class Roster:
             on_wait("waiting for a free worker" if self._usable() else "waiting for a worker to join the cluster")
             self._changed.clear()
             await self._changed.wait()
-        link = min(free, key=lambda link: link.busy / link.slots)
+        link = min(free, key=lambda link: (link.busy + 1) / link.slots)
         link.busy += 1
         try:
             yield link

@@ -59,7 +59,7 @@ def wrap(tiles: Sequence[Tile]) -> list[list[Tile]]:
 
 
 def _tile(root: Path, step: StepRecord) -> Tile:
-    maker = ", ".join(filter(None, [step.agent, step.persona]))
+    maker = ", ".join(name for name in (step.agent, step.persona) if name and name != "plain")
     if step.status == "failed":
         return Tile(None, f"Round {step.round}: failed", maker, step.failure.message if step.failure else "")
     pictures = [root / path for path in step.files.values() if PurePosixPath(path).suffix in images.SUFFIXES]

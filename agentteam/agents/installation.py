@@ -12,6 +12,8 @@ from typing import Any
 
 from agentteam.model import Access
 
+_SYSTEM = ("/bin", "/usr/bin", "/usr/local/bin")  # on PATH in every sandbox, with their libraries
+
 
 class Missing(Exception):
     """A script's interpreter isn't installed. The argument is its name."""
@@ -50,7 +52,7 @@ def program(path: Path, search_path: str) -> Program:
         raise Missing(words[0])
     interpreter = program(found, search_path)
     # Scripts often start their interpreter again by name, so one outside the usual folders goes on PATH.
-    path_entry = () if str(found.parent) in ("/bin", "/usr/bin", "/usr/local/bin") else (found.parent,)
+    path_entry = () if str(found.parent) in _SYSTEM else (found.parent,)
     own = Access(path=path_entry, mounts=script_files(file)) | _user_site(file)
     return Program((*interpreter.argv, *words[1:], str(file)), file, own | interpreter.access)
 
@@ -133,8 +135,11 @@ def _unwrapped(file: Path) -> Path:
     return file
 
 
+@functools.cache
 def _libraries(binary: Path) -> tuple[Path, ...]:
     """What a binary in `PREFIX/bin` loads. Never the prefix itself, which may be a home or hold private data."""
+    if str(binary.parent) in _SYSTEM:
+        return ()
     if "Cellar" in binary.parts:  # Homebrew links its packages to one another
         brew = Path(*binary.parts[: binary.parts.index("Cellar")])
         return tuple(brew / name for name in ("Cellar", "opt", "lib") if (brew / name).is_dir())

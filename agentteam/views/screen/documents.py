@@ -23,7 +23,7 @@ from agentteam.views.screen.pacing import Pace
 from agentteam.views.screen.pager import MAX_PARAGRAPHS, Pager, Paragraph, split
 
 MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
-BRIEF_BYTES = 100_000
+BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
 MAX_PIXELS = 25_000_000
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
 _VOICES = {
@@ -49,7 +49,7 @@ class Output(Pager):
     def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
         super().__init__(following=True)
         self._path, self._narrated, self._brief = path, narrated, brief
-        self._reach = BRIEF_BYTES if brief else MAX_BYTES
+        self._reach, self._most_lines = (BRIEF_BYTES, BRIEF_LINES) if brief else (MAX_BYTES, MAX_PARAGRAPHS)
         self._read, self._rest = 0, b""
         self._shown_rest = self._in_pieces = False
         self._pace = Pace(0.2, 0.02)
@@ -65,8 +65,8 @@ class Output(Pager):
     def _take(self, data: bytes, *, skipped: bool) -> None:
         if self._shown_rest:
             self.paragraphs.pop()
-        *lines, rest = (data if skipped else self._rest + data).rsplit(b"\n", 2 * MAX_PARAGRAPHS)
-        if skipped or len(lines) == 2 * MAX_PARAGRAPHS:
+        *lines, rest = (data if skipped else self._rest + data).rsplit(b"\n", self._most_lines + 1)
+        if skipped or len(lines) > self._most_lines:
             del lines[:1]
             self.extend([Paragraph("… (some is left out here)", FAINT)])
             self.cut = True

@@ -10,7 +10,7 @@ class Pace:
 
     def __init__(self, seconds: float, share: float) -> None:
         self._seconds, self._share = seconds, share
-        self._next = 0.0
+        self._next = self._cost = 0.0
 
     @property
     def due(self) -> bool:
@@ -18,7 +18,8 @@ class Pace:
 
     @contextmanager
     def spending(self) -> Iterator[None]:
-        first, started, used = not self._next, time.monotonic(), time.thread_time()
+        started, used = time.monotonic(), time.thread_time()
         yield
-        cost = 0 if first else time.thread_time() - used  # the first time also pays for imports and cold caches
+        before, self._cost = self._cost, time.thread_time() - used
+        cost = min(before, self._cost)  # one dear turn, such as the first, is no reason to slow down
         self._next = started + min(max(self._seconds, cost / self._share), 20 * self._seconds)

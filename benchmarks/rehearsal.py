@@ -1,0 +1,94 @@
+"""Wall time of `agentteam run hle.yaml --rehearse` against the same CLI commands started directly.
+
+The floor replays the run's steps in their order and at its parallelism, with no sandbox, gate or records. Its folders
+and its stand-in are ready before its clock starts. Usage: python benchmarks/rehearsal.py [PAIRS]
+"""
+
+import asyncio
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+from harness import Home, argument, find_the_clis, scratch_home, verdict
+
+from agentteam.agents import adapter_for, vendors
+from agentteam.agents.adapter import Request
+from agentteam.config import Agent, Config
+from agentteam.model import Places
+from agentteam.rehearsal import StandIn, redirect
+from agentteam.store import Store
+from agentteam.store.records import StepRecord
+
+JOBS, LIMIT = 8, 1.15
+Start = Callable[[], None]
+
+
+def prepared(step: StepRecord, stored: Path, folder: Path, url: str) -> Start:
+    config, environ = redirect(Config(agents={kind: Agent(kind=kind) for kind in vendors.CLIS}), url)
+    agent, places = config.agents[step.agent], Places(folder / "work", folder / "home")
+    system = (stored / "system.md").read_text() if (stored / "system.md").exists() else ""
+    request = Request((stored / "prompt.md").read_text(), system, "medium", False, places)
+    command = adapter_for(agent).command(agent, request, environ)
+    for path in (places.work / "inbox", places.home, folder / "tmp"):
+        path.mkdir(parents=True)
+    for name, content in command.home_files.items():
+        (places.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (places.home / name).write_bytes(content)
+    path = os.pathsep.join([*map(str, command.access.path), "/usr/local/bin", os.defpath])
+    env = {"HOME": str(places.home), "TMPDIR": str(folder / "tmp"), "LANG": "C.UTF-8", "TERM": "dumb"}
+    env |= {**command.access.env, "PATH": path}
+
+    def start() -> None:
+        subprocess.run(command.argv, input=command.stdin, env=env, cwd=places.work, capture_output=True, check=True)
+        assert all((places.work / name).exists() for name in step.files or ["result.json"])
+
+    return start
+
+
+async def replay(trials: list[list[list[Start]]]) -> None:
+    loop, under_way = asyncio.get_running_loop(), asyncio.Semaphore(JOBS)
+
+    async def walk(phases: list[list[Start]]) -> None:
+        async with under_way:
+            for phase in phases:
+                await asyncio.gather(*(loop.run_in_executor(pool, start) for start in phase))
+
+    with ThreadPoolExecutor(JOBS) as pool:
+        await asyncio.gather(*map(walk, trials))
+
+
+def direct(home: Home) -> float:
+    with Store(home.data) as store, StandIn() as stand_in:
+        run = store.find()
+        trials = [
+            [
+                [prepared(step, run.folder / step.folder, home.folder / step.id, stand_in.url) for step in steps]
+                for _, steps in groupby(run.steps(trial), lambda step: step.phase)
+            ]
+            for trial in run.trials()
+        ]
+        started = time.perf_counter()
+        asyncio.run(replay(trials))
+        return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    # The floor's CLIs have no sandbox, so both sides run in a network that has only loopback.
+    if "ON_LOOPBACK" not in os.environ:
+        apart = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", "--setenv", "ON_LOOPBACK", "1"]
+        os.execvp("bwrap", [*apart, sys.executable, *sys.argv])
+    find_the_clis()
+    ratios = []
+    for _ in range(argument(3)):
+        with scratch_home() as home:
+            ours = home.agentteam("run", "hle.yaml", "--rehearse", "--jobs", JOBS).wall
+            floor = direct(home)
+        print(f"started directly: {floor:.1f} s; agentteam: {ours:.1f} s", flush=True)
+        ratios.append(ours / floor)
+    sys.exit(verdict("median ratio", statistics.median(ratios), LIMIT))

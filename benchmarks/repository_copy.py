@@ -1,6 +1,7 @@
 """How long a step's copy of a 20,000-file repository takes, against `cp -a` of the same files.
 
 The baseline leaves out the checkout's `.git`, whose loose objects would double its work.
+It writes 2 GB under TMPDIR. Some disks take minutes to delete that again.
 """
 
 import random
@@ -48,10 +49,9 @@ def measure(scratch: Path) -> float:
     print(f"freezing, once per run: {time.perf_counter() - started:.2f} s")
 
     plain, staged = [], []
-    for _ in range(REPEATS):
-        inputs.remove(scratch / "cp")
-        inputs.remove(work := scratch / "step")
-        plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / "cp"], check=True)))
+    for number in range(REPEATS):
+        work = scratch / f"step{number}"
+        plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / f"cp{number}"], check=True)))
         staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox", work / "repo")))
     (work / "repo/new.py").write_text("edited = True\n")
     keeping = seconds(partial(inputs.keep, Copy(version=version, keep=True), work, root, "second", ()))
@@ -63,5 +63,5 @@ def measure(scratch: Path) -> float:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         ratio = measure(Path(folder))
-    print(f"ratio: {ratio:.2f} (median of {REPEATS} pairs; at most {LIMIT})")
+        print(f"ratio: {ratio:.2f} (median of {REPEATS} pairs; at most {LIMIT})", flush=True)
     sys.exit(ratio > LIMIT)

@@ -59,7 +59,9 @@ def _draw(name: str, briefing: Briefing, request: Request) -> str:
     if briefing.image_tool:
         own = briefing.edits or briefing.works_in or ""
         source = f"--from {quote(own)} " if is_image(own) else ""
-        return f"{folder}edit-image {source}--to {quote(name)} 'This is a rehearsal. Make any visible change.'"
+        # Each vendor words it differently, so that a panel's candidates differ.
+        instruction = f"This is a rehearsal for {request.vendor}. Make any visible change."
+        return f"{folder}edit-image {source}--to {quote(name)} {quote(instruction)}"
     # The request holds the image that the agent just looked at, so each round gets another colour.
     data = base64.b64encode(picture(name, name + request.text)).decode()
     return f"{folder}echo {data} | base64 --decode > {quote(name)}"

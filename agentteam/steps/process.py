@@ -18,6 +18,7 @@ from agentteam.sandboxes.backend import Job, Sandbox
 Stream = Literal["stdout", "stderr"]
 
 MAX_LINE = 8 * 2**20
+READ_BYTES, READ_LINES = 65_536, 500  # no more at a time, so that other steps and Ctrl-C get their turn
 PATIENCE = 10  # seconds that a sandbox gets to clear up
 
 
@@ -34,6 +35,7 @@ class Process:
         self._init: int | None = None  # the sandbox's PID 1, by its number out here
         self._namespaces = sandbox.namespaces
         self._pending: dict[int, bytearray] = {}
+        self._read_size = READ_BYTES
         self.last_output = self._loop.time()
         self.closed = self._loop.create_future()  # done when both streams have ended
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -94,7 +96,7 @@ class Process:
 
     def _read(self, descriptor: int, stream: Stream) -> None:
         try:
-            data = os.read(descriptor, 65_536)  # no more at a time, so that other steps get their turn
+            data = os.read(descriptor, self._read_size)
         except BlockingIOError:
             return
         except OSError:  # how a terminal says that it has closed
@@ -102,6 +104,7 @@ class Process:
         self.last_output = self._loop.time()
         pending = self._pending[descriptor]
         *lines, rest = data.split(b"\n")
+        self._read_size = min(READ_BYTES, READ_LINES * (1 + len(data) // (1 + len(lines))))
         for line in lines:
             self._on_line(stream, b"".join((pending, line, b"\n")))
             pending.clear()

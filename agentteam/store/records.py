@@ -15,6 +15,8 @@ RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted
 Stage = Literal["prepare", "solve", "judge"]
 ScoreValue = bool | float | None
 
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
 
 class Record(Frozen):
     table: ClassVar[str]
@@ -23,7 +25,7 @@ class Record(Frozen):
     def save(self, database: sqlite3.Connection, **more: Any) -> None:
         values = self.model_dump(mode="json") | more
         for column in self.json_columns:
-            values[column] = None if values[column] is None else json.dumps(values[column], ensure_ascii=False)
+            values[column] = None if values[column] is None else _encode(values[column])
         database.execute(_upsert(self.table, tuple(values)), tuple(values.values()))
 
     @classmethod

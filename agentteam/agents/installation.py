@@ -136,7 +136,6 @@ def _unwrapped(file: Path) -> Path:
 
 
 @functools.cache
-@functools.cache
 def _libraries(binary: Path) -> tuple[Path, ...]:
     """What a binary in `PREFIX/bin` loads. Never the prefix itself, which may be a home or hold private data."""
     if str(binary.parent) in _SYSTEM:

@@ -84,6 +84,8 @@ class Agent(Grants):
             raise ValueError("an agent of kind 'command' needs a command, as in command: [my-agent, --headless].")
         if self.kind == "api" and not self.base_url:
             raise ValueError("an agent of kind 'api' needs a base_url, as in http://127.0.0.1:8080/v1.")
+        if self.cost_per_call is not None and self.kind not in ("command", "api"):
+            raise ValueError("'cost_per_call' is for agents of kind 'command' or 'api'; a CLI counts its tokens.")
         if self.tty and self.kind != "command":
             raise ValueError("'tty' is for agents of kind 'command'. Remove it.")
         return self
@@ -110,6 +112,12 @@ class Config(Frozen):
             )
         agent = self.agents[member.agent]
         return agent.model_copy(update={"model": member.model}) if member.model else agent
+
+    def kept_on_logins(self, names: tuple[str, ...]) -> Self:
+        """These agents won't fall back on a key, unless the user has asked for one."""
+        undecided = (name for name in names if (it := self.agents.get(name)) and not (it.auth or it.key_env))
+        kept = {name: self.agents[name].model_copy(update={"auth": "login"}) for name in undecided}
+        return self.model_copy(update={"agents": self.agents | kept})
 
 
 def load() -> Config:

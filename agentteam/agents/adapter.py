@@ -27,6 +27,8 @@ class Readiness:
     version: str | None = None
     expires_at: float | None = None  # of a login, in Unix time
     warnings: tuple[str, ...] = ()
+    login: bool = False  # it runs on a subscription
+    free: bool = False  # its calls are known to cost nothing
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from agentteam.agents.api_call import Completion
 
 _OLLAMA_PORT = 11434
+_NOBODY = "nobody (Ollama on this machine)"
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
 
 
@@ -37,10 +38,10 @@ def ready(agent: Agent, environ: Environ) -> Readiness:
         if url.scheme == "http" and not _is_local(agent):
             warnings = (f"The key in {agent.key_env} travels to {url.hostname} unencrypted.",)
     elif is_free(agent):
-        pays = "nobody (Ollama on this machine)"
+        pays = _NOBODY
     else:
         pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
-    return Readiness(model=agent.model, pays=pays, warnings=warnings)
+    return Readiness(model=agent.model, pays=pays, warnings=warnings, free=pays == _NOBODY or agent.cost_per_call == 0)
 
 
 async def answer(

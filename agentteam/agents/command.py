@@ -8,16 +8,17 @@ from agentteam.agents import failures, installation
 from agentteam.agents.adapter import Environ, NotReady, Readiness, Request
 from agentteam.config import Agent
 from agentteam.model import Access, Command, Failure, Report
-from agentteam.text import one_line, well_formed
+from agentteam.text import one_line
 
-_KEPT = 20_000  # characters of its output, as its last words
+_KEPT = 1_000_000  # bytes of its output, as its last words
 
 
 class AnyCommand:
     def ready(self, agent: Agent, environ: Environ) -> Readiness:
         _resolve(agent, environ)
         price = "cost unknown" if agent.cost_per_call is None else f"${agent.cost_per_call:g} a call"
-        return Readiness(agent.model, f"whoever pays for `{Path(agent.command[0]).name}` ({price})")
+        pays = f"whoever pays for `{Path(agent.command[0]).name}` ({price})"
+        return Readiness(agent.model, pays, free=agent.cost_per_call == 0)
 
     def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
         argv, access = _resolve(agent, environ)
@@ -64,16 +65,21 @@ class CommandReader:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._output = ""
+        self._kept = bytearray()
 
     def feed(self, line: str) -> str | None:
-        self._output = (self._output + line[-_KEPT:].rstrip("\r\n") + "\n")[-_KEPT:]
+        self._kept += line[-_KEPT:].rstrip("\r\n").encode(errors="replace") + b"\n"
+        del self._kept[:-_KEPT]
         return one_line(line) or None
+
+    @property
+    def _output(self) -> str:
+        return self._kept.decode(errors="replace")
 
     def report(self, exit_code: int | None, stderr: str) -> Report:
         return Report(
             failure=None if exit_code == 0 else self._failure(exit_code, stderr),
-            reply=well_formed(self._output.strip()),
+            reply=self._output.strip(),
             model=self._agent.model,
             cost_usd=self._agent.cost_per_call,
         )

@@ -92,7 +92,9 @@ def readiness(cli: Cli, agent: Agent, credential: Login | Key, file: Path, envir
     else:
         account = f"account at {vendors.host(agent.base_url)}" if agent.base_url else f"{cli.api} API account"
         pays, expires_at = f"your {account}, by the token (key in {credential.source})", None
-    return Readiness(agent.model or cli.model, pays, version, expires_at, tuple(warnings))
+    return Readiness(
+        agent.model or cli.model, pays, version, expires_at, tuple(warnings), isinstance(credential, Login)
+    )
 
 
 def _renewal(cli: Cli, environ: Environ) -> str:
@@ -115,7 +117,7 @@ def _nothing(cli: Cli, agent: Agent, environ: Environ, login: bool) -> str:
         return f"{cli.title} is set to use a key, but {variable} is not set. Export it."
     log_in = _typed(cli, cli.log_in, environ)
     if agent.auth == "login":
-        return f"{cli.title} is set to `auth: login`, but you are not logged in. Run `{log_in}`."
+        return f"{cli.title} is to use a login, but you are not logged in. Run `{log_in}`, or set `auth: key`."
     return f"{cli.title} has no login and no key. Log in with `{log_in}`, or export {variable}."
 
 

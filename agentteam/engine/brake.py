@@ -38,19 +38,24 @@ class Brake:
         if call and max_calls is not None and run.calls >= max_calls:
             self.pull(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
         if call and budget is not None:
-            if run.known_cost_usd + (1e-8 if price is None else price) > budget + 1e-9:
-                spent = dollars(run.known_cost_usd)
-                self.pull(
-                    f"The budget of {dollars(budget)} is reached, with {spent} spent. Resume with a higher --budget."
-                )
-            if self._unpriced and max_calls is None:
-                self.pull(
-                    f"The cost of '{self._unpriced}' is unknown, so the budget can't be kept. "
-                    "Give it a cost_per_call in the configuration, or resume with --max-calls."
-                )
+            self._check_budget(budget, price)
         self.check_disk()
         if self.reason:
             raise Paused
+
+    def _check_budget(self, budget: float, price: float | None) -> None:
+        run = self._ledger.record
+        # Attempts in flight or cut short have no cost on record, but they aren't free.
+        reckoned = run.open_calls * run.known_cost_usd / max(run.calls - run.open_calls, 1)
+        if run.known_cost_usd + reckoned + (1e-8 if price is None else price) > budget + 1e-9:
+            more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
+            spent = f"{dollars(run.known_cost_usd)} spent{more}"
+            self.pull(f"The budget of {dollars(budget)} is reached, with {spent}. Resume with a higher --budget.")
+        if self._unpriced and run.options.max_calls is None:
+            self.pull(
+                f"The cost of '{self._unpriced}' is unknown, so the budget can't be kept. "
+                "Resume with --max-calls, or give a command or api agent a cost_per_call."
+            )
 
     def note(self, agent: str, result: Result) -> None:
         if result.cost_usd is None and (result.failure is None or result.failure.kind == "contract"):

@@ -30,10 +30,7 @@ class Plan:
     def needs_consent(self) -> bool:
         if self.calls is None or self.record.rehearsal:
             return False
-        free = all(
-            self.config.agent(member).cost_per_call == 0 or self.survey.ready[str(member)].pays.startswith("nobody")
-            for member in self.recipe.members()
-        )
+        free = all(ready.free for ready in self.survey.ready.values())
         limit = self.record.options.max_calls
         return not free and self.calls.first > FREE_CALLS and (limit is None or limit > FREE_CALLS)
 

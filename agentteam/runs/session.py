@@ -93,6 +93,7 @@ async def start(order: Order) -> AsyncIterator[Session]:
                 options=order.options,
                 sandbox=found.sandbox,
                 versions={name: ready.version for name, ready in found.ready.items() if ready.version},
+                logins=tuple(dict.fromkeys(it.agent for it in recipe.members() if found.ready[str(it)].login)),
                 created_at=time.time(),
                 resumed_at=time.time(),
             )
@@ -105,9 +106,9 @@ async def resume(
     prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool = False, regrade: regrading.Wish | None = None
 ) -> AsyncIterator[Session]:
     """A stored run. `changes` are to its options; agents are configured as they are now."""
-    config = configuration.load()
     with Store() as store, Ledger(store.find(prefix)) as ledger:
         record, recipe = ledger.record, ledger.run.recipe
+        config = configuration.load().kept_on_logins(record.logins)
         options = record.options.model_copy(update=changes)
         ids = list(dict.fromkeys(trial.row for trial in ledger.run.trials()))
         if regrade:

@@ -10,7 +10,7 @@ MIGRATIONS = (
     CREATE TABLE runs (
         id TEXT PRIMARY KEY, workflow TEXT, title TEXT, seed INTEGER, rehearsal INTEGER, command TEXT,
         delivery TEXT, options TEXT, sandbox TEXT, versions TEXT, status TEXT, reason TEXT, gradings INTEGER,
-        created_at REAL, resumed_at REAL, ended_at REAL,
+        logins TEXT, created_at REAL, resumed_at REAL, ended_at REAL,
         calls INTEGER, open_calls INTEGER, known_cost_usd REAL, tokens TEXT
     );
     CREATE TABLE recipes (run TEXT PRIMARY KEY, recipe TEXT);

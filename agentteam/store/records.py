@@ -57,7 +57,7 @@ class Options(Frozen):
 
 class RunRecord(Record):
     table = "runs"
-    json_columns = ("options", "delivery", "versions", "tokens")
+    json_columns = ("options", "delivery", "versions", "logins", "tokens")
 
     id: str
     workflow: str
@@ -69,6 +69,7 @@ class RunRecord(Record):
     options: Options = Options()
     sandbox: str = ""  # the back end in use; stays `none` once any step had none
     versions: dict[str, str] = {}  # agent -> version of its CLI
+    logins: tuple[str, ...] = ()  # the agents that began on a subscription
     status: RunStatus = "running"
     reason: str = ""  # why it is paused or waiting, and how to go on
     gradings: int = 1  # `regrade` adds one

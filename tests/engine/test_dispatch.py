@@ -160,3 +160,24 @@ def test_wait_sleeps_until_the_quota_resets(project):
         one_step(project, None, "retries: 0", kind="api", model="m", base_url=f"{stand_in.url}/v1")
         assert steps(project.json("run", "w.yaml", "--wait"))[0]["attempts"] == 2
     assert times[1] >= times[0] + 1
+
+
+def test_a_budget_reckons_with_attempts_whose_cost_was_lost(project):
+    project.agent("priced", "cat > out.md", cost_per_call=1)
+    project.agent("lost", "exit 1")
+    phases = "{name: a, ask: priced, prompt: x, writes: [out.md]}, {name: b, ask: lost, prompt: x, retries: 50}"
+    project.write("w.yaml", f"phases: [{phases}]")
+    paused = project.json("run", "w.yaml", "--budget", 3, code=4)
+    assert (paused["calls"], paused["known_cost_usd"], paused["cost_usd"]) == (3, 1, None)
+
+
+def test_resume_does_not_slip_from_a_login_to_a_key(project, monkeypatch):
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", "made-up-login")
+    with StandIn(record=True) as stand_in:
+        claude_rows(project, monkeypatch, stand_in, 1)
+        project.cli(*ROWS, "--max-calls", 0, code=4)
+        monkeypatch.delenv("CLAUDE_CODE_OAUTH_TOKEN")
+        assert "not logged in" in project.cli("resume", "--max-calls", 9, code=2).stderr
+        assert not stand_in.requests
+        project.agent("mine", kind="claude", base_url=stand_in.url, auth="key")
+        project.cli("resume", "--max-calls", 9)

@@ -18,7 +18,7 @@ def test_a_prompt_is_filled_once_and_the_persona_comes_first(project):
         inputs: {question: text, hint: optional text}
         settings: {tone: dry}
         phases:
-          - {name: a, ask: echo, personas: [pirate], system: Be $tone., prompt: "$$5 [$hint] $question", writes: [out.md]}
+          - {name: a, ask: echo, personas: pirate, system: Be $tone., prompt: "$$5 [$hint] $question", writes: out.md}
         """,
     )
     run = project.json("run", "w.yaml", "--set", "question=$tone $$ = x", "--set", "tone=1.50")
@@ -98,7 +98,8 @@ def test_over_300_rows_each_explorer_is_a_as_often_and_the_seed_repeats_it(proje
 
 
 def test_only_the_judge_can_find_the_reference(project):
-    search = f'{{ cat; env; grep -rs "REFERENC[E]" . .. ~ {project.folder} {paths.data_folder()}; true; }} > ~/o; mv ~/o out.md'
+    places = f". .. ~ {project.folder} {paths.data_folder()}"
+    search = f'found=$(cat; env; grep -rs "REFERENC[E]" {places}); echo "$found" > out.md'
     experiment(project, 2, search)
     run = project.json("run", "w.yaml", "--dataset", "rows.jsonl")
     assert [trial["score"] for trial in run["trials"]] == [True, True]
@@ -155,7 +156,7 @@ def test_a_team_that_lost_a_member_says_so(project):
     project.agent("bad", "exit 3")
     project.write(
         "w.yaml",
-        "{settings: {need: 1}, phases: [{name: a, ask: [good:2, bad], need: $need, retries: 0, prompt: x, writes: [out.md]}]}",
+        "{settings: {need: 1}, phases: [{name: a, ask: [good:2, bad], need: $need, prompt: x, writes: out.md}]}",
     )
     assert "2 of 3" in project.cli("run", "w.yaml").stderr
     failed = project.json("run", "w.yaml", "--set", "need=3", code=1)

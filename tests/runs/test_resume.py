@@ -19,7 +19,8 @@ inputs: {question: text}
 phases:
   - repeat: 2
     phases:
-      - {name: explore, ask: [x, y, z], personas: [plain, contrarian, professor], reads: [solve], prompt: $question, writes: [out.md]}
+      - {name: explore, ask: [x, y, z], personas: [plain, contrarian, professor], reads: [solve],
+         prompt: $question, writes: [out.md]}
       - {name: solve, ask: x, reads: [explore], prompt: $question, writes: [out.md]}
 """
 RUN = ("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 5, "--jobs", 3)

@@ -39,7 +39,12 @@ class Project:
 
     def cli(self, *arguments, code=0, stdin=""):
         done = subprocess.run(
-            [*AGENTTEAM, *map(str, arguments)], cwd=self.folder, input=stdin, capture_output=True, text=True, timeout=240
+            [*AGENTTEAM, *map(str, arguments)],
+            cwd=self.folder,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=240,
         )
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, f"exit {done.returncode}\n{done.stderr}\n{done.stdout[:2000]}"

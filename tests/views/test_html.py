@@ -1,13 +1,16 @@
 """The web page, as Chromium shows it."""
 
+import asyncio
 import io
 
 import pytest
 from PIL import Image
 
-from agentteam.model import Failure, Version
+from agentteam.experiment import ranking
+from agentteam.model import Failure, Member, Version
 from agentteam.views import html
 from agentteam.views.html import files, page
+from agentteam.workflow.recipe import Recipe
 from tests.support.browser import chromium
 from tests.support.recorded import published, recording
 
@@ -117,6 +120,19 @@ def test_image_versions_stand_side_by_side(visit):
     ]
     assert tab.js("[...document.querySelectorAll('.pictures img')].map(it => it.naturalWidth)") == [1400] * 3
     assert tab.js("new Set([...document.querySelectorAll('.pictures img')].slice(0, 2).map(it => it.y)).size") == 1
+
+
+def test_a_rankers_labels_are_traced_to_their_arms():
+    async def walk(method, works):
+        inbox = {f"results/{label}": work.id for label, work in zip("BA", works["results"], strict=True)}
+        return it.step("a", "", "rank", stage="judge", inbox=inbox, fields={"A": "1", "B": "2"})
+
+    with recording(kind="rank") as it:
+        it.trial("a", "solo", 2.0, fields={"answer": "41"})
+        it.trial("a", "team", 1.0, fields={"answer": "42"})
+        asyncio.run(ranking.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), Recipe(name="", arms={})))
+    html.write(it.run, stream := io.StringIO())
+    assert "<code>results/A</code>: the result of team" in stream.getvalue()
 
 
 def test_a_rehearsal_says_so_and_gives_no_verdict(visit):

@@ -13,7 +13,7 @@ _FIX = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
 _BINARY = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1", b"%PDF", b"\x89PNG", b"\xff\xd8\xff")
 # Windows-1252 decodes nearly any bytes. These patterns are how other encodings look when it does.
 _NOT_WESTERN = re.compile(
-    rb"[\xa1-\xff]{4}|(?:[\x82-\x9f].){3}|[\x81\x8d\x8f\x90\x9d]"
+    rb"[\xa1-\xff]{4}|(?:[\x82\x83\x88-\x8f].){3}|[\x81\x8d\x8f\x90\x9d]"
     rb"|[a-z][\x83\x87-\x8c\x8e\x9f\xb9\xbf][a-z]|[a-z]{2}\xb3[a-z]"
     rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"
 )

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from agentteam.experiment.analysis import analyse
 from agentteam.store import totals
-from agentteam.store.records import Row, TrialRecord
+from agentteam.store.records import TrialRecord
 from agentteam.store.stored_run import StoredRun
 from agentteam.text import printable
 from agentteam.views import digest, figures, influence
@@ -72,15 +72,11 @@ def _rows(
     run: StoredRun, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
 ) -> Iterator[str]:
     template, recipe = templates.get_template("row.html"), run.recipe
-
-    def views(row: Row) -> list[TrialView]:
-        return [TrialView(row, each, run.steps(each), files, recipe.score_kind) for each in trials[row.id]]
-
     for row in run.rows():
         yield template.render(
             inputs=[files.version(version) for version in row.inputs.values()],
             columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in row.columns.items()],
-            trials=views(row),
+            trials=[TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]],
             colours={arm: index for index, arm in enumerate(recipe.arms)},
             is_experiment=recipe.experiment,
             repeats=recipe.repeats,

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam import inputs
-from agentteam.experiment.comparison import ScoreKind
+from agentteam.draws import digest
 from agentteam.store.records import Row, StepRecord, TrialRecord
+from agentteam.store.stored_run import StoredRun
 from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views.html.files import Files, Shown, is_image
 from agentteam.views.html.grid import Mark, mark, score_mark
@@ -53,11 +54,14 @@ class Picture:
 
 class TrialView:
     def __init__(
-        self, row: Row, trial: TrialRecord, steps: Sequence[StepRecord], files: Files, kind: ScoreKind | None
+        self, run: StoredRun, row: Row, trial: TrialRecord, rivals: Sequence[TrialRecord], files: Files
     ) -> None:
+        steps, kind = run.steps(trial), run.recipe.score_kind
         self.record, self.mark = trial, mark(trial, kind)
         self._row, self._steps, self._files, self._kind = row, steps, files, kind
         self._by_id = {step.id: step for step in steps}
+        # The ids that a ranker's inbox has for the row's results.
+        self._arms = {digest(it.position, it.files, it.fields)[:16]: it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
         self._with_personas = {step.phase for step in steps if step.persona not in (None, "plain")}
 
@@ -158,8 +162,9 @@ class TrialView:
         return f"{step.phase}, round {step.round}" if step.phase in self._repeated else step.phase
 
     def _name(self, step_id: str) -> str:
-        step = self._by_id.get(step_id)
-        return "a trial's result" if step is None else self._author(step) if step.agent else self._place(step)
+        if step := self._by_id.get(step_id):
+            return self._author(step) if step.agent else self._place(step)
+        return f"the result of {self._arms.get(step_id, 'a trial')}"
 
     def _mark(self, step: StepRecord) -> Mark | None:
         scores = self.record.also_scores

@@ -75,6 +75,11 @@ def test_files_as_people_save_them(name, content):
     assert rows(name, content) == ROWS
 
 
+def test_windows_punctuation_is_not_taken_for_another_code_page():
+    question = "“A” “B” — which is 2³ m²… Größe, maçã?"
+    assert rows("a.tsv", f"question\tanswer\n{question}\t1".encode("cp1252"))[0][1]["question"] == question
+
+
 def test_a_tsv_without_quoting_keeps_its_quotation_marks():
     assert rows("a.tsv", 'question\tanswer\n"Hi" means?\thello\n')[0][1]["question"] == '"Hi" means?'
 

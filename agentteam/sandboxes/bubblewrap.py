@@ -1,6 +1,7 @@
 """Bubblewrap: the step gets its own files, processes and network, by Linux namespaces."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -39,10 +40,15 @@ class Bubblewrap(Sandbox):
         argv += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         if os.geteuid() == 0:  # root owns the kernel's settings, and needs no capability to change them
             argv += ["--remount-ro", "/proc"]
+        # The folders that lead to a mount under /tmp would be writable, and a write there would seem to work.
+        shown = (*job.view.paths, *(link for link, _ in job.view.links))
+        ways = sorted({match[1] for path in shown if (match := re.match(r"(/tmp/[^/]+)/", path))})
+        argv += [word for way in ways for word in ("--tmpfs", way)]
         for path in job.view.paths:
             argv += ["--ro-bind-try", path, path]
         for link, target in job.view.links:
             argv += ["--symlink", target, link]
+        argv += [word for way in ways for word in ("--remount-ro", way)]
         argv += ["--bind", str(job.places.work.absolute()), str(INSIDE.work)]
         argv += ["--bind", str(job.places.home.absolute()), str(INSIDE.home)]
         argv += ["--file", str(attach(job.stdin)), STDIN, "--remount-ro", "/", "--chdir", str(INSIDE.work)]

@@ -85,7 +85,7 @@ def test_objections_go_back_to_the_editor_and_the_patch_is_applied_once(shop):
 
 
 def test_editing_the_users_checkout_fails_and_an_empty_patch_is_no_success(shop):
-    targets = [shop.folder / name for name in ("src/shop.py", ".git/config", ".venv/pyvenv.cfg")]
+    targets = [shop.folder / name for name in ("src/shop.py", "new.py", ".git/config", ".venv/pyvenv.cfg")]
     # It hands back its notes only if every write failed, so any other end is told apart below.
     writes = "".join(f"(echo x >> {shlex.quote(str(path))}) && exit 0\n" for path in targets)
     shop.agent("editor", f"{writes}echo Fixed. > notes.md")

@@ -36,13 +36,14 @@ def interpret(order: Order, config: Config) -> tuple[Recipe, rows.Source | None]
     """An experiment runs on its dataset, unless the user supplies the inputs: then it is one trial."""
     loader = Loader(order.workflow, order.values, config)
     recipe = loader.recipe(order.arms)
-    supplied = bool(recipe.inputs.keys() & order.values.keys()) and not rows.missing_inputs(recipe, order.values)
-    if not order.dataset and (supplied or not recipe.experiment):
-        if missing := rows.missing_inputs(recipe, order.values):
-            example = "TEXT" if recipe.inputs[missing[0]].kind == "text" else "PATH"
-            raise UsageError(
-                f"The input '{missing[0]}' is missing or empty. Give it with --set {missing[0]}={example}."
-            )
+    missing = rows.missing_inputs(recipe, order.values)
+    supplied = bool(recipe.inputs.keys() & order.values.keys()) and not missing
+    single = not order.dataset and (supplied or not recipe.experiment)
+    # An input that is given empty is a slip in a script, and no wish to run the whole dataset.
+    if lacking := next((name for name in missing if single or name in order.values), None):
+        example = "TEXT" if recipe.inputs[lacking].kind == "text" else "PATH"
+        raise UsageError(f"The input '{lacking}' is missing or empty. Give it with --set {lacking}={example}.")
+    if single:
         if order.sample or order.repeats > 1:
             raise UsageError("--sample and --repeats need a dataset. Add --dataset FILE, or leave them out.")
         return loader.recipe(order.arms, experiment=False), None

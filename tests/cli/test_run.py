@@ -81,3 +81,9 @@ def test_a_workflows_own_dataset_cannot_name_files_outside_its_folder(project):
 def test_help_imports_nothing_heavy():
     code = "import sys, agentteam.cli; print(*{'pydantic', 'yaml', 'asyncio', 'PIL', 'sqlite3'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_an_empty_input_does_not_start_the_whole_experiment(one, project):
+    project.rows([{"question": "q"}])
+    project.write("w.yaml", ONE[:-1] + ", experiment: {dataset: rows.jsonl}}")
+    assert "'question' is missing or empty" in one("", "--yes", code=2).stderr

@@ -27,7 +27,7 @@ class Source:
 
 
 def missing_inputs(recipe: Recipe, values: Mapping[str, Any]) -> list[str]:
-    needed = [name for name, kind in recipe.inputs.items() if not kind.optional and name not in recipe.prepared]
+    needed = [name for name, kind in recipe.inputs.items() if not kind.optional and name not in recipe.generated]
     return [name for name in needed if _is_blank(values.get(name))]
 
 
@@ -47,7 +47,7 @@ def read(recipe: Recipe, source: Source, given: Mapping[str, Version], seed: int
     from agentteam.experiment import datasets, matching
 
     required = [*(name for name in missing_inputs(recipe, given)), *recipe.columns]
-    optional = [name for name in recipe.inputs if name not in (*required, *given, *recipe.prepared)]
+    optional = [name for name in recipe.inputs if name not in (*required, *given, *recipe.generated)]
     found = datasets.read(
         source.location,
         columns=recipe.dataset.columns,

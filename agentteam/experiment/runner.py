@@ -58,14 +58,16 @@ class Runner:
         return ended
 
     async def _prepare(self, row: Row) -> Desk | Failed:
-        desk, fills = Desk(dict(row.inputs)), self._recipe.prepared
-        if not self._recipe.prepare.phases or (fills and fills.keys() <= row.inputs.keys()):
+        desk, prepared = Desk(dict(row.inputs)), self._recipe.prepared
+        given = self._recipe.generated & row.inputs.keys()  # the user's own stand in for what would be made
+        fills = {name: file for name, file in prepared.items() if name not in given}
+        if not self._recipe.prepare.phases or (prepared and not fills):
             return desk
         walk = Walk(self._dispatcher, self._recipe.prepare, desk, Address(row=row.id, arm=""), "prepare")
         try:
             await walk.follow()
             for step in walk.steps:
-                wanted = {name: file for name, file in fills.items() if file in step.files and name not in row.inputs}
+                wanted = {name: file for name, file in fills.items() if file in step.files}
                 desk.inputs |= {name: self._fill(name, step, file) for name, file in wanted.items()}
             if absent := fills.keys() - desk.inputs.keys():
                 raise Failed(f"prepare wrote nothing for the input '{min(absent)}'.")

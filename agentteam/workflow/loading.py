@@ -88,7 +88,7 @@ class Loader:
         judges = (judged.experiment or Experiment()).judge
         earlier = _phases(prepare) | _phases(method)
         judge = self._method(judge_noted, judged, judges, ("experiment", "judge"), judge_settings, earlier)
-        active = [phase.name for phase, rounds in flatten(method.phases) if rounds and not method.skips(phase)]
+        active = [phase.name for phase in method.active_phases()]
         result = workflow.result or next(reversed(active or _phases(method)), None)
         if result in _phases(method) and result not in active:
             message = f"'{result}' gives the result, but has no team, command or rounds. Give it one."

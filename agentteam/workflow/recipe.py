@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from agentteam.model import FieldType, Frozen, Member
 from agentteam.workflow.schema import Blocks, Dataset, Match, Phase, Score, flatten
-from agentteam.workflow.template import whole_name
+from agentteam.workflow.template import names, whole_name
 from agentteam.workflow.values import FieldName, InputType, Members, Reference
 
 RESULT = "result"  # a judge's name for whatever the arm delivers
@@ -38,6 +38,9 @@ class Method(Frozen):
         if name := whole_name(phase.run):
             return name in self.settings and self.settings[name] in (None, "")
         return not (phase.ask or phase.run.strip())
+
+    def active_phases(self) -> list[Phase]:
+        return [phase for phase, rounds in flatten(self.phases) if rounds and not self.skips(phase)]
 
     def candidates(self, phase: Phase) -> Phase | None:
         """The phase whose work a tally chooses from."""
@@ -93,21 +96,26 @@ class Recipe(Frozen):
     @property
     def prepared(self) -> dict[str, str]:
         """The inputs that `prepare` fills, each with the file that fills it."""
-        written = (name for phase, _ in flatten(self.prepare.phases) for name in phase.writes)
+        written = (name for phase in self.prepare.active_phases() for name in phase.writes)
         return {PurePosixPath(name).stem: name for name in written if PurePosixPath(name).stem in self.inputs}
+
+    @property
+    def generated(self) -> set[str]:
+        """Those among them that no task has to supply, because `prepare` makes them from nothing."""
+        return self.prepared.keys() - {name for phase in self.prepare.active_phases() for name in _uses(phase)}
 
     def methods(self) -> list[Method]:
         return [self.prepare, *(method for arm in self.arms.values() for method in (arm.method, arm.judge))]
 
     def active_phases(self) -> list[Phase]:
-        return [
-            phase
-            for method in self.methods()
-            for phase, rounds in flatten(method.phases)
-            if rounds and not method.skips(phase)
-        ]
+        return [phase for method in self.methods() for phase in method.active_phases()]
 
     def members(self) -> list[Member]:
         """Everyone who may be called."""
         teams = [phase.ask if isinstance(phase.ask, tuple) else phase.ask.choose_from for phase in self.active_phases()]
         return list(dict.fromkeys(member for team in [*teams, self.ranker] for member in team))
+
+
+def _uses(phase: Phase) -> list[str | None]:
+    texts = [*names(phase.prompt), *names(phase.system), whole_name(phase.run)]
+    return [*texts, *phase.reads, phase.edits, phase.works_in]

@@ -217,3 +217,21 @@ def test_prepare_runs_once_per_row_and_also_score_grades_each_member(project):
     assert len({text_of(step, "out.md") for step in steps(run, "solve")}) == 1
     assert [step["score"] for step in run["trials"][1]["steps"] if step["phase"] == "solve"] == [False, True, True]
     assert run["calls"] == 1 + 2 * 4
+
+
+def test_prepare_can_rewrite_an_input(project):
+    project.agent("shout", "head -1 | tr a-z A-Z > question.txt")
+    project.rows([{"question": "why"}])
+    project.write(
+        "w.yaml",
+        """
+        inputs: {question: text}
+        settings: {rewriter: shout}
+        phases: [{name: solve, run: cat inbox/question.txt, reads: [question]}]
+        experiment:
+          dataset: rows.jsonl
+          prepare: [{name: rewrite, ask: $rewriter, prompt: $question, writes: [question.txt]}]
+        """,
+    )
+    for more, question in (((), "WHY\n"), (("--set", "rewriter="), "why")):
+        assert text_of(project.json("run", "w.yaml", *more)["trials"][0]["result"], "output.txt") == question

@@ -1,5 +1,6 @@
 """Does every name in a list of phases refer to something? Personas and files are gathered on the way."""
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 
@@ -24,6 +25,11 @@ def steps_per_round(phase: Phase) -> int:
         else len(team)
     )
     return min(size, 1) if phase.take_turns else size
+
+
+def _looks_like_a_column(name: str, command: str) -> bool:
+    """A name in small letters that the command itself never sets. The shell would make it empty."""
+    return name.islower() and not re.search(rf"\b{name}\s*=|(?<![$\w/.]){name}(?![\w.])", command)
 
 
 class Checker:
@@ -104,13 +110,17 @@ class Checker:
                     else:
                         hint = did_you_mean(name, [*inputs, *settings])
                         yield key, f"'${name}' is no input or setting. {hint} A dollar sign is written $$."
+        for key, text in (("prompt", phase.prompt), ("system", phase.system)):
+            for name in template.braced_names(text):
+                if name in inputs or name in settings or self._judging:
+                    yield key, f"'${{{name}}}' is never filled in. Write ${name}, or $${{{name}}} for this very text."
         for name in () if whole else template.names(phase.run):
-            if name in inputs or name in settings:
+            if name in inputs or name in settings or (self._judging and _looks_like_a_column(name, phase.run)):
                 yield (
                     "run",
                     (
                         f"'${name}' is never spliced into a command. Make the whole command one $name, or read an "
-                        f"input from inbox/. A shell variable of that name is written ${{{name}}}."
+                        f"input or column from inbox/. A shell variable of that name is written ${{{name}}}."
                     ),
                 )
 

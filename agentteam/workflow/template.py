@@ -13,6 +13,11 @@ def names(template: str) -> list[str]:
     return [name for name in _MENTION.findall(template) if name]
 
 
+def braced_names(template: str) -> list[str]:
+    """Those written `${name}`, as in a shell. They are no mentions."""
+    return re.findall(rf"\$\{{({_NAME})\}}", template.replace("$$", ""))
+
+
 def whole_name(value: Any) -> str | None:
     """The name, if the value is one `$name` and nothing else."""
     match = re.fullmatch(rf"\$({_NAME})", value.strip()) if isinstance(value, str) else None

@@ -169,3 +169,13 @@ def test_init_writes_a_copy_that_checks_and_replaces_nothing(project, name):
     project.write(f"{name}.yaml", "my changes")
     assert "exists already" in project.cli("init", name, code=2).stderr
     assert (project.folder / f"{name}.yaml").read_text() == "my changes"
+
+
+def test_a_name_that_would_stay_unfilled_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"flow.yaml:8: .*Write \$question"):
+        load(tmp_path, BASE.replace("$question", "${question}"))
+    load(tmp_path, BASE.replace("$question", "$${question} ${other}"))
+    judged = BASE.replace("{field: solve.answer, equals: answer}", "j.passed\n  judge: [{name: j, run: 'COMMAND'}]")
+    with pytest.raises(UsageError, match="never spliced"):
+        load(tmp_path, judged.replace("COMMAND", 'grep -q "$answer" inbox/solve/A/answer.md'))
+    load(tmp_path, judged.replace("COMMAND", "x=1; for f in $HOME/*; do read -r a b < $f; echo $x $a $b; done"))

@@ -76,7 +76,7 @@ class Checker:
         for key, message in (*self._team(phase, at), *self._texts(phase), *self._copy(phase), *self._tally(phase)):
             self._report((*at, key), message)
         for index, name in enumerate(phase.reads):
-            self._read(name, (*at, "reads", index))
+            self._read(name, phase.reads, (*at, "reads", index))
         for index, name in enumerate(phase.personas):
             try:
                 self._personas[name] = lookup.persona(name, self._document.path.parent)
@@ -129,6 +129,8 @@ class Checker:
         for key, name in (("edits", phase.edits), ("in", phase.works_in)):
             if name and name not in inputs:
                 yield key, f"'{name}' is no input. {did_you_mean(name, inputs)}"
+            elif name == "inbox":
+                yield key, "a copy of 'inbox' would stand where the step's inbox is. Rename the input."
             elif name and key == "edits" and inputs[name].optional:
                 yield key, f"'{name}' may be absent, so it can't be edited. Remove 'optional' from it."
         if phase.edits and phase.works_in:
@@ -140,7 +142,14 @@ class Checker:
         own = {phase.name for phase, _ in flatten(self._method.phases)}
         return own | set(self._earlier) | ({RESULT} if self._judging else set())
 
-    def _read(self, name: str, place: Place) -> None:
+    def _would_meet(self, file: str, other: str) -> bool:
+        path, kind = PurePosixPath(file), self._method.inputs.get(other)
+        if kind and kind.kind in ("file", "image"):  # it keeps the ending that it comes with
+            return path.stem == other
+        is_text = kind.kind == "text" if kind else "/" not in other and other not in self._known_phases()
+        return path.name == (f"{other}.txt" if is_text else PurePosixPath(other).name)
+
+    def _read(self, name: str, beside: tuple[str, ...], place: Place) -> None:
         known = self._known_phases() | set(self._method.inputs)
         if "/" in name:
             try:
@@ -149,10 +158,8 @@ class Checker:
                 return self._report(place, str(error))
             if not path.is_file():
                 self._report(place, f"'{name}' is no file. List a folder's files one by one, or make it an input.")
-            if any(PurePosixPath(other).name == PurePosixPath(name).name for other in self._files.keys() - {name}):
-                self._report(
-                    place, f"another file is named like '{name}', and they would meet in the inbox. Rename one."
-                )
+            if other := next((it for it in beside if it != name and self._would_meet(name, it)), None):
+                self._report(place, f"'{name}' and '{other}' could have one name in the inbox. Rename one.")
             self._files[name] = str(path)
         elif name not in known and self._judging:
             self.columns.append(name)

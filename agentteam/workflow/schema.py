@@ -106,6 +106,8 @@ class Phase(Frozen):
             raise ValueError(f"'{stray[0]}' has no meaning beside '{self.verb}' in '{self.name}'. Remove it.")
         if self.verb == "ask" and not self.prompt.strip():
             raise ValueError(f"phase '{self.name}' asks nothing. Add a prompt.")
+        if self.verb == "run" and "output.txt" in self.writes:
+            raise ValueError(f"output.txt holds what '{self.name}' prints. Write a file of another name.")
         if self.verb == "tally" and not (self.tally and self.rule):
             raise ValueError(f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority.")
         return self

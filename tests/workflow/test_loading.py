@@ -179,3 +179,25 @@ def test_a_name_that_would_stay_unfilled_is_refused(tmp_path):
     with pytest.raises(UsageError, match="never spliced"):
         load(tmp_path, judged.replace("COMMAND", 'grep -q "$answer" inbox/solve/A/answer.md'))
     load(tmp_path, judged.replace("COMMAND", "x=1; for f in $HOME/*; do read -r a b < $f; echo $x $a $b; done"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ("reads: [question, ./question.txt]", "one name in the inbox"),
+        ("reads: [./paper.md, paper]", "one name in the inbox"),
+        ("reads: [./paper.md, ./old/paper.md]", "one name in the inbox"),
+        ("writes: [output.txt]", "another name"),
+        ("in: inbox", "Rename the input"),
+    ],
+)
+def test_files_that_would_replace_one_another_are_refused(project, keys, said):
+    for name in ("question.txt", "paper.md", "old/paper.md"):
+        project.write(name, "x")
+    flow = """
+    inputs: {question: text, paper: file, inbox: folder}
+    phases: [{name: a, run: ls, reads: [./old/paper.md]}, {name: b, run: ls, KEYS}]
+    """
+    load(project.folder, flow.replace("KEYS", "reads: [./paper.md, question]"))
+    with pytest.raises(UsageError, match=said):
+        load(project.folder, flow.replace("KEYS", keys))

@@ -97,14 +97,14 @@ def _build(node: yaml.Node, place: Place, lines: dict[Place, int]) -> Any:
 
 
 def _scalar(text: str) -> Any:
-    """Only unmistakable numbers and booleans: `no`, `007` and `1:30` stay text, unlike in YAML 1.1."""
+    """Only unmistakable numbers and booleans: `no`, `007`, `3.10` and `1:30` stay text, unlike in YAML 1.1."""
     if text in ("", "~", "null"):
         return None
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):
         return int(text)
-    return float(text) if re.fullmatch(r"-?(0|[1-9][0-9]*)?\.[0-9]+", text) else text
+    return float(text) if re.fullmatch(r"-?[0-9]+\.[0-9]+", text) and repr(float(text)) == text else text
 
 
 def _place(error: ErrorDetails) -> Place:

@@ -201,3 +201,16 @@ def test_files_that_would_replace_one_another_are_refused(project, keys, said):
     load(project.folder, flow.replace("KEYS", "reads: [./paper.md, question]"))
     with pytest.raises(UsageError, match=said):
         load(project.folder, flow.replace("KEYS", keys))
+
+
+def test_a_decimal_stays_as_written_and_still_counts_as_a_number(tmp_path):
+    flow = """
+    settings: {python: 3.10, bar: .80}
+    phases:
+      - repeat: 2
+        until: a.sure >= $bar
+        phases: [{name: a, ask: {choose_from: claude, budget: 1.50}, prompt: $python, returns: {sure: fraction}}]
+    """
+    method = load(tmp_path, flow).arms["default"].method
+    assert method.settings["python"] == "3.10"
+    assert (method.phases[0].until[0].at_least, method.phase("a").ask.budget) == (0.8, 1.5)

@@ -104,7 +104,7 @@ class Phase(Frozen):
             raise ValueError(f"phase '{self.name}' needs exactly one of ask, run and tally.")
         if stray := sorted(given - _KEYS[self.verb] - {self.verb}):
             raise ValueError(f"'{stray[0]}' has no meaning beside '{self.verb}' in '{self.name}'. Remove it.")
-        if self.verb == "ask" and not self.prompt.strip():
+        if self.verb == "ask" and not (self.prompt.strip() or self.system.strip() or self.personas or self.reads):
             raise ValueError(f"phase '{self.name}' asks nothing. Add a prompt.")
         if self.verb == "run" and "output.txt" in self.writes:
             raise ValueError(f"output.txt holds what '{self.name}' prints. Write a file of another name.")

@@ -214,3 +214,9 @@ def test_a_decimal_stays_as_written_and_still_counts_as_a_number(tmp_path):
     method = load(tmp_path, flow).arms["default"].method
     assert method.settings["python"] == "3.10"
     assert (method.phases[0].until[0].at_least, method.phase("a").ask.budget) == (0.8, 1.5)
+
+
+def test_a_phase_needs_a_prompt_only_if_nothing_else_instructs_it(tmp_path):
+    assert load(tmp_path, BASE.replace("    prompt: Solve it.\n", "")).arms["both"].method.phase("solve").prompt == ""
+    with pytest.raises(UsageError, match="asks nothing"):
+        load(tmp_path, "phases: [{name: a, ask: claude, writes: [a.md]}]")

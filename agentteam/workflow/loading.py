@@ -6,6 +6,7 @@ from typing import Any
 from agentteam import paths, yamlfile
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
+from agentteam.text import well_formed
 from agentteam.workflow import lookup, scoring
 from agentteam.workflow.binding import Setting, Settings, bind, defaults, section
 from agentteam.workflow.check import Checker
@@ -24,7 +25,11 @@ class Loader:
         self._document = yamlfile.load(lookup.workflow(name))
         self._config = config
         written = section(self._document, "inputs")
-        self._overrides = {key: value for key, value in values.items() if key.removesuffix(".base") not in written}
+        self._overrides = {
+            key: well_formed(value) if isinstance(value, str) else value
+            for key, value in values.items()
+            if key.removesuffix(".base") not in written
+        }
         self._settings = self._with_overrides(defaults(self._document))
         self._problems: list[str] = []
         self._columns: list[str] = []

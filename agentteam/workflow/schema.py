@@ -20,6 +20,7 @@ from agentteam.workflow.values import (
 
 MAX_ROUNDS = 1000
 Verb = Literal["ask", "run", "tally"]
+ArmName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 _SANDBOXED = {
     "reads",
@@ -198,7 +199,7 @@ class Experiment(Frozen):
     score: Score | None = None
     also_score: Annotated[tuple[FieldName, ...], Many] = ()
     ranker: Members = Field((), max_length=1)
-    compare: tuple[tuple[str, str], ...] | None = None
+    compare: tuple[tuple[ArmName, ArmName], ...] | None = None
 
 
 class Workflow(Frozen):

@@ -16,6 +16,7 @@ MAX_TEAM = 1000
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
 _TEXT = WithJsonSchema({"type": "string"})
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_FOREVER = 1e9  # seconds
 
 
 class Input(Frozen):
@@ -84,17 +85,17 @@ def _reference(written: Any) -> Reference:
 
 
 def _condition(written: Any) -> Condition:
-    match = re.fullmatch(rf"({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e-?\d+)?))?", str(written).strip())
+    match = re.fullmatch(rf"({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e[+-]?\d+)?))?", str(written).strip())
     if not match:
         raise ValueError(f"'{one_line(str(written), 60)}' must be 'phase.field' or 'phase.field >= number'.")
     return Condition(phase=match[1], field=match[2], at_least=float(match[3]) if match[3] else None)
 
 
 def _duration(written: Any) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smh]?)", str(written))
-    if not match or not float(match[1]):
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([smh]?)", str(written))
+    if not match or float(match[1]) < 0.001:
         raise ValueError(f"'{one_line(str(written), 60)}' is no length of time. Write it like 90s, 30m or 2h.")
-    return float(match[1]) * _SECONDS[match[2] or "s"]
+    return min(float(match[1]) * _SECONDS[match[2] or "s"], _FOREVER)
 
 
 def _name(written: str) -> str:

@@ -220,3 +220,16 @@ def test_a_phase_needs_a_prompt_only_if_nothing_else_instructs_it(tmp_path):
     assert load(tmp_path, BASE.replace("    prompt: Solve it.\n", "")).arms["both"].method.phase("solve").prompt == ""
     with pytest.raises(UsageError, match="asks nothing"):
         load(tmp_path, "phases: [{name: a, ask: claude, writes: [a.md]}]")
+
+
+@pytest.mark.parametrize(
+    ("keys", "more", "tone"),
+    [
+        ("timeout: 999999h", "", "dry"),
+        ("retries: 0", "experiment: {arms: {1: {}, 3: {}}, compare: [[3, 1]]}", "dry"),
+        ("retries: 0", "", "caf\udce9"),
+    ],
+)
+def test_odd_values_survive_freezing(tmp_path, keys, more, tone):
+    recipe = load(tmp_path, f"settings: {{tone: x}}\nphases: [{{name: a, run: ls, {keys}}}]\n{more}", tone=tone)
+    assert Recipe.model_validate_json(recipe.model_dump_json(by_alias=True, exclude_unset=True)) == recipe

@@ -6,6 +6,11 @@ from pathlib import Path
 import platformdirs
 
 
+def expand(written: str | Path) -> Path:
+    """Unlike `Path.expanduser`, this takes `~draft.txt` for the name of a file."""
+    return Path(os.path.expanduser(written))
+
+
 def data_folder() -> Path:
     """Holds the database, the runs and the CLIs that `agentteam setup` installs."""
     chosen = os.environ.get("AGENTTEAM_HOME")

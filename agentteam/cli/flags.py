@@ -41,12 +41,14 @@ class ResumeFlags:
 
     def options(self) -> dict[str, Any]:
         """The run's options, as far as the user gave them."""
+        from agentteam import paths
+
         if self.budget is not None and not self.budget < float("inf"):
             raise UsageError("--budget needs an amount in US dollars, such as 2.50.")
         given = {
             name: getattr(self, name) for name in ("jobs", "budget", "max_calls", "sandbox", "profile", "scheduler")
         }
-        given |= {"wait": self.wait or None, "copy_to": self.copy_to and str(self.copy_to.expanduser().absolute())}
+        given |= {"wait": self.wait or None, "copy_to": self.copy_to and str(paths.expand(self.copy_to).absolute())}
         return {name: value for name, value in given.items() if value is not None}
 
 

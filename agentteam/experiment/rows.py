@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentteam import inputs
+from agentteam import inputs, paths
 from agentteam.errors import UsageError
 from agentteam.model import Version
 from agentteam.store.records import Row
@@ -38,7 +38,7 @@ def given_inputs(recipe: Recipe, values: Mapping[str, Any], root: Path) -> dict[
         if _is_blank(value := values.get(name)):
             continue
         if kind.kind != "text" and not isinstance(value, bytes):
-            value = _data_uri(str(value)) or Path(str(value)).expanduser()
+            value = _data_uri(str(value)) or paths.expand(str(value))
         given[name] = _freeze(recipe, name, value, root, f"inputs/given/{name}", values.get(f"{name}.base"))
     return given
 
@@ -94,8 +94,8 @@ def _cell(recipe: Recipe, name: str, value: str | bytes, source: Source) -> str 
         raise UsageError(
             f"'{name}' is '{one_line(value, 60)}', which can't be fetched. Use a data URI, or local files."
         )
-    folder, path = Path(source.location).expanduser().parent, value.strip().replace("\\", "/")
-    return folder / Path(path).expanduser() if source.trusted else lookup.own_file(folder, path)
+    folder, path = Path(source.location).parent, value.strip().replace("\\", "/")
+    return folder / paths.expand(path) if source.trusted else lookup.own_file(folder, path)
 
 
 def _data_uri(value: str) -> bytes | None:

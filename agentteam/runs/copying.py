@@ -12,7 +12,7 @@ from agentteam.text import plural, slug
 
 
 def check_target(folder: Path) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"Can't copy to {folder}: {existing} is no folder that you can write to. Choose another.")
 

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from agentteam import inputs
+from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.experiment import rows
@@ -55,7 +55,7 @@ def interpret(order: Order, config: Config) -> tuple[Recipe, rows.Source | None]
 def _source(order: Order, recipe: Recipe) -> rows.Source:
     if order.dataset:
         remote = "://" in order.dataset
-        location = order.dataset if remote else str(Path(order.dataset).expanduser().absolute())
+        location = order.dataset if remote else str(paths.expand(order.dataset).absolute())
         return rows.Source(location, trusted=not remote, sample=order.sample or recipe.dataset.sample)
     named = (order.rehearse and recipe.dataset.example) or recipe.dataset.source
     if not named:

@@ -1,5 +1,6 @@
 """Finding workflows, personas and the files that a workflow names."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,8 +19,8 @@ def built_in_workflows() -> dict[str, Path]:
 def workflow(name: str, beside: Path | None = None) -> Path:
     """A path, else a built-in's name with or without `.yaml`. One that a workflow names is sought `beside` it."""
     for written in (name, f"{name}.yaml"):
-        path = beside / written if beside else Path(written).expanduser()
-        if path.is_file():
+        path = beside / written if beside else paths.expand(written)
+        if os.path.isfile(path):
             return own_file(beside, written) if beside else path
     built_in = built_in_workflows()
     if found := built_in.get(name.removesuffix(".yaml")):
@@ -32,7 +33,7 @@ def own_file(folder: Path, name: str) -> Path:
     path = (folder / name).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise UsageError(f"'{name}' lies outside {folder.resolve()}. Move it into that folder.")
-    if not path.exists():
+    if not os.path.exists(path):
         raise UsageError(f"'{name}' doesn't exist in {folder.resolve()}. Check its name.")
     return path
 

@@ -87,3 +87,11 @@ def test_an_empty_input_does_not_start_the_whole_experiment(one, project):
     project.rows([{"question": "q"}])
     project.write("w.yaml", ONE[:-1] + ", experiment: {dataset: rows.jsonl}}")
     assert "'question' is missing or empty" in one("", "--yes", code=2).stderr
+
+
+def test_odd_paths_are_no_crash(project):
+    project.write("~draft.txt", "words")
+    project.write("w.yaml", "{inputs: {doc: file}, phases: [{name: a, run: cat inbox/doc.txt, reads: [doc]}]}")
+    project.cli("run", "w.yaml", "--set", "doc=~draft.txt", "--copy-to", "~results")
+    assert (project.folder / "~results/output.txt").read_text() == "words"
+    assert "neither a file nor" in project.cli("run", "What is this? " * 30, code=2).stderr

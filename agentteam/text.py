@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import zlib
 from pathlib import Path
 
 from agentteam.errors import UsageError
@@ -85,5 +86,6 @@ def dollars(known: float, *, complete: bool = True) -> str:
 
 
 def slug(name: str) -> str:
-    """A name that is safe as one part of a path."""
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60] or "_"
+    """A name that is safe as one part of a path. Different names stay different."""
+    safe = re.sub(r"[^\w.-]+|^\.+", "_", name)[:60] or "_"
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"

@@ -95,3 +95,11 @@ def test_odd_paths_are_no_crash(project):
     project.cli("run", "w.yaml", "--set", "doc=~draft.txt", "--copy-to", "~results")
     assert (project.folder / "~results/output.txt").read_text() == "words"
     assert "neither a file nor" in project.cli("run", "What is this? " * 30, code=2).stderr
+
+
+def test_copy_to_keeps_rows_with_odd_ids_apart(one, project):
+    ids = ["甲", "乙", "1.1", "1/1", "1 1", ".."]
+    project.rows([{"id": each, "question": each} for each in ids])
+    project.cli("run", "w.yaml", "--dataset", "rows.jsonl", "--copy-to", "out")
+    found = {path.read_text(): path.parts[-3] for path in project.folder.glob("out/*/default/out.md")}
+    assert sorted(found) == sorted(ids) and (found["甲"], found["1.1"]) == ("甲", "1.1")

@@ -14,7 +14,7 @@ def command(step: Step, seen: Places) -> Command:
     in_tree = step.works_on and step.works_on.version.is_tree
     enter = f"cd {shlex.quote(step.works_on.version.entry)} || exit; " if step.works_on and in_tree else ""
     shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-    script = f"exec 2>&1; {enter}{step.prompt}\n"
+    script = f"exec 2>&1\n{enter}{step.prompt}\n"  # apart, or a syntax error would miss the output
     return Command(argv=(shell, str(seen.home / "command.sh")), home_files={"command.sh": script.encode()})
 
 

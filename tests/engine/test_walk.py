@@ -235,3 +235,9 @@ def test_prepare_can_rewrite_an_input(project):
     )
     for more, question in (((), "WHY\n"), (("--set", "rewriter="), "why")):
         assert text_of(project.json("run", "w.yaml", *more)["trials"][0]["result"], "output.txt") == question
+
+
+def test_a_commands_syntax_error_is_in_its_output(project):
+    project.write("w.yaml", "phases: [{name: a, run: 'echo )'}]")
+    result = project.json("run", "w.yaml")["trials"][0]["result"]
+    assert result["fields"] == {"passed": False} and "syntax error" in text_of(result, "output.txt").lower()

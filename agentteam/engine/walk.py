@@ -17,12 +17,11 @@ from agentteam.model import Address, Contract, Copy, Failure, Member, Step
 from agentteam.store.records import Stage, StepRecord
 from agentteam.text import one_line, plural
 from agentteam.workflow import template
-from agentteam.workflow.recipe import Method
+from agentteam.workflow.recipe import STANDINGS_FILE, Method
 from agentteam.workflow.schema import Phase, Repeat, TeamRequest, flatten
 from agentteam.workflow.values import Condition
 
 T = TypeVar("T")
-STANDINGS_FILE = "standings.md"
 
 
 class Failed(Exception):

@@ -83,14 +83,15 @@ class Trial:
         if score is None or score == "rank":
             return None, None
         graded = {self._arm.method.result or "": result} if at.subject else {}
-        judging = Desk(dict(desk.inputs), {**desk.works, **graded, RESULT: result}, self._row.columns)
+        blinded = [work.model_copy(update=self._arm.blind(work.files, work.fields)) for work in result]
+        judging = Desk(dict(desk.inputs), {**desk.works, **graded, RESULT: blinded}, self._row.columns)
         self._walks.append(Walk(self._dispatcher, self._arm.judge, judging, at, "judge"))
         try:
             await self._walks[-1].follow()
         except Failed as error:
             return None, f"Ungraded. {error}"
         reference = score.field if isinstance(score, Match) else score
-        if (value := _field(judging.works, reference)) is None:
+        if (value := _field(judging.works | {RESULT: result}, reference)) is None:
             return None, f"Ungraded. Nothing returned {reference}."
         return self._match(score, value) if isinstance(score, Match) else value, None
 

@@ -1,5 +1,6 @@
 """What a run freezes of its workflow: everything but the rows, and nothing that needs a file outside the run."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from agentteam.workflow.values import FieldName, InputType, Members, Reference
 
 RESULT = "result"  # a judge's name for whatever the arm delivers
 ONLY_ARM = "default"
+STANDINGS_FILE = "standings.md"
 _OWN_FIELDS: dict[str, dict[str, FieldType]] = {
     "ask": {},
     "run": {"passed": "boolean"},
@@ -62,6 +64,14 @@ class Arm(Frozen):
     def phase(self, name: str) -> Phase | None:
         name = (self.method.result or "") if name == RESULT else name
         return self.judge.phase(name) or self.method.phase(name)
+
+    def blind(self, files: Mapping[str, str], fields: Mapping[str, Any]) -> dict[str, Any]:
+        """A result's files and fields without what a tally adds, which would tell a grader the arm."""
+        tallied = (phase := self.phase(RESULT)) and phase.tally
+        return {
+            "files": {name: it for name, it in files.items() if not (tallied and name == STANDINGS_FILE)},
+            "fields": {name: it for name, it in fields.items() if not (tallied and name in _OWN_FIELDS["tally"])},
+        }
 
     def field_type(self, reference: Reference) -> FieldType | None:
         phase = self.phase(reference.phase)

@@ -241,3 +241,27 @@ def test_a_commands_syntax_error_is_in_its_output(project):
     project.write("w.yaml", "phases: [{name: a, run: 'echo )'}]")
     result = project.json("run", "w.yaml")["trials"][0]["result"]
     assert result["fields"] == {"passed": False} and "syntax error" in text_of(result, "output.txt").lower()
+
+
+def test_a_judge_cannot_tell_that_a_result_was_voted_on(project):
+    project.agent("says", """echo x > out.md; echo '{"answer": "1"}' > result.json""")
+    project.rows([{"id": "q"}])
+    project.write(
+        "w.yaml",
+        """
+        settings: {last: solve}
+        phases:
+          - {name: solve, ask: says, prompt: x, writes: [out.md], returns: {answer: text}}
+          - {name: elect, tally: solve.answer, rule: majority}
+        result: $last
+        experiment:
+          dataset: rows.jsonl
+          arms: {alone: {}, voted: {last: elect}}
+          judge: [{name: grade, run: "tail -v inbox/result/A/*", reads: [result]}]
+          score: grade.passed
+        """,
+    )
+    run = project.json("run", "w.yaml")
+    alone, voted = (text_of(step, "output.txt") for step in steps(run, "grade"))
+    assert alone == voted and '"answer"' in voted
+    assert "standings.md" in run["trials"][1]["result"]["files"]

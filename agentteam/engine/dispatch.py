@@ -50,7 +50,7 @@ class Dispatcher:
     async def settle(self, planned: StepRecord, step: Step, phase: Phase) -> StepRecord:
         """The step's final record, good or failed. Raises Paused if it can't be had yet."""
         record = self.ledger.run.step(planned.id) or planned
-        failures: Counter[bool] = Counter()
+        failures = self._failures_so_far(record, phase)
         while record.status not in ("ok", "failed"):
             if record.failure and record.failure.kind in ("contract", "timeout", "silence"):
                 step = step.model_copy(update={"complaint": record.failure.message})
@@ -62,6 +62,14 @@ class Dispatcher:
             if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
                 await self.brake.sleep(_backoff(record, record.failure, failures[True]))
         return record
+
+    def _failures_so_far(self, record: StepRecord, phase: Phase) -> Counter[bool]:
+        """Retries that were used before a resume stay used."""
+        failures: Counter[bool] = Counter()
+        for failure in self.ledger.run.failures(record.id) if record.failure else ():
+            if failure.kind not in (*REFUSALS, "interrupted") and _is_the_last(failure, phase, failures):
+                failures.clear()  # only --retry-failed leads past it, and starts afresh
+        return failures
 
     async def _attempt(self, before: StepRecord, step: Step, phase: Phase, failures: Counter[bool]) -> StepRecord:
         agent = self.config.agent(step.member) if step.member else None
@@ -122,10 +130,14 @@ class Dispatcher:
         if failure.kind in REFUSALS:
             self.brake.refused(record.agent or "", failure)
             return "waiting"
-        transient = failure.kind in TRANSIENT
-        failures[transient] += 1
-        spent = failures[False] > retries(phase, transient=False) or failures.total() > retries(phase, transient=True)
-        return "failed" if spent or failure.kind in FINAL else "waiting"
+        return "failed" if _is_the_last(failure, phase, failures) else "waiting"
+
+
+def _is_the_last(failure: Failure, phase: Phase, failures: Counter[bool]) -> bool:
+    """Adds it to `failures`, which are counted by whether they are transient."""
+    failures[failure.kind in TRANSIENT] += 1
+    spent = failures[False] > retries(phase, transient=False) or failures.total() > retries(phase, transient=True)
+    return spent or failure.kind in FINAL
 
 
 def step_folder(record: StepRecord) -> str:

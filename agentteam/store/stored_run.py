@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agentteam.errors import UsageError
+from agentteam.model import Failure
 from agentteam.store import lock
 from agentteam.store.records import AttemptRecord, Row, RunRecord, StepRecord, TrialRecord
 from agentteam.workflow.recipe import Recipe
@@ -70,6 +71,11 @@ class StoredRun:
     def step(self, step_id: str) -> StepRecord | None:
         row = self.database.execute("SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)).fetchone()
         return StepRecord.load(row) if row else None
+
+    def failures(self, step_id: str) -> list[Failure]:
+        """Of a step's attempts, in order."""
+        query = "SELECT failure FROM attempts WHERE run = ? AND step = ? AND failure IS NOT NULL ORDER BY serial"
+        return [Failure.model_validate_json(row["failure"]) for row in self.database.execute(query, (self.id, step_id))]
 
     def live_steps(self) -> list[StepRecord]:
         """Running, or waiting for a retry. In a dead run, those that were."""

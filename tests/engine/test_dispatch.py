@@ -181,3 +181,11 @@ def test_resume_does_not_slip_from_a_login_to_a_key(project, monkeypatch):
         assert not stand_in.requests
         project.agent("mine", kind="claude", base_url=stand_in.url, auth="key")
         project.cli("resume", "--max-calls", 9)
+
+
+def test_a_resume_gives_no_new_retries_unless_asked(project):
+    project.agent("broken", "exit 1")
+    project.write("w.yaml", "phases: [{name: a, ask: broken, prompt: x}]")
+    project.cli("run", "w.yaml", "--max-calls", 2, code=4)
+    assert project.json("resume", "--max-calls", 99, code=1)["calls"] == 3
+    assert project.json("resume", "--retry-failed", code=1)["calls"] == 6

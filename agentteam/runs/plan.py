@@ -23,16 +23,14 @@ class Plan:
     recipe: Recipe
     rows: int
     calls: Calls | None  # None for a run that merely goes on
+    paid_calls: int  # if no attempt fails
     survey: Survey
     config: Config
 
     @property
     def needs_consent(self) -> bool:
-        if self.calls is None or self.record.rehearsal:
-            return False
-        free = all(ready.free for ready in self.survey.ready.values())
         limit = self.record.options.max_calls
-        return not free and self.calls.first > FREE_CALLS and (limit is None or limit > FREE_CALLS)
+        return not self.record.rehearsal and self.paid_calls > FREE_CALLS and (limit is None or limit > FREE_CALLS)
 
     @property
     def warnings(self) -> list[str]:

@@ -97,7 +97,8 @@ async def start(order: Order) -> AsyncIterator[Session]:
                 created_at=time.time(),
                 resumed_at=time.time(),
             )
-            plan = Plan(record, recipe, len(ids), calls.per_row(recipe) * len(ids), found, config)
+            worst, paid = (calls.per_row(recipe, free) * len(ids) for free in ((), found.free))
+            plan = Plan(record, recipe, len(ids), worst, paid.first, found, config)
             yield Session(plan, ledger, workshop, lambda: ledger.register(record, recipe, _trials(recipe, ids)))
 
 
@@ -128,7 +129,8 @@ async def resume(
 
             shown = regrading.judges_only(recipe) if regrade else recipe
             worst = calls.grading_per_row(recipe) * len(ids) if regrade else None
-            yield Session(Plan(record, shown, len(ids), worst, found, config), ledger, workshop, commit)
+            paid = calls.grading_per_row(recipe, found.free).first * len(ids) if regrade else 0
+            yield Session(Plan(record, shown, len(ids), worst, paid, found, config), ledger, workshop, commit)
 
 
 def delete(run: StoredRun) -> None:

@@ -30,6 +30,10 @@ class Survey:
     ready: dict[str, Readiness]  # by member, and under IMAGE_TOOL
     missing: dict[str, str]  # likewise: what is missing, and how to get it
 
+    @property
+    def free(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.free}
+
 
 @dataclass
 class Site:

@@ -1,10 +1,11 @@
 """The most calls that a recipe can make, known before any is made. A call is one attempt by one agent."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from agentteam.workflow.check import steps_per_round
 from agentteam.workflow.recipe import Arm, Method, Recipe
-from agentteam.workflow.schema import Phase, flatten
+from agentteam.workflow.schema import Phase, TeamRequest, flatten
 
 RETRIES = 2
 PATIENT_RETRIES = 5  # when the vendor is at fault
@@ -29,26 +30,32 @@ class Calls:
 
 
 def per_trial(recipe: Recipe, arm: Arm) -> Calls:
-    return _of(arm.method) + _grading(recipe, arm)
+    return _of(arm.method, ()) + _grading(recipe, arm, ())
 
 
-def per_row(recipe: Recipe) -> Calls:
-    solving = sum((_of(arm.method) for arm in recipe.arms.values()), Calls())
-    return _of(recipe.prepare) + solving * recipe.repeats + grading_per_row(recipe)
+def per_row(recipe: Recipe, free: Collection[str] = ()) -> Calls:
+    """Calls of the `free` members are left out."""
+    solving = sum((_of(arm.method, free) for arm in recipe.arms.values()), Calls())
+    return _of(recipe.prepare, free) + solving * recipe.repeats + grading_per_row(recipe, free)
 
 
-def grading_per_row(recipe: Recipe) -> Calls:
-    ranker = Calls(1, 1 + PATIENT_RETRIES) * len(recipe.ranker)
-    return sum((_grading(recipe, arm) for arm in recipe.arms.values()), ranker) * recipe.repeats
+def grading_per_row(recipe: Recipe, free: Collection[str] = ()) -> Calls:
+    ranker = Calls(1, 1 + PATIENT_RETRIES) * sum(str(member) not in free for member in recipe.ranker)
+    return sum((_grading(recipe, arm, free) for arm in recipe.arms.values()), ranker) * recipe.repeats
 
 
-def _grading(recipe: Recipe, arm: Arm) -> Calls:
+def _grading(recipe: Recipe, arm: Arm, free: Collection[str]) -> Calls:
     also = {reference.phase for reference in recipe.also_score}
     sides = sum(steps_per_round(phase) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also)
-    return _of(arm.judge) * (1 + sides)
+    return _of(arm.judge, free) * (1 + sides)
 
 
-def _of(method: Method) -> Calls:
+def _of(method: Method, free: Collection[str]) -> Calls:
     asked = [(phase, rounds) for phase, rounds in flatten(method.phases) if phase.verb == "ask"]
-    each = (Calls(1, 1 + retries(phase, transient=True)) * (steps_per_round(phase) * rounds) for phase, rounds in asked)
+    each = (Calls(1, 1 + retries(phase, transient=True)) * (_paid(phase, free) * rounds) for phase, rounds in asked)
     return sum(each, Calls())
+
+
+def _paid(phase: Phase, free: Collection[str]) -> int:
+    team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
+    return min(steps_per_round(phase), sum("image" in phase.tools or str(member) not in free for member in team))

@@ -189,3 +189,11 @@ def test_a_resume_gives_no_new_retries_unless_asked(project):
     project.cli("run", "w.yaml", "--max-calls", 2, code=4)
     assert project.json("resume", "--max-calls", 99, code=1)["calls"] == 3
     assert project.json("resume", "--retry-failed", code=1)["calls"] == 6
+
+
+def test_free_calls_do_not_count_towards_the_25(project):
+    project.agent("local", "echo hi", cost_per_call=0)
+    project.agent("dear", "echo hi", cost_per_call=1)
+    project.write("w.yaml", "{settings: {team: []}, phases: [{name: a, ask: $team, prompt: x}]}")
+    project.cli("run", "w.yaml", "--set", "team=local:30,dear:25", "--budget", 0, code=4)
+    assert "--yes" in project.cli("run", "w.yaml", "--set", "team=local,dear:26", code=2).stderr

@@ -102,8 +102,9 @@ class Trial:
         score, delivered = self._recipe.score, {work.id for work in self._result(walk.desk)}
 
         async def grade(step: StepRecord, field: str) -> tuple[str, ScoreValue]:
-            if isinstance(score, Match) and not self._arm.judge.phases:
-                return step.id, self._match(score, step.fields.get(field, ""))
+            if not self._arm.judge.phases:
+                value = step.fields.get(field)
+                return step.id, self._match(score, value) if isinstance(score, Match) else value
             if step.id in delivered and len(delivered) == 1:
                 return step.id, own_score
             return step.id, (await self._grade(walk.desk, [step], self._at.model_copy(update={"subject": step.id})))[0]

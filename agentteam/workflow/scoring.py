@@ -6,7 +6,7 @@ from typing import Any
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.workflow.check import steps_per_round
-from agentteam.workflow.recipe import Arm
+from agentteam.workflow.recipe import RESULT, Arm
 from agentteam.workflow.schema import Experiment, Match, flatten
 from agentteam.workflow.values import Reference
 from agentteam.yamlfile import Document, Place
@@ -65,6 +65,22 @@ def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[P
     for index, reference in enumerate(design.also_score):
         if not any(arm.method.phase(reference.phase) and arm.field_type(reference) for arm in arms.values()):
             yield ("also_score", index), f"no arm has '{reference}'. {did_you_mean(str(reference), _fields(arms))}"
+        if any(earlier.phase == reference.phase for earlier in design.also_score[:index]):
+            yield ("also_score", index), f"a step has one score. Keep one field of '{reference.phase}'."
+        for arm in arms.values():
+            if arm.method.phase(reference.phase) and (problem := _unscorable(design, arm, reference)):
+                yield ("also_score", index), problem
+
+
+def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | None:
+    if arm.judge.phases:
+        # The step to grade stands in for the result, so a judge that reads anything else would never see it.
+        read = (name for phase, _ in flatten(arm.judge.phases) for name in phase.reads)
+        if not any(name == RESULT or (name == arm.method.result and arm.method.phase(name)) for name in read):
+            return f"the judge would never see '{reference.phase}'. Let it read '{RESULT}'."
+    elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):
+        return f"without a judge '{reference}' is its own score, so it needs the type of '{scored}'."
+    return None
 
 
 def _ranker(design: Experiment, config: Config) -> Iterator[tuple[Place, str]]:

@@ -265,3 +265,21 @@ def test_a_judge_cannot_tell_that_a_result_was_voted_on(project):
     alone, voted = (text_of(step, "output.txt") for step in steps(run, "grade"))
     assert alone == voted and '"answer"' in voted
     assert "standings.md" in run["trials"][1]["result"]["files"]
+
+
+def test_also_score_without_a_judge_gives_each_round_its_own_value(project):
+    project.rows([{"text": "x"}])
+    flow = """
+    inputs: {text: text}
+    phases:
+      - repeat: 2
+        phases:
+          - {name: grow, run: "printf x >> text.txt", edits: text}
+          - {name: test, run: "grep xxx inbox/text.txt", reads: [text]}
+    result: text
+    experiment: {dataset: rows.jsonl, score: test.passed, also_score: [test.passed]}
+    """
+    project.write("w.yaml", flow)
+    assert [step["score"] for step in steps(project.json("run", "w.yaml"), "test")] == [False, True]
+    project.write("w.yaml", flow.replace(" score: test.passed", " judge: [{name: j, run: ls}], score: j.passed"))
+    assert "never see 'test'" in project.cli("check", "w.yaml", code=2).stderr

@@ -72,7 +72,7 @@ class Trial:
     def _files(self, version: Version) -> dict[str, str]:
         if version.folder is not None:
             return inputs.delivered(version)
-        path = f"inputs/text/{digest(version.fingerprint)[:16]}/{version.entry}"
+        path = f"inputs/text/{self._record.position}/{version.entry}"
         inputs.remove(self._ledger.run.folder / path)
         inputs.place(version.text or "", self._ledger.run.folder / path)
         return {version.entry: path}

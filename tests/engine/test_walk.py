@@ -283,3 +283,13 @@ def test_also_score_without_a_judge_gives_each_round_its_own_value(project):
     assert [step["score"] for step in steps(project.json("run", "w.yaml"), "test")] == [False, True]
     project.write("w.yaml", flow.replace(" score: test.passed", " judge: [{name: j, run: ls}], score: j.passed"))
     assert "never see 'test'" in project.cli("check", "w.yaml", code=2).stderr
+
+
+def test_no_rounds_deliver_the_input_in_a_file_of_the_trials_own(project):
+    project.rows([{"text": "x"}])
+    rounds = "{repeat: 0, phases: [{name: a, run: ls, edits: text}]}"
+    project.write("w.yaml", f"{{inputs: {{text: text}}, phases: [{rounds}], result: text}}")
+    first, second = (
+        it["result"] for it in project.json("run", "w.yaml", "--dataset", "rows.jsonl", "--repeats", 2)["trials"]
+    )
+    assert text_of(first, "text.txt") == text_of(second, "text.txt") == "x" and first != second

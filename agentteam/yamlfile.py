@@ -61,10 +61,17 @@ def parse(text: str, path: Path) -> Document:
         return Document(path, _build(documents[0], (), lines) if documents else None, lines)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = " Check the indentation (spaces, not tabs), and quote text that holds ': '."
-        raise UsageError(f"{path}:{line}: {error.problem}{'' if error.note else '.' + hint}") from None
+        raise UsageError(f"{path}:{line}: {error.problem}{'' if error.note else '. ' + _hint(text)}") from None
     except (yaml.YAMLError, RecursionError):
         raise UsageError(f"{path}:1: this can't be read as YAML. Save it as plain UTF-8 text.") from None
+
+
+def _hint(text: str) -> str:
+    if re.search("^```", text, re.MULTILINE):
+        return "Remove the lines that start with ```."
+    if "\xa0" in text:
+        return "The file holds no-break spaces, as text from a web page does. Replace them with plain ones."
+    return "Check the indentation (spaces, not tabs), and quote text that holds ': '."
 
 
 def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
@@ -78,7 +85,7 @@ def _build(node: yaml.Node, place: Place, lines: dict[Place, int]) -> Any:
     if isinstance(node, yaml.SequenceNode):
         return [_build(child, (*place, index), lines) for index, child in enumerate(node.value)]
     if isinstance(node, yaml.ScalarNode):
-        return node.value if node.style else _scalar(node.value)
+        return _paired(node.value) if node.style else _scalar(node.value)
     mapping: dict[str, Any] = {}
     for key, child in node.value:
         if not isinstance(key.value, str):
@@ -94,6 +101,11 @@ def _build(node: yaml.Node, place: Place, lines: dict[Place, int]) -> Any:
             raise _fault(node, "'<<' merges mappings only.")
         mapping = {**defaults, **mapping}
     return mapping
+
+
+def _paired(text: str) -> str:
+    """JSON escapes an emoji as two surrogates, which PyYAML leaves apart."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _scalar(text: str) -> Any:

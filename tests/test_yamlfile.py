@@ -28,3 +28,13 @@ def test_anchors_merge():
 def test_aliases_cannot_blow_up(text):
     with pytest.raises(UsageError, match="Simplify"):
         yamlfile.parse(text, Path("x"))
+
+
+def test_an_emoji_from_a_json_writer_is_whole():
+    assert yamlfile.parse(r'["\ud83d\ude00", "\ud83d"]', Path("x")).data == ["😀", "\ufffd"]
+
+
+@pytest.mark.parametrize(("text", "said"), [("```yaml\na: 1\n```", "Remove the lines"), ("a:\xa01\nb: 2", "no-break")])
+def test_what_pasting_leaves_behind_is_named(text, said):
+    with pytest.raises(UsageError, match=said):
+        yamlfile.parse(text, Path("x"))

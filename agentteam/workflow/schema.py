@@ -203,7 +203,7 @@ class Experiment(Frozen):
 
 
 class Workflow(Frozen):
-    description: str = ""
+    description: Annotated[str, _empty_if_null("")] = ""
     inputs: Annotated[dict[Name, InputType], _empty_if_null({})] = {}
     settings: Annotated[dict[Name, Any], _empty_if_null({})] = {}
     phases: Blocks = ()

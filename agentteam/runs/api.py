@@ -56,6 +56,9 @@ def order(workflow: str | os.PathLike[str], values: Mapping[str, Any], flags: Fl
     if unknown := flags.keys() - Flags.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
     given: dict[str, Any] = {key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in flags.items()}
+    for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
+        if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
+            raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
     try:
         options = Options(**{key: given.pop(key) for key in Options.model_fields if key in given})
     except ValidationError as error:

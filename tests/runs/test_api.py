@@ -32,3 +32,9 @@ def test_bad_usage_raises(workflow):
         agentteam.run(workflow)
     with pytest.raises(agentteam.UsageError, match="jobs"):
         agentteam.run(workflow, {"question": "x"}, jobs=0)
+
+
+@pytest.mark.parametrize("flags", [{"sample": 0}, {"repeats": 0}, {"seed": 2**64}])
+def test_a_number_out_of_range_starts_nothing(flags):
+    with pytest.raises(agentteam.UsageError, match="whole number"):
+        agentteam.run("hle", **flags)

@@ -22,6 +22,7 @@ class Desk:
     inputs: dict[str, Version]
     works: dict[str, Sequence[StepRecord]] = field(default_factory=dict)  # a phase's good steps
     columns: Mapping[str, str] = field(default_factory=dict)  # empty but for judges
+    notes: tuple[str, ...] = ()  # those of the walk that left it to others
 
 
 @dataclass

@@ -74,6 +74,7 @@ class Runner:
         except (Failed, UsageError) as error:
             return Failed(str(error))
         self._ledger.supersede(Address(row=row.id, arm=""), ("prepare",), {step.id for step in walk.steps})
+        desk.notes = tuple(walk.notes.values())
         return desk
 
     def _fill(self, name: str, step: StepRecord, file: str) -> Version:

@@ -34,7 +34,7 @@ class Trial:
         self._ledger.save_trial(self._record.model_copy(update={"status": "running"}))
         if isinstance(self._shared, Failed):
             return self._ended(status="failed", error=str(self._shared), score=self._score_of_failure())
-        desk = Desk(dict(self._shared.inputs), dict(self._shared.works))
+        desk = Desk(dict(self._shared.inputs), dict(self._shared.works), notes=self._shared.notes)
         walk = Walk(self._dispatcher, self._arm.method, desk, self._at, "solve")
         self._walks.append(walk)
         try:
@@ -56,7 +56,7 @@ class Trial:
         walked = {step.id for walk in self._walks for step in walk.steps}
         self._ledger.supersede(self._at, ("solve", "judge"), walked)
         files, fields = _merged(self._result(desk) if desk else [])
-        notes = tuple(note for walk in self._walks for note in walk.notes.values() if note)
+        notes = tuple(note for walk in self._walks for note in (*walk.desk.notes, *walk.notes.values()) if note)
         blank = {"also_scores": {}, "files": files, "fields": fields, "notes": notes, "ended_at": time.time()}
         return self._record.model_copy(update=blank | outcome)
 

@@ -293,3 +293,12 @@ def test_no_rounds_deliver_the_input_in_a_file_of_the_trials_own(project):
         it["result"] for it in project.json("run", "w.yaml", "--dataset", "rows.jsonl", "--repeats", 2)["trials"]
     )
     assert text_of(first, "text.txt") == text_of(second, "text.txt") == "x" and first != second
+
+
+def test_a_member_lost_in_prepare_is_noted(project):
+    project.agent("good", "echo hi")
+    project.agent("bad", "exit 1")
+    project.rows([{"id": "q"}])
+    prepare = "{name: p, ask: [good, bad], need: 1, retries: 0, prompt: x}"
+    project.write("w.yaml", f"{{phases: [{{name: a, run: ls}}], experiment: {{prepare: [{prepare}]}}}}")
+    assert "1 of 2" in project.json("run", "w.yaml", "--dataset", "rows.jsonl")["trials"][0]["notes"][0]

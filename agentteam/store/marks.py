@@ -33,4 +33,4 @@ def saved_after(run: StoredRun, position: int) -> list[Mark]:
     source = "steps NOT INDEXED" if position else "steps"
     query = f"SELECT {_COLUMNS} FROM {source} WHERE run = ? AND rowid > ? AND NOT superseded"
     found = run.database.execute(query, (run.id, position))
-    return sorted(Mark(*(sys.intern(it) if isinstance(it, str) else it for it in row)) for row in found)
+    return sorted(Mark._make(sys.intern(it) if isinstance(it, str) else it for it in row) for row in found)

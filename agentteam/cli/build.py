@@ -31,7 +31,7 @@ def build(
     rounds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing.")] = 3,
     apply: Annotated[bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.")] = False,
 ) -> None:
-    """Plan, make and verify a change to this git repository, and print it as a patch."""
+    """Plan, make and verify a change, and print it as a patch."""
     from agentteam.cli import driving
     from agentteam.runs.order import Order
     from agentteam.workflow import lookup

@@ -8,7 +8,7 @@ import typer
 def doctor(
     sandbox: Annotated[str, typer.Option(metavar="NAME", help="The back end to check.")] = "auto",
 ) -> None:
-    """Check the sandbox and each agent, and give a fix for each fault. Spends nothing."""
+    """Check the sandbox and the agents, and name each fix. Spends nothing."""
     from agentteam import config, paths
     from agentteam.steps import checkup
     from agentteam.text import plural, printable

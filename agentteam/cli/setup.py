@@ -5,7 +5,7 @@ import sys
 
 
 def setup() -> None:
-    """Install the tested versions of Claude Code, Codex CLI and Gemini CLI, and print where they are."""
+    """Install the tested versions of the three CLIs. Prints their folder."""
     from agentteam.agents import installation, npm, vendors
     from agentteam.text import printable
 

@@ -8,7 +8,7 @@ from agentteam.cli.flags import RunId
 
 
 def watch(run_id: RunId = None) -> None:
-    """Show a run's live screen, whether it is going, dead or finished."""
+    """Show the screen of a live, dead or finished run."""
     from agentteam.store import Store
     from agentteam.views import outcome, progress, screen
     from agentteam.views.terminal import say

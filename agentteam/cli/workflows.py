@@ -13,11 +13,11 @@ from agentteam.cli.run import Workflow
 def check(workflow: Workflow, values: Assignments = None) -> None:
     """Find the mistakes in a workflow, and count its calls. Spends nothing."""
     from agentteam import config
+    from agentteam.runs import order
     from agentteam.views import plan
     from agentteam.views.terminal import emit
-    from agentteam.workflow.loading import Loader
 
-    recipe = Loader(workflow, assignments(values), config.load()).recipe()
+    recipe = order.check(workflow, assignments(values), config.load())
     emit(f"{workflow} is valid.")
     for line in plan.outline(recipe):
         emit(line)
@@ -48,7 +48,7 @@ def init(
         Path, typer.Argument(metavar="[DIR]", help="Where to; by default here.", show_default=False)
     ] = Path(),
 ) -> None:
-    """Write an editable copy of a built-in workflow, with its personas and files."""
+    """Copy a built-in workflow and its files, to edit them."""
     from agentteam.views.terminal import emit, say
     from agentteam.workflow import starter
 

@@ -10,9 +10,7 @@ Mode = Literal["text", "number", "choice"]
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 _STYLE = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
-_LEAD_IN = re.compile(
-    r"^(?:the )?(?:final |correct )?(?:answer|option|choice)(?: is\b:?|\W{0,2}:)\**\s*", re.I
-)
+_LEAD_IN = re.compile(r"^(?:the )?(?:final |correct )?(?:answer|option|choice)(?: is\b:?|\W{0,2}:)\**\s*", re.I)
 _WRAPPERS = (
     *(("**", "**"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")),
     *(('"', '"'), ("'", "'"), ("“", "”")),
@@ -79,9 +77,7 @@ def _bare(text: str) -> str:
     """Without the dress of Markdown, LaTeX and a sentence."""
     text = " ".join(_STYLE.sub(r"\1", unicodedata.normalize("NFC", text)).replace("\u2212", "-").split())
     for _ in range(4):
-        text = (
-            _LEAD_IN.sub("", text.lstrip("*") if _LEAD_IN.match(text.lstrip("*")) else text) or text
-        ).strip()
+        text = (_LEAD_IN.sub("", text.lstrip("*") if _LEAD_IN.match(text.lstrip("*")) else text) or text).strip()
         text = text.removesuffix(".") or text
         for left, right in _WRAPPERS:
             inner = text[len(left) : -len(right)]
@@ -104,9 +100,7 @@ def _number(text: str) -> Fraction | None:
         return None
     before, after = text[: found.start()], text[found.end() :]
     around = f"{before} {after}"
-    is_glued = (before[-1:].isalpha() and found[0][0] != " ") or (
-        after[:1].isalpha() and not _UNIT.match(after)
-    )
+    is_glued = (before[-1:].isalpha() and found[0][0] != " ") or (after[:1].isalpha() and not _UNIT.match(after))
     if is_glued or not _PLAIN_WORDS.fullmatch(around) or _CHANGES_THE_VALUE.search(around):
         return None
     if (divisor := int(found["divisor"] or 1)) == 0:

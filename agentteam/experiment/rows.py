@@ -5,16 +5,20 @@ import binascii
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentteam import inputs, paths
 from agentteam.errors import UsageError
+from agentteam.experiment import matching
 from agentteam.model import Version
 from agentteam.store.records import Row
 from agentteam.text import one_line
 from agentteam.workflow import lookup
 from agentteam.workflow.recipe import Recipe
 from agentteam.workflow.schema import Match
+
+if TYPE_CHECKING:
+    from agentteam.experiment import datasets
 
 MAX_TEXT = 1_000_000  # characters in one text input
 
@@ -43,12 +47,13 @@ def given_inputs(recipe: Recipe, values: Mapping[str, Any], root: Path) -> dict[
     return given
 
 
-def read(recipe: Recipe, source: Source, given: Mapping[str, Version], seed: int, root: Path) -> Iterator[Row]:
-    from agentteam.experiment import datasets, matching
+def open_dataset(recipe: Recipe, source: Source, given: Mapping[str, Any], seed: int) -> Iterator["datasets.Row"]:
+    """The call itself checks the whole file."""
+    from agentteam.experiment import datasets
 
     required = [*(name for name in missing_inputs(recipe, given)), *recipe.columns]
     optional = [name for name in recipe.inputs if name not in (*required, *given, *recipe.generated)]
-    found = datasets.read(
+    return datasets.read(
         source.location,
         columns=recipe.dataset.columns,
         required=required,
@@ -56,7 +61,10 @@ def read(recipe: Recipe, source: Source, given: Mapping[str, Version], seed: int
         sample=source.sample,
         seed=seed,
     )
-    for number, row in enumerate(found, 1):
+
+
+def read(recipe: Recipe, source: Source, given: Mapping[str, Version], seed: int, root: Path) -> Iterator[Row]:
+    for number, row in enumerate(open_dataset(recipe, source, given, seed), 1):
         try:
             own = {
                 name: _freeze(recipe, name, _cell(recipe, name, value, source), root, f"inputs/{number}/{name}")

@@ -1,5 +1,6 @@
 """What the user asks for, and how it becomes a recipe and a source of rows."""
 
+import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,6 +66,16 @@ def _source(order: Order, recipe: Recipe) -> rows.Source:
         )
     location = named if "://" in named else str(lookup.own_file(lookup.workflow(order.workflow).parent, named))
     return rows.Source(location, trusted=False, sample=order.sample or recipe.dataset.sample)
+
+
+def check(workflow: str, values: Mapping[str, Any], config: Config) -> Recipe:
+    """Any rows that lie beside the workflow are read too, since only they can tell a column from a typo."""
+    recipe, folder = Loader(workflow, values, config).recipe(), lookup.workflow(workflow).parent
+    for named in filter(None, (recipe.dataset.source, recipe.dataset.example)):
+        if os.path.exists(folder / named):
+            source = rows.Source(str(lookup.own_file(folder, named)), trusted=False, sample=None)
+            rows.open_dataset(recipe, source, values, seed=0)
+    return recipe
 
 
 def frozen_rows(order: Order, recipe: Recipe, source: rows.Source | None, seed: int, root: Path) -> Iterator[Row]:

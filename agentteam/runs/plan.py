@@ -1,7 +1,9 @@
 """What a run is about to do and who pays, worked out before anything is spent."""
 
+import os
 from dataclasses import dataclass
 
+from agentteam import paths
 from agentteam.config import Config
 from agentteam.engine import broker
 from agentteam.engine.walk import demands
@@ -35,6 +37,8 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         found = [warning for ready in self.survey.ready.values() for warning in ready.warnings]
+        if os.environ.get("AGENTTEAM_CONFIG") and not paths.config_file().exists():
+            found.append(f"AGENTTEAM_CONFIG names {paths.config_file()}, which doesn't exist. The defaults apply.")
         for name, version in self.record.versions.items():
             if (now := self.survey.ready.get(name)) and now.version and now.version != version:
                 found.append(f"{name} began this run at version {version}, and is now at {now.version}.")

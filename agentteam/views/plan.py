@@ -13,7 +13,8 @@ from agentteam.workflow.schema import Phase, Repeat, TeamRequest
 
 def show(plan: Plan) -> None:
     record, recipe, options = plan.record, plan.recipe, plan.record.options
-    size = f", {plural(plan.rows, 'row')} x {plural(len(recipe.arms), 'arm')}" if recipe.experiment else ""
+    drawn = "a sample of " if plan.rows == recipe.dataset.sample else ""
+    size = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(recipe.arms), 'arm')}" if recipe.experiment else ""
     repeats = f" x {recipe.repeats} repeats" if recipe.repeats > 1 else ""
     say(f"Run {record.id}: {record.workflow}{size}{repeats}, seed {record.seed}", "bold")
     if record.rehearsal:

@@ -30,6 +30,8 @@ def workflow(name: str, beside: Path | None = None) -> Path:
 
 def own_file(folder: Path, name: str) -> Path:
     """A stranger's workflow must not be able to send the user's other files to a model."""
+    if "\0" in name:
+        raise UsageError(f"'{name}' can't be a file's name. Remove its control characters.")
     path = (folder / name).resolve()
     if not path.is_relative_to(folder.resolve()):
         raise UsageError(f"'{name}' lies outside {folder.resolve()}. Move it into that folder.")

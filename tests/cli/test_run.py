@@ -103,3 +103,8 @@ def test_copy_to_keeps_rows_with_odd_ids_apart(one, project):
     project.cli("run", "w.yaml", "--dataset", "rows.jsonl", "--copy-to", "out")
     found = {path.read_text(): path.parts[-3] for path in project.folder.glob("out/*/default/out.md")}
     assert sorted(found) == sorted(ids) and (found["甲"], found["1.1"]) == ("甲", "1.1")
+
+
+def test_a_configuration_that_is_named_but_absent_is_pointed_out(project):
+    project.write("w.yaml", "phases: [{name: a, run: 'true'}]")
+    assert "which doesn't exist" in project.cli("run", "w.yaml").stderr

@@ -33,9 +33,7 @@ def test_the_interval_over_repeated_rows_covers_the_truth():
 @pytest.mark.parametrize("count", [2, 3, 4, 9, 50, 201, 202, 2500])
 def test_mean_interval(count):
     values = list(np.random.default_rng(count).normal(size=count))
-    assert statistics.mean_interval(values) == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval()
-    )
+    assert statistics.mean_interval(values) == pytest.approx(stats.ttest_1samp(values, 0).confidence_interval())
 
 
 @pytest.mark.parametrize(("wins", "losses", "rows"), PAIRED)
@@ -93,16 +91,12 @@ def test_the_rows_asked_for_give_the_exact_test_its_power(wins, losses, rows):
     split = np.arange(needed + 1)
     most_losses = stats.binom.ppf(0.025, split, 0.5) - 1
     rejects = stats.binom.cdf(most_losses, split, losses / (wins + losses))
-    assert np.dot(stats.binom.pmf(split, needed, (wins + losses) / rows), rejects) == pytest.approx(
-        0.8, abs=0.025
-    )
+    assert np.dot(stats.binom.pmf(split, needed, (wins + losses) / rows), rejects) == pytest.approx(0.8, abs=0.025)
 
 
 def test_rows_for_power_with_numbers():
     differences = [0.5, -1, 2, 0.25, 1, -0.5, 0]
-    expected = TTestPower().solve_power(
-        np.mean(differences) / np.std(differences, ddof=1), alpha=0.05, power=0.8
-    )
+    expected = TTestPower().solve_power(np.mean(differences) / np.std(differences, ddof=1), alpha=0.05, power=0.8)
     assert statistics.rows_for_power(differences) == pytest.approx(expected, abs=1)
 
 
@@ -119,8 +113,6 @@ def test_calibration_with_and_without_the_last_bin():
 @pytest.mark.parametrize("groups", [2, 3, 4, 5, 6])
 def test_chi_square(groups):
     table = [(20, 40), (12, 35), (25, 41), (18, 30), (9, 28), (15, 33)][:groups]
-    expected = stats.chi2_contingency(
-        [(hits, total - hits) for hits, total in table], correction=False
-    ).pvalue
+    expected = stats.chi2_contingency([(hits, total - hits) for hits, total in table], correction=False).pvalue
     assert statistics.chi_square(table) == pytest.approx(expected)
     assert statistics.chi_square([(1, 3), (2, 3)]) is None

@@ -233,3 +233,9 @@ def test_a_phase_needs_a_prompt_only_if_nothing_else_instructs_it(tmp_path):
 def test_odd_values_survive_freezing(tmp_path, keys, more, tone):
     recipe = load(tmp_path, f"settings: {{tone: x}}\nphases: [{{name: a, run: ls, {keys}}}]\n{more}", tone=tone)
     assert Recipe.model_validate_json(recipe.model_dump_json(by_alias=True, exclude_unset=True)) == recipe
+
+
+def test_check_tells_a_column_from_a_typo_by_the_rows_at_hand(project):
+    project.cli("init", "hle")
+    project.write("hle.yaml", (project.folder / "hle.yaml").read_text().replace("$answer", "$anwser"))
+    assert "anwser" in project.cli("check", "hle.yaml", code=2).stderr

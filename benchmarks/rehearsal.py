@@ -45,7 +45,10 @@ def prepared(step: StepRecord, stored: Path, folder: Path, url: str) -> Start:
     env |= {**command.access.env, "PATH": path}
 
     def start() -> None:
-        subprocess.run(command.argv, input=command.stdin, env=env, cwd=places.work, capture_output=True, check=True)
+        alike = {"start_new_session": True}  # as in a run, because Linux shares the CPU out by session
+        subprocess.run(
+            command.argv, input=command.stdin, env=env, cwd=places.work, capture_output=True, check=True, **alike
+        )
         assert all((places.work / name).exists() for name in step.files or ["result.json"])
 
     return start

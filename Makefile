@@ -9,7 +9,7 @@ demo: .venv/installed
 
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
 test: .venv/installed-dev
-	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$$PATH" $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -22,9 +22,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed

@@ -57,7 +57,8 @@ def _npm_install(folder: Path) -> None:
     wanted = {
         "private": True,
         "dependencies": {cli.package: cli.tested for cli in CLIS.values()},
-        "allowScripts": {CLAUDE.package: True},  # its script puts the binary in place
+        # Claude Code's script puts its binary in place. Gemini CLI's keyring module is of no use in a sandbox.
+        "allowScripts": {CLAUDE.package: True, "@github/keytar": False},
     }
     (folder / "package.json").write_text(json.dumps(wanted, indent=2))
     # The native binaries are optional dependencies, whatever the user's settings say about those.

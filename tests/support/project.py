@@ -10,6 +10,8 @@ from pathlib import Path
 
 import yaml
 
+from tests.support import warm_start
+
 AGENTTEAM = [sys.executable, "-m", "agentteam"]
 
 
@@ -38,14 +40,7 @@ class Project:
         return self.write(name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def cli(self, *arguments, code=0, stdin=""):
-        done = subprocess.run(
-            [*AGENTTEAM, *map(str, arguments)],
-            cwd=self.folder,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=240,
-        )
+        done = warm_start.run(list(map(str, arguments)), self.folder, stdin, timeout=240)
         assert "Traceback" not in done.stderr, done.stderr
         assert done.returncode == code, f"exit {done.returncode}\n{done.stderr}\n{done.stdout[:2000]}"
         return done

@@ -1,0 +1,59 @@
+"""Runs of every released format open, whole. A file in formats/ is never changed once it is released."""
+
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from agentteam import paths
+from agentteam.store.migrations import MIGRATIONS
+
+AGENTS = {
+    "one": """echo idea > idea.md; echo '{"answer": "1", "votes": {"A": 60}}' > result.json""",
+    "two": """echo idea > idea.md; echo '{"answer": "2", "votes": {"A": 30}}' > result.json""",
+    "editor": 'echo more >> draft.txt; echo \'{"answer": "2"}\' > result.json',
+    "broken": "exit 1",
+}
+
+
+def restore(version):
+    """Gives the run's JSON document as its own release printed it."""
+    home = paths.data_folder()
+    saved = json.loads((Path(__file__).parent / f"formats/{version}.json").read_text().replace("$HOME", str(home)))
+    for name, text in saved["files"].items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(text)
+    with closing(sqlite3.connect(home / "agentteam.db")) as database:
+        database.executescript("\n".join([*saved["sql"], f"PRAGMA user_version = {version};"]))
+    return saved["document"]
+
+
+def within(old, new):
+    """Later releases may add fields."""
+    if isinstance(old, dict):
+        return all(key in new and within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(within, old, new))
+    return new == (pytest.approx(old) if isinstance(old, float) else old)
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_a_paused_run_opens_reports_and_goes_on(project, version):
+    stored = restore(version)
+    assert within(stored, project.json("show"))
+    project.cli("report", "--html", "report.html")
+    for name, script in AGENTS.items():
+        project.agent(name, script, cost_per_call=0.5)
+    resumed = project.json("resume", "--max-calls", 100)
+    assert [trial["score"] for trial in resumed["trials"]] == [True, False]
+    assert resumed["calls"] == 12 > stored["calls"]
+
+
+def test_a_newer_store_is_refused_and_left_alone(project):
+    restore(1)
+    with closing(sqlite3.connect(paths.data_folder() / "agentteam.db")) as database:
+        database.execute("PRAGMA user_version = 99")
+        assert "newer agentteam" in project.cli("runs", code=2).stderr
+        assert database.execute("PRAGMA user_version").fetchone() == (99,)

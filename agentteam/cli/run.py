@@ -66,7 +66,7 @@ def regrade(
     from agentteam.cli import driving
     from agentteam.runs import regrading, session
 
-    driving.drive(session.resume(run_id, flags.options(), regrade=regrading.Wish(workflow, assignments(values))), flags)
+    driving.drive(session.regrade(run_id, flags.options(), regrading.Wish(workflow, assignments(values))), flags)
 
 
 def deliver(run: "StoredRun", *, quiet: bool) -> int | None:

@@ -1,7 +1,6 @@
 """A run in this process's hands: first planned, which spends nothing, then carried out."""
 
 import contextlib
-import errno
 import secrets
 import sqlite3
 import time
@@ -18,9 +17,10 @@ from agentteam.config import Config
 from agentteam.engine.dispatch import Dispatcher
 from agentteam.errors import UsageError
 from agentteam.experiment.runner import Runner
-from agentteam.runs import regrading
+from agentteam.runs import disk, regrading
 from agentteam.runs.order import Order, freeze_files, frozen_rows, interpret
 from agentteam.runs.plan import Plan, check_requests, survey
+from agentteam.steps.site import Survey
 from agentteam.steps.workshop import Workshop, open_workshop
 from agentteam.store import Store, StoredRun
 from agentteam.store.ledger import Ledger
@@ -42,7 +42,7 @@ class Session:
 
     def begin(self) -> None:
         """From here on the run is listed as running."""
-        with _disk_errors(self.ledger.run.folder):
+        with disk.explained(self.ledger.run.folder):
             self.commit()
             inputs.remove(self.ledger.run.folder / SCRATCH)  # what a killed coordinator left
             (self.ledger.run.folder / SCRATCH).mkdir()
@@ -54,7 +54,7 @@ class Session:
         try:
             await Runner(dispatcher).run()
         except ExceptionGroup as group:
-            if (fault := _disk_fault(group)) is None:
+            if (fault := disk.fault(group)) is None:
                 raise
             dispatcher.brake.pull(f"Can't write to {self.ledger.run.folder}: {fault}. Free some space.")
         finally:
@@ -77,7 +77,7 @@ async def start(order: Order) -> AsyncIterator[Session]:
         with Store() as store, _reserved(store) as ledger:
             check_requests(store, config, recipe)
             seed = secrets.randbelow(2**31) if order.seed is None else order.seed
-            with _disk_errors(ledger.run.folder):
+            with disk.explained(ledger.run.folder):
                 recipe = freeze_files(recipe, ledger.run.folder)
                 ids, title = _write_rows(frozen_rows(order, recipe, source, seed, ledger.run.folder), ledger.run.folder)
             if len(ids) * recipe.repeats * len(recipe.arms) > MAX_TRIALS:
@@ -103,34 +103,45 @@ async def start(order: Order) -> AsyncIterator[Session]:
 
 
 @asynccontextmanager
-async def resume(
-    prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool = False, regrade: regrading.Wish | None = None
-) -> AsyncIterator[Session]:
-    """A stored run. `changes` are to its options; agents are configured as they are now."""
+async def resume(prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool) -> AsyncIterator[Session]:
+    """A stored run. `changes` are to its options."""
+    async with _reopened(prefix, changes) as (ledger, record, config, workshop):
+        found = await survey(workshop, ledger.run.recipe)
+        plan = Plan(_on(record, found), ledger.run.recipe, len(_row_ids(ledger.run)), None, 0, found, config)
+        yield Session(plan, ledger, workshop, ledger.release_failures if retry_failed else lambda: None)
+
+
+@asynccontextmanager
+async def regrade(prefix: str | None, changes: Mapping[str, Any], wish: regrading.Wish) -> AsyncIterator[Session]:
+    """A finished run, with every trial to be walked again under other judges."""
+    async with _reopened(prefix, changes) as (ledger, record, config, workshop):
+        recipe, ids = regrading.revise(ledger.run, wish, config), _row_ids(ledger.run)
+        judges = regrading.judges_only(recipe)
+        found = await survey(workshop, judges)
+        record = _on(record, found).model_copy(update={"gradings": record.gradings + 1})
+        worst, paid = (calls.grading_per_row(recipe, free) * len(ids) for free in ((), found.free))
+        plan = Plan(record, judges, len(ids), worst, paid.first, found, config)
+        yield Session(plan, ledger, workshop, lambda: ledger.register(record, recipe, _trials(recipe, ids)))
+
+
+@asynccontextmanager
+async def _reopened(
+    prefix: str | None, changes: Mapping[str, Any]
+) -> AsyncIterator[tuple[Ledger, RunRecord, Config, Workshop]]:
+    """Agents are configured as they are now, which is how a bad key gets mended."""
     with Store() as store, Ledger(store.find(prefix)) as ledger:
-        record, recipe = ledger.record, ledger.run.recipe
+        record = ledger.record.model_copy(update={"options": ledger.record.options.model_copy(update=changes)})
         config = configuration.load().kept_on_logins(record.logins)
-        options = record.options.model_copy(update=changes)
-        ids = list(dict.fromkeys(trial.row for trial in ledger.run.trials()))
-        if regrade:
-            recipe = regrading.revise(ledger.run, regrade, config)
-        async with _workshop(config, options, record.rehearsal, recipe) as workshop:
-            found = await survey(workshop, regrading.judges_only(recipe) if regrade else recipe)
-            sandbox = "none" if record.sandbox == "none" else found.sandbox
-            record = record.model_copy(update={"options": options, "sandbox": sandbox})
+        async with _workshop(config, record.options, record.rehearsal, ledger.run.recipe) as workshop:
+            yield ledger, record, config, workshop
 
-            def commit() -> None:
-                if regrade:
-                    ledger.register(
-                        record.model_copy(update={"gradings": record.gradings + 1}), recipe, _trials(recipe, ids)
-                    )
-                if retry_failed:
-                    ledger.release_failures()
 
-            shown = regrading.judges_only(recipe) if regrade else recipe
-            worst = calls.grading_per_row(recipe) * len(ids) if regrade else None
-            paid = calls.grading_per_row(recipe, found.free).first * len(ids) if regrade else 0
-            yield Session(Plan(record, shown, len(ids), worst, paid, found, config), ledger, workshop, commit)
+def _on(record: RunRecord, site: Survey) -> RunRecord:
+    return record if record.sandbox == "none" else record.model_copy(update={"sandbox": site.sandbox})
+
+
+def _row_ids(run: StoredRun) -> list[str]:
+    return list(dict.fromkeys(trial.row for trial in run.trials()))
 
 
 def delete(run: StoredRun) -> None:
@@ -152,7 +163,7 @@ def _workshop(
 
 @contextlib.contextmanager
 def _reserved(store: Store) -> Iterator[Ledger]:
-    with _disk_errors(store.folder):
+    with disk.explained(store.folder):
         run = store.reserve()
     with Ledger(run) as ledger:
         try:
@@ -185,26 +196,3 @@ def _status(run: StoredRun, *, paused: bool) -> RunStatus:
     if any(trial.error for trial in trials):
         return "failed"
     return "unmet" if not run.recipe.experiment and any(trial.status == "unmet" for trial in trials) else "done"
-
-
-def _disk_fault(error: BaseException) -> str | None:
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(_disk_fault, error.exceptions)), None)
-    if isinstance(error, sqlite3.OperationalError) and error.sqlite_errorcode & 0xFF in (
-        sqlite3.SQLITE_FULL,
-        sqlite3.SQLITE_IOERR,
-    ):
-        return str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return error.strerror
-    return None
-
-
-@contextlib.contextmanager
-def _disk_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, sqlite3.OperationalError) as error:
-        if (fault := _disk_fault(error)) is None:
-            raise
-        raise UsageError(f"Can't write to {folder}: {fault}. Free some space, or set AGENTTEAM_HOME.") from None

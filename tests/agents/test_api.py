@@ -8,8 +8,10 @@ import time
 import pytest
 from PIL import Image
 
-from agentteam.agents import api, api_call, api_prompt
+from agentteam.agents import api
 from agentteam.agents.adapter import NotReady
+from agentteam.agents.api import call as api_call
+from agentteam.agents.api import prompt as api_prompt
 from agentteam.config import Agent
 from agentteam.model import Contract, Copy, Member, Step, Tokens, Version
 from tests.support.chat_server import USAGE, Raw, delta, error, events, says, serve

@@ -1,4 +1,4 @@
-"""Agents of kind `api`: one call to an OpenAI-compatible endpoint, with no tools and no process."""
+"""One attempt of an API agent, from the inbox to the promised files."""
 
 import asyncio
 import importlib
@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agentteam import paths
-from agentteam.agents import api_prompt, api_reply, prices
+from agentteam.agents import prices
 from agentteam.agents.adapter import Environ, NotReady, Readiness
-from agentteam.agents.api_prompt import Prompt
+from agentteam.agents.api.prompt import Prompt, Unfit, build
+from agentteam.agents.api.reply import unpack
 from agentteam.config import Agent
 from agentteam.errors import Rejected
 from agentteam.model import Effort, Failure, FailureKind, Report, Step, Tokens
 from agentteam.text import one_line, well_formed
 
 if TYPE_CHECKING:
-    from agentteam.agents.api_call import Completion
+    from agentteam.agents.api.call import Completion
 
 _OLLAMA_PORT = 11434
 _NOBODY = "nobody (Ollama on this machine)"
@@ -56,14 +57,14 @@ async def answer(
     """Ask once, and write what was promised into `work`. Returns the prompt as sent, and the report."""
     try:
         ready(agent, environ)
-        prompt = await asyncio.to_thread(api_prompt.build, step, work)
+        prompt = await asyncio.to_thread(build, step, work)
     except NotReady as error:
         return step.prompt, _unsent(agent, error.failure.kind, error.failure.message)
-    except api_prompt.Unfit as error:
+    except Unfit as error:
         return step.prompt, _unsent(agent, "refused", str(error))
 
     await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
-    from agentteam.agents.api_call import complete
+    from agentteam.agents.api.call import complete
 
     on_activity("waiting for the model")
     key, request = _key(agent, environ), _request(agent, step, prompt, effort)
@@ -138,7 +139,7 @@ def _incomplete(completion: "Completion", prompt: Prompt, tokens: Tokens | None)
 
 def _write(reply: str, prompt: Prompt, step: Step, work: Path) -> Failure | None:
     try:
-        written = api_reply.unpack(well_formed(reply), prompt.files, step.contract)
+        written = unpack(well_formed(reply), prompt.files, step.contract)
     except Rejected as error:
         return Failure(kind="contract", message=str(error))
     for name, text in written.items():

@@ -1,5 +1,6 @@
 """Flags in, library call, print out. Modules here import the library inside their commands, to keep `--help` quick."""
 
+import gc
 import importlib
 import sys
 from typing import Annotated
@@ -68,3 +69,5 @@ def main() -> None:
 
         say(str(error), "red")
         sys.exit(2)
+    finally:
+        gc.freeze()  # or Python walks every loaded schema and price on its way out

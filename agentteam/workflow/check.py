@@ -142,6 +142,9 @@ class Checker:
         own = {phase.name for phase, _ in flatten(self._method.phases)}
         return own | set(self._earlier) | ({RESULT} if self._judging else set())
 
+    def _first_read(self, phase: Phase) -> str:
+        return next(name for name in phase.reads if name in self._known_phases())
+
     def _would_meet(self, file: str, other: str) -> bool:
         path, kind = PurePosixPath(file), self._method.inputs.get(other)
         if kind and kind.kind in ("file", "image"):  # it keeps the ending that it comes with
@@ -190,6 +193,8 @@ class Checker:
             yield "rule", f"the rule '{phase.rule}' counts ballots, and {phase.tally} is none. Use 'majority'."
         elif not (candidates := self._method.candidates(phase)) or candidates.verb == "tally":
             yield "tally", f"'{phase.tally.phase}' must read an ask or run phase of this list, to vote on."
+        elif kind == "ballot" and (first := self._first_read(countable[phase.tally.phase])) != candidates.name:
+            yield "tally", f"the ballots would be on '{first}'. List '{candidates.name}' first under their 'reads'."
         elif phase.same:
             kind, problem = self._field(phase.same, {candidates.name: candidates}, "phase that is voted on here")
             if kind is None:

@@ -102,6 +102,20 @@ def test_blocks_that_cannot_work_are_refused(tmp_path, block, said):
         load(tmp_path, f"inputs: {{question: text}}\nphases: [{phases}]")
 
 
+def test_a_ballot_must_be_on_the_phase_that_the_tally_chooses_from(tmp_path):
+    text = """
+    phases:
+      - {name: a, ask: claude, prompt: x}
+      - {name: v, ask: claude, reads: [READS], returns: {votes: ballot}}
+      - {name: t, tally: v.votes, rule: rank}
+    experiment:
+      prepare: [{name: brief, ask: claude, prompt: x}]
+    """
+    load(tmp_path, text.replace("READS", "a, brief"))
+    with pytest.raises(UsageError, match="ballots would be on 'brief'"):
+        load(tmp_path, text.replace("READS", "brief, a"))
+
+
 def test_an_arm_outranks_set_which_outranks_the_default(tmp_path):
     recipe = load(tmp_path, BASE, team="gemini:2,codex")
     teams = {name: list(map(str, arm.method.phase("think").ask)) for name, arm in recipe.arms.items()}

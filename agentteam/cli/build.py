@@ -1,6 +1,7 @@
 """`build`: fills in build.yaml, and hands over the patch."""
 
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -42,7 +43,14 @@ def build(
     teams = team_settings(roles, single="executor")
     values = {"task": task, "repo": Path.cwd(), "check": check, "rounds": rounds, **teams}
     delivery = {"apply_in": quote(os.getcwdb())} if apply else {}  # quoted, since a path needn't be valid text
-    driving.start(Order(str(lookup.built_in_workflows()["build"]), values, command="build", delivery=delivery), flags)
+    workflow = str(lookup.built_in_workflows()["build"])
+    driving.start(Order(workflow, values, command="build", delivery=delivery, programs=_programs(check)), flags)
+
+
+def _programs(check: str) -> tuple[str, ...]:
+    """What the check can't pass without, and no edit can supply. A path may name a script that is yet to be written."""
+    plain = re.fullmatch(r"\s*(\w[\w.+-]*)(\s[^|;(\n]*)?", check)
+    return (plain[1],) if plain else ()
 
 
 def deliver(run: "StoredRun", *, quiet: bool) -> int | None:

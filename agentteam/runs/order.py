@@ -31,6 +31,7 @@ class Order:
     options: Options = field(default_factory=Options)
     command: str = "run"
     delivery: Mapping[str, Any] = field(default_factory=dict)
+    programs: Sequence[str] = ()  # that the sandbox must have
 
 
 def interpret(order: Order, config: Config) -> tuple[Recipe, rows.Source | None]:

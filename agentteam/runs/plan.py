@@ -1,17 +1,21 @@
 """What a run is about to do and who pays, worked out before anything is spent."""
 
 import os
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentteam import paths
+from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.engine import broker
 from agentteam.engine.walk import demands
 from agentteam.errors import Rejected, UsageError
+from agentteam.model import Copy, Step
 from agentteam.steps.site import Survey
 from agentteam.steps.workshop import Workshop
-from agentteam.store import Store
+from agentteam.store import Store, StoredRun
 from agentteam.store.records import RunRecord
+from agentteam.store.stored_run import SCRATCH
 from agentteam.workflow.calls import Calls
 from agentteam.workflow.recipe import Recipe
 from agentteam.workflow.schema import TeamRequest, flatten
@@ -52,6 +56,20 @@ async def survey(workshop: Workshop, recipe: Recipe) -> Survey:
     if found.missing:
         raise UsageError("\n".join(f"{name}: {problem}" for name, problem in found.missing.items()))
     return found
+
+
+async def check_programs(workshop: Workshop, run: StoredRun, programs: Sequence[str]) -> None:
+    """Look for each from inside a sandbox, in a copy of the task's folder, which may bring its own environment."""
+    for program in programs:
+        tree = next(version for version in next(run.rows()).inputs.values() if version.is_tree)
+        step = Step(member=None, prompt=f"command -v {shlex.quote(program)}", works_on=Copy(version=tree, keep=False))
+        result = await workshop.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
+        inputs.remove(run.folder / SCRATCH)
+        if result.fields.get("passed") is False:
+            raise UsageError(
+                f"There is no program '{program}' in the sandbox. If it is spelled right, install it in the project's "
+                "virtual environment or node_modules, or add its folder to 'path' and 'read' in a sandbox profile."
+            )
 
 
 def check_requests(store: Store, config: Config, recipe: Recipe) -> None:

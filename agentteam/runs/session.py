@@ -19,7 +19,7 @@ from agentteam.errors import UsageError
 from agentteam.experiment.runner import Runner
 from agentteam.runs import disk, regrading
 from agentteam.runs.order import Order, freeze_files, frozen_rows, interpret
-from agentteam.runs.plan import Plan, check_requests, survey
+from agentteam.runs.plan import Plan, check_programs, check_requests, survey
 from agentteam.steps.site import Survey
 from agentteam.steps.workshop import Workshop, open_workshop
 from agentteam.store import Store, StoredRun
@@ -82,6 +82,7 @@ async def start(order: Order) -> AsyncIterator[Session]:
                 ids, title = _write_rows(frozen_rows(order, recipe, source, seed, ledger.run.folder), ledger.run.folder)
             if len(ids) * recipe.repeats * len(recipe.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
+            await check_programs(workshop, ledger.run, order.programs)
             record = RunRecord(
                 id=ledger.run.id,
                 workflow=recipe.name,

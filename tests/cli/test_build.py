@@ -114,6 +114,20 @@ def test_bad_usage(project, arguments, said):
     assert said in project.cli("build", *arguments, code=2).stderr
 
 
+def test_a_check_that_the_sandbox_cannot_find_is_refused_before_any_call(shop):
+    said = shop.cli("build", "Fix it", *ROLES, "--check", "pytset -q", code=2).stderr
+    assert "no program 'pytset' in the sandbox" in said
+    assert shop.json("runs") == []
+
+
+@pytest.mark.parametrize("check", ["own-tool -q", "cd src && true", "./new.sh", "pytset || true", "X=1 true"])
+def test_a_check_may_be_the_projects_own_or_yet_to_be_written(shop, check):
+    fill(shop.folder, {".venv/bin/own-tool": "#!/bin/sh\n"})
+    (shop.folder / ".venv/bin/own-tool").chmod(0o755)
+    shop.agent("editor", "echo true > repo/new.sh; chmod +x repo/new.sh; echo Done. > notes.md")
+    assert "The check passed" in shop.cli("build", "Fix it", *ROLES, "--check", check).stderr
+
+
 def test_a_rehearsal_on_the_real_clis(shop):
     for kind in KINDS:
         require(kind)

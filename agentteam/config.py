@@ -76,6 +76,7 @@ class Agent(Grants):
     command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     tty: bool = False
     cost_per_call: float | None = Field(None, ge=0, allow_inf_nan=False)
+    temperature: float | None = Field(None, ge=0, le=2)
     max_parallel: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")
@@ -86,6 +87,8 @@ class Agent(Grants):
             raise ValueError("an agent of kind 'api' needs a base_url, as in http://127.0.0.1:8080/v1.")
         if self.cost_per_call is not None and self.kind not in ("command", "api"):
             raise ValueError("'cost_per_call' is for agents of kind 'command' or 'api'; a CLI counts its tokens.")
+        if self.temperature is not None and self.kind != "api":
+            raise ValueError("'temperature' is for agents of kind 'api'. Remove it.")
         if self.tty and self.kind != "command":
             raise ValueError("'tty' is for agents of kind 'command'. Remove it.")
         return self

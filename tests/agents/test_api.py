@@ -51,6 +51,11 @@ def test_the_reply_becomes_files_and_fields(tmp_path):
     assert "reasoning_effort" not in request
 
 
+def test_a_temperature_is_sent_only_if_it_is_configured(tmp_path):
+    assert "temperature" not in reply_with(GOOD, tmp_path)[0].requests[0]
+    assert reply_with(GOOD, tmp_path, agent={"temperature": 0})[0].requests[0]["temperature"] == 0
+
+
 def test_a_lone_file_is_asked_for_as_plain_text(tmp_path):
     server, _, _ = reply_with("# Notes", tmp_path, contract=Contract(writes=("deep/notes.md",)))
     assert "response_format" not in server.requests[0]

@@ -53,6 +53,11 @@ def test_nothing_is_invented(reply):
         unpack(reply, FILES, CONTRACT)
 
 
+def test_an_empty_file_is_not_blamed_on_the_json():
+    with pytest.raises(Rejected, match="in your reply is empty"):
+        unpack(GOOD.replace("Why.", ""), FILES, CONTRACT)
+
+
 def test_latex_survives_unescaped():
     latex = r"\(\frac{1}{2} \times \boxed{3}\), }"
     written = unpack(GOOD.replace("Why.", latex + r"\n\\beta"), FILES, CONTRACT)

@@ -114,6 +114,8 @@ def _request(agent: Agent, step: Step, prompt: Prompt, effort: Effort | None) ->
     if prompt.schema:
         schema = {"name": "reply", "strict": True, "schema": prompt.schema}
         request["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if agent.temperature is not None:
+        request["temperature"] = agent.temperature
     if effort:
         request["reasoning_effort"] = "xhigh" if effort == "max" else effort
     return request

@@ -126,8 +126,10 @@ def _from_prose(text: str, names: Sequence[str]) -> dict[str, Any]:
 def _file(name: str, value: Any) -> str:
     if isinstance(value, dict | list) and name.endswith(".json"):
         value = json.dumps(value, indent=2)
-    if not isinstance(value, str | int) or not str(value).strip():
+    if not isinstance(value, str | int):
         raise Rejected(f'Your reply must be one JSON object, with the text of "{name}" in it.')
+    if not str(value).strip():
+        raise Rejected(f'"{name}" in your reply is empty. Write its whole text there.')
     return well_formed(str(value)).rstrip("\n") + "\n"
 
 

@@ -54,13 +54,15 @@ def main() -> None:
     parser.add_argument("--model", required=True)
     parser.add_argument("--keep", type=Path, required=True)
     parser.add_argument("--url", default="http://127.0.0.1:11434/v1")
+    parser.add_argument("--temperature", type=float, default=0.2)
     for name, default in (("sample", 10), ("team", 2), ("rounds", 2), ("seed", 1)):
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
 
     given.keep.mkdir(parents=True, exist_ok=True)
     config, workflow = given.keep / "local-model-config.yaml", given.keep / "local-model.yaml"
-    config.write_text(yaml.safe_dump({"agents": {"ollama": {"base_url": given.url}}}))
+    agent = {"base_url": given.url, "temperature": given.temperature}
+    config.write_text(yaml.safe_dump({"agents": {"ollama": agent}}))
     workflow.write_text(yaml.safe_dump(experiment(f"ollama/{given.model}", given.team, given.rounds), sort_keys=False))
     os.environ.update(AGENTTEAM_HOME=str(given.keep), AGENTTEAM_CONFIG=str(config))
     report(agentteam.run(workflow, dataset=given.rows, sample=given.sample, seed=given.seed, jobs=1))

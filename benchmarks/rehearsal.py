@@ -1,7 +1,8 @@
 """Wall time of `agentteam run hle.yaml --rehearse` against the same CLI commands started directly.
 
 The floor replays the run's steps in their order and at its parallelism, with no sandbox, gate or records. Its folders
-and its stand-in are ready before its clock starts. Usage: python benchmarks/rehearsal.py [PAIRS]
+and its stand-in are ready before its clock starts. With REPEATS, each of the three questions is put that many times.
+Usage: python benchmarks/rehearsal.py [REPEATS]
 """
 
 import asyncio
@@ -25,7 +26,7 @@ from agentteam.rehearsal import StandIn, redirect
 from agentteam.store import Store
 from agentteam.store.records import StepRecord
 
-JOBS, LIMIT = 8, 1.15
+JOBS, PAIRS, LIMIT = 8, 7, 1.15
 Start = Callable[[], None]
 
 
@@ -88,9 +89,9 @@ if __name__ == "__main__":
         os.execvp("bwrap", [*apart, sys.executable, *sys.argv])
     find_the_clis()
     ratios = []
-    for _ in range(argument(3)):
+    for _ in range(PAIRS):
         with scratch_home() as home:
-            ours = home.agentteam("run", "hle.yaml", "--rehearse", "--jobs", JOBS).wall
+            ours = home.agentteam("run", "hle.yaml", "--rehearse", "--jobs", JOBS, "--repeats", argument(1)).wall
             floor = direct(home)
         print(f"started directly: {floor:.1f} s; agentteam: {ours:.1f} s", flush=True)
         ratios.append(ours / floor)

@@ -82,7 +82,8 @@ async def start(order: Order) -> AsyncIterator[Session]:
                 ids, title = _write_rows(frozen_rows(order, recipe, source, seed, ledger.run.folder), ledger.run.folder)
             if len(ids) * recipe.repeats * len(recipe.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
-            await check_programs(workshop, ledger.run, order.programs)
+            if not order.options.scheduler:  # workers differ, and get no work until the user has agreed to the plan
+                await check_programs(workshop, ledger.run, order.programs)
             record = RunRecord(
                 id=ledger.run.id,
                 workflow=recipe.name,

@@ -77,6 +77,12 @@ class Version(Frozen):
     fingerprint: str = ""  # equal for equal content; for an image, equal pixels
 
     @property
+    def path(self) -> str:
+        """Of its file or tree, from the run's folder."""
+        assert self.folder is not None, "unedited text has no file"
+        return f"{self.folder}/{self.entry}"
+
+    @property
     def is_tree(self) -> bool:
         return self.kind in ("folder", "git")
 
@@ -113,6 +119,11 @@ class Step(Frozen):
     timeout: float = 3600
     silence: float = 1200
     complaint: str = ""  # what was wrong with the attempt before
+
+    @property
+    def versions(self) -> list[Version]:
+        """Of the inputs that it reads, and the one that it works on."""
+        return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
 
 
 class Tokens(Frozen):

@@ -1,6 +1,8 @@
 """Where things live on disk."""
 
+import itertools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -9,6 +11,12 @@ import platformdirs
 def expand(written: str | Path) -> Path:
     """Unlike `Path.expanduser`, this takes `~draft.txt` for the name of a file."""
     return Path(os.path.expanduser(written))
+
+
+def numbered(wanted: Path) -> Iterator[Path]:
+    """Names to try until one is free: `a.png`, `a-2.png`, `a-3.png`."""
+    yield wanted
+    yield from (wanted.with_stem(f"{wanted.stem}-{n}") for n in itertools.count(2))
 
 
 def data_folder() -> Path:

@@ -105,6 +105,11 @@ def _toml(settings: dict[str, Any]) -> bytes:
     return "".join(lines).replace("\x7f", "\\u007f").encode(errors="replace")
 
 
+def describe_command(item: Event) -> str:
+    """Without the `bash -lc` that Codex wraps it in."""
+    return "shell " + re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item["command"])
+
+
 class CodexReader(EventReader):
     cli = CODEX
 
@@ -163,7 +168,7 @@ class CodexReader(EventReader):
                 self.searched = True
                 return f"search {item.get('query', '')}"
             case "command_execution" if not completed:
-                return "shell " + re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item["command"])
+                return describe_command(item)
             case "file_change" if not completed:
                 return "edit " + ", ".join(change["path"].rpartition("/")[2] for change in item["changes"])
         return None

@@ -36,7 +36,7 @@ class Round:
         return [step for step in others if not agree(step.fields.get("answer"), answer)]
 
     def name(self, step: StepRecord) -> str:
-        member = step.seat.rpartition("#")[0]
+        member = step.member_name
         return step.seat if any(each.seat == f"{member}#2" for each in self.responses) else member
 
     def remark(self, field: str) -> str:
@@ -104,7 +104,7 @@ class Answer:
             for each in self.rounds
         ]
         last = self.rounds[-1] if self.rounds else None
-        members = [step.seat.rpartition("#")[0] for step in last.responses] if last else []
+        members = [step.member_name for step in last.responses] if last else []
         return {
             "original_prompt": prompt,
             "synthesis": iterations[-1]["synthesis"] if iterations else None,
@@ -117,7 +117,7 @@ class Answer:
                 "method": self.record.workflow,
                 "rehearsal": self.record.rehearsal,
                 "models_used": {member: members.count(member) for member in members},
-                "arbiter": (last.decision.seat.rpartition("#")[0] or None) if last else None,
+                "arbiter": (last.decision.member_name or None) if last else None,
                 "iteration_count": len(iterations),
                 "total_iterations": len(iterations),
                 "timestamp": datetime.fromtimestamp(self.record.created_at, UTC).isoformat(),

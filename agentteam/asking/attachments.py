@@ -1,13 +1,12 @@
 """Files, folders and images, gathered into the one folder that a question's workflow takes."""
 
-import itertools
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentteam import inputs
+from agentteam import inputs, paths
 from agentteam.errors import Rejected, UsageError
 from agentteam.inputs import images, trees
 from agentteam.inputs.checkouts import Checkout
@@ -28,10 +27,9 @@ def gathered(sources: Sequence[Path]) -> Iterator[Path | None]:
                 copy, wanted = _copy(source, Path(scratch), str(number)), folder / (source.name or "root")
             except (Rejected, OSError) as error:
                 raise UsageError(f"Can't attach {source}: {error}") from None
-            names = (wanted.with_stem(f"{wanted.stem}-{n}") if n > 1 else wanted for n in itertools.count(1))
             if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
                 wanted = wanted.with_suffix(copy.suffix)  # its true format
-            copy.rename(next(name for name in names if not name.exists()))
+            copy.rename(next(name for name in paths.numbered(wanted) if not name.exists()))
         yield folder
 
 
@@ -52,7 +50,7 @@ def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
     except Rejected:
         return None
     prefix = "" if folder == checkout.top else f"{os.path.relpath(folder, checkout.top)}/"
-    paths = [path for path in checkout.survey(None, checkout.environments())[0] if path.startswith(prefix)]
-    if not paths:  # the folder itself is ignored, and the user has named it all the same
+    inside = [path for path in checkout.survey(None, checkout.environments())[0] if path.startswith(prefix)]
+    if not inside:  # the folder itself is ignored, and the user has named it all the same
         return None
-    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in checkout.files(paths))
+    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in checkout.files(inside))

@@ -39,7 +39,7 @@ class Question:
         given, notes = next(run.rows()).inputs, run.record().delivery
         text, length = given["question"].text or "", notes["prompt_length"]
         folder = given.get("attachments")
-        files = sorted((run.folder / (folder.folder or "") / folder.entry).iterdir()) if folder else []
+        files = sorted((run.folder / folder.path).iterdir()) if folder else []
         return cls(text[:length], Team.model_validate(notes["team"]), files, text[length:].removeprefix(_FOLLOWS))
 
     @contextmanager

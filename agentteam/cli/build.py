@@ -44,13 +44,13 @@ def build(
     values = {"task": task, "repo": Path.cwd(), "check": check, "rounds": rounds, **teams}
     delivery = {"apply_in": quote(os.getcwdb())} if apply else {}  # quoted, since a path needn't be valid text
     workflow = str(lookup.built_in_workflows()["build"])
-    driving.start(Order(workflow, values, command="build", delivery=delivery, programs=_programs(check)), flags)
+    driving.start(Order(workflow, values, command="build", delivery=delivery, program=_program(check)), flags)
 
 
-def _programs(check: str) -> tuple[str, ...]:
+def _program(check: str) -> str | None:
     """What the check can't pass without, and no edit can supply. A path may name a script that is yet to be written."""
     plain = re.fullmatch(r"\s*(\w[\w.+-]*)(\s[^|;(\n]*)?", check)
-    return (plain[1],) if plain else ()
+    return plain[1] if plain else None
 
 
 def deliver(run: "StoredRun", *, quiet: bool) -> int | None:

@@ -83,7 +83,7 @@ def _present(run: "StoredRun", contest: "Contest", folder: Path) -> None:
     from agentteam.views.terminal import say
 
     for name, version in ranking.task(contest.row, run.recipe).items():
-        shown = one_line(version.text, 2000) if version.text else run.folder / (version.folder or "") / version.entry
+        shown = one_line(version.text, 2000) if version.text is not None else run.folder / version.path
         say(f"{name}: {shown}")
     inputs.remove(folder)
     tiles = []

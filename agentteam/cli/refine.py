@@ -14,7 +14,6 @@ from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.errors import Rejected, UsageError
 
 if TYPE_CHECKING:
-    from agentteam.model import Version
     from agentteam.store import StoredRun
 
 EXAMPLE = "infographic.png"
@@ -89,15 +88,15 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import REHEARSAL, emit, say
 
-    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"]
+    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"].path
     edits = [step for step in run.steps(run.trials()[0]) if step.version and step.status == "ok"]
     if record.status not in ("done", "failed") and not edits:
         return None
     for tile in itertools.chain(*made):
         say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
-    result = _file(run, (edits and edits[-1].version) or original)
+    result = run.folder / (edits[-1].version.path if edits and edits[-1].version else original)
     target = _hand_over(run, result)
-    if _is_see_through(_file(run, original)) and not _is_see_through(result):
+    if _is_see_through(run.folder / original) and not _is_see_through(result):
         say("The image model draws no transparency, so the result has a solid background.", "yellow")
     if record.status != "done":
         state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
@@ -109,13 +108,9 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
     if not quiet:
         emit(f"{REHEARSAL}\n{target}" if record.rehearsal else str(target))
     heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
-    _write(run.folder / SHEET_FILE, contact_sheet.draw(contact_sheet.arrange(_file(run, original), made), heading))
+    _write(run.folder / SHEET_FILE, contact_sheet.draw(contact_sheet.arrange(run.folder / original, made), heading))
     say(f"All versions side by side: {run.folder / SHEET_FILE}")
     return None
-
-
-def _file(run: "StoredRun", version: "Version") -> Path:
-    return run.folder / (version.folder or "") / version.entry
 
 
 def _is_see_through(path: Path) -> bool:
@@ -129,6 +124,7 @@ def _hand_over(run: "StoredRun", result: Path) -> Path:
     """Replaces only what this run put there or was told to replace; else it takes the next free name."""
     from urllib.parse import unquote_to_bytes
 
+    from agentteam import paths
     from agentteam.inputs import images
     from agentteam.store.ledger import Ledger
 
@@ -137,7 +133,7 @@ def _hand_over(run: "StoredRun", result: Path) -> Path:
     try:
         data = images.conform(result.read_bytes(), wanted.suffix)
         digest = hashlib.sha256(data).hexdigest()
-        names = (wanted.with_stem(f"{wanted.stem}-{n}") if n > 1 else wanted for n in itertools.count(1))
+        names = paths.numbered(wanted)
         ours = {notes["replaces"]} - {None}
         target = next(path for path in names if not os.path.lexists(path) or (path == wanted and _digest(path) in ours))
         if _digest(target) != digest:

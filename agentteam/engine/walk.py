@@ -83,7 +83,7 @@ class Walk:
             where = phase.name + (f", round {number}" if number > 1 else "")
             count = f"{len(good)} of {len(steps)} members succeeded. " if len(steps) > 1 else ""
             causes = (
-                f"{step.seat.rpartition('#')[0] or 'It'} failed: {one_line(step.failure.message, 400)}"
+                f"{step.member_name or 'It'} failed: {one_line(step.failure.message, 400)}"
                 for step in steps
                 if step.failure
             )

@@ -8,6 +8,7 @@ from statistics import fmean
 from agentteam.experiment import statistics
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.stored_run import StoredRun
+from agentteam.workflow.lookup import PLAIN
 
 Scores = list[float]
 
@@ -45,7 +46,7 @@ def find(run: StoredRun, arm: str, trials: Iterable[TrialRecord]) -> Findings | 
         first = next((group for group in groups.values() if group[0].agent), [])
         for step in first:
             found.members[f"{step.agent}/{step.model}" if step.model else str(step.agent)].append(scores[step.id])
-            found.personas[step.persona or "plain"].append(scores[step.id])
+            found.personas[step.persona or PLAIN].append(scores[step.id])
         if len(first) > 1 and isinstance(trial.score, bool) and trial.status != "failed":
             right = [step.id for step in first if scores[step.id]]
             found.by_support[_support(len(right), len(first))].append(trial.score)

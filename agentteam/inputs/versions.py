@@ -70,11 +70,11 @@ def stage(version: Version, root: Path, target: Path, inbox: Path, seen_as: Path
     if version.folder is None:
         place(version.text or "", target)
     elif version.kind == "git":
-        return repositories.stage(_stored(version, root), target, inbox, seen_as)
+        return repositories.stage(root / version.path, target, inbox, seen_as)
     elif version.kind == "folder":
-        trees.copy(_stored(version, root), target)
+        trees.copy(root / version.path, target)
     else:
-        place(_stored(version, root), target)
+        place(root / version.path, target)
     return Access()
 
 
@@ -116,7 +116,7 @@ def _keep_image(old: Version, work: Path, root: Path, target: Path, secrets: Seq
     try:
         # Compared before it is converted, because compressing the same picture again would look like an edit.
         if (fingerprint := images.fingerprint(data)) == old.fingerprint:
-            place(_stored(old, root), target / old.entry)
+            place(root / old.path, target / old.entry)
             return fingerprint
         clean = images.conform(data, os.path.splitext(old.entry)[1])
     except Rejected as error:
@@ -126,7 +126,7 @@ def _keep_image(old: Version, work: Path, root: Path, target: Path, secrets: Seq
 
 
 def _keep_tree(old: Version, work: Path, root: Path, target: Path, secrets: Sequence[str]) -> str:
-    edited, previous = work / old.entry, _stored(old, root)
+    edited, previous = work / old.entry, root / old.path
     if os.path.islink(edited) or not os.path.isdir(edited):
         raise Rejected(f"The folder `{old.entry}` is missing, or something else stands in its place.")
     try:
@@ -141,11 +141,6 @@ def delivered(version: Version) -> dict[str, str]:
     """What the user gets of a version: names, and paths relative to the run's folder."""
     name = PATCH if version.kind == "git" else version.entry
     return {} if version.folder is None else {name: f"{version.folder}/{name}"}
-
-
-def _stored(version: Version, root: Path) -> Path:
-    assert version.folder is not None
-    return root / version.folder / version.entry
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """`--copy-to`: a run's results in a folder of the user's. No file there is ever replaced."""
 
 import filecmp
-import itertools
 import os
 import shutil
 from pathlib import Path
 
+from agentteam import paths
 from agentteam.errors import UsageError
 from agentteam.store import StoredRun
 from agentteam.text import plural, slug
@@ -36,7 +36,7 @@ def copy_results(run: StoredRun, folder: Path) -> str:
 
 def _copy(source: Path, wanted: Path) -> Path:
     wanted.parent.mkdir(parents=True, exist_ok=True)
-    names = (wanted if n == 1 else wanted.with_stem(f"{wanted.stem}-{n}") for n in itertools.count(1))
+    names = paths.numbered(wanted)
     target = next(path for path in names if not os.path.lexists(path) or filecmp.cmp(source, path, shallow=False))
     if source.is_dir():
         shutil.copytree(source, target, symlinks=True, copy_function=shutil.copy)

@@ -31,7 +31,7 @@ class Order:
     options: Options = field(default_factory=Options)
     command: str = "run"
     delivery: Mapping[str, Any] = field(default_factory=dict)
-    programs: Sequence[str] = ()  # that the sandbox must have
+    program: str | None = None  # that the sandbox must have
 
 
 def interpret(order: Order, config: Config) -> tuple[Recipe, rows.Source | None]:
@@ -89,8 +89,7 @@ def freeze_files(recipe: Recipe, root: Path) -> Recipe:
 
     @cache
     def copy(source: str) -> str:
-        version = inputs.freeze("file", "file", Path(source), root, f"workflow/{secrets.token_hex(4)}")
-        return f"{version.folder}/{version.entry}"
+        return inputs.freeze("file", "file", Path(source), root, f"workflow/{secrets.token_hex(4)}").path
 
     def frozen(method: Method) -> Method:
         return method.model_copy(update={"files": {name: copy(source) for name, source in method.files.items()}})

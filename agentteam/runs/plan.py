@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentteam import inputs, paths
@@ -58,18 +57,17 @@ async def survey(workshop: Workshop, recipe: Recipe) -> Survey:
     return found
 
 
-async def check_programs(workshop: Workshop, run: StoredRun, programs: Sequence[str]) -> None:
-    """Look for each from inside a sandbox, in a copy of the task's folder, which may bring its own environment."""
-    for program in programs:
-        tree = next(version for version in next(run.rows()).inputs.values() if version.is_tree)
-        step = Step(member=None, prompt=f"command -v {shlex.quote(program)}", works_on=Copy(version=tree, keep=False))
-        result = await workshop.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
-        inputs.remove(run.folder / SCRATCH)
-        if result.fields.get("passed") is False:
-            raise UsageError(
-                f"There is no program '{program}' in the sandbox. If it is spelled right, install it in the project's "
-                "virtual environment or node_modules, or add its folder to 'path' and 'read' in a sandbox profile."
-            )
+async def check_program(workshop: Workshop, run: StoredRun, program: str) -> None:
+    """Look from inside a sandbox, in a copy of the task's folder, which may bring its own environment."""
+    tree = next(version for version in next(run.rows()).inputs.values() if version.is_tree)
+    step = Step(member=None, prompt=f"command -v {shlex.quote(program)}", works_on=Copy(version=tree, keep=False))
+    result = await workshop.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
+    inputs.remove(run.folder / SCRATCH)
+    if result.fields.get("passed") is False:
+        raise UsageError(
+            f"There is no program '{program}' in the sandbox. If it is spelled right, install it in the project's "
+            "virtual environment or node_modules, or add its folder to 'path' and 'read' in a sandbox profile."
+        )
 
 
 def check_requests(store: Store, config: Config, recipe: Recipe) -> None:

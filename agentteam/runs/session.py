@@ -19,7 +19,7 @@ from agentteam.errors import UsageError
 from agentteam.experiment.runner import Runner
 from agentteam.runs import disk, regrading
 from agentteam.runs.order import Order, freeze_files, frozen_rows, interpret
-from agentteam.runs.plan import Plan, check_programs, check_requests, survey
+from agentteam.runs.plan import Plan, check_program, check_requests, survey
 from agentteam.steps.site import Survey
 from agentteam.steps.workshop import Workshop, open_workshop
 from agentteam.store import Store, StoredRun
@@ -82,8 +82,9 @@ async def start(order: Order) -> AsyncIterator[Session]:
                 ids, title = _write_rows(frozen_rows(order, recipe, source, seed, ledger.run.folder), ledger.run.folder)
             if len(ids) * recipe.repeats * len(recipe.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
-            if not order.options.scheduler:  # workers differ, and get no work until the user has agreed to the plan
-                await check_programs(workshop, ledger.run, order.programs)
+            # Workers differ, and get no work until the user has agreed to the plan.
+            if order.program and not order.options.scheduler:
+                await check_program(workshop, ledger.run, order.program)
             record = RunRecord(
                 id=ledger.run.id,
                 workflow=recipe.name,

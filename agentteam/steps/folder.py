@@ -31,9 +31,8 @@ def stage(step: Step, root: Path, places: Places, seen: Places) -> Access:
 
 
 def listing(step: Step) -> list[str]:
-    versions = [*step.inputs, *([step.works_on.version] if step.works_on else [])]
     entries = [version.entry + ("/" if version.is_tree else "") for version in step.inputs]
-    patches = [name for version in versions if version.kind == "git" for name in inputs.delivered(version)]
+    patches = [name for version in step.versions if version.kind == "git" for name in inputs.delivered(version)]
     return [f"{INBOX}/{path}" for path in dict.fromkeys([*entries, *patches, *(item.path for item in step.items)])]
 
 

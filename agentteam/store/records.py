@@ -156,6 +156,11 @@ class StepRecord(Record):
         return None if self.open_calls else self.known_cost_usd
 
     @property
+    def member_name(self) -> str:
+        """As a team names it: the seat without its number."""
+        return self.seat.rpartition("#")[0]
+
+    @property
     def who(self) -> str:
         return f"{self.agent} as {self.persona}" if self.persona not in (None, PLAIN) else self.agent or self.verb
 

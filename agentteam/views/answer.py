@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from agentteam.asking.answer import Answer, Round
 from agentteam.text import one_line, plural
+from agentteam.workflow.lookup import PLAIN
 
 MAX_LISTED = 20
 
@@ -45,7 +46,7 @@ def _verdict(answer: Answer, last: Round) -> Iterator[str]:
 def _dissenters(answer: Answer, last: Round) -> Iterator[str]:
     dissenters = last.dissenters
     for step in dissenters[:MAX_LISTED]:
-        persona = f" ({step.persona})" if step.persona not in (None, "plain") else ""
+        persona = f" ({step.persona})" if step.persona not in (None, PLAIN) else ""
         yield f"{last.name(step)}{persona} answered otherwise: {one_line(str(step.fields.get('answer', '')), 300)}"
         yield f"  Why: {_ending(answer.read(step))}"
         yield from (f"  In full: {answer.run.folder / path}" for path in step.files.values())

@@ -16,6 +16,7 @@ from agentteam.inputs import images
 from agentteam.store.records import StepRecord
 from agentteam.store.stored_run import StoredRun
 from agentteam.text import one_line
+from agentteam.workflow.lookup import PLAIN
 
 if TYPE_CHECKING:
     from PIL import Image, ImageDraw, ImageFont
@@ -59,7 +60,7 @@ def wrap(tiles: Sequence[Tile]) -> list[list[Tile]]:
 
 
 def _tile(root: Path, step: StepRecord) -> Tile:
-    maker = ", ".join(name for name in (step.agent, step.persona) if name and name != "plain")
+    maker = ", ".join(name for name in (step.agent, step.persona) if name and name != PLAIN)
     if step.status == "failed":
         return Tile(None, f"Round {step.round}: failed", maker, step.failure.message if step.failure else "")
     pictures = [root / path for path in step.files.values() if PurePosixPath(path).suffix in images.SUFFIXES]
@@ -67,7 +68,7 @@ def _tile(root: Path, step: StepRecord) -> Tile:
     if not step.version:
         return Tile(pictures[0] if pictures else None, f"Round {step.round}: candidate", maker, notes)
     title = f"Round {step.round}: {'edited' if step.changed else 'unchanged'}"
-    return Tile(root / (step.version.folder or "") / step.version.entry, title, maker, notes)
+    return Tile(root / step.version.path, title, maker, notes)
 
 
 def draw(rows: Sequence[Sequence[Tile]], heading: str) -> bytes:

@@ -19,8 +19,7 @@ MAX_BYTES, MAX_ENTRIES = 4 * limits.TREE_BYTES, 2 * limits.TREE_ENTRIES
 
 def needed(step: Step) -> list[str]:
     """What a step reads of its run's folder."""
-    versions = [*step.inputs, *([step.works_on.version] if step.works_on else [])]
-    paths = {path for path in (*(each.folder for each in versions), *(item.source for item in step.items)) if path}
+    paths = {path for path in (*(each.folder for each in step.versions), *(item.source for item in step.items)) if path}
     return sorted(path for path in paths if paths.isdisjoint(map(str, PurePosixPath(path).parents)))
 
 

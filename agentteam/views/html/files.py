@@ -37,7 +37,7 @@ class Files:
     def version(self, version: Version) -> Shown:
         if version.folder is None:
             return self.text(version.name, version.text or "")
-        return self.file(version.name, f"{version.folder}/{version.entry}")
+        return self.file(version.name, version.path)
 
     def file(self, name: str, path: str) -> Shown:
         source, kept = self._root / path, f"in the run's folder, at {path}"

@@ -13,6 +13,7 @@ from agentteam.store.stored_run import StoredRun
 from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views.html.files import Files, Shown, is_image
 from agentteam.views.html.grid import Mark, mark, score_mark
+from agentteam.workflow.lookup import PLAIN
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class TrialView:
         # The ids that a ranker's inbox has for the row's results.
         self._arms = {digest(it.position, it.files, it.fields)[:16]: it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
-        self._with_personas = {step.phase for step in steps if step.persona not in (None, "plain")}
+        self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
 
     def result(self) -> list[Shown]:
         files = (self._files.file(name, path) for name, path in self.record.files.items() if not self._is_tallys(path))
@@ -156,7 +157,7 @@ class TrialView:
         if step.agent is None:
             return "tally" if step.verb == "tally" else "command"
         model = f" ({step.model})" if step.model and step.model not in step.seat else ""
-        return _seat(step) + model + (f" as {step.persona or 'plain'}" if step.phase in self._with_personas else "")
+        return _seat(step) + model + (f" as {step.persona or PLAIN}" if step.phase in self._with_personas else "")
 
     def _place(self, step: StepRecord) -> str:
         return f"{step.phase}, round {step.round}" if step.phase in self._repeated else step.phase

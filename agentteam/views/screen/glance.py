@@ -5,7 +5,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from agentteam import agents, config
+from agentteam import config
+from agentteam.agents.vendors import CLIS
 from agentteam.errors import UsageError
 from agentteam.store import StoredRun, marks
 from agentteam.store.marks import Mark
@@ -145,9 +146,7 @@ def _fits(mark: Mark, words: Sequence[str]) -> bool:
 
 def _usual_models() -> dict[str, str]:
     """What each agent asks for if no model is named. The store learns that only when a step ends."""
-    models = {}
     with contextlib.suppress(UsageError):  # a run can be watched whatever has become of the configuration
-        for name, agent in config.load().agents.items():
-            if agent.kind != "api" and not agent.model:
-                models[name] = agents.adapter_for(agent).reader(agent).report(None, "").model or ""
-    return models
+        agents = config.load().agents
+        return {name: CLIS[it.kind].model for name, it in agents.items() if it.kind in CLIS and not it.model}
+    return {}

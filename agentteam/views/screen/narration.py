@@ -1,11 +1,11 @@
 """The CLIs' JSON events, told for people. A line of any other shape is shown as it is."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from agentteam.agents.codex import describe_command
 from agentteam.agents.events import Event, describe
 
 Voice = Literal["plain", "says", "thinks", "does", "output", "trouble"]
@@ -70,7 +70,7 @@ def _block(block: Event) -> Iterator[Passage]:
 def _item(item: Event, *, completed: bool) -> Iterator[Passage]:
     match item["type"], completed:
         case "command_execution", False:
-            yield Passage("does", "shell " + re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item["command"]))
+            yield Passage("does", describe_command(item))
         case "command_execution", True:
             status = f"(exit status {item['exit_code']})" if item.get("exit_code") else ""
             yield _output(f"{item['aggregated_output'].rstrip()}\n{status}", status)

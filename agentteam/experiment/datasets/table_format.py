@@ -1,6 +1,7 @@
 """CSV and TSV as spreadsheets save them: any usual separator, and perhaps a title above the header."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -12,6 +13,7 @@ from agentteam.experiment.datasets.records import MAX_ROW_CHARACTERS, File, Reco
 from agentteam.text import one_line
 
 _HEADER_WITHIN = 30  # rows
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 Lines = Iterator[tuple[int, list[str]]]
 
 
@@ -23,7 +25,7 @@ def records(file: File) -> Iterator[Record]:
     used = [key(name) for name in header if key(name) in file.wanted]
     if twice := [name for name in used if used.count(name) > 1]:
         raise file.error(header_line, f"two columns are called '{one_line(twice[0])}'. Rename one.")
-    usual_width = 0
+    usual_width, last = 0, (0, "")
     for line, cells in lines:
         if cells in (header, ["```"]):  # files joined end to end; a table copied from a chat
             continue
@@ -38,6 +40,11 @@ def records(file: File) -> Iterator[Record]:
         cells += [""] * (len(header) - len(cells))
         named = {name.strip(): cell for name, cell in zip(header, cells, strict=False) if name.strip()}
         yield Record(f"{file.name}:{line}", named, f"{file.name}:{header_line}")
+        last = line, cells[0].strip()
+    if _TOTAL.fullmatch(last[1]):  # it would be put to the agents, and paid for
+        raise file.error(
+            last[0], f"the last row, '{last[1]}', looks like a sum. Remove it, or move it up if it is a task."
+        )
 
 
 def _find_header(file: File) -> tuple[str, int]:

@@ -111,6 +111,13 @@ def test_json_may_break_off_anywhere_between_two_reads(chunk, monkeypatch):
     assert [(row.where, row.values) for row in found] == [("a.json:3", ROWS[0][1]), ("a.json:4", ROWS[1][1])]
 
 
+def test_only_a_closing_line_is_taken_for_a_sum():
+    assert [row.id for row in read("a.csv", "id,question,answer\ntotal,a,1\nTotal of x,Total,2\n")] == [
+        "total",
+        "Total of x",
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -123,6 +130,8 @@ def test_json_may_break_off_anywhere_between_two_reads(chunk, monkeypatch):
         ("a.csv", "question,answer,image\na,1,\nSo, why?,1,\n", r"a.csv:3: this row has 4 cells"),
         ("a.csv", CSV + 'c,"open,1\nd,e,2\n', r"a.csv:5: the quotes in this row don't pair up"),
         ("a.csv", "question,answer\n", r"a.csv has no rows"),
+        ("a.csv", "question,answer\na,1\nb,2\nTotal,3\n\n", r"a.csv:4: .*'Total'.*Remove it"),
+        ("a.csv", "question;answer\na;1\nGrand total:;1\n", r"a.csv:3: .*'Grand total:'"),
         ("a.csv", b"PK\x03\x04...", r"not a text file"),
         ("a.csv", "question,answer\nключи?,1\n".encode("cp1251"), r"a.csv:2: .*Save it as UTF-8"),
         ("a.csv", "question,answer\nいくつですか,1\n".encode("cp932"), r"a.csv:2: .*Save it as UTF-8"),

@@ -18,7 +18,7 @@ from agentteam.steps import canary, image_tool
 from agentteam.store.records import Options
 
 IMAGE_TOOL = "image tool"
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Site:
 
     def _access(self, grants: Grants, *, secrets: bool) -> Access:
         given = {name: self.environ[name] for name in grants.env if name in self.environ}
-        hidden = {name: value for name, value in given.items() if _SECRET_NAME.search(name)}
+        hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
         return Access(
             env={name: value for name, value in given.items() if secrets or name not in hidden},
             mounts=tuple(map(Path, grants.mounts)),

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -16,6 +15,7 @@ from agentteam import inputs
 from agentteam.errors import Rejected
 from agentteam.inputs import images
 from agentteam.inputs.collection import fetch
+from agentteam.steps.site import SECRET_NAME
 from agentteam.text import decode
 from agentteam.views.screen.lines import ACCENT, BAD, FAINT, GOOD, WARN, Line, part
 from agentteam.views.screen.narration import Passage, narrate
@@ -25,7 +25,6 @@ from agentteam.views.screen.pager import MAX_PARAGRAPHS, Pager, Paragraph, split
 MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
 BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
 MAX_PIXELS = 25_000_000
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS", re.IGNORECASE)
 _VOICES = {
     "plain": Paragraph(""),
     "says": Paragraph("", "", "● ", "", "  "),
@@ -126,7 +125,7 @@ class File(Pager):
 
     def _paragraphs(self, data: bytes) -> Iterator[Paragraph]:
         # Unlike what is stored, a live file hasn't had its secrets masked.
-        secrets = [value for name, value in os.environ.items() if self._live and _SECRET_NAME.search(name)]
+        secrets = [value for name, value in os.environ.items() if self._live and SECRET_NAME.search(name)]
         try:
             text = "\0" if self._is_image else decode(inputs.mask(data, secrets))
         except UnicodeDecodeError:

@@ -55,8 +55,9 @@ def test_listing_and_reading_are_capped(work, monkeypatch):
     assert "larger than the limit" in read(work, "0")
 
 
-def test_a_key_in_a_live_file_is_masked(work, monkeypatch):
-    monkeypatch.setenv("SOME_API_KEY", "made-up-key-123")
+@pytest.mark.parametrize("variable", ["SOME_API_KEY", "SOME_AUTH", "SOME_CREDENTIAL"])
+def test_a_key_in_a_live_file_is_masked(work, monkeypatch, variable):
+    monkeypatch.setenv(variable, "made-up-key-123")
     (work / "env.txt").write_text("KEY=made-up-key-123\n")
     assert read(work, "env.txt") == "KEY=[masked]"
 

@@ -79,12 +79,21 @@ def parse_order(typed: str, letters: Sequence[str]) -> dict[str, float]:
     return ranks(places)
 
 
+def blinded(trial: TrialRecord, recipe: Recipe) -> TrialRecord:
+    """As a ranker gets it."""
+    return trial.model_copy(update=recipe.arms[trial.arm].blind(trial.files, trial.fields))
+
+
+def result_id(shown: TrialRecord) -> str:
+    """Of a blinded trial. It stands for the content too, so that a result which was made anew is ranked anew."""
+    return digest(shown.position, shown.files, shown.fields)[:16]
+
+
 async def rank(
     row: Row, trials: Sequence[TrialRecord], walk: Walk, ranker: Member, recipe: Recipe
 ) -> Mapping[int, float] | None:
     """A model's ranks by the trials' positions, or None if it failed."""
-    # An id stands for the content too, so that a result which was made anew is ranked anew.
-    by_id = {digest(trial.position, trial.files, trial.fields)[:16]: trial for trial in trials}
+    by_id = {result_id(trial): trial for trial in trials}
     letters = [label(index) for index in range(len(trials))]
     place = " | ".join(str(number) for number in range(1, len(trials) + 1))
     phase = {

@@ -97,11 +97,7 @@ class Runner:
             self._ledger.supersede(at, ("judge",), {step.id for step in walk.steps})
             return next((step for step in walk.steps if step.status == "ok"), None)
 
-        rivals = [
-            trial.model_copy(update=self._recipe.arms[trial.arm].blind(trial.files, trial.fields))
-            for trial in trials
-            if trial.status != "failed"
-        ]
+        rivals = [ranking.blinded(trial, self._recipe) for trial in trials if trial.status != "failed"]
         ranks = await ranking.rank(row, rivals, ask, self._recipe.ranker[0], self._recipe) if len(rivals) > 1 else None
         for trial in trials:
             score = ranks.get(trial.position) if ranks else None

@@ -102,6 +102,18 @@ def test_a_model_s_ranks_reach_the_right_arms_and_are_labelled(texts):
     assert "is model-ranked" in texts.cli("rank", code=2).stderr
 
 
+def test_the_report_names_the_arms_that_a_ranker_saw_also_where_a_tally_gave_the_result(texts):
+    tallied = WORKFLOW.replace(
+        "writes: [text.md]}", "returns: {word: text}}\n      - {name: elect, tally: write.word, rule: majority}"
+    )
+    texts.write("texts.yaml", tallied.replace("result: write", "result: elect"))
+    texts.agent("writer", """echo '{"word": "same"}' > result.json""")
+    texts.agent("critic", """echo '{"reasons": "-", "A": 1, "B": 2, "C": 3}' > result.json""")
+    texts.cli("run", "texts.yaml", "--set", "ranker=critic", "--sample", 1)
+    page = texts.cli("report", "--html", "-").stdout
+    assert set(re.findall(r"the result of (\w+)", page)) == {"first", "second", "third"}
+
+
 def test_a_ranker_that_leaves_a_result_out_gives_no_ranks(texts):
     texts.agent("critic", """echo '{"reasons": "-", "A": 1, "B": 2}' > result.json""")
     document = texts.json("run", "texts.yaml", "--set", "ranker=critic", "--sample", 1, code=1)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam import inputs
-from agentteam.draws import digest
+from agentteam.experiment.ranking import blinded, result_id
 from agentteam.store.records import Row, StepRecord, TrialRecord
 from agentteam.store.stored_run import StoredRun
 from agentteam.text import dollars, duration, one_line, plural
@@ -61,8 +61,7 @@ class TrialView:
         self.record, self.mark = trial, mark(trial, kind)
         self._row, self._steps, self._files, self._kind = row, steps, files, kind
         self._by_id = {step.id: step for step in steps}
-        # The ids that a ranker's inbox has for the row's results.
-        self._arms = {digest(it.position, it.files, it.fields)[:16]: it.arm for it in rivals if kind == "rank"}
+        self._arms = {result_id(blinded(it, run.recipe)): it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
         self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
 

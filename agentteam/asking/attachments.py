@@ -22,7 +22,7 @@ def gathered(sources: Sequence[Path]) -> Iterator[Path | None]:
     with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
         folder = Path(scratch, "attachments")
         folder.mkdir()
-        for number, source in enumerate(dict.fromkeys(Path(os.path.abspath(it.expanduser())) for it in sources)):
+        for number, source in enumerate(dict.fromkeys(Path(os.path.abspath(paths.expand(it))) for it in sources)):
             try:
                 copy, wanted = _copy(source, Path(scratch), str(number)), folder / (source.name or "root")
             except (Rejected, OSError) as error:

@@ -150,9 +150,11 @@ def _piped(*, waiting: bool) -> str:
 
 
 def _writable(output: Path, attached: list[Path]) -> str:
-    path = output.expanduser().absolute()
+    from agentteam import paths
+
+    path = paths.expand(output).absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"--output can't write to {path}. Name a file in a folder that you can write to.")
-    if path.resolve() in (file.expanduser().resolve() for file in attached):
+    if path.resolve() in (paths.expand(file).resolve() for file in attached):
         raise UsageError(f"--output would replace the attachment {path}. Name another file.")
     return str(path)

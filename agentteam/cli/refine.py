@@ -45,7 +45,7 @@ def refine(
     from agentteam.views.terminal import say
     from agentteam.workflow import lookup
 
-    original = source = image.expanduser().absolute()
+    original = source = paths.expand(image).absolute()
     if flags.rehearse and str(image) == EXAMPLE and not os.path.lexists(original):
         source = paths.shipped("workflows") / EXAMPLE
         say(f"There is no {EXAMPLE} here, so the rehearsal uses the example that ships with agentteam.")
@@ -63,11 +63,12 @@ def refine(
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
     """Where the result goes, and the digest of the one file that it may replace there."""
+    from agentteam import paths
     from agentteam.inputs.images import SUFFIXES
 
     suffix = original.suffix if original.suffix.lower() in SUFFIXES else ".png"
     name = original.stem if original.suffix.lower() in (*SUFFIXES, *_OTHER_SUFFIXES) else original.name
-    target = output.expanduser().absolute() if output else original.with_name(f"{name}.refined{suffix}")
+    target = paths.expand(output).absolute() if output else original.with_name(f"{name}.refined{suffix}")
     if target.suffix.lower() not in SUFFIXES or os.path.isdir(target):
         raise UsageError(f"-o needs the name of a file that ends in one of {', '.join(SUFFIXES)}, not {target}.")
     try:

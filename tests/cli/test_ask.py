@@ -29,6 +29,14 @@ def two_against_one(call):
     return call.reply("x = 42" if call.model == "cyd" else "x = 41")
 
 
+def test_a_file_s_name_may_start_with_a_tilde(project, command):
+    project.write("~draft.txt", "The draft.")
+    with panel(project, two_against_one) as calls:
+        command("ask", "What is x?", *TRIO, "--file", "~draft.txt", "--output", "~rounds.json")
+    assert "The draft." in calls[0].prompt
+    assert (project.folder / "~rounds.json").exists()
+
+
 def test_by_default_members_explore_and_the_first_solves(project, command):
     with panel(project, two_against_one) as calls:
         printed = command("ask", "What is $x?", *TRIO, "--system", "Be: brief")

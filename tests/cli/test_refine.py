@@ -165,6 +165,8 @@ def test_force_replaces_the_output(project, model):
     ("image", "more", "cause"),
     [
         ("absent.png", [], "There is no file"),
+        ("~absent.png", [], "There is no file"),
+        ("poster.png", ["-o", "~out.pdf"], "ends in one of"),
         ("text.png", [], "is no PNG"),
         ("poster.png", ["-o", "text.png"], "exists already"),
         ("poster.png", ["-o", "link.png", "--force"], "is the original"),

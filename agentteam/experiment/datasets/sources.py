@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
+from agentteam import paths
 from agentteam.errors import UsageError
 from agentteam.text import one_line
 
@@ -14,7 +15,7 @@ _SIGN_IN = "sign in with `hf auth login`, or set HF_TOKEN to a token of that acc
 def locate(source: str) -> Path:
     if re.match(r"[a-z][a-z0-9]+://", source):
         return _download(source)
-    path = Path(source).expanduser()
+    path = paths.expand(source)
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{source} is a folder or a pipe. A dataset must be an ordinary file.")

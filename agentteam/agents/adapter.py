@@ -25,7 +25,6 @@ class Readiness:
     model: str | None  # the one that will be asked for
     pays: str  # who pays, such as "your Claude subscription (login)"
     version: str | None = None
-    expires_at: float | None = None  # of a login, in Unix time
     warnings: tuple[str, ...] = ()
     login: bool = False  # it runs on a subscription
     free: bool = False  # its calls are known to cost nothing

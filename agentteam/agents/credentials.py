@@ -32,7 +32,7 @@ class Login:
     token: str
     file: bytes = b""  # for a CLI that reads its login from its home
     other_secrets: tuple[str, ...] = ()
-    expires_at: float | None = None
+    expires_at: float | None = None  # in Unix time
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -83,18 +83,16 @@ def readiness(cli: Cli, agent: Agent, credential: Login | Key, file: Path, envir
             "If it fails, `agentteam setup` installs that one."
         )
     if isinstance(credential, Login):
-        pays, expires_at = f"your {cli.subscription} (login)", credential.expires_at
-        if expires_at and (left := expires_at - time.time()) < _A_NIGHT:
+        pays = f"your {cli.subscription} (login)"
+        if credential.expires_at and (left := credential.expires_at - time.time()) < _A_NIGHT:
             warnings.append(
                 f"Your {cli.title} login expires in {duration(left)}, and a run that is still going then "
                 f"pauses. {_renewal(cli, environ)}"
             )
     else:
         account = f"account at {vendors.host(agent.base_url)}" if agent.base_url else f"{cli.api} API account"
-        pays, expires_at = f"your {account}, by the token (key in {credential.source})", None
-    return Readiness(
-        agent.model or cli.model, pays, version, expires_at, tuple(warnings), isinstance(credential, Login)
-    )
+        pays = f"your {account}, by the token (key in {credential.source})"
+    return Readiness(agent.model or cli.model, pays, version, tuple(warnings), isinstance(credential, Login))
 
 
 def _renewal(cli: Cli, environ: Environ) -> str:

@@ -184,7 +184,6 @@ def _merged(surveys: Sequence[Survey]) -> Survey:
             all_of[0],
             pays=either(each.pays for each in all_of),
             version=either(each.version for each in all_of) or None,
-            expires_at=min((each.expires_at for each in all_of if each.expires_at), default=None),
             warnings=tuple(dict.fromkeys(f"On a worker: {text}" for each in all_of for text in each.warnings)),
         )
 

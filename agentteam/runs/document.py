@@ -116,7 +116,7 @@ def _step(run: StoredRun, trial: TrialRecord, step: StepRecord, live: bool) -> S
             "status": _status(step.status, live),
             "error": step.failure and step.failure.message,
             "error_kind": step.failure and step.failure.kind,
-            "files": _absolute(run, step.files | (inputs.delivered(step.version) if step.version else {})),
+            "files": _absolute(run, stored_files(step)),
             "score": trial.also_scores.get(step.id),
             "seconds": round(step.seconds, 3),
             "folder": run.folder / step.folder if step.folder else None,
@@ -126,6 +126,11 @@ def _step(run: StoredRun, trial: TrialRecord, step: StepRecord, live: bool) -> S
 
 def _status(stored: str, live: bool) -> str:
     return ("running" if live else "pending") if stored in ("running", "waiting") else stored
+
+
+def stored_files(step: StepRecord) -> dict[str, str]:
+    """What the step wrote and what it edited: names, and paths relative to the run's folder."""
+    return step.files | (inputs.delivered(step.version) if step.version else {})
 
 
 def _absolute(run: StoredRun, files: Mapping[str, str]) -> dict[str, Path]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from agentteam.contract.fields import RESULT_FILE
+from agentteam.runs.document import stored_files
 from agentteam.steps.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE
 from agentteam.store.records import StepRecord
 from agentteam.text import one_line
@@ -14,7 +15,7 @@ from agentteam.views.screen.folders import work_folder
 from agentteam.views.screen.glance import Glance
 from agentteam.views.screen.lines import ACCENT, BAD, FAINT, Line, length, part, rule, spread
 from agentteam.views.screen.pager import Pager, Paragraph, wrap
-from agentteam.views.screen.roster import Roster, stored_files
+from agentteam.views.screen.roster import Roster
 
 Tab = tuple[bool, str]  # whether it is one of the step's files, which may have any name, and its name
 TRANSCRIPT: Tab = (False, "transcript")

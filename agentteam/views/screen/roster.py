@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from agentteam import inputs
+from agentteam.runs.document import stored_files
 from agentteam.steps.attempt import TRANSCRIPT_FILE
 from agentteam.store.records import StepRecord
 from agentteam.text import dollars, one_line
@@ -29,10 +29,6 @@ _SACRIFICES = (
     *((22, "arm", 0), (22, "row", 0), (12, "persona", 0), (12, "model", 6), (6, "model", 0)),
 )
 _TIME_WIDTH = 6
-
-
-def stored_files(step: StepRecord) -> dict[str, str]:
-    return step.files | (inputs.delivered(step.version) if step.version else {})
 
 
 class Roster:

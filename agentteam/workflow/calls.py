@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agentteam.workflow.check import steps_per_round
 from agentteam.workflow.recipe import Arm, Method, Recipe
-from agentteam.workflow.schema import Phase, TeamRequest, flatten
+from agentteam.workflow.schema import Phase, flatten
 
 RETRIES = 2
 PATIENT_RETRIES = 5  # when the vendor is at fault
@@ -57,5 +57,5 @@ def _of(method: Method, free: Collection[str]) -> Calls:
 
 
 def _paid(phase: Phase, free: Collection[str]) -> int:
-    team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
-    return min(steps_per_round(phase), sum("image" in phase.tools or str(member) not in free for member in team))
+    paid = sum("image" in phase.tools or str(member) not in free for member in phase.members)
+    return min(steps_per_round(phase), paid)

@@ -87,12 +87,11 @@ class Checker:
         self._seen[phase.name] = phase
 
     def _team(self, phase: Phase, at: Place) -> Iterator[tuple[str, str]]:
-        team = phase.ask.choose_from if isinstance(phase.ask, TeamRequest) else phase.ask
         edited = self._method.inputs.get(phase.edits or "")
         draws = any(name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in phase.writes)
         needs_tools = bool(draws or phase.tools or (edited and edited.kind not in ("text", "file")))
-        self._members(team, (*at, "ask"), needs_tools=needs_tools)
-        if phase.need and team and phase.need > steps_per_round(phase):
+        self._members(phase.members, (*at, "ask"), needs_tools=needs_tools)
+        if phase.need and phase.members and phase.need > steps_per_round(phase):
             yield "need", f"{phase.need} members can't succeed where {steps_per_round(phase)} are asked. Lower 'need'."
         if phase.edits and steps_per_round(phase) > 1:
             yield "edits", "an input has one writer at a time. Ask one member, add 'take_turns: true', or use 'in'."

@@ -122,7 +122,7 @@ class Recipe(Frozen):
 
     def members(self) -> list[Member]:
         """Everyone who may be called."""
-        teams = [phase.ask if isinstance(phase.ask, tuple) else phase.ask.choose_from for phase in self.active_phases()]
+        teams = [phase.members for phase in self.active_phases()]
         return list(dict.fromkeys(member for team in [*teams, self.ranker] for member in team))
 
 

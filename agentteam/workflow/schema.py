@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from agentteam.model import Effort, Frozen, Tool
+from agentteam.model import Effort, Frozen, Member, Tool
 from agentteam.workflow.values import (
     Duration,
     FieldName,
@@ -90,6 +90,11 @@ class Phase(Frozen):
     @property
     def verb(self) -> Verb:
         return next(verb for verb in _KEYS if verb in self.model_fields_set)
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        """Everyone who may be asked."""
+        return self.ask.choose_from if isinstance(self.ask, TeamRequest) else self.ask
 
     @model_validator(mode="before")
     @classmethod

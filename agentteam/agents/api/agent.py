@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from agentteam.agents.api.call import Completion
 
 _OLLAMA_PORT = 11434
-_NOBODY = "nobody (Ollama on this machine)"
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
 
 
@@ -34,15 +33,16 @@ def ready(agent: Agent, environ: Environ) -> Readiness:
         raise NotReady(Failure(kind="model", message=f"An API agent needs a model. {fix}"))
     url = urlsplit(agent.base_url or "")
     warnings: tuple[str, ...] = ()
+    free = agent.cost_per_call == 0
     if _key(agent, environ):
         pays = f"your account at {url.hostname} (the key in {agent.key_env})"
         if url.scheme == "http" and not _is_local(agent):
             warnings = (f"The key in {agent.key_env} travels to {url.hostname} unencrypted.",)
     elif is_free(agent):
-        pays = _NOBODY
+        pays, free = "nobody (Ollama on this machine)", True
     else:
         pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
-    return Readiness(model=agent.model, pays=pays, warnings=warnings, free=pays == _NOBODY or agent.cost_per_call == 0)
+    return Readiness(model=agent.model, pays=pays, warnings=warnings, free=free)
 
 
 async def answer(

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 from agentteam.model import Failure, FailureKind
-from agentteam.text import one_line
+from agentteam.text import duration, one_line
 
 # In order: the first match decides.
 _SIGNS: tuple[tuple[FailureKind, str], ...] = (
@@ -75,6 +75,10 @@ def explain(kind: FailureKind, who: str, message: str, fix: str = "") -> Failure
         message=f"{who}: {one_line(message, 400).rstrip('.')}. {fix}".strip(),
         resets_at=reset_time(message, datetime.now(UTC)) if kind in ("quota", "overload") else None,
     )
+
+
+def timed_out(seconds: float) -> Failure:
+    return Failure(kind="timeout", message=f"It timed out after {duration(seconds)}, and was ended.")
 
 
 def reset_time(message: str, now: datetime) -> float | None:

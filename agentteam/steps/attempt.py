@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from agentteam import agents, inputs
 from agentteam.agents import api
 from agentteam.agents.adapter import NotReady, Reader, Request
+from agentteam.agents.failures import timed_out
 from agentteam.config import Agent
 from agentteam.contract.briefing import brief
 from agentteam.errors import Rejected
@@ -113,7 +114,7 @@ class Attempt:
             )
         report = reader.report(self._exit.code, stderr.tail())
         if self._exit.ended == "timeout":
-            return report.model_copy(update={"failure": self._timed_out()})
+            return report.model_copy(update={"failure": timed_out(step.timeout)})
         if self._exit.ended == "silence":
             message = f"It timed out after {duration(step.silence)} without any output, and was ended."
             return report.model_copy(update={"failure": Failure(kind="silence", message=message)})
@@ -154,9 +155,6 @@ class Attempt:
     def _record_prompt(self, prompt: str) -> None:
         self._prompt = well_formed(prompt)
         (self._root / self._stored / PROMPT_FILE).write_bytes(self._prompt.encode())
-
-    def _timed_out(self) -> Failure:
-        return Failure(kind="timeout", message=f"It timed out after {duration(self._step.timeout)}, and was ended.")
 
     def _mask(self, data: bytes) -> str:
         return inputs.mask(data, self._secrets).decode(errors="replace")

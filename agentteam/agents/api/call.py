@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import openai
 
+from agentteam.agents.failures import timed_out
 from agentteam.config import Agent
 from agentteam.model import Failure, FailureKind, Step
 from agentteam.text import duration, one_line
@@ -100,9 +101,8 @@ async def complete(
                     completion.finish = "length"
                     break
     except TimeoutError:
-        late = Failure(kind="timeout", message=f"It timed out after {duration(step.timeout)}, and was ended.")
         silent = Failure(kind="silence", message=f"It timed out after {duration(step.silence)} without any output.")
-        completion.failure = late if deadline.expired() else silent
+        completion.failure = timed_out(step.timeout) if deadline.expired() else silent
     except openai.APIError as error:
         completion.failure = _failure(error, agent)
     except (ValueError, RecursionError) as error:

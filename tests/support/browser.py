@@ -1,6 +1,5 @@
 """Headless Chromium, driven over its debugging pipe, so that no port is opened."""
 
-import base64
 import json
 import os
 import select
@@ -72,11 +71,6 @@ class Browser:
         """Of the elements that a reader can see."""
         found = f"[...document.querySelectorAll({json.dumps(selector)})]"
         return self.js(f"{found}.filter(it => it.checkVisibility()).map(it => it.innerText ?? it.textContent)")
-
-    def screenshot(self, path, width=1280, height=900):
-        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.call("Emulation.setDeviceMetricsOverride", **size)
-        path.write_bytes(base64.b64decode(self.call("Page.captureScreenshot")["data"]))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import pexpect
 import pyte
 
 ENTER, LEAVE = b"\x1b[?1049h", b"\x1b[?1049l"
-UP, DOWN, RIGHT, HOME, END = "\x1b[A", "\x1b[B", "\x1b[C", "\x1b[H", "\x1b[F"
+DOWN, HOME, END = "\x1b[B", "\x1b[H", "\x1b[F"
 
 
 class Terminal:

@@ -66,7 +66,7 @@ class Grants(Frozen):
     env: tuple[Variable, ...] = ()
 
 
-class Agent(Grants):
+class AgentConfig(Grants):
     kind: Literal["claude", "codex", "gemini", "command", "api"]
     model: str | None = None
     effort: Effort | None = None
@@ -102,11 +102,11 @@ class ImageTool(Frozen):
 
 
 class Config(Frozen):
-    agents: dict[str, Agent] = {}
+    agents: dict[str, AgentConfig] = {}
     image_tool: ImageTool = ImageTool()
     sandbox: Grants = Grants()  # for every step, `run` phases too
 
-    def agent(self, member: Member) -> Agent:
+    def agent(self, member: Member) -> AgentConfig:
         """The member's agent, set to the member's model."""
         if member.agent not in self.agents:
             raise UsageError(

@@ -14,12 +14,12 @@ from pydantic import Field
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.asking.question import Question
+    from agentteam.ask.question import Question
 
 _ROLES = ("user", "assistant", "system")
 
 
-class Options(llm.Options):
+class TeamOptions(llm.Options):
     budget: float | None = Field(None, ge=0, allow_inf_nan=False, description="Pause at this many US dollars.")
     max_calls: int | None = Field(None, ge=0, description="Pause after this many calls.")
     yes: bool = Field(False, description="Allow more than 25 paid calls.")
@@ -29,14 +29,14 @@ class Options(llm.Options):
 
 @llm.hookimpl
 def register_models(register: Callable[[llm.Model], None]) -> None:
-    from agentteam import teams
+    from agentteam.ask import teams
 
     for name in teams.names():
         register(TeamModel(name))
 
 
 class TeamModel(llm.Model):
-    Options = Options  # type: ignore[assignment]
+    Options = TeamOptions  # type: ignore[assignment]
     attachment_types = frozenset({"image/png", "image/jpeg", "image/webp", "image/gif", "application/pdf"})
 
     def __init__(self, name: str) -> None:
@@ -48,7 +48,7 @@ class TeamModel(llm.Model):
     def execute(
         self, prompt: llm.Prompt, stream: bool, response: llm.Response, conversation: llm.Conversation | None
     ) -> Iterator[str]:
-        from agentteam.asking.answer import Answer
+        from agentteam.ask.answer import Answer
         from agentteam.runs.api import block_on
         from agentteam.store import Store
         from agentteam.text import printable
@@ -57,13 +57,13 @@ class TeamModel(llm.Model):
         try:
             with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
                 question = _question(self.model_id, prompt, conversation, Path(scratch))
-                run_id = block_on(_ask(question, Options.model_validate(dict(prompt.options))))
+                run_id = block_on(_ask(question, TeamOptions.model_validate(dict(prompt.options))))
         except UsageError as error:
             raise llm.ModelError(printable(str(error))) from None
         with Store() as store:
             answer = Answer(store.find(run_id))
-        if answer.trouble:
-            raise llm.ModelError(printable(answer.trouble))
+        if answer.error:
+            raise llm.ModelError(printable(answer.error))
         response.response_json = answer.document(question.prompt)
         response.set_usage(input=answer.record.tokens.input, output=answer.record.tokens.output)
         if answer.trial.status != "done" or any(step.status != "ok" for step in answer.rounds[-1].responses):
@@ -72,8 +72,8 @@ class TeamModel(llm.Model):
 
 
 def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | None, scratch: Path) -> "Question":
-    from agentteam import teams
-    from agentteam.asking.question import Question, exchange
+    from agentteam.ask import teams
+    from agentteam.ask.question import Question, exchange
 
     turns = list(_turns(prompt, conversation))
     asked, answered, told = ([text for who, text, _ in turns if who == role] for role in _ROLES)
@@ -101,16 +101,16 @@ def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]
     yield "user", prompt.prompt, prompt.attachments
 
 
-async def _ask(question: "Question", options: Options) -> str:
+async def _ask(question: "Question", options: TeamOptions) -> str:
     from agentteam.runs import session
     from agentteam.runs.plan import FREE_CALLS
     from agentteam.store import records
 
     limits = records.Options(budget=options.budget, max_calls=options.max_calls, sandbox=options.sandbox)
-    with question.order() as order:
-        async with session.start(replace(order, rehearse=options.rehearse, options=limits)) as begun:
+    with question.request() as request:
+        async with session.start(replace(request, rehearse=options.rehearse, options=limits)) as begun:
             if begun.plan.needs_consent and not options.yes:
                 raise UsageError(f"This team may make more than {FREE_CALLS} paid calls. Add: -o yes 1")
             begun.begin()
             await begun.carry_out()
-            return begun.ledger.run.id
+            return begun.writer.run.id

@@ -66,7 +66,7 @@ class Contract(Frozen):
     labels: tuple[str, ...] = ()  # the candidates on a ballot
 
 
-class Version(Frozen):
+class InputVersion(Frozen):
     """One state of an input."""
 
     name: str
@@ -87,16 +87,16 @@ class Version(Frozen):
         return self.kind in ("folder", "git")
 
 
-class Copy(Frozen):
+class WorkingCopy(Frozen):
     """The input that a step edits (`keep`) or merely works in."""
 
-    version: Version
+    version: InputVersion
     keep: bool
     must_change: bool = False
     earlier: tuple[str, ...] = ()  # fingerprints that it must not go back to
 
 
-class Item(Frozen):
+class InboxFile(Frozen):
     """A file for the inbox: a copy of `source`, or else `text`."""
 
     path: str  # inside the inbox
@@ -110,18 +110,18 @@ class Step(Frozen):
     member: Member | None  # None for a `run` phase, whose prompt is the command
     prompt: str
     system: str = ""  # the persona, then the phase's `system`
-    inputs: tuple[Version, ...] = ()
-    items: tuple[Item, ...] = ()
-    works_on: Copy | None = None
+    inputs: tuple[InputVersion, ...] = ()
+    items: tuple[InboxFile, ...] = ()
+    works_on: WorkingCopy | None = None
     contract: Contract = Contract()
     tools: tuple[Tool, ...] = ()
     effort: Effort | None = None
     timeout: float = 3600
     silence: float = 1200
-    complaint: str = ""  # what was wrong with the attempt before
+    retry_feedback: str = ""  # what was wrong with the attempt before
 
     @property
-    def versions(self) -> list[Version]:
+    def versions(self) -> list[InputVersion]:
         """Of the inputs that it reads, and the one that it works on."""
         return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
 
@@ -147,7 +147,7 @@ class Failure(Frozen):
     resets_at: float | None = None  # Unix time at which a quota or rate limit is said to lift
 
 
-class Report(Frozen):
+class AgentResult(Frozen):
     """An agent's own account of an attempt."""
 
     failure: Failure | None = None
@@ -159,13 +159,13 @@ class Report(Frozen):
     searched: bool = False  # it used a web search or fetch
 
 
-class Result(Report):
+class AttemptResult(AgentResult):
     """One attempt at a step: the agent's report, and what was collected from its folder."""
 
     prompt: str = ""  # as sent, with the inbox listing and the contract
     files: dict[str, str] = {}
     fields: dict[str, Any] = {}
-    version: Version | None = None  # the edited input
+    version: InputVersion | None = None  # the edited input
     refused_hosts: tuple[str, ...] = ()
     seconds: float = 0
 
@@ -202,7 +202,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Places:
+class StepDirs:
     """A step's two writable folders."""
 
     work: Path

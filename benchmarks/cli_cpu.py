@@ -14,21 +14,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentteam.agents import adapter_for, vendors
-from agentteam.agents.adapter import Environ, Request
-from agentteam.config import Agent, Config
+from agentteam.agents.adapter import AgentRequest, Environ
+from agentteam.config import AgentConfig, Config
 from agentteam.contract.briefing import brief
-from agentteam.model import Access, Command, Contract, Places, Step
+from agentteam.model import Access, Command, Contract, Step, StepDirs
 from agentteam.rehearsal import StandIn, redirect
 from agentteam.sandboxes import Sandbox, profiles
-from agentteam.steps.canary import choose
-from agentteam.steps.launch import launch
+from agentteam.sandboxes.launcher import launch
+from agentteam.sandboxes.selftest import choose
 
 STEP = Step(member=None, prompt="Analyse the question.", contract=Contract(writes=("analysis.md",)))
 PROMPT = brief(STEP, ["inbox/question.txt"])
 TIMED = ("/bin/bash", "-c", '"$@"; times >&2', "bash")  # from inside, as a sandbox hides its children's time
 
 
-def at_defaults(agent: Agent, environ: Environ) -> Command:
+def at_defaults(agent: AgentConfig, environ: Environ) -> Command:
     """The command on PATH, with only what it needs to reach the stand-in and to work unattended."""
     cli, url, files = vendors.CLIS[agent.kind], agent.base_url or "", {}
     if agent.kind == "claude":
@@ -49,13 +49,13 @@ def at_defaults(agent: Agent, environ: Environ) -> Command:
     return Command((*program.argv, *flags.split(), "--model", cli.model), PROMPT.encode(), files, access)
 
 
-def cpu_seconds(sandbox: Sandbox, agent: Agent, environ: Environ, ours: bool) -> float:
+def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        places = Places(Path(folder, "work"), Path(folder, "home"))
-        places.home.mkdir()
-        (places.work / "inbox").mkdir(parents=True)
-        (places.work / "inbox/question.txt").write_text("What is six times seven?")
-        request = Request(PROMPT, "", "medium", False, sandbox.seen(places))
+        dirs = StepDirs(Path(folder, "work"), Path(folder, "home"))
+        dirs.home.mkdir()
+        (dirs.work / "inbox").mkdir(parents=True)
+        (dirs.work / "inbox/question.txt").write_text("What is six times seven?")
+        request = AgentRequest(PROMPT, "", "medium", False, sandbox.sandbox_dirs(dirs))
         command = adapter_for(agent).command(agent, request, environ) if ours else at_defaults(agent, environ)
         timed, lines = replace(command, argv=TIMED + command.argv), []
 
@@ -65,8 +65,8 @@ def cpu_seconds(sandbox: Sandbox, agent: Agent, environ: Environ, ours: bool) ->
             return False
 
         profile = profiles.load("default")
-        asyncio.run(launch(sandbox, profile, places, timed, timeout=120, silence=120, on_output=keep, environ={}))
-        if not (places.work / "analysis.md").exists():
+        asyncio.run(launch(sandbox, profile, dirs, timed, timeout=120, silence=120, on_output=keep, environ={}))
+        if not (dirs.work / "analysis.md").exists():
             sys.exit(f"{agent.kind} did not do the step:\n{''.join(lines)}")
     return sum(60 * int(minutes) + float(seconds) for minutes, seconds in re.findall(r"(\d+)m([\d.]+)s", lines[-1]))
 
@@ -74,7 +74,7 @@ def cpu_seconds(sandbox: Sandbox, agent: Agent, environ: Environ, ours: bool) ->
 def main(repeats: int) -> None:
     sandbox, rows = choose("auto"), {}
     with StandIn() as stand_in:
-        config, environ = redirect(Config(agents={kind: Agent(kind=kind) for kind in vendors.CLIS}), stand_in.url)
+        config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in vendors.CLIS}), stand_in.url)
         for kind, agent in config.agents.items():
             pairs = [[cpu_seconds(sandbox, agent, environ, ours) for ours in (False, True)] for _ in range(repeats)]
             rows[kind] = [statistics.median(side) for side in zip(*pairs, strict=True)]

@@ -1,6 +1,6 @@
 """Wall time of `agentteam run hle.yaml --rehearse` against the same CLI commands started directly.
 
-The floor replays the run's steps in their order and at its parallelism, with no sandbox, gate or records. Its folders
+The floor replays the run's steps in their order and at its parallelism, with no sandbox, proxy or records. Its folders
 and its stand-in are ready before its clock starts. With REPEATS, each of the three questions is put that many times.
 Usage: python benchmarks/rehearsal.py [REPEATS]
 """
@@ -19,9 +19,9 @@ from pathlib import Path
 from harness import Home, argument, find_the_clis, scratch_home, verdict
 
 from agentteam.agents import adapter_for, vendors
-from agentteam.agents.adapter import Request
-from agentteam.config import Agent, Config
-from agentteam.model import Places
+from agentteam.agents.adapter import AgentRequest
+from agentteam.config import AgentConfig, Config
+from agentteam.model import StepDirs
 from agentteam.rehearsal import StandIn, redirect
 from agentteam.store import Store
 from agentteam.store.records import StepRecord
@@ -31,26 +31,26 @@ Start = Callable[[], None]
 
 
 def prepared(step: StepRecord, stored: Path, folder: Path, url: str) -> Start:
-    config, environ = redirect(Config(agents={kind: Agent(kind=kind) for kind in vendors.CLIS}), url)
-    agent, places = config.agents[step.agent], Places(folder / "work", folder / "home")
+    config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in vendors.CLIS}), url)
+    agent, dirs = config.agents[step.agent], StepDirs(folder / "work", folder / "home")
     system = (stored / "system.md").read_text() if (stored / "system.md").exists() else ""
-    request = Request((stored / "prompt.md").read_text(), system, "medium", False, places)
+    request = AgentRequest((stored / "prompt.md").read_text(), system, "medium", False, dirs)
     command = adapter_for(agent).command(agent, request, environ)
-    for path in (places.work / "inbox", places.home, folder / "tmp"):
+    for path in (dirs.work / "inbox", dirs.home, folder / "tmp"):
         path.mkdir(parents=True)
     for name, content in command.home_files.items():
-        (places.home / name).parent.mkdir(parents=True, exist_ok=True)
-        (places.home / name).write_bytes(content)
+        (dirs.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (dirs.home / name).write_bytes(content)
     path = os.pathsep.join([*map(str, command.access.path), "/usr/local/bin", os.defpath])
-    env = {"HOME": str(places.home), "TMPDIR": str(folder / "tmp"), "LANG": "C.UTF-8", "TERM": "dumb"}
+    env = {"HOME": str(dirs.home), "TMPDIR": str(folder / "tmp"), "LANG": "C.UTF-8", "TERM": "dumb"}
     env |= {**command.access.env, "PATH": path}
 
     def start() -> None:
         alike = {"start_new_session": True}  # as in a run, because Linux shares the CPU out by session
         subprocess.run(
-            command.argv, input=command.stdin, env=env, cwd=places.work, capture_output=True, check=True, **alike
+            command.argv, input=command.stdin, env=env, cwd=dirs.work, capture_output=True, check=True, **alike
         )
-        assert all((places.work / name).exists() for name in step.files or ["result.json"])
+        assert all((dirs.work / name).exists() for name in step.files or ["result.json"])
 
     return start
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from agentteam import inputs
-from agentteam.model import Copy
+from agentteam.model import WorkingCopy
 
 FILES = 20_000
 REPEATS = 5
@@ -54,7 +54,7 @@ def measure(scratch: Path) -> float:
         plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / f"cp{number}"], check=True)))
         staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox", work / "repo")))
     (work / "repo/new.py").write_text("edited = True\n")
-    keeping = seconds(partial(inputs.keep, Copy(version=version, keep=True), work, root, "second", ()))
+    keeping = seconds(partial(inputs.keep, WorkingCopy(version=version, keep=True), work, root, "second", ()))
     print(f"keeping an edit: {keeping:.2f} s")
     print(f"cp -a: {statistics.median(plain):.2f} s; a step's copy: {statistics.median(staged):.2f} s")
     return statistics.median(ours / theirs for ours, theirs in zip(staged, plain, strict=True))

@@ -34,7 +34,7 @@ def drop_privileges() -> None:
 
 def restrict(abi: int, readable: list[str], writable: list[str], closed: bool) -> None:
     rights = (1 << RIGHTS_BY_ABI.get(abi, 16)) - 1
-    network = CONNECT_TCP if closed and abi >= 4 else 0  # the referee connects for the step
+    network = CONNECT_TCP if closed and abi >= 4 else 0  # the syscall handler connects for the step
     handled = struct.pack("QQQ", rights, network, ABSTRACT_SOCKETS_AND_SIGNALS if abi >= 6 else 0)
     ruleset = call("syscall", CREATE_RULESET, handled, len(handled), 0)
     grants = [

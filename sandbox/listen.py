@@ -1,4 +1,4 @@
-"""Open ports inside a private network, and hand them over stdin to the gate outside.
+"""Open ports inside a private network, and hand them over stdin to the proxy outside.
 
 Usage: listen.py ADDRESS:PORT...  No process stays behind to relay traffic.
 """

@@ -1,4 +1,4 @@
-"""A seccomp filter for what Landlock leaves open. It refuses a call, or asks the referee about it."""
+"""A seccomp filter for what Landlock leaves open. It refuses a call, or asks the syscall handler about it."""
 
 import ctypes
 import errno
@@ -53,10 +53,10 @@ def rules(abi: int, closed: bool) -> list[Rule]:
         ("socketpair", denied, (1, 0xE, 2)),  # a datagram socket can send to any address without connecting
         ("ioctl", denied, (1, WHOLE, 0x40086602)),  # chattr
         ("ioctl", denied, (1, WHOLE, 0x401C5820)),
-        ("prctl", FAIL, (0, WHOLE, 4)),  # pretend: the referee can't read the calls of an undumpable process
+        ("prctl", FAIL, (0, WHOLE, 4)),  # pretend: the syscall handler can't read the calls of an undumpable process
         ("prlimit64", ALLOW, (0, WHOLE, 0)),
         ("prlimit64", denied, None),  # of another process
-        ("seccomp", denied, (1, NEW_LISTENER, NEW_LISTENER)),  # a second referee
+        ("seccomp", denied, (1, NEW_LISTENER, NEW_LISTENER)),  # a second syscall handler
     ]
     if closed:  # sending with this flag connects
         flags = {"sendto": 3, "sendmsg": 2, "sendmmsg": 3}
@@ -89,7 +89,7 @@ def assemble(chosen: list[Rule]) -> bytes:
 
 
 def install(abi: int, closed: bool) -> int:
-    """Returns the descriptor on which the referee is asked."""
+    """Returns the descriptor on which the syscall handler is asked."""
     code = assemble(rules(abi, closed))
     buffer = ctypes.create_string_buffer(code)
     program = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))

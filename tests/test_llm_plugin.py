@@ -5,7 +5,8 @@ import llm
 import pytest
 from PIL import Image
 
-from agentteam import config, teams
+from agentteam import config
+from agentteam.ask import teams
 from agentteam.llm_plugin import TeamModel
 from tests.support.panel import REFUSAL, panel
 

@@ -5,7 +5,7 @@ from agentteam.agents.claude import Claude
 from agentteam.agents.codex import Codex
 from agentteam.agents.command import AnyCommand
 from agentteam.agents.gemini import Gemini
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 
 _ADAPTERS: dict[str, Adapter] = {
     "claude": Claude(),
@@ -15,6 +15,6 @@ _ADAPTERS: dict[str, Adapter] = {
 }
 
 
-def adapter_for(agent: Agent) -> Adapter:
+def adapter_for(agent: AgentConfig) -> Adapter:
     """For every kind but `api`, which is no program."""
     return _ADAPTERS[agent.kind]

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from agentteam.config import Agent
-from agentteam.model import Command, Effort, Failure, Places, Report
+from agentteam.config import AgentConfig
+from agentteam.model import AgentResult, Command, Effort, Failure, StepDirs
 
 Environ = Mapping[str, str]  # the user's variables, or made-up ones in a rehearsal
 
@@ -31,12 +31,12 @@ class Readiness:
 
 
 @dataclass(frozen=True)
-class Request:
+class AgentRequest:
     prompt: str
     system: str
     effort: Effort
     web: bool
-    places: Places  # as the process will see them
+    dirs: StepDirs  # as the process will see them
 
 
 class Reader(Protocol):
@@ -47,15 +47,15 @@ class Reader(Protocol):
     def feed(self, line: str) -> str | None:
         """Take one line; return what the agent is doing now, if the line tells."""
 
-    def report(self, exit_code: int | None, stderr: str) -> Report:
+    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
         """`exit_code` is None if the launcher ended the process. `stderr` is its last few kilobytes."""
 
 
 class Adapter(Protocol):
-    def ready(self, agent: Agent, environ: Environ) -> Readiness:
+    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
         """Raises NotReady. Spends nothing and changes nothing."""
 
-    def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
+    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
         """Raises NotReady."""
 
-    def reader(self, agent: Agent) -> Reader: ...
+    def reader(self, agent: AgentConfig) -> Reader: ...

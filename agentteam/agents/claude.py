@@ -4,10 +4,10 @@ import contextlib
 import json
 
 from agentteam.agents import credentials, failures, logins, prices
-from agentteam.agents.adapter import Environ, Readiness, Request
+from agentteam.agents.adapter import AgentRequest, Environ, Readiness
 from agentteam.agents.events import Event, EventReader, describe, is_alias
 from agentteam.agents.vendors import CLAUDE, SHELL_SECONDS, host
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Access, Command, FailureKind, Tokens
 
 _TOOLS = ("Bash", "Read", "Write", "Edit")
@@ -48,12 +48,12 @@ _COUNTS = {
 
 
 class Claude:
-    def ready(self, agent: Agent, environ: Environ) -> Readiness:
+    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
         program = CLAUDE.program(environ)
         credential = credentials.choose(CLAUDE, agent, environ, logins.claude)
         return credentials.readiness(CLAUDE, agent, credential, program.file, environ)
 
-    def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
+    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
         program = CLAUDE.program(environ)
         credential = credentials.choose(CLAUDE, agent, environ, logins.claude)
         tools = ",".join(_TOOLS + _WEB_TOOLS if request.web else _TOOLS)
@@ -62,8 +62,8 @@ class Claude:
         files = {".claude/shell.sh": b"unset ANTHROPIC_API_KEY CLAUDE_CODE_OAUTH_TOKEN\n"}
         if request.system:
             files[".claude/persona.md"] = request.system.encode(errors="replace")
-            argv += ["--append-system-prompt-file", str(request.places.home / ".claude/persona.md")]
-        env = _ENV | {"CLAUDE_ENV_FILE": str(request.places.home / ".claude/shell.sh")}
+            argv += ["--append-system-prompt-file", str(request.dirs.home / ".claude/persona.md")]
+        env = _ENV | {"CLAUDE_ENV_FILE": str(request.dirs.home / ".claude/shell.sh")}
         if isinstance(credential, credentials.Login):
             secret = env["CLAUDE_CODE_OAUTH_TOKEN"] = credential.token
         else:
@@ -76,14 +76,14 @@ class Claude:
         access = program.access | Access(env=env, hosts=hosts, secrets=(secret,))
         return Command(tuple(argv), json.dumps(message).encode() + b"\n", files, access)
 
-    def reader(self, agent: Agent) -> "ClaudeReader":
+    def reader(self, agent: AgentConfig) -> "ClaudeReader":
         return ClaudeReader(agent)
 
 
 class ClaudeReader(EventReader):
     cli = CLAUDE
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentConfig) -> None:
         super().__init__(agent)
         self._messages: dict[str, tuple[str, Event]] = {}  # by id, since every block repeats its usage
         self._current = ""

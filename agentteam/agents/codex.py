@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from agentteam.agents import credentials, failures, installation, logins, prices
-from agentteam.agents.adapter import Environ, Readiness, Request
+from agentteam.agents.adapter import AgentRequest, Environ, Readiness
 from agentteam.agents.events import Event, EventReader
 from agentteam.agents.installation import Program
 from agentteam.agents.vendors import CODEX, host
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Access, Command, Tokens
 
 _FLAGS = (
@@ -45,12 +45,12 @@ _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search"
 
 
 class Codex:
-    def ready(self, agent: Agent, environ: Environ) -> Readiness:
+    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
         program = _program(environ)
         credential = credentials.choose(CODEX, agent, environ, logins.codex)
         return credentials.readiness(CODEX, agent, credential, program.file, environ)
 
-    def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
+    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
         program = _program(environ)
         credential = credentials.choose(CODEX, agent, environ, logins.codex)
         model = agent.model or CODEX.model
@@ -64,7 +64,7 @@ class Codex:
         if request.system:
             settings["developer_instructions"] = request.system
         # Codex gives the time at which a quota resets without its zone.
-        env, files = {"CODEX_HOME": str(request.places.home / ".codex"), "TZ": "UTC"}, {}
+        env, files = {"CODEX_HOME": str(request.dirs.home / ".codex"), "TZ": "UTC"}, {}
         if isinstance(credential, credentials.Login):
             url, secrets = agent.base_url or "https://chatgpt.com/backend-api/codex", credential.secrets
             settings["model_providers.api.requires_openai_auth"] = True
@@ -78,7 +78,7 @@ class Codex:
         argv = (*program.argv, *_FLAGS, "--model", model, "-")
         return Command(argv, request.prompt.encode(errors="replace"), files, access)
 
-    def reader(self, agent: Agent) -> "CodexReader":
+    def reader(self, agent: AgentConfig) -> "CodexReader":
         return CodexReader(agent)
 
 
@@ -113,7 +113,7 @@ def describe_command(item: Event) -> str:
 class CodexReader(EventReader):
     cli = CODEX
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentConfig) -> None:
         super().__init__(agent)
         self._tokens: Tokens | None = None
         self._cache_writes = 0

@@ -5,33 +5,33 @@ from pathlib import Path
 
 from agentteam import paths
 from agentteam.agents import failures, installation
-from agentteam.agents.adapter import Environ, NotReady, Readiness, Request
-from agentteam.config import Agent
-from agentteam.model import Access, Command, Failure, Report
+from agentteam.agents.adapter import AgentRequest, Environ, NotReady, Readiness
+from agentteam.config import AgentConfig
+from agentteam.model import Access, AgentResult, Command, Failure
 from agentteam.text import one_line
 
 _KEPT = 1_000_000  # bytes of its output, as its last words
 
 
 class AnyCommand:
-    def ready(self, agent: Agent, environ: Environ) -> Readiness:
+    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
         _resolve(agent, environ)
         price = "cost unknown" if agent.cost_per_call is None else f"${agent.cost_per_call:g} a call"
         pays = f"whoever pays for `{Path(agent.command[0]).name}` ({price})"
         return Readiness(agent.model, pays, free=agent.cost_per_call == 0)
 
-    def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
+    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
         argv, access = _resolve(agent, environ)
         if agent.model:
             access |= Access(env={"AGENTTEAM_MODEL": agent.model})
         text = f"{request.system.rstrip()}\n\n{request.prompt}" if request.system.strip() else request.prompt
         return Command(argv, text.encode(errors="replace"), access=access, tty=agent.tty)
 
-    def reader(self, agent: Agent) -> "CommandReader":
+    def reader(self, agent: AgentConfig) -> "CommandReader":
         return CommandReader(agent)
 
 
-def _resolve(agent: Agent, environ: Environ) -> tuple[tuple[str, ...], Access]:
+def _resolve(agent: AgentConfig, environ: Environ) -> tuple[tuple[str, ...], Access]:
     name, search_path = agent.command[0], environ.get("PATH", "")
     found = installation.which(str(_file(name) or name) if "/" in name else name, search_path)
     if not found:
@@ -63,7 +63,7 @@ def _file(word: str) -> Path | None:
 class CommandReader:
     finished = False  # only its exit tells
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentConfig) -> None:
         self._agent = agent
         self._kept = bytearray()
 
@@ -76,8 +76,8 @@ class CommandReader:
     def _output(self) -> str:
         return self._kept.decode(errors="replace")
 
-    def report(self, exit_code: int | None, stderr: str) -> Report:
-        return Report(
+    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
+        return AgentResult(
             failure=None if exit_code == 0 else self._failure(exit_code, stderr),
             reply=self._output.strip(),
             model=self._agent.model,

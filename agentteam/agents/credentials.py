@@ -11,7 +11,7 @@ from typing import NoReturn
 from agentteam.agents import vendors
 from agentteam.agents.adapter import Environ, NotReady, Readiness
 from agentteam.agents.vendors import Cli
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Failure
 from agentteam.text import duration
 
@@ -48,7 +48,7 @@ Stored = Callable[[Environ], Login | Key | None]  # reads what a CLI's own sign-
 _logged_in: set[tuple[str, int]] = set()
 
 
-def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | Key:
+def choose(cli: Cli, agent: AgentConfig, environ: Environ, stored: Stored) -> Login | Key:
     """A login before a key. A broken login never falls back on a key, which would be a surprise bill."""
     wants_key = agent.auth == "key" or (agent.auth is None and agent.key_env is not None)
     exported = _exported(cli, agent, environ)
@@ -74,7 +74,7 @@ def choose(cli: Cli, agent: Agent, environ: Environ, stored: Stored) -> Login | 
     return _refuse(_nothing(cli, agent, environ, login=not wants_key))
 
 
-def readiness(cli: Cli, agent: Agent, credential: Login | Key, file: Path, environ: Environ) -> Readiness:
+def readiness(cli: Cli, agent: AgentConfig, credential: Login | Key, file: Path, environ: Environ) -> Readiness:
     version = vendors.version(file)
     warnings = []
     if version and version != cli.tested:
@@ -102,14 +102,14 @@ def _renewal(cli: Cli, environ: Environ) -> str:
     return f"{advice} To pay by the token instead, set `auth: key` for this agent."
 
 
-def _exported(cli: Cli, agent: Agent, environ: Environ) -> Key | None:
+def _exported(cli: Cli, agent: AgentConfig, environ: Environ) -> Key | None:
     for name in (agent.key_env,) if agent.key_env else cli.key_variables:
         if value := environ.get(name, "").strip():
             return Key(value, name)
     return None
 
 
-def _nothing(cli: Cli, agent: Agent, environ: Environ, login: bool) -> str:
+def _nothing(cli: Cli, agent: AgentConfig, environ: Environ, login: bool) -> str:
     variable = agent.key_env or cli.key_variables[-1]
     if not login:
         return f"{cli.title} is set to use a key, but {variable} is not set. Export it."

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from agentteam.agents import failures
 from agentteam.agents.vendors import Cli
-from agentteam.config import Agent
-from agentteam.model import Failure, FailureKind, Report, Tokens
+from agentteam.config import AgentConfig
+from agentteam.model import AgentResult, Failure, FailureKind, Tokens
 from agentteam.text import one_line, well_formed
 
 Event = dict[str, Any]
@@ -22,7 +22,7 @@ _SUBJECTS = ("command", "file_path", "pattern", "dir_path", "query", "url", "pro
 class EventReader(ABC):
     cli: ClassVar[Cli]
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentConfig) -> None:
         self.finished = False
         self.model = agent.model or self.cli.model
         self.served_model: str | None = None
@@ -54,12 +54,12 @@ class EventReader(ABC):
             return one_line(self.take(event) or "") or None
         return None
 
-    def report(self, exit_code: int | None, stderr: str) -> Report:
+    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
         failure = self.failure
         if not failure and not (self.finished and exit_code in (0, None)):
             failure = self.bad_end(exit_code, stderr)
         tokens, cost = self._spent(failed=failure is not None)
-        return Report(
+        return AgentResult(
             failure=failure,
             reply=well_formed(self.reply),
             model=self.model,

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from agentteam.agents import credentials, failures, logins, prices
-from agentteam.agents.adapter import Environ, NotReady, Readiness, Request
+from agentteam.agents.adapter import AgentRequest, Environ, NotReady, Readiness
 from agentteam.agents.events import Event, EventReader, describe, is_alias
 from agentteam.agents.vendors import GEMINI, SHELL_SECONDS, host
-from agentteam.config import Agent
-from agentteam.model import Access, Command, Failure, Report, Tokens
+from agentteam.config import AgentConfig
+from agentteam.model import Access, AgentResult, Command, Failure, Tokens
 
 _TOOLS = ("read_file", "write_file", "replace", "list_directory", "glob", "grep_search", "run_shell_command")
 _WEB_TOOLS = ("google_web_search", "web_fetch")
@@ -28,16 +28,16 @@ _WAYS_ON = (
 
 
 class Gemini:
-    def ready(self, agent: Agent, environ: Environ) -> Readiness:
+    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
         program = GEMINI.program(environ)
         credential = credentials.choose(GEMINI, agent, environ, logins.gemini)
         return credentials.readiness(GEMINI, agent, credential, program.file, environ)
 
-    def command(self, agent: Agent, request: Request, environ: Environ) -> Command:
+    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
         program = GEMINI.program(environ)
         credential = credentials.choose(GEMINI, agent, environ, logins.gemini)
         model = agent.model or GEMINI.model
-        preload = request.places.home / ".gemini/preload.cjs"
+        preload = request.dirs.home / ".gemini/preload.cjs"
         env = {
             "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, at half as much CPU again
             "NODE_OPTIONS": f"--require {json.dumps(str(preload), ensure_ascii=False)}",
@@ -61,11 +61,11 @@ class Gemini:
         argv = (*program.argv, *_FLAGS, "--model", model)
         return Command(argv, _stdin(request.prompt), files, program.access | Access(env=env) | paying)
 
-    def reader(self, agent: Agent) -> "GeminiReader":
+    def reader(self, agent: AgentConfig) -> "GeminiReader":
         return GeminiReader(agent)
 
 
-def _by_key(agent: Agent, key: credentials.Key) -> Access:
+def _by_key(agent: AgentConfig, key: credentials.Key) -> Access:
     env = {"GEMINI_API_KEY": key.value}
     if agent.base_url:
         env["GOOGLE_GEMINI_BASE_URL"] = re.sub(r"/v1(beta)?$", "", agent.base_url)  # the CLI adds that itself
@@ -73,7 +73,7 @@ def _by_key(agent: Agent, key: credentials.Key) -> Access:
     return Access(env=env, hosts=hosts, secrets=(key.value,))
 
 
-def _by_login(agent: Agent, login: credentials.Login, environ: Environ) -> Access:
+def _by_login(agent: AgentConfig, login: credentials.Login, environ: Environ) -> Access:
     env = {name: environ[name] for name in ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_PROJECT_ID") if name in environ}
     if agent.base_url:
         env["CODE_ASSIST_ENDPOINT"] = agent.base_url
@@ -89,7 +89,7 @@ def _stdin(prompt: str) -> bytes:
     return data
 
 
-def _settings(request: Request, login: bool) -> dict[str, Any]:
+def _settings(request: AgentRequest, login: bool) -> dict[str, Any]:
     level, budget = _THINKING.get(request.effort, ("HIGH", 24576))
     thinking = {"chat-base-3": {"thinkingLevel": level}, "chat-base-2.5": {"thinkingBudget": budget}}
     return {
@@ -129,7 +129,7 @@ def _settings(request: Request, login: bool) -> dict[str, Any]:
 class GeminiReader(EventReader):
     cli = GEMINI
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: AgentConfig) -> None:
         super().__init__(agent)
         self._models: dict[str, Tokens] | None = None
         self._requests = 1
@@ -157,7 +157,7 @@ class GeminiReader(EventReader):
                 self._result(event)
         return None
 
-    def report(self, exit_code: int | None, stderr: str) -> Report:
+    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
         if self._error is not None:
             kind = failures.kind_of(self._error, _STATUS_BY_EXIT.get(exit_code or 0))
             self.failure = self.explain(kind or "crash", _bare(self._error))

@@ -29,7 +29,7 @@ _USED_UP = re.compile(r"per.?day|daily|limit: 0\b|depleted|spend(ing)?.cap", re.
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceImage:
     """The picture to edit, as PNG or JPEG, in one of the `RATIOS`."""
 
     data: bytes
@@ -38,7 +38,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Drawing:
+class ImageResult:
     """One call's outcome: an image or a failure, and what it cost either way."""
 
     image: bytes | None = None
@@ -61,7 +61,7 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
     return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})")
 
 
-async def draw(settings: ImageTool, environ: Environ, instruction: str, source: Source | None) -> Drawing:
+async def draw(settings: ImageTool, environ: Environ, instruction: str, source: SourceImage | None) -> ImageResult:
     """Edit `source`, or without one draw afresh. The request is sent once."""
     await asyncio.to_thread(importlib.import_module, "google.genai")  # slow enough to stall other steps
     from google import genai
@@ -80,12 +80,12 @@ async def draw(settings: ImageTool, environ: Environ, instruction: str, source: 
                 config=_wishes(settings.model, source),
             )
     except errors.APIError as error:
-        return Drawing(failure=_refusal(error, settings))
+        return ImageResult(failure=_refusal(error, settings))
     except Exception as error:  # the SDK passes on the errors of whichever HTTP library is installed
         name = type(error).__name__
         message = f"The image model gave no usable answer ({name}: {one_line(str(error))}). Try again."
         never_sent = "Connect" in name and "Disconnect" not in name
-        return Drawing(failure=Failure(kind="dropped", message=message), cost_usd=0.0 if never_sent else None)
+        return ImageResult(failure=Failure(kind="dropped", message=message), cost_usd=0.0 if never_sent else None)
     return await asyncio.to_thread(_read, response, settings.model)
 
 
@@ -106,7 +106,7 @@ def _http(settings: ImageTool) -> types.HttpOptions:
     )
 
 
-def _wishes(model: str, source: Source | None) -> types.GenerateContentConfig:
+def _wishes(model: str, source: SourceImage | None) -> types.GenerateContentConfig:
     from google.genai import types
 
     shape = None
@@ -123,12 +123,12 @@ def _wishes(model: str, source: Source | None) -> types.GenerateContentConfig:
     )
 
 
-def _read(response: types.GenerateContentResponse, model: str) -> Drawing:
+def _read(response: types.GenerateContentResponse, model: str) -> ImageResult:
     final = [part for part in response.parts or () if not part.thought]  # thoughts can hold draft images
     pictures = [part.inline_data.data for part in final if part.inline_data and part.inline_data.data]
     cost = _cost(response.usage_metadata, model, drew=bool(pictures))
     if pictures:
-        return Drawing(image=pictures[-1], cost_usd=cost)
+        return ImageResult(image=pictures[-1], cost_usd=cost)
     blocked = response.prompt_feedback and response.prompt_feedback.block_reason
     ending = response.candidates[0].finish_reason if response.candidates else None
     if blocked:
@@ -140,7 +140,7 @@ def _read(response: types.GenerateContentResponse, model: str) -> Drawing:
     words = one_line(" ".join(part.text for part in final if part.text), 600)
     said = f' It said: "{words}"' if words else ""
     message = f"The image model {cause}.{said} Another wording may help."
-    return Drawing(failure=Failure(kind="refused", message=message), cost_usd=cost)
+    return ImageResult(failure=Failure(kind="refused", message=message), cost_usd=cost)
 
 
 def _cost(usage: types.GenerateContentResponseUsageMetadata | None, model: str, drew: bool) -> float | None:

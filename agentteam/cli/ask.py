@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
-from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Threshold
+from agentteam.cli.teams import Arbiter, Least, Models, Most, Pipeline, System, Threshold
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.asking.answer import Answer
-    from agentteam.asking.question import Question
-    from agentteam.store import StoredRun
-    from agentteam.teams import Team
+    from agentteam.ask.answer import Answer
+    from agentteam.ask.question import Question
+    from agentteam.ask.teams import Team
+    from agentteam.store import RunReader
 
 
 @with_flags
@@ -27,7 +27,7 @@ def ask(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False, help="The question.")] = "",
     model: Models = None,
     team: Annotated[str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.")] = None,
-    method: Method = None,
+    method: Pipeline = None,
     arbiter: Arbiter = None,
     confidence_threshold: Threshold = None,
     min_iterations: Least = None,
@@ -44,7 +44,7 @@ def ask(
     raw: Annotated[bool, typer.Option("--raw", help="Also print the verdict's fields and each response.")] = False,
 ) -> None:
     """Ask a team one question. Prints the answer, then who dissented and why."""
-    from agentteam.cli import driving
+    from agentteam.cli import run_command
 
     earlier = _earlier(follow_up, flags.rehearse)
     changes = {
@@ -59,12 +59,12 @@ def ask(
     chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output, files or [])
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
-    with question.order(output=target, raw=raw) as order:
-        driving.start(order, flags)
+    with question.request(output=target, raw=raw) as request:
+        run_command.start(request, flags)
 
 
-def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
-    from agentteam.asking.answer import Answer
+def deliver(run: "RunReader", *, quiet: bool) -> int | None:
+    from agentteam.ask.answer import Answer
     from agentteam.views import answer as wording
     from agentteam.views.terminal import REHEARSAL, emit, say
 
@@ -81,7 +81,7 @@ def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
 
 
 def _save(answer: "Answer", target: Path) -> None:
-    from agentteam.asking.question import Question
+    from agentteam.ask.question import Question
 
     try:
         if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
@@ -92,9 +92,9 @@ def _save(answer: "Answer", target: Path) -> None:
 
 
 def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
-    from agentteam.asking.question import Question, latest
+    from agentteam.ask.question import Question, latest
+    from agentteam.ask.teams import Team
     from agentteam.store import Store
-    from agentteam.teams import Team
     from agentteam.views.terminal import say
 
     if not follow_up:
@@ -106,8 +106,9 @@ def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
 
 
 def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: bool) -> "Team":
-    from agentteam import config, teams
-    from agentteam.asking.question import ready_clis
+    from agentteam import config
+    from agentteam.ask import teams
+    from agentteam.ask.question import ready_clis
     from agentteam.views.terminal import say
 
     configuration = config.load()
@@ -117,20 +118,20 @@ def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: 
         reasons = [f"  {name}: {why}" for name, why in missing.items()]
         if not ready:
             raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
-        team = team.but(members=ready * 2 if team.way == "deliberate" and len(ready) == 1 else ready)
+        team = team.but(members=ready * 2 if team.effective_method == "deliberate" and len(ready) == 1 else ready)
         left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
         say(f"Asking the CLIs that are ready: {', '.join(teams.spell(team.members))}.{left_out}")
     for member in (*team.members, *team.arbiter):
         configuration.agent(member)  # so that the error doesn't point into a built-in workflow
     for flag in team.unused:
-        say(f"The method {team.way} has no use for {flag}.", "yellow")
+        say(f"The method {team.effective_method} has no use for {flag}.", "yellow")
     return team
 
 
 def _piped(*, waiting: bool) -> str:
     import select
 
-    from agentteam.asking.question import MAX_PROMPT
+    from agentteam.ask.question import MAX_PROMPT
     from agentteam.text import decode
     from agentteam.views.terminal import say
 

@@ -14,7 +14,7 @@ from agentteam.cli.flags import RunFlags, team_settings, with_flags
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.store import StoredRun
+    from agentteam.store import RunReader
 
 OUTPUT_LINES = 15
 
@@ -33,8 +33,8 @@ def build(
     apply: Annotated[bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.")] = False,
 ) -> None:
     """Plan, make and verify a change, and print it as a patch."""
-    from agentteam.cli import driving
-    from agentteam.runs.order import Order
+    from agentteam.cli import run_command
+    from agentteam.runs.request import RunRequest
     from agentteam.workflow import lookup
 
     if not task.strip():
@@ -44,7 +44,7 @@ def build(
     values = {"task": task, "repo": Path.cwd(), "check": check, "rounds": rounds, **teams}
     delivery = {"apply_in": quote(os.getcwdb())} if apply else {}  # quoted, since a path needn't be valid text
     workflow = str(lookup.built_in_workflows()["build"])
-    driving.start(Order(workflow, values, command="build", delivery=delivery, program=_program(check)), flags)
+    run_command.start(RunRequest(workflow, values, command="build", delivery=delivery, program=_program(check)), flags)
 
 
 def _program(check: str) -> str | None:
@@ -53,7 +53,7 @@ def _program(check: str) -> str | None:
     return plain[1] if plain else None
 
 
-def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+def deliver(run: "RunReader", *, quiet: bool) -> int | None:
     """However the run ended, the user gets the latest patch. Only one that was accepted is ever applied."""
     from agentteam.views.terminal import say
 
@@ -84,7 +84,7 @@ def _print(patch: Path, rehearsal: bool) -> None:
         sys.stdout.buffer.flush()
 
 
-def _account(run: "StoredRun") -> None:
+def _account(run: "RunReader") -> None:
     """What the check and the verifier made of the latest edit."""
     from agentteam.views.terminal import say
 
@@ -102,9 +102,9 @@ def _account(run: "StoredRun") -> None:
             say(f"{step.agent} {verdict}:\n{textwrap.indent(step.fields['reasons'].strip(), '    ')}")
 
 
-def _apply(run: "StoredRun", patch: Path) -> None:
+def _apply(run: "RunReader", patch: Path) -> None:
     from agentteam import inputs
-    from agentteam.store.ledger import Ledger
+    from agentteam.store.writer import RunWriter
     from agentteam.views.terminal import say
 
     record = run.record()
@@ -112,7 +112,7 @@ def _apply(run: "StoredRun", patch: Path) -> None:
         why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
         say(f"The patch was not applied, because {why}.", "yellow")
         return
-    with Ledger(run) as ledger:
+    with RunWriter(run) as writer:
         inputs.apply(patch, Path(os.fsdecode(unquote_to_bytes(record.delivery["apply_in"]))))
-        ledger.update(delivery={})  # or `resume` would apply it again
+        writer.update(delivery={})  # or `resume` would apply it again
     say("Applied to your working tree. Nothing is staged or committed.", "green")

@@ -10,14 +10,14 @@ def doctor(
 ) -> None:
     """Check the sandbox and the agents, and name each fix. Spends nothing."""
     from agentteam import config, paths
-    from agentteam.steps import checkup
+    from agentteam.executors import doctor
     from agentteam.text import plural, printable
 
     configuration = config.load()
     faults = 0
     print(printable(f"Configuration: {paths.config_file()}{'' if paths.config_file().exists() else ' (none)'}"))
     print(printable(f"Data: {paths.data_folder()}"))
-    for finding in checkup.examine(configuration, sandbox):
+    for finding in doctor.examine(configuration, sandbox):
         if finding.heading:
             print(printable(f"\n{finding.heading}"))
         faults += finding.verdict == "fault"

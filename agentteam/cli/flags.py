@@ -89,7 +89,8 @@ def assignments(written: list[str] | None) -> dict[str, str]:
 
 def team_settings(given: dict[str, tuple[str, str | None]], *, single: str) -> dict[str, list[str]]:
     """For each setting, a flag and what it said, if it was given. The setting `single` takes just one agent."""
-    from agentteam import config, teams
+    from agentteam import config
+    from agentteam.ask import teams
 
     settings = {}
     for setting, (flag, written) in given.items():

@@ -12,8 +12,8 @@ from agentteam.cli.flags import Json, RunId
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.experiment.ranking import Contest
-    from agentteam.store import StoredRun
+    from agentteam.engine.ranking import Ranking
+    from agentteam.store import RunReader
 
 _HELP = "Type each row's letters, best first, like B A C, or B A=C for a tie; or skip, or quit. Each row is saved."
 
@@ -24,7 +24,7 @@ def rank(
     as_json: Json = False,
 ) -> None:
     """Rank each row's results, blind and shuffled. Reads one line per row."""
-    from agentteam.experiment import ranking
+    from agentteam.engine import ranking
     from agentteam.runs import document
     from agentteam.store import Store
     from agentteam.text import plural
@@ -47,17 +47,17 @@ def rank(
             say(f"{plural(left, 'row')} left. To go on: agentteam rank {run.id}", "yellow")
 
 
-def _check(run: "StoredRun") -> None:
-    if run.recipe.score_kind != "rank" or not run.recipe.experiment:
+def _check(run: "RunReader") -> None:
+    if run.workflow.score_kind != "rank" or not run.workflow.experiment:
         raise UsageError(f"Run {run.id} is no experiment with 'score: rank'. `agentteam runs` lists the others.")
-    if run.recipe.ranker:
-        raise UsageError(f"Run {run.id} is model-ranked, by {run.recipe.ranker[0]}. See `agentteam report {run.id}`.")
+    if run.workflow.ranker:
+        raise UsageError(f"Run {run.id} is model-ranked, by {run.workflow.ranker[0]}. See `agentteam report {run.id}`.")
     if run.record().status == "running":
         raise UsageError(f"Run {run.id} is still going. Rank it when it has ended.")
 
 
-def _go_through(run: "StoredRun", contests: Sequence["Contest"], again: bool) -> None:
-    from agentteam.store.ledger import Ledger
+def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) -> None:
+    from agentteam.store.writer import RunWriter
     from agentteam.text import one_line
     from agentteam.views.terminal import say
 
@@ -68,21 +68,21 @@ def _go_through(run: "StoredRun", contests: Sequence["Contest"], again: bool) ->
         _present(run, contest, run.folder / "ranking" / str(number))
         if (ranks := _ask(list(contest.entries))) is None:
             return
-        with Ledger(run) as ledger:
+        with RunWriter(run) as writer:
             for letter, place in ranks.items():
-                ledger.save_trial(contest.entries[letter].model_copy(update={"score": place}))
+                writer.save_trial(contest.entries[letter].model_copy(update={"score": place}))
 
 
-def _present(run: "StoredRun", contest: "Contest", folder: Path) -> None:
+def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
     """Shows copies, because a result's own path tells which step made it."""
     from agentteam import inputs
-    from agentteam.experiment import ranking
+    from agentteam.engine import ranking
     from agentteam.inputs import images
     from agentteam.text import one_line
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import say
 
-    for name, version in ranking.task(contest.row, run.recipe).items():
+    for name, version in ranking.task(contest.row, run.workflow).items():
         shown = one_line(version.text, 2000) if version.text is not None else run.folder / version.path
         say(f"{name}: {shown}")
     inputs.remove(folder)
@@ -114,7 +114,7 @@ def _copy(source: Path, target: Path) -> None:
 
 def _ask(letters: Sequence[str]) -> dict[str, float] | None:
     """The ranks; none of them for `skip`; None for `quit` or the end of input."""
-    from agentteam.experiment import ranking
+    from agentteam.engine import ranking
     from agentteam.views.terminal import say
 
     typing = bool(sys.stdin and sys.stdin.isatty())

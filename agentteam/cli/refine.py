@@ -14,7 +14,7 @@ from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.errors import Rejected, UsageError
 
 if TYPE_CHECKING:
-    from agentteam.store import StoredRun
+    from agentteam.store import RunReader
 
 EXAMPLE = "infographic.png"
 SHEET_FILE = "contact-sheet.png"
@@ -39,9 +39,10 @@ def refine(
     force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
 ) -> None:
     """Improve an image over rounds, each through another lens."""
-    from agentteam import config, paths, teams
-    from agentteam.cli import driving
-    from agentteam.runs.order import Order
+    from agentteam import config, paths
+    from agentteam.ask import teams
+    from agentteam.cli import run_command
+    from agentteam.runs.request import RunRequest
     from agentteam.views.terminal import say
     from agentteam.workflow import lookup
 
@@ -58,7 +59,7 @@ def refine(
         values |= {"refiner": teams.spell(chosen.arbiter or chosen.members[:1])} if panel else {}
     workflow = lookup.built_in_workflows()["refine-panel" if panel else "refine"]
     delivery = _destination(original, output, force)
-    driving.start(Order(str(workflow), values, command="refine", delivery=delivery), flags)
+    run_command.start(RunRequest(str(workflow), values, command="refine", delivery=delivery), flags)
 
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
@@ -83,7 +84,7 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
     return {"output": target.as_uri(), "replaces": _digest(target) if force else None}
 
 
-def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+def deliver(run: "RunReader", *, quiet: bool) -> int | None:
     """However the run ended, the user gets the last good version."""
     from agentteam.text import one_line
     from agentteam.views import contact_sheet
@@ -121,13 +122,13 @@ def _is_see_through(path: Path) -> bool:
     return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)
 
 
-def _hand_over(run: "StoredRun", result: Path) -> Path:
+def _hand_over(run: "RunReader", result: Path) -> Path:
     """Replaces only what this run put there or was told to replace; else it takes the next free name."""
     from urllib.parse import unquote_to_bytes
 
     from agentteam import paths
     from agentteam.inputs import images
-    from agentteam.store.ledger import Ledger
+    from agentteam.store.writer import RunWriter
 
     notes = run.record().delivery
     wanted = Path(os.fsdecode(unquote_to_bytes(notes["output"].removeprefix("file://"))))
@@ -141,8 +142,8 @@ def _hand_over(run: "StoredRun", result: Path) -> Path:
             _write(target, data)
     except (UsageError, Rejected) as error:
         raise UsageError(f"{error} The result is kept as {result}.") from None
-    with Ledger(run) as ledger:
-        ledger.update(delivery={"output": target.as_uri(), "replaces": digest})
+    with RunWriter(run) as writer:
+        writer.update(delivery={"output": target.as_uri(), "replaces": digest})
     return target
 
 

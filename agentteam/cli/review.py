@@ -10,7 +10,7 @@ from agentteam.cli.flags import RunFlags, team_settings, with_flags
 from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
-    from agentteam.store import StoredRun
+    from agentteam.store import RunReader
 
 SEVERITIES = ("critical", "high", "medium", "low")
 FOUND_SOMETHING = 5
@@ -34,8 +34,8 @@ def review(
 ) -> None:
     """Review the change in this git repository."""
     from agentteam import inputs
-    from agentteam.cli import driving
-    from agentteam.runs.order import Order
+    from agentteam.cli import run_command
+    from agentteam.runs.request import RunRequest
     from agentteam.workflow import lookup
 
     if fail_on is not None and fail_on.lower() not in SEVERITIES:
@@ -46,10 +46,12 @@ def review(
         raise UsageError(f"There is nothing to review: no file differs from {base}.{hint}")
     values = {"repo": Path.cwd(), "repo.base": base, **teams}
     delivery = {"fail_on": fail_on and fail_on.lower()}
-    driving.start(Order(str(lookup.built_in_workflows()["review"]), values, command="review", delivery=delivery), flags)
+    run_command.start(
+        RunRequest(str(lookup.built_in_workflows()["review"]), values, command="review", delivery=delivery), flags
+    )
 
 
-def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+def deliver(run: "RunReader", *, quiet: bool) -> int | None:
     from agentteam.text import plural
     from agentteam.views.terminal import REHEARSAL, emit, say
 

@@ -7,7 +7,7 @@ import typer
 from agentteam.cli.flags import Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
 
 if TYPE_CHECKING:
-    from agentteam.store import StoredRun
+    from agentteam.store import RunReader
 
 Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A workflow file, or a built-in's name.")]
 
@@ -27,10 +27,10 @@ def run(
     repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Run each row this many times.")] = 1,
 ) -> None:
     """Run a workflow, on one task or as an experiment."""
-    from agentteam.cli import driving
-    from agentteam.runs.order import Order
+    from agentteam.cli import run_command
+    from agentteam.runs.request import RunRequest
 
-    driving.start(Order(workflow, assignments(values), dataset, sample, arms or (), repeats), flags)
+    run_command.start(RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats), flags)
 
 
 @with_flags
@@ -42,15 +42,15 @@ def resume(
     ] = False,
 ) -> None:
     """Go on with a run. Finished steps are not paid for again."""
-    from agentteam.cli import driving
+    from agentteam.cli import run_command
     from agentteam.runs import session
     from agentteam.store import Store
 
     with Store() as store:
         stored = store.find(run_id)
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
-            driving.finish(stored, flags)
-    driving.drive(session.resume(stored.id, flags.options(), retry_failed=retry_failed), flags)
+            run_command.finish(stored, flags)
+    run_command.drive(session.resume(stored.id, flags.options(), retry_failed=retry_failed), flags)
 
 
 @with_flags
@@ -63,13 +63,15 @@ def regrade(
     ] = None,
 ) -> None:
     """Grade a finished experiment anew, without solving again."""
-    from agentteam.cli import driving
+    from agentteam.cli import run_command
     from agentteam.runs import regrading, session
 
-    driving.drive(session.regrade(run_id, flags.options(), regrading.Wish(workflow, assignments(values))), flags)
+    run_command.drive(
+        session.regrade(run_id, flags.options(), regrading.RegradeRequest(workflow, assignments(values))), flags
+    )
 
 
-def deliver(run: "StoredRun", *, quiet: bool) -> int | None:
+def deliver(run: "RunReader", *, quiet: bool) -> int | None:
     """Hand over a run's result. With `quiet`, stdout is for JSON. May give an exit code of its own."""
     from agentteam.views import outcome
 

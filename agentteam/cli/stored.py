@@ -83,7 +83,7 @@ def show(
             some = [trial.row for trial in run.trials()[:60]]
             raise UsageError(f"Run {run.id} has no row '{row}'. {did_you_mean(row, some)}")
         listing.heading(run)
-        if run.recipe.experiment and row is None:
+        if run.workflow.experiment and row is None:
             listing.trials(run)
         else:
             for trial in run.trials(row):

@@ -11,7 +11,7 @@ Models = Annotated[
     list[str] | None,
     typer.Option("--model", "-m", metavar="AGENT[:N]", help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it."),
 ]
-Method = Annotated[str | None, typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.")]
+Pipeline = Annotated[str | None, typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.")]
 Arbiter = Annotated[
     str | None,
     typer.Option(metavar="AGENT", help="Who writes the answer; by default the first member. Alone: a consortium."),
@@ -37,7 +37,7 @@ def _list_by_default(context: typer.Context) -> None:
 def save(
     name: Name,
     model: Models = None,
-    method: Method = None,
+    method: Pipeline = None,
     arbiter: Arbiter = None,
     confidence_threshold: Threshold = None,
     min_iterations: Least = None,
@@ -46,7 +46,7 @@ def save(
 ) -> None:
     """Save a team, for `ask --team NAME` and `llm -m NAME`."""
     from agentteam import config
-    from agentteam import teams as saved
+    from agentteam.ask import teams as saved
     from agentteam.views.terminal import say
 
     team = saved.Team().but(
@@ -61,14 +61,14 @@ def save(
     verb = "Replaced" if name in saved.names() else "Saved"
     saved.save(name, team, config.load())
     for flag in team.unused:
-        say(f"The method {team.way} has no use for {flag}.", "yellow")
+        say(f"The method {team.effective_method} has no use for {flag}.", "yellow")
     say(f"{verb} the team '{name}': {team}")
 
 
 @teams.command("list")
 def list_teams(as_json: Json = False) -> None:
     """List the saved teams."""
-    from agentteam import teams as saved
+    from agentteam.ask import teams as saved
     from agentteam.errors import UsageError
     from agentteam.views.terminal import emit, say
 
@@ -79,7 +79,11 @@ def list_teams(as_json: Json = False) -> None:
         except UsageError as error:  # one spoilt file mustn't hide the others
             say(str(error), "red")
     if as_json:
-        print(json.dumps({name: team.given() | {"method": team.way} for name, team in found.items()}, indent=1))
+        print(
+            json.dumps(
+                {name: team.given() | {"method": team.effective_method} for name, team in found.items()}, indent=1
+            )
+        )
         return
     for name, team in found.items():
         emit(f"{name}: {team}")
@@ -90,7 +94,7 @@ def list_teams(as_json: Json = False) -> None:
 @teams.command()
 def remove(name: Name) -> None:
     """Remove a saved team. Its runs stay."""
-    from agentteam import teams as saved
+    from agentteam.ask import teams as saved
     from agentteam.views.terminal import say
 
     saved.remove(name)

@@ -9,16 +9,17 @@ from agentteam.cli.flags import RunId
 
 def watch(run_id: RunId = None) -> None:
     """Show the screen of a live, dead or finished run."""
+    from agentteam import tui
     from agentteam.store import Store
-    from agentteam.views import outcome, progress, screen
+    from agentteam.views import outcome, progress
     from agentteam.views.terminal import say
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # by way of an exception, so that the terminal is restored
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with Store() as store:
         run = store.find(run_id)
-        if screen.available():
-            screen.watch(run.id)
+        if tui.available():
+            tui.watch(run.id)
         else:
             lines = progress.Progress(run, 0)
             while run.record().status == "running":

@@ -13,16 +13,16 @@ from agentteam.cli.run import Workflow
 def check(workflow: Workflow, values: Assignments = None) -> None:
     """Find the mistakes in a workflow, and count its calls. Spends nothing."""
     from agentteam import config
-    from agentteam.runs import order
+    from agentteam.runs import request
     from agentteam.views import plan
     from agentteam.views.terminal import emit
 
-    recipe = order.check(workflow, assignments(values), config.load())
+    resolved = request.check(workflow, assignments(values), config.load())
     emit(f"{workflow} is valid.")
-    for line in plan.outline(recipe):
+    for line in plan.outline(resolved):
         emit(line)
-    if recipe.columns:
-        emit(f"Columns that only the grading sees: {', '.join(recipe.columns)}")
+    if resolved.columns:
+        emit(f"Columns that only the grading sees: {', '.join(resolved.columns)}")
 
 
 def workflows(

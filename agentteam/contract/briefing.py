@@ -28,8 +28,8 @@ def brief(step: Step, inbox: Sequence[str]) -> str:
         "\n".join([_INBOX, *listing]),
         "\n".join([_CONTRACT, *_duties(step)]),
     ]
-    if step.complaint:
-        sections.append(f"An earlier attempt at this task was discarded, for this reason: {step.complaint}")
+    if step.retry_feedback:
+        sections.append(f"An earlier attempt at this task was discarded, for this reason: {step.retry_feedback}")
     return "\n\n".join(sections) + "\n"
 
 

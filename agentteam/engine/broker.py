@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 
 from agentteam.agents import api, prices
-from agentteam.config import Agent, Config
+from agentteam.config import AgentConfig, Config
 from agentteam.engine import knapsack
 from agentteam.errors import Rejected
 from agentteam.model import Member, Tokens
-from agentteam.store import tracks
-from agentteam.store.records import Lineup
+from agentteam.store import agent_stats
+from agentteam.store.records import ChosenTeam
 from agentteam.text import plural
 from agentteam.workflow.schema import TeamRequest
 
@@ -26,23 +26,23 @@ _MICRO = 1_000_000
 
 
 @dataclass(frozen=True)
-class Offer:
+class Estimate:
     """What one member is expected to bring to a trial, and to take."""
 
     member: Member
-    track: tracks.Track
+    stats: agent_stats.AgentStats
     cost: int  # millionths of a dollar
     basis: str  # of that cost
     seconds: float
 
     @property
     def value(self) -> int:
-        return max(1, round(1000 * self.track.quality() * self.track.success))
+        return max(1, round(1000 * self.stats.quality() * self.stats.success))
 
     def __str__(self) -> str:
-        record = plural(self.track.steps, "step") if self.track.steps else "new"
+        record = plural(self.stats.steps, "step") if self.stats.steps else "new"
         return (
-            f"{self.member} (quality {self.track.quality():.2f}, success {self.track.success:.2f}, {record}, "
+            f"{self.member} (quality {self.stats.quality():.2f}, success {self.stats.success:.2f}, {record}, "
             f"{_dollars(self.cost)} {self.basis})"
         )
 
@@ -54,17 +54,17 @@ def choose(
     *,
     calls: int,
     personas: Sequence[str],
-) -> Lineup:
+) -> ChosenTeam:
     """`calls` is the most that one member makes in the trial. Raises Rejected, naming the limit."""
     if len(request.choose_from) > MAX_CHOICES:
         raise Rejected(f"The broker chooses from at most {MAX_CHOICES} members. Shorten 'choose_from'.")
-    offers = {member: _offer(store_database, config, member, calls) for member in request.choose_from}
-    barred = {member: why for member, offer in offers.items() if (why := _barred(offer, request))}
-    pool = [offers[member] for member in request.choose_from if member not in barred]
+    estimates = {member: _estimate(store_database, config, member, calls) for member in request.choose_from}
+    barred = {member: why for member, estimate in estimates.items() if (why := _barred(estimate, request))}
+    pool = [estimates[member] for member in request.choose_from if member not in barred]
     passed = [f"{member} is passed over: {why}." for member, why in barred.items()]
     budget = math.inf if request.budget is None else round(min(request.budget, 1e12) * _MICRO)
     sizes = range(request.at_least, (request.at_most or len(pool)) + 1)
-    chosen = knapsack.best([offer.value for offer in pool], [offer.cost for offer in pool], budget, sizes)
+    chosen = knapsack.best([estimate.value for estimate in pool], [estimate.cost for estimate in pool], budget, sizes)
     if chosen is None:
         raise Rejected(" ".join([_obstacle(request, pool), *passed]))
     team = [pool[index] for index in chosen]
@@ -72,31 +72,31 @@ def choose(
     limit = "" if request.budget is None else f" of a budget of {_dollars(budget)}"
     sentences = [
         f"The broker chose {', '.join(map(str, team))}: the best expected quality within the limits, for about "
-        f"{_dollars(sum(offer.cost for offer in team))}{limit} at {plural(calls, 'call')} each."
+        f"{_dollars(sum(estimate.cost for estimate in team))}{limit} at {plural(calls, 'call')} each."
     ]
-    if left := [str(offer) for index, offer in enumerate(pool) if index not in chosen]:
+    if left := [str(estimate) for index, estimate in enumerate(pool) if index not in chosen]:
         reason = f"by 'at_most: {request.at_most}'" if len(team) == request.at_most else "by the budget"
         sentences.append(f"Left out {reason}: {', '.join(dict.fromkeys(left))}.")
-    return Lineup(
-        members=tuple(offer.member for offer in team),
+    return ChosenTeam(
+        members=tuple(estimate.member for estimate in team),
         personas=bound,
         explanation=" ".join(filter(None, [*sentences, *passed, roles])),
     )
 
 
-def _offer(database: sqlite3.Connection, config: Config, member: Member, calls: int) -> Offer:
+def _estimate(database: sqlite3.Connection, config: Config, member: Member, calls: int) -> Estimate:
     agent = config.agent(member)
-    track = tracks.read(database, member.agent, agent.model)
-    cost, basis = _cost_per_call(agent, track)
-    seconds = PRIOR_SECONDS if track.seconds is None else track.seconds
-    return Offer(member, track, round(cost * calls * _MICRO), basis, seconds * calls)
+    stats = agent_stats.read(database, member.agent, agent.model)
+    cost, basis = _cost_per_call(agent, stats)
+    seconds = PRIOR_SECONDS if stats.seconds is None else stats.seconds
+    return Estimate(member, stats, round(cost * calls * _MICRO), basis, seconds * calls)
 
 
-def _cost_per_call(agent: Agent, track: tracks.Track) -> tuple[float, str]:
+def _cost_per_call(agent: AgentConfig, stats: agent_stats.AgentStats) -> tuple[float, str]:
     if agent.cost_per_call is not None:
         return agent.cost_per_call, "as configured"
-    if track.cost_usd is not None:
-        return track.cost_usd, "by its record"
+    if stats.cost_usd is not None:
+        return stats.cost_usd, "by its record"
     if agent.kind == "api" and api.is_free(agent):
         return 0, "on this machine"
     url = agent.base_url if agent.kind == "api" else None
@@ -104,41 +104,41 @@ def _cost_per_call(agent: Agent, track: tracks.Track) -> tuple[float, str]:
     return (PRIOR_COST, "assumed") if listed is None else (listed, "by list price")
 
 
-def _barred(offer: Offer, request: TeamRequest) -> str | None:
-    if until := offer.track.out_until:
+def _barred(estimate: Estimate, request: TeamRequest) -> str | None:
+    if until := estimate.stats.out_until:
         return f"it is out of quota until {time.strftime('%Y-%m-%d %H:%M', time.localtime(until))}"
-    if request.time is not None and offer.seconds > request.time:
-        return f"it takes about {offer.seconds:.0f} s, and 'time' allows {request.time:g} s"
+    if request.time is not None and estimate.seconds > request.time:
+        return f"it takes about {estimate.seconds:.0f} s, and 'time' allows {request.time:g} s"
     return None
 
 
-def _obstacle(request: TeamRequest, pool: Sequence[Offer]) -> str:
+def _obstacle(request: TeamRequest, pool: Sequence[Estimate]) -> str:
     wanted = f"'at_least: {request.at_least}'"
     if request.at_most and request.at_most < request.at_least:
         return f"No team fits both {wanted} and 'at_most: {request.at_most}'. Change one of them."
     if len(pool) < request.at_least:
         return f"No team fits {wanted}: the broker has {len(pool)} to choose from. Lower it, or offer more."
-    cheapest = sorted(pool, key=lambda offer: offer.cost)[: request.at_least]
+    cheapest = sorted(pool, key=lambda estimate: estimate.cost)[: request.at_least]
     return (
         f"No team fits 'budget: {request.budget:g}': the cheapest of {request.at_least} is expected to cost "
-        f"{_dollars(sum(offer.cost for offer in cheapest))}, with {', '.join(map(str, cheapest))}. "
+        f"{_dollars(sum(estimate.cost for estimate in cheapest))}, with {', '.join(map(str, cheapest))}. "
         f"Raise the budget, or lower {wanted}."
     )
 
 
-def _bind(team: Sequence[Offer], personas: Sequence[str]) -> tuple[tuple[str, ...], str]:
+def _bind(team: Sequence[Estimate], personas: Sequence[str]) -> tuple[tuple[str, ...], str]:
     """Each member's persona, and a sentence on it. With nothing to go by, they are left to chance."""
     if not personas:
         return (), ""
     deck = Counter(islice(cycle(personas), max(len(team), len(personas))))
-    fits = [[round(1000 * offer.track.quality(persona)) for persona in deck] for offer in team]
+    fits = [[round(1000 * estimate.stats.quality(persona)) for persona in deck] for estimate in team]
     telling = any(len(set(row)) > 1 for row in fits)
     columns = knapsack.assign(fits, list(deck.values())) if telling else None
     if columns is None:
         reason = "there are too many to match" if telling else "the records favour no pairing"
         return (), f"Personas are dealt at random, because {reason}."
     bound = tuple(list(deck)[column] for column in columns)
-    pairs = [f"{offer.member} as {persona}" for offer, persona in zip(team, bound, strict=True)]
+    pairs = [f"{estimate.member} as {persona}" for estimate, persona in zip(team, bound, strict=True)]
     return bound, f"Personas, by their records: {', '.join(pairs)}."
 
 

@@ -9,47 +9,47 @@ from typing import Any
 from agentteam import inputs
 from agentteam.contract.fields import RESULT_FILE
 from agentteam.draws import shuffled
-from agentteam.model import Address, Item, Version
+from agentteam.model import Address, InboxFile, InputVersion
 from agentteam.store.records import StepRecord
-from agentteam.workflow.recipe import Method
+from agentteam.workflow.resolved import Pipeline
 from agentteam.workflow.schema import Phase
 
 
 @dataclass
-class Desk:
+class TrialState:
     """The latest value of every name in a trial."""
 
-    inputs: dict[str, Version]
-    works: dict[str, Sequence[StepRecord]] = field(default_factory=dict)  # a phase's good steps
+    inputs: dict[str, InputVersion]
+    outputs: dict[str, Sequence[StepRecord]] = field(default_factory=dict)  # a phase's good steps
     columns: Mapping[str, str] = field(default_factory=dict)  # empty but for judges
     notes: tuple[str, ...] = ()  # those of the walk that left it to others
 
 
 @dataclass
 class Inbox:
-    inputs: list[Version] = field(default_factory=list)
-    items: list[Item] = field(default_factory=list)
+    inputs: list[InputVersion] = field(default_factory=list)
+    items: list[InboxFile] = field(default_factory=list)
     authors: dict[str, str] = field(default_factory=dict)  # `phase/LABEL` -> step id
     candidates: tuple[str, ...] | None = None  # the labels of the first phase that is read
 
 
-def fill(phase: Phase, method: Method, desk: Desk, seed: int, at: Address, seat: str) -> Inbox:
+def fill(phase: Phase, pipeline: Pipeline, state: TrialState, seed: int, at: Address, seat: str) -> Inbox:
     inbox = Inbox()
     for name in dict.fromkeys(phase.reads):
-        if name in method.files:
-            inbox.items.append(Item(path=PurePosixPath(name).name, source=method.files[name]))
-        elif name in desk.inputs:
-            inbox.inputs.append(desk.inputs[name])
-        elif name in desk.works or method.phase(name):
-            works = [work for work in desk.works.get(name, ()) if not (phase.hide_own and work.seat == seat)]
-            dealt = shuffled(works, seed, "labels", at.row, at.repetition, at.phase, at.round, at.member, name)
-            labelled = {label(index): work for index, work in enumerate(dealt)}
+        if name in pipeline.files:
+            inbox.items.append(InboxFile(path=PurePosixPath(name).name, source=pipeline.files[name]))
+        elif name in state.inputs:
+            inbox.inputs.append(state.inputs[name])
+        elif name in state.outputs or pipeline.phase(name):
+            outputs = [output for output in state.outputs.get(name, ()) if not (phase.hide_own and output.seat == seat)]
+            dealt = shuffled(outputs, seed, "labels", at.row, at.repetition, at.phase, at.round, at.member, name)
+            labelled = {label(index): output for index, output in enumerate(dealt)}
             inbox.candidates = tuple(labelled) if inbox.candidates is None else inbox.candidates
-            for letter, work in labelled.items():
-                inbox.authors[f"{name}/{letter}"] = work.id
-                inbox.items += _items(f"{name}/{letter}", work)
-        elif name in desk.columns:
-            inbox.inputs.append(inputs.text(name, desk.columns[name]))
+            for letter, output in labelled.items():
+                inbox.authors[f"{name}/{letter}"] = output.id
+                inbox.items += _items(f"{name}/{letter}", output)
+        elif name in state.columns:
+            inbox.inputs.append(inputs.text(name, state.columns[name]))
     return inbox
 
 
@@ -58,10 +58,12 @@ def label(index: int) -> str:
     return (label(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
 
 
-def _items(folder: str, work: StepRecord) -> list[Item]:
-    result = Item(path=f"{folder}/{RESULT_FILE}", text=json.dumps(work.fields, ensure_ascii=False, indent=2) + "\n")
-    files = [Item(path=f"{folder}/{name}", source=path) for name, path in work.files.items()]
-    return [*files, result] if work.fields or not files else files
+def _items(folder: str, output: StepRecord) -> list[InboxFile]:
+    result = InboxFile(
+        path=f"{folder}/{RESULT_FILE}", text=json.dumps(output.fields, ensure_ascii=False, indent=2) + "\n"
+    )
+    files = [InboxFile(path=f"{folder}/{name}", source=path) for name, path in output.files.items()]
+    return [*files, result] if output.fields or not files else files
 
 
 def stand_in(step_id: str, files: Mapping[str, str], fields: Mapping[str, Any]) -> StepRecord:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-MAX_HANDS = 50_000  # states that dealing may visit
+MAX_STATES = 50_000  # states that dealing may visit
 
 
 class Pick(NamedTuple):
@@ -42,7 +42,7 @@ def _unbeaten(picks: list[Pick]) -> list[Pick]:
 
 def assign(fits: Sequence[Sequence[int]], copies: Sequence[int]) -> tuple[int, ...] | None:
     """A column for each row, with the highest total fit. None if there are too many ways to look at."""
-    if math.prod(count + 1 for count in copies) > MAX_HANDS:
+    if math.prod(count + 1 for count in copies) > MAX_STATES:
         return None
 
     @cache

@@ -17,13 +17,13 @@ REMEMBERED = 0.5  # an earlier winner stays while forget ** age is at least this
 
 
 @dataclass(frozen=True)
-class Entry:
+class Standing:
     proposal: StepRecord
     score: float
     critiques: tuple[tuple[float, str], ...] = ()  # credits and comment
 
 
-def write(entries: Sequence[Entry], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]) -> str:
+def write(entries: Sequence[Standing], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]) -> str:
     """`entries` has the winner first; `earlier` has one winner per round, the oldest first."""
     text = (
         "# Standings\n\nProposals are in order of score, and name no author. A letter in a critique means "
@@ -37,7 +37,7 @@ def write(entries: Sequence[Entry], earlier: Sequence[StepRecord], forget: float
 
 
 def _sections(
-    entries: Sequence[Entry], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]
+    entries: Sequence[Standing], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]
 ) -> Iterator[str]:
     for place, entry in enumerate(entries, 1):
         title = f"Proposal {place}{' (the winner)' if place == 1 else ''}: score {entry.score:.2f}"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agentteam.answers.agreement import normalise_answer
 from agentteam.engine import standings, voting
-from agentteam.engine.agreement import essence
 from agentteam.errors import Rejected
 from agentteam.store.records import StepRecord
 from agentteam.text import plural
@@ -15,7 +15,7 @@ from agentteam.workflow.schema import Phase
 
 
 @dataclass(frozen=True)
-class Poll:
+class VotingRound:
     """One round. Where the tallied field is no ballot, the candidates are their own voters."""
 
     candidates: tuple[StepRecord, ...]  # in roster order
@@ -34,7 +34,7 @@ class Poll:
 
 
 @dataclass(frozen=True)
-class Count:
+class TallyResult:
     winner: StepRecord
     fields: dict[str, Any]
     standings: str
@@ -50,7 +50,9 @@ class _Vote:
     abstentions: int = 0
 
 
-def count(phase: Phase, rounds: Sequence[Poll], read: Callable[[str], str], tiebreak: Sequence[str]) -> Count:
+def count(
+    phase: Phase, rounds: Sequence[VotingRound], read: Callable[[str], str], tiebreak: Sequence[str]
+) -> TallyResult:
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
     assert phase.tally and phase.rule
     poll, field = rounds[-1], phase.tally.field
@@ -59,13 +61,13 @@ def count(phase: Phase, rounds: Sequence[Poll], read: Callable[[str], str], tieb
     winner = by_id[vote.leaders[0]]
     # Never in roster order, which would tell the next round's readers who wrote what.
     order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
-    entries = [standings.Entry(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
+    entries = [standings.Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
     earlier = [each.winner for each in rounds[:-1] if each.winner]
     same = phase.same.field if phase.same else None if poll.by_ballot else field
     settled, reason = _settled(poll, vote, rounds[-2].winner if len(rounds) > 1 else None, same)
     support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
     abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
-    return Count(
+    return TallyResult(
         winner,
         {
             "winner": winner.id,
@@ -78,7 +80,7 @@ def count(phase: Phase, rounds: Sequence[Poll], read: Callable[[str], str], tieb
     )
 
 
-def _by_ballot(poll: Poll, field: str, rule: str) -> _Vote:
+def _by_ballot(poll: VotingRound, field: str, rule: str) -> _Vote:
     ballots = voting.ballots(poll.voters, field, poll.candidates)
     if not ballots and len(poll.candidates) > 1:
         raise Rejected("No ballot rates another member's proposal, so there is no winner.")
@@ -89,8 +91,8 @@ def _by_ballot(poll: Poll, field: str, rule: str) -> _Vote:
     return _Vote(scores, voting.leaders(scores, cast), total, ballots, poll.absent + empty)
 
 
-def _by_answer(poll: Poll, field: str, tiebreak: Sequence[str]) -> _Vote:
-    answers = {candidate.id: essence(candidate.fields.get(field)) for candidate in poll.candidates}
+def _by_answer(poll: VotingRound, field: str, tiebreak: Sequence[str]) -> _Vote:
+    answers = {candidate.id: normalise_answer(candidate.fields.get(field)) for candidate in poll.candidates}
     votes = Counter(answer for answer in answers.values() if answer is not None)
     if not votes:
         raise Rejected(f"Every member left '{field}' blank, so there is no winner.")
@@ -104,12 +106,12 @@ def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
     return tuple((ballot.credits[candidate], ballot.comments[candidate]) for ballot in rated)
 
 
-def _settled(poll: Poll, vote: _Vote, before: StepRecord | None, same: str | None) -> tuple[bool, str]:
+def _settled(poll: VotingRound, vote: _Vote, before: StepRecord | None, same: str | None) -> tuple[bool, str]:
     def position(step: StepRecord) -> Hashable:
         """With no field to compare, a member's proposals count as one position."""
         if same is None:
             return step.seat
-        answer = essence(step.fields.get(same))
+        answer = normalise_answer(step.fields.get(same))
         return (step.id,) if answer is None else answer
 
     positions = {candidate.id: position(candidate) for candidate in poll.candidates}

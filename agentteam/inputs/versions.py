@@ -12,19 +12,19 @@ from agentteam.inputs import images, limits, repositories, trees
 from agentteam.inputs.collection import explained, fetch, mask, read, read_plain
 from agentteam.inputs.disk import place, remove
 from agentteam.inputs.repositories import PATCH
-from agentteam.model import Access, Copy, InputKind, Version
+from agentteam.model import Access, InputKind, InputVersion, WorkingCopy
 from agentteam.paths import data_folder
 from agentteam.text import printable, well_formed
 
 
-def text(name: str, text: str) -> Version:
+def text(name: str, text: str) -> InputVersion:
     text = well_formed(text)
-    return Version(name=name, kind="text", entry=f"{name}.txt", text=text, fingerprint=_of_text(text))
+    return InputVersion(name=name, kind="text", entry=f"{name}.txt", text=text, fingerprint=_of_text(text))
 
 
 def freeze(
     name: str, kind: InputKind, source: Path | bytes, root: Path, folder: str, *, base: str | None = None
-) -> Version:
+) -> InputVersion:
     """Copy a user's file, image, folder or repository to `root/folder`, out of reach of later changes."""
     what = f"input '{name}'" + (f" ({printable(str(source))})" if isinstance(source, Path) else "")
     try:
@@ -35,7 +35,7 @@ def freeze(
                 entry, fingerprint = _freeze_file(name, kind, source, target, what)
     except Rejected as error:
         raise UsageError(f"Can't use {what}: {error}") from None
-    return Version(name=name, kind=kind, entry=entry, folder=folder, fingerprint=fingerprint)
+    return InputVersion(name=name, kind=kind, entry=entry, folder=folder, fingerprint=fingerprint)
 
 
 def _freeze_file(name: str, kind: InputKind, source: Path | bytes, target: Path, what: str) -> tuple[str, str]:
@@ -65,7 +65,7 @@ def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str 
     return trees.store(trees.without_outward_links(found, source), target)
 
 
-def stage(version: Version, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
+def stage(version: InputVersion, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
     """Put a private copy at `target`, which the step knows as `seen_as`."""
     if version.folder is None:
         place(version.text or "", target)
@@ -78,7 +78,7 @@ def stage(version: Version, root: Path, target: Path, inbox: Path, seen_as: Path
     return Access()
 
 
-def keep(copy: Copy, work: Path, root: Path, folder: str, secrets: Sequence[str]) -> Version:
+def keep(copy: WorkingCopy, work: Path, root: Path, folder: str, secrets: Sequence[str]) -> InputVersion:
     """Store the copy that a step has edited in `work` as the next version, in `root/folder`."""
     old = copy.version
     content = None
@@ -103,7 +103,7 @@ def keep(copy: Copy, work: Path, root: Path, folder: str, secrets: Sequence[str]
     return old.model_copy(update={"folder": folder, "text": content, "fingerprint": fingerprint})
 
 
-def _keep_file(old: Version, work: Path, target: Path, secrets: Sequence[str]) -> str:
+def _keep_file(old: InputVersion, work: Path, target: Path, secrets: Sequence[str]) -> str:
     data = fetch(work, old.entry)
     if _of_bytes(data) != old.fingerprint:  # or masking alone could pass for an edit
         data = mask(data, secrets)
@@ -111,7 +111,7 @@ def _keep_file(old: Version, work: Path, target: Path, secrets: Sequence[str]) -
     return _of_bytes(data)
 
 
-def _keep_image(old: Version, work: Path, root: Path, target: Path, secrets: Sequence[str]) -> str:
+def _keep_image(old: InputVersion, work: Path, root: Path, target: Path, secrets: Sequence[str]) -> str:
     data = mask(fetch(work, old.entry), secrets)
     try:
         # Compared before it is converted, because compressing the same picture again would look like an edit.
@@ -125,7 +125,7 @@ def _keep_image(old: Version, work: Path, root: Path, target: Path, secrets: Seq
     return fingerprint if clean == data else images.fingerprint(clean)
 
 
-def _keep_tree(old: Version, work: Path, root: Path, target: Path, secrets: Sequence[str]) -> str:
+def _keep_tree(old: InputVersion, work: Path, root: Path, target: Path, secrets: Sequence[str]) -> str:
     edited, previous = work / old.entry, root / old.path
     if os.path.islink(edited) or not os.path.isdir(edited):
         raise Rejected(f"The folder `{old.entry}` is missing, or something else stands in its place.")
@@ -137,7 +137,7 @@ def _keep_tree(old: Version, work: Path, root: Path, target: Path, secrets: Sequ
         raise Rejected(f"In `{old.entry}/`: {error}") from None
 
 
-def delivered(version: Version) -> dict[str, str]:
+def delivered(version: InputVersion) -> dict[str, str]:
     """What the user gets of a version: names, and paths relative to the run's folder."""
     name = PATCH if version.kind == "git" else version.entry
     return {} if version.folder is None else {name: f"{version.folder}/{name}"}

@@ -2,7 +2,7 @@
 
 import os
 
-from agentteam.config import Agent, Config
+from agentteam.config import AgentConfig, Config
 
 KEY_VARIABLE = "AGENTTEAM_REHEARSAL_KEY"
 _CLOSED = {"profile": None, "hosts": (), "env": ()}
@@ -22,7 +22,7 @@ def redirect(config: Config, url: str) -> tuple[Config, dict[str, str]]:
     return config.model_copy(update=changes), environ | {KEY_VARIABLE: "made-up-key-for-a-rehearsal"}
 
 
-def _agent(agent: Agent, url: str) -> Agent:
+def _agent(agent: AgentConfig, url: str) -> AgentConfig:
     if agent.kind == "command":
         return agent.model_copy(update=_CLOSED)
     base_url = f"{url}/v1" if agent.kind in ("codex", "api") else url

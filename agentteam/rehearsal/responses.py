@@ -13,7 +13,7 @@ from typing import Any
 from agentteam.rehearsal.exchange import REASONING, USAGE, Request, Response, Script
 from agentteam.rehearsal.turns import Action, actions
 
-Item = dict[str, Any]
+InboxFile = dict[str, Any]
 _PATIENCE_MS = 30_000
 _RUN = """async function run(cmd) {
   let state = await tools.exec_command({cmd});
@@ -52,7 +52,7 @@ def respond(request: Request, script: Script) -> Response:
     )
 
 
-def _next_calls(request: Request, script: Script) -> list[Item]:
+def _next_calls(request: Request, script: Script) -> list[InboxFile]:
     history = request.body["input"]
     outputs = [item for item in history if item.get("type", "").endswith("_call_output")]
     # Each call's id holds its turn, since waiting adds calls that are no turns.
@@ -74,7 +74,7 @@ def _next_calls(request: Request, script: Script) -> list[Item]:
     return [{"type": "custom_tool_call", "name": "exec", "call_id": _id(turn + 1), "input": "\n".join(lines)}]
 
 
-def _wait(turn: int, output: str | list[Item]) -> Item | None:
+def _wait(turn: int, output: str | list[InboxFile]) -> InboxFile | None:
     text = output if isinstance(output, str) else "".join(part.get("text", "") for part in output)
     status = text.partition("Output:")[0]
     if cell := re.search(r"running with cell ID (\S+)", status):
@@ -92,7 +92,7 @@ def _shell(action: Action) -> str:
     return f"head -c 20000 {path}" if action.verb == "read" else action.subject
 
 
-def _function(turn: int, name: str, **arguments: Any) -> Item:
+def _function(turn: int, name: str, **arguments: Any) -> InboxFile:
     return {"type": "function_call", "name": name, "call_id": _id(turn), "arguments": json.dumps(arguments)}
 
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from agentteam.errors import UsageError
 from agentteam.runs import document, session
 from agentteam.runs.document import Run
-from agentteam.runs.order import Order
+from agentteam.runs.request import RunRequest
 from agentteam.store import Store
 from agentteam.store.records import Options
 
@@ -38,7 +38,7 @@ async def arun(
     workflow: str | os.PathLike[str], values: Mapping[str, Any] | None = None, **flags: Unpack[Flags]
 ) -> Run:
     """Run a workflow on `values`, its inputs and settings. A failure is a status; bad usage raises UsageError."""
-    return await carry_out(order(workflow, values or {}, flags))
+    return await carry_out(request(workflow, values or {}, flags))
 
 
 def run(workflow: str | os.PathLike[str], values: Mapping[str, Any] | None = None, **flags: Unpack[Flags]) -> Run:
@@ -52,7 +52,7 @@ def load(run_id: str | None = None) -> Run:
         return document.build(store.find(run_id))
 
 
-def order(workflow: str | os.PathLike[str], values: Mapping[str, Any], flags: Flags) -> Order:
+def request(workflow: str | os.PathLike[str], values: Mapping[str, Any], flags: Flags) -> RunRequest:
     if unknown := flags.keys() - Flags.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
     given: dict[str, Any] = {key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in flags.items()}
@@ -63,14 +63,14 @@ def order(workflow: str | os.PathLike[str], values: Mapping[str, Any], flags: Fl
         options = Options(**{key: given.pop(key) for key in Options.model_fields if key in given})
     except ValidationError as error:
         raise UsageError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from None
-    return Order(os.fspath(workflow), values, options=options, **given)
+    return RunRequest(os.fspath(workflow), values, options=options, **given)
 
 
-async def carry_out(wanted: Order) -> Run:
+async def carry_out(wanted: RunRequest) -> Run:
     async with session.start(wanted) as begun:
         begun.begin()
         await begun.carry_out()
-        return document.build(begun.ledger.run)
+        return document.build(begun.writer.run)
 
 
 def block_on(job: Coroutine[Any, Any, T]) -> T:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agentteam import paths
 from agentteam.errors import UsageError
-from agentteam.store import StoredRun
+from agentteam.store import RunReader
 from agentteam.text import plural, slug
 
 
@@ -17,13 +17,13 @@ def check_target(folder: Path) -> None:
         raise UsageError(f"Can't copy to {folder}: {existing} is no folder that you can write to. Choose another.")
 
 
-def copy_results(run: StoredRun, folder: Path) -> str:
+def copy_results(run: RunReader, folder: Path) -> str:
     """Gives a line that says what was done."""
-    recipe, copied, renamed = run.recipe, 0, []
+    workflow, copied, renamed = run.workflow, 0, []
     try:
         for trial in run.trials():
-            parts = [trial.row] * recipe.experiment + [trial.arm] * (recipe.experiment or len(recipe.arms) > 1)
-            place = folder.joinpath(*map(slug, parts + [str(trial.repetition)] * (recipe.repeats > 1)))
+            parts = [trial.row] * workflow.experiment + [trial.arm] * (workflow.experiment or len(workflow.arms) > 1)
+            place = folder.joinpath(*map(slug, parts + [str(trial.repetition)] * (workflow.repeats > 1)))
             for name, path in trial.files.items():
                 copied += 1
                 if (made := _copy(run.folder / path, place / name)) != place / name:

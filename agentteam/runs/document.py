@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from agentteam import inputs
-from agentteam.experiment import analysis
+from agentteam.experiments import analysis
 from agentteam.model import FailureKind, Frozen, Tokens
-from agentteam.store import StoredRun
+from agentteam.store import RunReader
 from agentteam.store.records import RunStatus, ScoreValue, Stage, StepRecord, TrialRecord
 
 
-class Step(Frozen):
+class RunStep(Frozen):
     id: str
     stage: Stage
     phase: str
@@ -38,12 +38,12 @@ class Step(Frozen):
     folder: Path | None
 
 
-class Result(Frozen):
+class RunResult(Frozen):
     files: dict[str, Path]
     fields: dict[str, Any]
 
 
-class Trial(Frozen):
+class RunTrial(Frozen):
     row: str
     arm: str
     repetition: int
@@ -51,8 +51,8 @@ class Trial(Frozen):
     error: str | None
     score: ScoreValue
     notes: tuple[str, ...]
-    result: Result
-    steps: tuple[Step, ...]
+    result: RunResult
+    steps: tuple[RunStep, ...]
 
 
 class Run(Frozen):
@@ -70,14 +70,14 @@ class Run(Frozen):
     known_cost_usd: float
     arms: dict[str, dict[str, Any]]
     comparisons: tuple[dict[str, Any], ...]
-    trials: tuple[Trial, ...] = ()
+    trials: tuple[RunTrial, ...] = ()
 
 
-def build(run: StoredRun) -> Run:
+def build(run: RunReader) -> Run:
     return _head(run).model_copy(update={"trials": tuple(_trials(run))})
 
 
-def stream(run: StoredRun) -> Iterator[str]:
+def stream(run: RunReader) -> Iterator[str]:
     """The JSON text, a trial at a time, so that a large run never stands in memory whole."""
     yield json.dumps(_head(run).model_dump(mode="json", exclude={"trials"})).removesuffix("}") + ', "trials": ['
     for index, trial in enumerate(_trials(run)):
@@ -85,7 +85,7 @@ def stream(run: StoredRun) -> Iterator[str]:
     yield "\n]}\n"
 
 
-def _head(run: StoredRun) -> Run:
+def _head(run: RunReader) -> Run:
     record = run.record()
     shared = ("workflow", "status", "seed", "rehearsal", "sandbox", "versions", "calls", "cost_usd", "known_cost_usd")
     return Run(
@@ -97,20 +97,20 @@ def _head(run: StoredRun) -> Run:
     )
 
 
-def _trials(run: StoredRun) -> Iterator[Trial]:
+def _trials(run: RunReader) -> Iterator[RunTrial]:
     live = run.record().status == "running"
     for trial in run.trials():
-        yield Trial(
+        yield RunTrial(
             **{name: getattr(trial, name) for name in ("row", "arm", "repetition", "error", "score", "notes")},
             status=_status(trial.status, live),
-            result=Result(files=_absolute(run, trial.files), fields=trial.fields),
+            result=RunResult(files=_absolute(run, trial.files), fields=trial.fields),
             steps=tuple(_step(run, trial, step, live) for step in run.steps(trial)),
         )
 
 
-def _step(run: StoredRun, trial: TrialRecord, step: StepRecord, live: bool) -> Step:
-    values = {name: getattr(step, name) for name in Step.model_fields if hasattr(step, name)}
-    return Step.model_validate(
+def _step(run: RunReader, trial: TrialRecord, step: StepRecord, live: bool) -> RunStep:
+    values = {name: getattr(step, name) for name in RunStep.model_fields if hasattr(step, name)}
+    return RunStep.model_validate(
         values
         | {
             "status": _status(step.status, live),
@@ -133,5 +133,5 @@ def stored_files(step: StepRecord) -> dict[str, str]:
     return step.files | (inputs.delivered(step.version) if step.version else {})
 
 
-def _absolute(run: StoredRun, files: Mapping[str, str]) -> dict[str, Path]:
+def _absolute(run: RunReader, files: Mapping[str, str]) -> dict[str, Path]:
     return {name: run.folder / path for name, path in files.items()}

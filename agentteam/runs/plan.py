@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.engine import broker
-from agentteam.engine.walk import demands
+from agentteam.engine.phase_runner import calls_and_personas
 from agentteam.errors import Rejected, UsageError
-from agentteam.model import Copy, Step
-from agentteam.steps.site import Survey
-from agentteam.steps.workshop import Workshop
-from agentteam.store import Store, StoredRun
+from agentteam.executors.executor import Executor
+from agentteam.executors.local import Preflight
+from agentteam.model import Step, WorkingCopy
+from agentteam.store import RunReader, Store
+from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunRecord
-from agentteam.store.stored_run import SCRATCH
 from agentteam.workflow.calls import Calls
-from agentteam.workflow.recipe import Recipe
+from agentteam.workflow.resolved import ResolvedWorkflow
 from agentteam.workflow.schema import TeamRequest, flatten
 
 FREE_CALLS = 25  # more paid calls than this need the user's yes
@@ -25,11 +25,11 @@ FREE_CALLS = 25  # more paid calls than this need the user's yes
 @dataclass(frozen=True)
 class Plan:
     record: RunRecord
-    recipe: Recipe
+    workflow: ResolvedWorkflow
     rows: int
     calls: Calls | None  # None for a run that merely goes on
     paid_calls: int  # if no attempt fails
-    survey: Survey
+    preflight: Preflight
     config: Config
 
     @property
@@ -39,29 +39,31 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        found = [warning for ready in self.survey.ready.values() for warning in ready.warnings]
+        found = [warning for ready in self.preflight.ready.values() for warning in ready.warnings]
         if os.environ.get("AGENTTEAM_CONFIG") and not paths.config_file().exists():
             found.append(f"AGENTTEAM_CONFIG names {paths.config_file()}, which doesn't exist. The defaults apply.")
         for name, version in self.record.versions.items():
-            if (now := self.survey.ready.get(name)) and now.version and now.version != version:
+            if (now := self.preflight.ready.get(name)) and now.version and now.version != version:
                 found.append(f"{name} began this run at version {version}, and is now at {now.version}.")
         return list(dict.fromkeys(found))
 
 
-async def survey(workshop: Workshop, recipe: Recipe) -> Survey:
+async def preflight(executor: Executor, workflow: ResolvedWorkflow) -> Preflight:
     """Raises UsageError with everything that is missing."""
-    images = any("image" in phase.tools for phase in recipe.active_phases())
-    found = await workshop.survey(recipe.members(), images=images)
+    images = any("image" in phase.tools for phase in workflow.active_phases())
+    found = await executor.preflight(workflow.members(), images=images)
     if found.missing:
         raise UsageError("\n".join(f"{name}: {problem}" for name, problem in found.missing.items()))
     return found
 
 
-async def check_program(workshop: Workshop, run: StoredRun, program: str) -> None:
+async def check_program(executor: Executor, run: RunReader, program: str) -> None:
     """Look from inside a sandbox, in a copy of the task's folder, which may bring its own environment."""
     tree = next(version for version in next(run.rows()).inputs.values() if version.is_tree)
-    step = Step(member=None, prompt=f"command -v {shlex.quote(program)}", works_on=Copy(version=tree, keep=False))
-    result = await workshop.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
+    step = Step(
+        member=None, prompt=f"command -v {shlex.quote(program)}", works_on=WorkingCopy(version=tree, keep=False)
+    )
+    result = await executor.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
     inputs.remove(run.folder / SCRATCH)
     if result.fields.get("passed") is False:
         raise UsageError(
@@ -70,12 +72,12 @@ async def check_program(workshop: Workshop, run: StoredRun, program: str) -> Non
         )
 
 
-def check_requests(store: Store, config: Config, recipe: Recipe) -> None:
+def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> None:
     """A team that the broker can't supply today is the user's to mend."""
-    for method in recipe.methods():
-        for phase, _ in flatten(method.phases):
+    for pipeline in workflow.pipelines():
+        for phase, _ in flatten(pipeline.phases):
             if isinstance(phase.ask, TeamRequest):
-                calls, personas = demands(method, phase.ask)
+                calls, personas = calls_and_personas(pipeline, phase.ask)
                 try:
                     broker.choose(store.database, config, phase.ask, calls=calls, personas=personas)
                 except Rejected as error:

@@ -6,30 +6,30 @@ from typing import Any
 
 from agentteam.config import Config
 from agentteam.errors import UsageError
-from agentteam.runs.order import freeze_files
-from agentteam.store import StoredRun
+from agentteam.runs.request import freeze_files
+from agentteam.store import RunReader
 from agentteam.workflow.loading import Loader
-from agentteam.workflow.recipe import Method, Recipe
+from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Match
 from agentteam.workflow.values import Reference
 
 
 @dataclass(frozen=True)
-class Wish:
+class RegradeRequest:
     workflow: str | None  # where the scoring keys are read from; by default the run's own workflow, as it is now
     values: Mapping[str, Any]
 
 
-def revise(run: StoredRun, wish: Wish, config: Config) -> Recipe:
-    """The run's recipe with other judges and scores."""
-    old = run.recipe
+def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedWorkflow:
+    """The run's resolved workflow with other judges and scores."""
+    old = run.workflow
     if not old.experiment:
         raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
     if any(trial.status in ("pending", "running") for trial in run.trials()):
         raise UsageError(f"Run {run.id} isn't finished. Finish it first with `agentteam resume {run.id}`.")
-    workflow = wish.workflow or old.source
+    workflow = request.workflow or old.source
     unchanged, new = (
-        Loader(workflow, old.overrides | dict(more), config).recipe(list(old.arms)) for more in ({}, wish.values)
+        Loader(workflow, old.overrides | dict(more), config).resolve(list(old.arms)) for more in ({}, request.values)
     )
     if new.score is None or (new.score == "rank" and not new.ranker):
         raise UsageError(f"{workflow} has no score to work out. Add one, or rank by hand with `agentteam rank`.")
@@ -46,7 +46,7 @@ def revise(run: StoredRun, wish: Wish, config: Config) -> Recipe:
     return old.model_copy(update={"arms": arms, **{key: getattr(new, key) for key in keys}})
 
 
-def judges_only(recipe: Recipe) -> Recipe:
+def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
     """For the plan: who is called, and so must be ready."""
-    arms = {name: arm.model_copy(update={"method": Method()}) for name, arm in recipe.arms.items()}
-    return recipe.model_copy(update={"arms": arms, "prepare": Method()})
+    arms = {name: arm.model_copy(update={"method": Pipeline()}) for name, arm in workflow.arms.items()}
+    return workflow.model_copy(update={"arms": arms, "prepare": Pipeline()})

@@ -1,4 +1,4 @@
-"""Sandboxes. A back end wraps a command; only the launcher in `steps` starts one."""
+"""Sandboxes. A back end wraps a command, and only `launcher` starts one."""
 
 from agentteam.sandboxes.backend import Sandbox
 from agentteam.sandboxes.interpreter import python, python_access

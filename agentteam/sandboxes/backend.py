@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from agentteam.model import Places
+from agentteam.model import StepDirs
 from agentteam.sandboxes.view import View
 
 Endpoint = tuple[str, int]
@@ -24,7 +24,7 @@ class Job:
     env: Mapping[str, str]
     stdin: bytes
     tty: bool
-    places: Places  # on the host
+    dirs: StepDirs  # on the host
     view: View
     endpoints: tuple[Endpoint, ...] | None  # all that it may connect to, each on loopback; None is anything
     open_files: int
@@ -48,9 +48,9 @@ class Sandbox:
 
     lacks: tuple[str, ...] = ()
 
-    def seen(self, places: Places) -> Places:
+    def sandbox_dirs(self, dirs: StepDirs) -> StepDirs:
         """The folders as the process sees them."""
-        return Places(places.work.resolve(), places.home.resolve())
+        return StepDirs(dirs.work.resolve(), dirs.home.resolve())
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
         raise NotImplementedError

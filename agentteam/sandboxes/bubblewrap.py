@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam import paths
-from agentteam.model import Places
+from agentteam.model import StepDirs
 from agentteam.sandboxes.backend import Attach, Job, Sandbox, Unavailable, Wrapped
 from agentteam.sandboxes.interpreter import python
 
 NATIVE = sys.platform == "linux"
-INSIDE = Places(Path("/agent/work"), Path("/agent/home"))
+INSIDE = StepDirs(Path("/agent/work"), Path("/agent/home"))
 STDIN = "/agent/stdin"
 REMEDY = (
     "Allow bubblewrap to create user namespaces: on Ubuntu with an AppArmor profile for bwrap, "
@@ -28,7 +28,7 @@ class Bubblewrap(Sandbox):
     namespaces = True
     program: str = "bwrap"
 
-    def seen(self, places: Places) -> Places:
+    def sandbox_dirs(self, dirs: StepDirs) -> StepDirs:
         return INSIDE
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
@@ -49,8 +49,8 @@ class Bubblewrap(Sandbox):
         for link, target in job.view.links:
             argv += ["--symlink", target, link]
         argv += [word for way in ways for word in ("--remount-ro", way)]
-        argv += ["--bind", str(job.places.work.absolute()), str(INSIDE.work)]
-        argv += ["--bind", str(job.places.home.absolute()), str(INSIDE.home)]
+        argv += ["--bind", str(job.dirs.work.absolute()), str(INSIDE.work)]
+        argv += ["--bind", str(job.dirs.home.absolute()), str(INSIDE.home)]
         argv += ["--file", str(attach(job.stdin)), STDIN, "--remount-ro", "/", "--chdir", str(INSIDE.work)]
         # Variables go through the environment, because every user of the machine can read arguments.
         return Wrapped((*argv, "/bin/sh", "-c", _init(job), "sh", *job.argv), {"TMPDIR": "/tmp", **job.env})

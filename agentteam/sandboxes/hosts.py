@@ -109,7 +109,7 @@ def certificates(environ: Mapping[str, str]) -> Access:
 
 
 def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
-    """For the gate's own connection to an https:// proxy."""
+    """For the proxy's own connection to an https:// proxy."""
     context = ssl.create_default_context()
     for place in certificates(environ).mounts:
         context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))

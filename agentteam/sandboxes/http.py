@@ -1,4 +1,4 @@
-"""As much HTTP/1.1 as the gate needs."""
+"""As much HTTP/1.1 as the proxy needs."""
 
 import asyncio
 import re

@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import dataclass, replace
 
-from agentteam.sandboxes import warden
+from agentteam.sandboxes import supervisor
 from agentteam.sandboxes.backend import Attach, Job, Sandbox, Unavailable, Wrapped
 
 NATIVE = sys.platform == "linux"
@@ -23,7 +23,7 @@ class Landlock(Sandbox):
     abi: int = 1
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        temporary, own = warden.temporary_folder(), self.seen(job.places)
+        temporary, own = supervisor.temporary_folder(), self.sandbox_dirs(job.dirs)
         rules = {
             "abi": self.abi,
             "readable": list(job.view.paths),
@@ -32,7 +32,7 @@ class Landlock(Sandbox):
         }
         # Git stops at a system configuration that it can see and can't read.
         env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", **job.env}
-        return warden.wrap(replace(job, env=env), attach, temporary, landlock=rules)
+        return supervisor.wrap(replace(job, env=env), attach, temporary, landlock=rules)
 
 
 def abi() -> int:

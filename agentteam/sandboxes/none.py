@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agentteam.sandboxes import warden
+from agentteam.sandboxes import supervisor
 from agentteam.sandboxes.backend import Attach, Job, Sandbox, Wrapped
 
 
@@ -12,7 +12,7 @@ class Unconfined(Sandbox):
     confines = False
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        return warden.wrap(job, attach, warden.temporary_folder())
+        return supervisor.wrap(job, attach, supervisor.temporary_folder())
 
 
 def find() -> Unconfined:

@@ -13,12 +13,12 @@ Reader = asyncio.StreamReader
 Writer = asyncio.StreamWriter
 Connection = tuple[Reader, Writer]
 
-PATIENCE = 30  # seconds, for a request's headers and for a connection
+TIMEOUT_SECONDS = 30  # seconds, for a request's headers and for a connection
 _HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authorization")
 
 
-class Answer(Exception):
-    """The gate answers in the host's place. Closing without a word makes some clients retry for ever."""
+class ProxyError(Exception):
+    """The proxy answers in the host's place. Closing without a word makes some clients retry for ever."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
@@ -45,12 +45,12 @@ async def tunnel(proxy: SplitResult | None, authority: str, near: Connection, fa
     if proxy:
         far[1].write(http.head(f"CONNECT {authority} HTTP/1.1", [("Host", authority), *_credentials(proxy)]))
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 status = (await http.read_head(far[0])).words[1]
         except (OSError, EOFError, ValueError):
             status = "nothing"
         if status != "200":
-            raise Answer(502, f"your proxy answered {status} for {authority}.")
+            raise ProxyError(502, f"your proxy answered {status} for {authority}.")
     near[1].write(b"HTTP/1.1 200 Connection established\r\n\r\n")
     await splice(near, far)
 
@@ -67,7 +67,7 @@ async def forward(
     await _until_answered(_send_body(near[0], far[1], size), _send_response(far[0], near[1]))
 
 
-async def turn_away(reader: Reader, writer: Writer, answer: Answer) -> None:
+async def turn_away(reader: Reader, writer: Writer, answer: ProxyError) -> None:
     """Take in the rest of the request as well: closing on unread bytes would reset the answer away."""
     writer.write(http.response(answer.status, answer.line))
     writer.write_eof()
@@ -97,7 +97,7 @@ async def _send_response(reader: Reader, writer: Writer) -> None:
             writer.write(http.head(" ".join(response.words), response.headers))
             await writer.drain()
     except (OSError, EOFError, ValueError):
-        raise Answer(502, "the host gave no answer.") from None
+        raise ProxyError(502, "the host gave no answer.") from None
     writer.write(http.head(" ".join(response.words), [*response.without(*_HOP_BY_HOP), ("Connection", "close")]))
     await _copy(reader, writer)
 

@@ -1,11 +1,11 @@
-"""Seatbelt, on macOS. It has not been run on a Mac: the canary decides whether it is used."""
+"""Seatbelt, on macOS. It has not been run on a Mac: the self-test decides whether it is used."""
 
 import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from agentteam.sandboxes import warden
+from agentteam.sandboxes import supervisor
 from agentteam.sandboxes.backend import Attach, Job, Sandbox, Unavailable, Wrapped
 
 NATIVE = sys.platform == "darwin"
@@ -61,9 +61,9 @@ class Seatbelt(Sandbox):
     name = "seatbelt"
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        temporary, own = warden.temporary_folder(), self.seen(job.places)
+        temporary, own = supervisor.temporary_folder(), self.sandbox_dirs(job.dirs)
         rules = policy(job, (str(own.work), str(own.home), temporary))
-        return warden.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv)), attach, temporary)
+        return supervisor.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv)), attach, temporary)
 
 
 def policy(job: Job, writable: tuple[str, ...]) -> str:

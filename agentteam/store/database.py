@@ -9,7 +9,7 @@ from typing import Self
 from agentteam import paths
 from agentteam.errors import UsageError
 from agentteam.store.migrations import migrate
-from agentteam.store.stored_run import StoredRun
+from agentteam.store.reader import RunReader
 
 BUSY_SECONDS = 60
 
@@ -39,11 +39,11 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.database.close()
 
-    def runs(self) -> list[StoredRun]:
+    def runs(self) -> list[RunReader]:
         """The latest first."""
         return [self._open(row["id"]) for row in self.database.execute("SELECT id FROM runs ORDER BY created_at DESC")]
 
-    def find(self, prefix: str | None = None) -> StoredRun:
+    def find(self, prefix: str | None = None) -> RunReader:
         """The run whose id starts with `prefix`, or else the latest."""
         found = [run for run in self.runs() if run.id.startswith(prefix or "")]
         if not found:
@@ -53,14 +53,14 @@ class Store:
             raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id.")
         return found[0]
 
-    def reserve(self) -> StoredRun:
-        """A new run's empty folder. The run is listed only once its ledger registers it."""
+    def reserve(self) -> RunReader:
+        """A new run's empty folder. The run is listed only once its writer registers it."""
         run = self._open(secrets.token_hex(4))
         run.folder.mkdir()
         return run
 
-    def _open(self, run_id: str) -> StoredRun:
-        return StoredRun(self.database, run_id, self.folder / "runs" / run_id)
+    def _open(self, run_id: str) -> RunReader:
+        return RunReader(self.database, run_id, self.folder / "runs" / run_id)
 
 
 def _use_write_ahead_log(database: sqlite3.Connection) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from agentteam.model import Failure, Frozen, Member, Tokens, Version
+from agentteam.model import Failure, Frozen, InputVersion, Member, Tokens
 from agentteam.workflow.lookup import PLAIN
 from agentteam.workflow.schema import Verb
 
@@ -90,7 +90,7 @@ class Row(Frozen):
     """One task. Rows are kept in the run's `rows.jsonl`."""
 
     id: str
-    inputs: dict[str, Version]
+    inputs: dict[str, InputVersion]
     columns: dict[str, str] = {}  # for judges and scores alone
 
 
@@ -138,7 +138,7 @@ class StepRecord(Record):
     inbox: dict[str, str] = {}  # `phase/LABEL` -> step id
     files: dict[str, str] = {}
     fields: dict[str, Any] = {}
-    version: Version | None = None  # of the input it edits
+    version: InputVersion | None = None  # of the input it edits
     changed: bool | None = None  # whether that differs from the version before
     tokens: Tokens | None = None  # this and the next three are sums over all attempts
     known_cost_usd: float = 0
@@ -182,7 +182,7 @@ class AttemptRecord(Record):
     ended_at: float
 
 
-class Lineup(Frozen):
+class ChosenTeam(Frozen):
     """The broker's answer to a request."""
 
     members: tuple[Member, ...]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from agentteam.store.stored_run import StoredRun
+from agentteam.store.reader import RunReader
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
 TrialKey = tuple[str, str, int]  # row, arm, repetition
@@ -36,7 +36,7 @@ class Usage:
         return None if self.uncounted_calls else self.input_tokens + self.output_tokens
 
 
-def usage(run: StoredRun) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
+def usage(run: RunReader) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
     found = run.database.execute(
         f"""SELECT CASE WHEN superseded THEN 'replaced' ELSE stage END AS purpose, "row", arm, repetition, {_SUMS}
             FROM steps WHERE run = ? AND agent IS NOT NULL GROUP BY purpose, "row", arm, repetition""",
@@ -46,7 +46,7 @@ def usage(run: StoredRun) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
         yield purpose, (row, arm, repetition), Usage(*sums)
 
 
-def usage_by_agent(run: StoredRun) -> Iterator[tuple[str, str, Usage]]:
+def usage_by_agent(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
     """Per phase and agent, with the steps that a rerun replaced."""
     found = run.database.execute(
         f"""SELECT phase, agent, {_SUMS} FROM steps WHERE run = ? AND agent IS NOT NULL
@@ -57,7 +57,7 @@ def usage_by_agent(run: StoredRun) -> Iterator[tuple[str, str, Usage]]:
 
 
 @dataclass(frozen=True)
-class Oddities:
+class Anomalies:
     """Steps that make an arm something other than what its workflow says."""
 
     substitutes: Counter[tuple[str, str, str]]  # by arm, the model asked for and the model served
@@ -65,8 +65,8 @@ class Oddities:
     failures: set[TrialKey]  # the trials in which a member failed
 
 
-def oddities(run: StoredRun) -> Oddities:
-    odd = Oddities(Counter(), Counter(), set())
+def anomalies(run: RunReader) -> Anomalies:
+    odd = Anomalies(Counter(), Counter(), set())
     found = run.database.execute(
         """SELECT "row", arm, repetition, stage, status, coalesce(model, agent) AS model, served_model, searched
            FROM steps WHERE run = ? AND NOT superseded
@@ -84,7 +84,7 @@ def oddities(run: StoredRun) -> Oddities:
     return odd
 
 
-def sizes(run: StoredRun) -> tuple[int, int]:
+def sizes(run: RunReader) -> tuple[int, int]:
     """How many steps the run has, and about how many of them left an image."""
     found = run.database.execute(
         """SELECT count(*), total(files LIKE '%.png"%' OR files LIKE '%.jp%g"%' OR files LIKE '%.webp"%'

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from agentteam.asking.answer import Answer, Round
+from agentteam.ask.answer import Answer, Round
 from agentteam.text import one_line, plural
 from agentteam.workflow.lookup import PLAIN
 

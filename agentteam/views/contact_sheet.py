@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from agentteam.inputs import images
+from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
-from agentteam.store.stored_run import StoredRun
 from agentteam.text import one_line
 from agentteam.workflow.lookup import PLAIN
 
@@ -35,7 +35,7 @@ class Tile:
     notes: str = ""
 
 
-def rounds(run: StoredRun) -> list[list[Tile]]:
+def rounds(run: RunReader) -> list[list[Tile]]:
     """In a run of one trial, what each round's finished steps made."""
     steps = [step for step in run.steps(run.trials()[0]) if step.status in ("ok", "failed")]
     return [[_tile(run.folder, step) for step in group] for _, group in groupby(steps, lambda step: step.round)]

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any, TextIO
 
-from agentteam.experiment.analysis import key_of, score_of
+from agentteam.experiments.analysis import key_of, score_of
 from agentteam.store import totals
-from agentteam.store.stored_run import StoredRun
+from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
 from agentteam.text import printable
 
@@ -22,8 +22,8 @@ _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
-def write(run: StoredRun, stream: TextIO) -> None:
-    trials, kind, rehearsal = run.trials(), run.recipe.score_kind, run.record().rehearsal
+def write(run: RunReader, stream: TextIO) -> None:
+    trials, kind, rehearsal = run.trials(), run.workflow.score_kind, run.record().rehearsal
     spent = {(purpose, key): usage for purpose, key, usage in totals.usage(run)}
     fields = list(dict.fromkeys(name for trial in trials for name in trial.fields))
     writer = csv.writer(stream)

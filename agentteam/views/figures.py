@@ -1,7 +1,7 @@
 """Scores, costs and tokens, spelled the same in every report."""
 
-from agentteam.experiment.comparison import ScoreKind, points
-from agentteam.experiment.statistics import Interval
+from agentteam.experiments.comparison import ScoreKind, points
+from agentteam.experiments.statistics import Interval
 from agentteam.store.totals import Usage
 from agentteam.text import dollars
 

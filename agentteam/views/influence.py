@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from agentteam.engine import voting
+from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
-from agentteam.store.stored_run import StoredRun
 from agentteam.text import one_line
-from agentteam.workflow.recipe import Method
+from agentteam.workflow.resolved import Pipeline
 from agentteam.workflow.schema import Phase, flatten
 
 _CELL = 7  # columns of the terminal
@@ -45,9 +45,9 @@ class Influence:
         return list(self.seats) if seat is None else [seat]
 
 
-def matrices(run: StoredRun) -> dict[tuple[str, str], Influence]:
+def matrices(run: RunReader) -> dict[tuple[str, str], Influence]:
     """By arm and tally phase, over all rows and rounds. Only tallies of ballots have one."""
-    tallies = {name: _ballot_tallies(arm.method) for name, arm in run.recipe.arms.items()}
+    tallies = {name: _ballot_tallies(arm.method) for name, arm in run.workflow.arms.items()}
     found: defaultdict[tuple[str, str], Influence] = defaultdict(Influence)
     for trial in run.trials() if any(tallies.values()) else ():
         phases = tallies[trial.arm]
@@ -58,15 +58,15 @@ def matrices(run: StoredRun) -> dict[tuple[str, str], Influence]:
     return {key: influence for key, influence in found.items() if influence.votes}
 
 
-def _ballot_tallies(method: Method) -> dict[str, Phase]:
-    phases = [phase for phase, _ in flatten(method.phases)]
-    return {it.name: it for it in phases if it.tally and method.candidates(it) != method.phase(it.tally.phase)}
+def _ballot_tallies(pipeline: Pipeline) -> dict[str, Phase]:
+    phases = [phase for phase, _ in flatten(pipeline.phases)]
+    return {it.name: it for it in phases if it.tally and pipeline.candidates(it) != pipeline.phase(it.tally.phase)}
 
 
-def show(run: StoredRun, console: Console) -> None:
+def show(run: RunReader, console: Console) -> None:
     """Prints nothing for a run without ballots."""
     for (arm, phase), influence in matrices(run).items():
-        where = f"{arm}, {phase}" if len(run.recipe.arms) > 1 else phase
+        where = f"{arm}, {phase}" if len(run.workflow.arms) > 1 else phase
         label = ": meaningless in a rehearsal" if run.record().rehearsal else ""
         console.print(Text(f"\nInfluence ({one_line(where)}){label}", style="bold"))
         console.print(_table(influence, console.width))

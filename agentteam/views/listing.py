@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from agentteam.store import StoredRun
+from agentteam.store import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialRecord
 from agentteam.text import dollars, duration, one_line, printable
 from agentteam.views import outcome
@@ -36,31 +36,31 @@ def runs(records: Sequence[RunRecord]) -> None:
     table(["run", "started", "workflow", "status", "cost", "task"], map(row, records))
 
 
-def trials(run: StoredRun) -> None:
+def trials(run: RunReader) -> None:
     def row(trial: TrialRecord) -> list[str]:
         score = "" if trial.score is None else {"True": "yes", "False": "no"}.get(str(trial.score), f"{trial.score:g}")
-        arm = trial.arm + (f" #{trial.repetition}" if run.recipe.repeats > 1 else "")
+        arm = trial.arm + (f" #{trial.repetition}" if run.workflow.repeats > 1 else "")
         return [one_line(trial.row, 30), arm, trial.status, score, one_line(trial.error or " ".join(trial.notes), 300)]
 
     table(["row", "arm", "status", "score", "detail"], map(row, run.trials()))
     emit(f"\nFor a row's steps: agentteam show {run.id} --row ROW\n")
 
 
-def steps(run: StoredRun, trial: TrialRecord) -> None:
+def steps(run: RunReader, trial: TrialRecord) -> None:
     def row(step: StepRecord) -> list[str]:
         cost = dollars(step.known_cost_usd, complete=not step.open_calls) if step.agent else ""
         who = step.who
         return [step.phase, str(step.round), who, step.status, duration(step.seconds), cost, _detail(step)]
 
-    if run.recipe.experiment or len(run.recipe.arms) > 1:
+    if run.workflow.experiment or len(run.workflow.arms) > 1:
         emit(f"Row {one_line(trial.row)}, arm {trial.arm}: {trial.status}")
     table(["phase", "round", "who", "status", "time", "cost", "detail"], map(row, run.steps(trial)))
-    for remark in outcome.remarks(run, trial) if run.recipe.experiment else ():
+    for remark in outcome.remarks(run, trial) if run.workflow.experiment else ():
         emit(remark)
     emit(" ")
 
 
-def heading(run: StoredRun) -> None:
+def heading(run: RunReader) -> None:
     record = run.record()
     emit(f"Run {run.id}: {record.workflow}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
     emit(f"{REHEARSAL}\n " if record.rehearsal else " ")

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from agentteam.store import StoredRun
+from agentteam.store import RunReader
 from agentteam.store.records import TrialRecord
 from agentteam.text import decode, dollars, duration, one_line, plural
 from agentteam.views import summary
@@ -13,21 +13,21 @@ MAX_PRINTED_BYTES = 1_000_000
 MAX_LISTED = 10
 
 
-def result(run: StoredRun) -> None:
+def result(run: RunReader) -> None:
     """On stdout: an experiment's table, or a trial's first file and its fields."""
-    if run.recipe.experiment:
+    if run.workflow.experiment:
         summary.show(run, console())
         return
     trials = [trial for trial in run.trials() if trial.files or trial.fields]
     if trials and run.record().rehearsal:
         emit(REHEARSAL)
     for trial in trials:
-        if len(run.recipe.arms) > 1:
+        if len(run.workflow.arms) > 1:
             emit(f"== {trial.arm} ==")
         _print_trial(run, trial)
 
 
-def _print_trial(run: StoredRun, trial: TrialRecord) -> None:
+def _print_trial(run: RunReader, trial: TrialRecord) -> None:
     paths = [run.folder / path for path in trial.files.values()]
     if paths and (text := _text_of(paths[0])) is not None:
         emit(text)
@@ -49,9 +49,9 @@ def _text_of(path: Path) -> str | None:
     return None if "\0" in text else text
 
 
-def verdict(run: StoredRun) -> None:
+def verdict(run: RunReader) -> None:
     """On stderr: what went wrong, what it cost, and how to go on."""
-    record, trials, experiment = run.record(), run.trials(), run.recipe.experiment
+    record, trials, experiment = run.record(), run.trials(), run.workflow.experiment
     troubled = [trial for trial in trials if trial.error]
     for trial in troubled[:MAX_LISTED]:
         say(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
@@ -75,7 +75,7 @@ def verdict(run: StoredRun) -> None:
         say(f"To try the failures again: agentteam resume {run.id} --retry-failed")
 
 
-def remarks(run: StoredRun, trial: TrialRecord) -> list[str]:
+def remarks(run: RunReader, trial: TrialRecord) -> list[str]:
     """What a reader of the result should know about how it came about."""
     found = list(trial.notes)
     for step in run.steps(trial):

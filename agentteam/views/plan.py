@@ -7,25 +7,25 @@ from agentteam.runs.plan import Plan
 from agentteam.text import dollars, plural
 from agentteam.views.terminal import REHEARSAL, say
 from agentteam.workflow import calls
-from agentteam.workflow.recipe import Method, Recipe
+from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Phase, Repeat, TeamRequest
 
 
 def show(plan: Plan) -> None:
-    record, recipe, options = plan.record, plan.recipe, plan.record.options
-    drawn = "a sample of " if plan.rows == recipe.dataset.sample else ""
-    size = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(recipe.arms), 'arm')}" if recipe.experiment else ""
-    repeats = f" x {recipe.repeats} repeats" if recipe.repeats > 1 else ""
+    record, workflow, options = plan.record, plan.workflow, plan.record.options
+    drawn = "a sample of " if plan.rows == workflow.dataset.sample else ""
+    size = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(workflow.arms), 'arm')}" if workflow.experiment else ""
+    repeats = f" x {workflow.repeats} repeats" if workflow.repeats > 1 else ""
     say(f"Run {record.id}: {record.workflow}{size}{repeats}, seed {record.seed}", "bold")
     if record.rehearsal:
         say(REHEARSAL, "yellow")
-    for name, ready in plan.survey.ready.items():
+    for name, ready in plan.preflight.ready.items():
         payer = "nobody (rehearsal)" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
     if options.scheduler:
         say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
-    say(f"  sandbox: {plan.survey.sandbox}, {_profiles(plan)}")
-    if tools := _tools(recipe):
+    say(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")
+    if tools := _tools(workflow):
         say(f"  tools: {tools}")
     if plan.calls:
         say(f"  calls: {worst_case(plan.calls)}")
@@ -33,7 +33,7 @@ def show(plan: Plan) -> None:
     limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
     if limits or plan.needs_consent:
         say(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
-    for warning in (*plan.survey.lacks, *plan.warnings):
+    for warning in (*plan.preflight.lacks, *plan.warnings):
         say(f"  warning: {warning}", "yellow")
 
 
@@ -42,29 +42,29 @@ def worst_case(count: calls.Calls) -> str:
     return f"at most {plural(count.first, 'call')}{retried}"
 
 
-def outline(recipe: Recipe) -> Iterator[str]:
-    if recipe.prepare.phases:
-        yield f"prepare: {_pipeline(recipe.prepare)}"
-    for name, arm in recipe.arms.items():
+def outline(workflow: ResolvedWorkflow) -> Iterator[str]:
+    if workflow.prepare.phases:
+        yield f"prepare: {_pipeline(workflow.prepare)}"
+    for name, arm in workflow.arms.items():
         judge = f", judged by {_pipeline(arm.judge)}" if arm.judge.phases else ""
-        yield f"{name + ': ' if recipe.experiment else ''}{_pipeline(arm.method)}{judge}"
-        if len(recipe.arms) > 1:
-            yield f"  at most {plural(calls.per_trial(recipe, arm).first, 'call')} per trial"
-    if tools := _tools(recipe):
+        yield f"{name + ': ' if workflow.experiment else ''}{_pipeline(arm.method)}{judge}"
+        if len(workflow.arms) > 1:
+            yield f"  at most {plural(calls.per_trial(workflow, arm).first, 'call')} per trial"
+    if tools := _tools(workflow):
         yield f"Tools: {tools}"
-    yield f"Worst case{' per row' if recipe.experiment else ''}: {worst_case(calls.per_row(recipe))}"
-    if sample := recipe.dataset.sample:
-        yield f"Worst case for {plural(sample, 'row')}: {worst_case(calls.per_row(recipe) * sample)}"
+    yield f"Worst case{' per row' if workflow.experiment else ''}: {worst_case(calls.per_row(workflow))}"
+    if sample := workflow.dataset.sample:
+        yield f"Worst case for {plural(sample, 'row')}: {worst_case(calls.per_row(workflow) * sample)}"
 
 
-def _pipeline(method: Method) -> str:
+def _pipeline(pipeline: Pipeline) -> str:
     def phases(block: Phase | Repeat) -> str:
         if isinstance(block, Phase):
-            return "" if method.skips(block) else f"{block.name} ({_who(block)})"
+            return "" if pipeline.skips(block) else f"{block.name} ({_who(block)})"
         inner = " > ".join(filter(None, map(phases, block.phases)))
         return f"{'up to ' if block.until else ''}{plural(block.repeat.max, 'round')} of [{inner}]"
 
-    return " > ".join(filter(None, map(phases, method.phases)))
+    return " > ".join(filter(None, map(phases, pipeline.phases)))
 
 
 def _who(phase: Phase) -> str:
@@ -74,8 +74,8 @@ def _who(phase: Phase) -> str:
     return (team + (" in turn" if phase.take_turns else "")) or phase.verb
 
 
-def _tools(recipe: Recipe) -> str:
-    used = (f"{tool} in {phase.name}" for phase in recipe.active_phases() for tool in phase.tools)
+def _tools(workflow: ResolvedWorkflow) -> str:
+    used = (f"{tool} in {phase.name}" for phase in workflow.active_phases() for tool in phase.tools)
     return ", ".join(dict.fromkeys(used))
 
 
@@ -84,5 +84,5 @@ def _profiles(plan: Plan) -> str:
         return "profile default"
     config, chosen = plan.config, plan.record.options.profile
     usual = chosen or config.sandbox.profile or "default"
-    own = {member.agent: config.agent(member).profile for member in plan.recipe.members() if not chosen}
+    own = {member.agent: config.agent(member).profile for member in plan.workflow.members() if not chosen}
     return ", ".join([f"profile {usual}", *(f"{it} for {name}" for name, it in own.items() if it not in (None, usual))])

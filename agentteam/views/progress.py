@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agentteam.store import Store, StoredRun
+from agentteam.store import RunReader, Store
 from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.text import dollars, duration, one_line
 from agentteam.views.terminal import say
@@ -17,7 +17,7 @@ SUMMARY_SECONDS = 30
 class Progress:
     """Tells what has happened since it last looked."""
 
-    def __init__(self, run: StoredRun, serial: int) -> None:
+    def __init__(self, run: RunReader, serial: int) -> None:
         self._run, self._serial = run, serial
         self._mark = "[rehearsal] " if run.record().rehearsal else ""
         self._summed_at, self._reason = time.monotonic(), ""
@@ -26,7 +26,7 @@ class Progress:
         for serial, attempt in self._run.attempts_after(self._serial):
             self._serial = serial
             if step := self._run.step(attempt.step):
-                say(self._mark + describe(step, attempt, experiment=self._run.recipe.experiment))
+                say(self._mark + describe(step, attempt, experiment=self._run.workflow.experiment))
         record = self._run.record()
         if record.status == "running" and record.reason not in ("", self._reason):
             say(self._mark + record.reason, "yellow")

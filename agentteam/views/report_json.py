@@ -3,14 +3,14 @@
 from statistics import fmean
 from typing import Any
 
-from agentteam.experiment.analysis import ArmSummary, analyse, to_json
-from agentteam.experiment.comparison import verdict
-from agentteam.store.stored_run import StoredRun
+from agentteam.experiments.analysis import ArmSummary, analyse, to_json
+from agentteam.experiments.comparison import verdict
+from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-from agentteam.views import digest
+from agentteam.views import sections
 
 
-def document(run: StoredRun) -> dict[str, Any]:
+def document(run: RunReader) -> dict[str, Any]:
     analysis = analyse(run)
     record, basics = analysis.record, to_json(analysis)
     comparisons = [
@@ -32,7 +32,7 @@ def document(run: StoredRun) -> dict[str, Any]:
         "arms": {arm.name: basics["arms"][arm.name] | _arm(arm) for arm in analysis.arms if analysis.is_experiment},
         "comparisons": comparisons,
         "judges": _usage(analysis.overhead.get("judge", Usage())),
-        "warnings": digest.warnings(analysis, run.recipe),
+        "warnings": sections.warnings(analysis, run.workflow),
     }
 
 

@@ -6,14 +6,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agentteam.experiment.analysis import analyse
-from agentteam.store.stored_run import StoredRun
+from agentteam.experiments.analysis import analyse
+from agentteam.store.reader import RunReader
 from agentteam.text import one_line, printable
-from agentteam.views import digest
+from agentteam.views import sections
 from agentteam.views.terminal import REHEARSAL
 
 
-def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
+def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
     analysis = analyse(run)
     if in_full:
         record = analysis.record
@@ -22,11 +22,11 @@ def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
         )
     if analysis.record.rehearsal:
         console.print(Text(REHEARSAL, style="bold yellow"), end="\n\n", soft_wrap=True)
-    for table in digest.tables(run, analysis, in_full=in_full):
+    for table in sections.tables(run, analysis, in_full=in_full):
         _print(table, console)
-    for warning in digest.warnings(analysis, run.recipe):
+    for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
-    for verdict in digest.verdicts(analysis):
+    for verdict in sections.verdicts(analysis):
         console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
         for line in verdict.evidence:
             console.print(Text(f"  {line}"))
@@ -34,7 +34,7 @@ def show(run: StoredRun, console: Console, *, in_full: bool = False) -> None:
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
 
 
-def _print(table: digest.Table, console: Console) -> None:
+def _print(table: sections.Table, console: Console) -> None:
     headers = [one_line(header, 40) for header in table.headers]
     rows = [[one_line(cell, 60) for cell in row] for row in table.rows]
 

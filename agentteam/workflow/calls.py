@@ -1,10 +1,10 @@
-"""The most calls that a recipe can make, known before any is made. A call is one attempt by one agent."""
+"""The most calls that a resolved workflow can make, known before any is made. A call is one attempt by one agent."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from agentteam.workflow.check import steps_per_round
-from agentteam.workflow.recipe import Arm, Method, Recipe
+from agentteam.workflow.resolved import Arm, Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Phase, flatten
 
 RETRIES = 2
@@ -29,29 +29,29 @@ class Calls:
         return Calls(self.first * times, self.with_retries * times)
 
 
-def per_trial(recipe: Recipe, arm: Arm) -> Calls:
-    return _of(arm.method, ()) + _grading(recipe, arm, ())
+def per_trial(workflow: ResolvedWorkflow, arm: Arm) -> Calls:
+    return _of(arm.method, ()) + _grading(workflow, arm, ())
 
 
-def per_row(recipe: Recipe, free: Collection[str] = ()) -> Calls:
+def per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> Calls:
     """Calls of the `free` members are left out."""
-    solving = sum((_of(arm.method, free) for arm in recipe.arms.values()), Calls())
-    return _of(recipe.prepare, free) + solving * recipe.repeats + grading_per_row(recipe, free)
+    solving = sum((_of(arm.method, free) for arm in workflow.arms.values()), Calls())
+    return _of(workflow.prepare, free) + solving * workflow.repeats + grading_per_row(workflow, free)
 
 
-def grading_per_row(recipe: Recipe, free: Collection[str] = ()) -> Calls:
-    ranker = Calls(1, 1 + PATIENT_RETRIES) * sum(str(member) not in free for member in recipe.ranker)
-    return sum((_grading(recipe, arm, free) for arm in recipe.arms.values()), ranker) * recipe.repeats
+def grading_per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> Calls:
+    ranker = Calls(1, 1 + PATIENT_RETRIES) * sum(str(member) not in free for member in workflow.ranker)
+    return sum((_grading(workflow, arm, free) for arm in workflow.arms.values()), ranker) * workflow.repeats
 
 
-def _grading(recipe: Recipe, arm: Arm, free: Collection[str]) -> Calls:
-    also = {reference.phase for reference in recipe.also_score}
+def _grading(workflow: ResolvedWorkflow, arm: Arm, free: Collection[str]) -> Calls:
+    also = {reference.phase for reference in workflow.also_score}
     sides = sum(steps_per_round(phase) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also)
     return _of(arm.judge, free) * (1 + sides)
 
 
-def _of(method: Method, free: Collection[str]) -> Calls:
-    asked = [(phase, rounds) for phase, rounds in flatten(method.phases) if phase.verb == "ask"]
+def _of(pipeline: Pipeline, free: Collection[str]) -> Calls:
+    asked = [(phase, rounds) for phase, rounds in flatten(pipeline.phases) if phase.verb == "ask"]
     each = (Calls(1, 1 + retries(phase, transient=True)) * (_paid(phase, free) * rounds) for phase, rounds in asked)
     return sum(each, Calls())
 

@@ -8,7 +8,7 @@ from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.model import FieldType, Member
 from agentteam.workflow import lookup, template
-from agentteam.workflow.recipe import RESULT, Method
+from agentteam.workflow.resolved import RESULT, Pipeline
 from agentteam.workflow.schema import Phase, Repeat, TeamRequest, flatten
 from agentteam.workflow.values import Reference
 from agentteam.yamlfile import Document, Place
@@ -36,25 +36,31 @@ class Checker:
     """`earlier` are the phases that ran before the method. In a judge, any other unknown name is a column."""
 
     def __init__(
-        self, document: Document, method: Method, config: Config, earlier: Mapping[str, Phase], *, judging: bool = False
+        self,
+        document: Document,
+        pipeline: Pipeline,
+        config: Config,
+        earlier: Mapping[str, Phase],
+        *,
+        judging: bool = False,
     ) -> None:
         self.problems: list[str] = []
         self.columns: list[str] = []
-        self._document, self._method, self._config, self._judging = document, method, config, judging
+        self._document, self._pipeline, self._config, self._judging = document, pipeline, config, judging
         self._earlier = earlier
         self._seen = dict(earlier)
         self._personas: dict[str, str] = {}
         self._files: dict[str, str] = {}
 
-    def check(self, at: Place) -> Method:
-        for index, block in enumerate(self._method.phases):
+    def check(self, at: Place) -> Pipeline:
+        for index, block in enumerate(self._pipeline.phases):
             if isinstance(block, Repeat):
                 for inner, phase in enumerate(block.phases):
                     self._phase(phase, (*at, index, "phases", inner))
                 self._until(block, (*at, index, "until"))
             else:
                 self._phase(block, (*at, index))
-        return self._method.model_copy(update={"personas": self._personas, "files": self._files})
+        return self._pipeline.model_copy(update={"personas": self._personas, "files": self._files})
 
     def _report(self, place: Place, message: str) -> None:
         self.problems.append(self._document.point(place, message))
@@ -71,7 +77,7 @@ class Checker:
                 self._report(place, str(error))
 
     def _phase(self, phase: Phase, at: Place) -> None:
-        if phase.name in (*self._seen, *self._method.inputs, RESULT):
+        if phase.name in (*self._seen, *self._pipeline.inputs, RESULT):
             self._report((*at, "name"), f"the name '{phase.name}' is taken. Give the phase another.")
         for key, message in (*self._team(phase, at), *self._texts(phase), *self._copy(phase), *self._tally(phase)):
             self._report((*at, key), message)
@@ -87,7 +93,7 @@ class Checker:
         self._seen[phase.name] = phase
 
     def _team(self, phase: Phase, at: Place) -> Iterator[tuple[str, str]]:
-        edited = self._method.inputs.get(phase.edits or "")
+        edited = self._pipeline.inputs.get(phase.edits or "")
         draws = any(name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in phase.writes)
         needs_tools = bool(draws or phase.tools or (edited and edited.kind not in ("text", "file")))
         self._members(phase.members, (*at, "ask"), needs_tools=needs_tools)
@@ -97,7 +103,7 @@ class Checker:
             yield "edits", "an input has one writer at a time. Ask one member, add 'take_turns: true', or use 'in'."
 
     def _texts(self, phase: Phase) -> Iterator[tuple[str, str]]:
-        inputs, settings = self._method.inputs, self._method.settings
+        inputs, settings = self._pipeline.inputs, self._pipeline.settings
         whole = template.whole_name(phase.run)
         for key, text in (("prompt", phase.prompt), ("system", phase.system), ("run", phase.run if whole else "")):
             for name in template.names(text):
@@ -124,7 +130,7 @@ class Checker:
                 )
 
     def _copy(self, phase: Phase) -> Iterator[tuple[str, str]]:
-        inputs = self._method.inputs
+        inputs = self._pipeline.inputs
         for key, name in (("edits", phase.edits), ("in", phase.works_in)):
             if name and name not in inputs:
                 yield key, f"'{name}' is no input. {did_you_mean(name, inputs)}"
@@ -138,21 +144,21 @@ class Checker:
             yield "must_change", "'must_change' needs 'edits'."
 
     def _known_phases(self) -> set[str]:
-        own = {phase.name for phase, _ in flatten(self._method.phases)}
+        own = {phase.name for phase, _ in flatten(self._pipeline.phases)}
         return own | set(self._earlier) | ({RESULT} if self._judging else set())
 
     def _first_read(self, phase: Phase) -> str:
         return next(name for name in phase.reads if name in self._known_phases())
 
     def _would_meet(self, file: str, other: str) -> bool:
-        path, kind = PurePosixPath(file), self._method.inputs.get(other)
+        path, kind = PurePosixPath(file), self._pipeline.inputs.get(other)
         if kind and kind.kind in ("file", "image"):  # it keeps the ending that it comes with
             return path.stem == other
         is_text = kind.kind == "text" if kind else "/" not in other and other not in self._known_phases()
         return path.name == (f"{other}.txt" if is_text else PurePosixPath(other).name)
 
     def _read(self, name: str, beside: tuple[str, ...], place: Place) -> None:
-        known = self._known_phases() | set(self._method.inputs)
+        known = self._known_phases() | set(self._pipeline.inputs)
         if "/" in name:
             try:
                 path = lookup.own_file(self._document.path.parent, name)
@@ -175,7 +181,7 @@ class Checker:
         """The field's type, or else what is wrong."""
         if reference.phase not in phases:
             return None, f"'{reference.phase}' is no {what}. {did_you_mean(reference.phase, phases)}"
-        fields = self._method.fields(phases[reference.phase])
+        fields = self._pipeline.fields(phases[reference.phase])
         hint = did_you_mean(reference.field, fields)
         return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
 
@@ -190,7 +196,7 @@ class Checker:
             yield "tally", problem
         elif kind != "ballot" and phase.rule != "majority":
             yield "rule", f"the rule '{phase.rule}' counts ballots, and {phase.tally} is none. Use 'majority'."
-        elif not (candidates := self._method.candidates(phase)) or candidates.verb == "tally":
+        elif not (candidates := self._pipeline.candidates(phase)) or candidates.verb == "tally":
             yield "tally", f"'{phase.tally.phase}' must read an ask or run phase of this list, to vote on."
         elif kind == "ballot" and (first := self._first_read(countable[phase.tally.phase])) != candidates.name:
             yield "tally", f"the ballots would be on '{first}'. List '{candidates.name}' first under their 'reads'."

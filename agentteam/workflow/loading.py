@@ -1,4 +1,4 @@
-"""From a workflow file and the user's settings to a checked recipe."""
+"""From a workflow file and the user's settings to a checked resolved workflow."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from agentteam.text import well_formed
 from agentteam.workflow import lookup, scoring
 from agentteam.workflow.binding import Setting, Settings, bind, defaults, section
 from agentteam.workflow.check import Checker
-from agentteam.workflow.recipe import ONLY_ARM, Arm, Method, Recipe
+from agentteam.workflow.resolved import ONLY_ARM, Arm, Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Blocks, Experiment, Phase, Workflow, flatten
 from agentteam.workflow.template import whole_name
 from agentteam.yamlfile import Document, Place
@@ -37,11 +37,11 @@ class Loader:
         self.workflow, self._noted = bind(self._document, self._settings)
         self._experiment = self.workflow.experiment or Experiment()
 
-    def recipe(self, arms: Sequence[str] = (), *, experiment: bool = True) -> Recipe:
+    def resolve(self, arms: Sequence[str] = (), *, experiment: bool = True) -> ResolvedWorkflow:
         """Checks every arm, chosen or not. Without `experiment`, nothing is scored."""
         design, path = self._experiment, self._document.path
         self._problems, self._columns = [], []
-        prepare = self._method(
+        prepare = self._pipeline(
             self._noted, self.workflow, design.prepare, ("experiment", "prepare"), self._settings, {}
         )
         names = list(design.arms) or [ONLY_ARM]
@@ -61,10 +61,12 @@ class Loader:
             "prepare": prepare,
         }
         if not (experiment and self.workflow.experiment):
-            return Recipe.model_validate(
+            return ResolvedWorkflow.model_validate(
                 common | {"arms": {name: Arm(method=arm.method) for name, arm in chosen.items()}}
             )
-        return Recipe.model_validate(common | {"arms": chosen} | scoring.keys(design, list(chosen), self._columns))
+        return ResolvedWorkflow.model_validate(
+            common | {"arms": chosen} | scoring.keys(design, list(chosen), self._columns)
+        )
 
     def _with_overrides(self, settings: dict[str, Setting]) -> dict[str, Setting]:
         given = settings.keys() & self._overrides
@@ -79,7 +81,7 @@ class Loader:
         if self._problems:
             raise UsageError("\n".join(dict.fromkeys(self._problems)))
 
-    def _arm(self, name: str, prepare: Method) -> Arm:
+    def _arm(self, name: str, prepare: Pipeline) -> Arm:
         try:
             document, settings, changes = self._arm_settings(name)
             workflow, noted = bind(document, settings)
@@ -87,18 +89,18 @@ class Loader:
             judged, judge_noted = bind(self._document, judge_settings)
         except UsageError as error:
             self._problems += str(error).splitlines()
-            return Arm(method=Method())
+            return Arm(method=Pipeline())
         self._check_header(noted, workflow, name)
-        method = self._method(noted, workflow, workflow.phases, ("phases",), settings, _phases(prepare))
+        pipeline = self._pipeline(noted, workflow, workflow.phases, ("phases",), settings, _phases(prepare))
         judges = (judged.experiment or Experiment()).judge
-        earlier = _phases(prepare) | _phases(method)
-        judge = self._method(judge_noted, judged, judges, ("experiment", "judge"), judge_settings, earlier)
-        active = [phase.name for phase in method.active_phases()]
-        result = workflow.result or next(reversed(active or _phases(method)), None)
-        if result in _phases(method) and result not in active:
+        earlier = _phases(prepare) | _phases(pipeline)
+        judge = self._pipeline(judge_noted, judged, judges, ("experiment", "judge"), judge_settings, earlier)
+        active = [phase.name for phase in pipeline.active_phases()]
+        result = workflow.result or next(reversed(active or _phases(pipeline)), None)
+        if result in _phases(pipeline) and result not in active:
             message = f"'{result}' gives the result, but has no team, command or rounds. Give it one."
             self._problems.append(noted.point(("result",) if workflow.result else ("phases",), message))
-        return Arm(method=method.model_copy(update={"result": result}), judge=judge)
+        return Arm(method=pipeline.model_copy(update={"result": result}), judge=judge)
 
     def _arm_settings(self, name: str) -> tuple[Document, Settings, Settings]:
         """The file that the arm runs, all its settings, and those among them that the arm itself gives."""
@@ -144,7 +146,7 @@ class Loader:
                     ("inputs", name), f"arm '{arm}' needs the input '{name}: {kind}'. Add it to {self._document.path}."
                 )
 
-    def _method(
+    def _pipeline(
         self,
         document: Document,
         workflow: Workflow,
@@ -152,20 +154,20 @@ class Loader:
         at: Place,
         settings: Settings,
         earlier: dict[str, Phase],
-    ) -> Method:
-        method = Method.model_validate(
+    ) -> Pipeline:
+        pipeline = Pipeline.model_validate(
             {
                 "phases": phases,
                 "inputs": {name: str(kind) for name, kind in workflow.inputs.items()},
                 "settings": {name: setting.as_text for name, setting in settings.items()},
             }
         )
-        checker = Checker(document, method, self._config, earlier, judging=at[-1] == "judge")
+        checker = Checker(document, pipeline, self._config, earlier, judging=at[-1] == "judge")
         checked = checker.check(at)
         self._problems += checker.problems
         self._columns += checker.columns
         return checked
 
 
-def _phases(method: Method) -> dict[str, Phase]:
-    return {phase.name: phase for phase, _ in flatten(method.phases)}
+def _phases(pipeline: Pipeline) -> dict[str, Phase]:
+    return {phase.name: phase for phase, _ in flatten(pipeline.phases)}

@@ -6,17 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from agentteam.model import Effort, Frozen, Member, Tool
-from agentteam.workflow.values import (
-    Duration,
-    FieldName,
-    InputType,
-    Many,
-    Members,
-    Name,
-    Output,
-    Returned,
-    Until,
-)
+from agentteam.workflow.values import Duration, FieldName, InputType, Many, Members, Name, Output, Returned, Until
 
 MAX_ROUNDS = 1000
 Verb = Literal["ask", "run", "tally"]

@@ -1,4 +1,4 @@
-"""The scoring keys of an experiment: whether they fit its arms, and what a recipe keeps of them."""
+"""The scoring keys of an experiment: whether they fit its arms, and what a resolved workflow keeps of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.workflow.check import steps_per_round
-from agentteam.workflow.recipe import RESULT, Arm
+from agentteam.workflow.resolved import RESULT, Arm
 from agentteam.workflow.schema import Experiment, Match, flatten
 from agentteam.workflow.values import Reference
 from agentteam.yamlfile import Document, Place
@@ -36,8 +36,8 @@ def problems(document: Document, design: Experiment, arms: Mapping[str, Arm], co
 
 
 def _fields(arms: Mapping[str, Arm]) -> list[str]:
-    methods = [method for arm in arms.values() for method in (arm.method, arm.judge)]
-    return [f"{phase.name}.{name}" for it in methods for phase, _ in flatten(it.phases) for name in it.fields(phase)]
+    pipelines = [pipeline for arm in arms.values() for pipeline in (arm.method, arm.judge)]
+    return [f"{phase.name}.{name}" for it in pipelines for phase, _ in flatten(it.phases) for name in it.fields(phase)]
 
 
 def _score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:

@@ -12,8 +12,8 @@ from agentteam.agents import api
 from agentteam.agents.adapter import NotReady
 from agentteam.agents.api import call as api_call
 from agentteam.agents.api import prompt as api_prompt
-from agentteam.config import Agent
-from agentteam.model import Contract, Copy, Member, Step, Tokens, Version
+from agentteam.config import AgentConfig
+from agentteam.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
 from tests.support.chat_server import USAGE, Raw, delta, error, events, says, serve
 
 ANSWER = Contract(writes=("answer.md",), returns={"answer": "text"})
@@ -21,7 +21,7 @@ GOOD = '{"answer.md": "Six sevens.", "answer": "42"}'
 
 
 def call(url, work, agent=None, environ=None, effort=None, **step):
-    agent = Agent(**{"kind": "api", "base_url": url, "model": "tiny", **(agent or {})})
+    agent = AgentConfig(**{"kind": "api", "base_url": url, "model": "tiny", **(agent or {})})
     step = Step(**{"member": Member(agent="x"), "prompt": "6 x 7?", "contract": ANSWER, **step})
     return asyncio.run(api.answer(agent, step, work, environ or {}, effort=effort, on_activity=lambda _: None))
 
@@ -39,7 +39,7 @@ def put(work, name, content):
 
 
 def test_the_reply_becomes_files_and_fields(tmp_path):
-    server, prompt, report = reply_with(GOOD, tmp_path, system="Be a professor.", complaint="Too long.")
+    server, prompt, report = reply_with(GOOD, tmp_path, system="Be a professor.", retry_feedback="Too long.")
     assert report.failure is None
     assert (tmp_path / "answer.md").read_text() == "Six sevens.\n"
     assert json.loads((tmp_path / "result.json").read_text()) == {"answer": "42"}
@@ -64,7 +64,7 @@ def test_a_lone_file_is_asked_for_as_plain_text(tmp_path):
 
 def test_a_text_input_is_edited_by_giving_it_anew(tmp_path):
     (tmp_path / "draft.txt").write_text("teh end")
-    copy = Copy(version=Version(name="draft", kind="text", entry="draft.txt"), keep=True)
+    copy = WorkingCopy(version=InputVersion(name="draft", kind="text", entry="draft.txt"), keep=True)
     _, prompt, _ = reply_with("the end", tmp_path, contract=Contract(), works_on=copy)
     assert "teh end" in prompt
     assert (tmp_path / "draft.txt").read_text() == "the end\n"
@@ -104,7 +104,7 @@ def test_images_stand_where_their_names_do(tmp_path):
 
 def test_what_cannot_be_done_is_refused_unsent(tmp_path):
     (tmp_path / "book.xlsx").write_bytes(bytes(range(256)))
-    copy = Copy(version=Version(name="book", kind="file", entry="book.xlsx"), keep=True)
+    copy = WorkingCopy(version=InputVersion(name="book", kind="file", entry="book.xlsx"), keep=True)
     server, _, report = reply_with(GOOD, tmp_path, works_on=copy)
     assert (report.failure.kind, report.cost_usd, server.requests) == ("refused", 0, [])
     put(tmp_path, "big.txt", "\u20ac" * api_prompt.MAX_TEXT_BYTES)
@@ -234,7 +234,7 @@ def test_another_model_is_flagged(tmp_path, served, flagged):
 
 
 def test_readiness():
-    router = Agent(kind="api", base_url="https://router.example/v1", key_env="KEY", model="m")
+    router = AgentConfig(kind="api", base_url="https://router.example/v1", key_env="KEY", model="m")
     assert "router.example" in api.ready(router, {"KEY": "made-up"}).pays
     for environ in ({}, {"KEY": "k\u00e9y"}):
         with pytest.raises(NotReady, match="KEY"):

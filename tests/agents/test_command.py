@@ -7,12 +7,12 @@ import pytest
 
 from agentteam.agents import adapter_for
 from agentteam.agents.adapter import NotReady
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from tests.support.clis import attempt
 
 
 def shell(line, **keys):
-    return Agent(kind="command", command=["sh", "-c", line], **keys)
+    return AgentConfig(kind="command", command=["sh", "-c", line], **keys)
 
 
 def test_it_gets_persona_and_prompt_on_stdin(tmp_path):
@@ -29,7 +29,7 @@ def test_files_among_its_arguments_come_along(tmp_path):
     (home / "agent.sh").write_text('cat "${1#--notes=}" "$2"')
     (home / "notes.txt").write_text("one ")
     (tmp_path / "more.txt").write_text("two")
-    agent = Agent(kind="command", command=["sh", "agent.sh", "--notes=~/notes.txt", str(tmp_path / "more.txt")])
+    agent = AgentConfig(kind="command", command=["sh", "agent.sh", "--notes=~/notes.txt", str(tmp_path / "more.txt")])
     report = attempt(tmp_path, agent).report
     assert (report.reply, report.cost_usd) == ("one two", None)
 
@@ -52,6 +52,6 @@ def test_only_a_bad_exit_is_a_failure(line, kind, tmp_path):
 def test_a_program_that_cannot_start_is_explained():
     (Path.home() / "plain.sh").write_text("#!/bin/sh\n")
     for name, fix in (("no-such-agent", "Install it"), ("~/plain.sh", "chmod")):
-        agent = Agent(kind="command", command=[name])
+        agent = AgentConfig(kind="command", command=[name])
         with pytest.raises(NotReady, match=fix):
             adapter_for(agent).ready(agent, os.environ)

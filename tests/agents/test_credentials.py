@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 from agentteam.agents import adapter_for
-from agentteam.agents.adapter import NotReady, Request
-from agentteam.config import Agent
-from agentteam.model import Places
+from agentteam.agents.adapter import AgentRequest, NotReady
+from agentteam.config import AgentConfig
+from agentteam.model import StepDirs
 from tests.support.clis import KEY, KEYS, KINDS
 from tests.support.vendor_proxy import CLAUDE_TOKEN, SINGLE_USE, log_in
 
-REQUEST = Request("Hello.", "", "medium", False, Places(Path("/w"), Path("/h")))
+REQUEST = AgentRequest("Hello.", "", "medium", False, StepDirs(Path("/w"), Path("/h")))
 FILES = {"claude": ".claude/.credentials.json", "codex": ".codex/auth.json", "gemini": ".gemini/oauth_creds.json"}
 
 
@@ -32,12 +32,12 @@ def environ(tmp_path):
 
 
 def ready(kind, environ, **keys):
-    agent = Agent(kind=kind, **keys)
+    agent = AgentConfig(kind=kind, **keys)
     return adapter_for(agent).ready(agent, environ)
 
 
 def command(kind, environ, **keys):
-    agent = Agent(kind=kind, **keys)
+    agent = AgentConfig(kind=kind, **keys)
     return adapter_for(agent).command(agent, REQUEST, environ)
 
 

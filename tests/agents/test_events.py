@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from agentteam.agents import adapter_for
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Tokens
 from tests.support.clis import KINDS
 
@@ -21,7 +21,7 @@ def captured(name, suffix=".jsonl"):
 
 
 def read(kind, text, code=0, stderr="", model=None):
-    agent = Agent(kind=kind, model=model)
+    agent = AgentConfig(kind=kind, model=model)
     reader = adapter_for(agent).reader(agent)
     activity = [doing for line in text.split("\n") if (doing := reader.feed(line))]
     return reader.report(code, stderr), activity
@@ -253,18 +253,18 @@ def test_an_ineligible_google_account_is_told_both_ways_on():
     assert "agy" in failure.message
 
 
-def places(value):
+def dirs(value):
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield value, key
-            yield from places(inner)
+            yield from dirs(inner)
 
 
 @pytest.mark.parametrize("name", ["claude/partial", "claude/http529", "codex/success_tools", "gemini/success"])
 def test_no_misshapen_event_is_a_traceback(name):
     lines = captured(name).rstrip("\n").split("\n")
     events = [json.loads(line) for line in lines]
-    for holder, key in list(places(events)):
+    for holder, key in list(dirs(events)):
         kept = holder[key]
         for odd in (None, "text", [1]):
             holder[key] = odd

@@ -11,7 +11,7 @@ import pytest
 
 from agentteam.agents import adapter_for, installation, vendors
 from agentteam.agents.adapter import NotReady
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from tests.support.clis import KEYS, attempt
 from tests.support.tools import require
 
@@ -41,7 +41,7 @@ def package(folder, version="1.0.0", **dependencies):
 
 def output(tmp_path, command, first_on_path):
     environ = {"PATH": f"{first_on_path}:{os.environ['PATH']}"}
-    done = attempt(tmp_path, Agent(kind="command", command=command), environ=environ)
+    done = attempt(tmp_path, AgentConfig(kind="command", command=command), environ=environ)
     assert done.report.failure is None
     return done.report.reply
 
@@ -104,17 +104,19 @@ def test_a_cli_is_found_on_path_and_else_where_setup_put_it(home):
     link(home / "bin/claude", put(home / ".local/share/claude/versions/2.0.1", ""))
     link(vendors.bin_folder() / "claude", from_setup)
     environ = KEYS | {"PATH": str(home / "bin")}
-    codex, claude = (adapter_for(agent).ready(agent, environ) for agent in (Agent(kind="codex"), Agent(kind="claude")))
+    codex, claude = (
+        adapter_for(agent).ready(agent, environ) for agent in (AgentConfig(kind="codex"), AgentConfig(kind="claude"))
+    )
     assert (codex.version, codex.warnings) == ("0.177.3", ())
     assert claude.version == "2.0.1"
     assert vendors.CLAUDE.tested in claude.warnings[0]
     with pytest.raises(NotReady) as caught:
-        adapter_for(Agent(kind="codex")).ready(Agent(kind="codex"), {"PATH": ""})
+        adapter_for(AgentConfig(kind="codex")).ready(AgentConfig(kind="codex"), {"PATH": ""})
     assert f"`{vendors.bin_folder()}/codex login`" in str(caught.value)
 
 
 def test_a_missing_cli_or_interpreter_is_named(home):
-    agent = Agent(kind="gemini")
+    agent = AgentConfig(kind="gemini")
     with pytest.raises(NotReady, match="agentteam setup"):
         adapter_for(agent).ready(agent, KEYS | {"PATH": str(home / "bin")})
     put(home / "bin/gemini", "#!/usr/bin/env node\n")

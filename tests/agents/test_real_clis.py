@@ -7,9 +7,9 @@ import re
 import pytest
 
 from agentteam.agents import adapter_for
-from agentteam.agents.adapter import NotReady, Request
-from agentteam.config import Agent
-from agentteam.model import Places, Tokens
+from agentteam.agents.adapter import AgentRequest, NotReady
+from agentteam.config import AgentConfig
+from agentteam.model import StepDirs, Tokens
 from agentteam.rehearsal import Script, StandIn
 from agentteam.rehearsal.faults import in_order
 from tests.support.clis import KEY, KEYS, KINDS, attempt, effort_of, has_web_tool, pointed_at
@@ -135,6 +135,9 @@ def test_claude_lets_a_shell_command_outlast_an_image_edit(tmp_path):
 
 def test_a_prompt_that_gemini_would_cut_short_is_refused(tmp_path):
     require("gemini")
-    agent, request = Agent(kind="gemini"), Request("x" * 9_000_000, "", "low", False, Places(tmp_path, tmp_path))
+    agent, request = (
+        AgentConfig(kind="gemini"),
+        AgentRequest("x" * 9_000_000, "", "low", False, StepDirs(tmp_path, tmp_path)),
+    )
     with pytest.raises(NotReady, match="at most"):
         adapter_for(agent).command(agent, request, KEYS | dict(os.environ))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentteam import paths
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.rehearsal import Request, Script, StandIn
 from agentteam.rehearsal.faults import QUOTA_RESETS_IN
 from tests.support import vendor_proxy
@@ -140,11 +140,11 @@ def test_an_ineligible_google_account_pauses_without_a_retry(project, vendors):
 def test_a_spent_subscription_says_when_it_resets_and_a_refused_one_how_to_go_on(kind, vendors, tmp_path):
     vendor_proxy.log_in(Path.home())
     vendors.fault = "quota"
-    failure = attempt(tmp_path, Agent(kind=kind), environ=dict(os.environ)).report.failure
+    failure = attempt(tmp_path, AgentConfig(kind=kind), environ=dict(os.environ)).report.failure
     assert failure.kind == "quota"
     assert failure.resets_at == pytest.approx(time.time() + QUOTA_RESETS_IN, abs=120)
     vendors.fault = "bad_key"
-    failure = attempt(tmp_path, Agent(kind=kind), environ=dict(os.environ)).report.failure
+    failure = attempt(tmp_path, AgentConfig(kind=kind), environ=dict(os.environ)).report.failure
     assert failure.kind == "auth"
     assert "Log in again" in failure.message
 

@@ -7,19 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentteam.config import Agent, Config
+from agentteam.config import AgentConfig, Config
 from agentteam.engine import broker, knapsack
 from agentteam.errors import Rejected
 from agentteam.model import Failure
-from agentteam.store import tracks
+from agentteam.store import agent_stats
 from agentteam.store.database import Store
 from agentteam.store.records import TrialRecord
 from agentteam.workflow.schema import TeamRequest
+from tests.support.agent_stats import record
 from tests.support.polls import step
-from tests.support.tracks import record
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
-CONFIG = Config(agents={name: Agent(kind="command", command="true") for name in "abcd"})
+CONFIG = Config(agents={name: AgentConfig(kind="command", command="true") for name in "abcd"})
 CRASH = {"status": "failed", "failure": Failure(kind="crash", message="It fell over.")}
 
 
@@ -89,7 +89,7 @@ def test_the_broker_agrees_with_brute_force_on_its_records(store):
 def test_rehearsals_and_other_models_do_not_count(store):
     record(store, "a", 9, rehearsal=True, **CRASH)
     record(store, "a/other", 9, **CRASH)
-    assert tracks.read(store.database, "a", None) == tracks.Track()
+    assert agent_stats.read(store.database, "a", None) == agent_stats.AgentStats()
     assert team(store, choose_from=["a/other", "a"], at_most=1) == "a"
 
 
@@ -98,7 +98,7 @@ def test_a_newcomer_stands_between_the_good_and_the_bad(store):
         graded(store, "a", False)
         graded(store, "c", True)
     graded(store, "c", None)
-    assert tracks.read(store.database, "c", None).quality() == 5 / 6
+    assert agent_stats.read(store.database, "c", None).quality() == 5 / 6
     lineup = choose(store, at_most=2)
     assert [str(member) for member in lineup.members] == ["b", "c"]
     assert "b (quality 0.50, success 0.50, new, $0.05 assumed)" in lineup.explanation
@@ -108,13 +108,13 @@ def test_peer_votes_count_where_there_is_no_grade(store):
     work = record(store, "a")
     scores = {work.id: 1.3, "above": 1.6, "below": 0.9, "level": 1.3, "last": -1}
     step("elect", "", row=work.row, verb="tally", fields={"scores": scores}).save(store.database, run="live")
-    assert [mark.value for mark in tracks.read(store.database, "a", None).marks] == [2.5 / 4]
+    assert [mark.value for mark in agent_stats.read(store.database, "a", None).marks] == [2.5 / 4]
 
 
 def test_only_the_latest_steps_count(store):
     record(store, "a", 5, **CRASH)
-    record(store, "a", tracks.WINDOW)
-    assert tracks.read(store.database, "a", None).failed == 0
+    record(store, "a", agent_stats.WINDOW)
+    assert agent_stats.read(store.database, "a", None).failed == 0
 
 
 def test_an_agent_out_of_quota_is_passed_over_until_it_lifts(store):
@@ -135,7 +135,7 @@ def test_an_unknown_cost_is_not_free_and_a_budget_may_be_met_exactly(store):
     record(store, "a", open_calls=1)
     with pytest.raises(Rejected, match=r"'budget: 0\.01'.*\$0\.05"):
         choose(store, choose_from=["a"], budget=0.01)
-    priced = Config(agents={"a": Agent(kind="command", command="true", cost_per_call=0.1)})
+    priced = Config(agents={"a": AgentConfig(kind="command", command="true", cost_per_call=0.1)})
     assert team(store, config=priced, choose_from=["a:5"], budget=0.3) == "aaa"
 
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentteam.answers.agreement import agree
 from agentteam.engine import standings, voting
-from agentteam.engine.agreement import agree
 from agentteam.errors import Rejected
 from tests.support.polls import poll, tally
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from agentteam import inputs
-from agentteam.model import Copy
+from agentteam.model import WorkingCopy
 
 
 class Bench:
@@ -22,7 +22,7 @@ class Bench:
         return copy
 
     def keep(self, secrets=(), **rules):
-        copy = Copy(version=self.version, keep=True, **rules)
+        copy = WorkingCopy(version=self.version, keep=True, **rules)
         return inputs.keep(copy, self.work, self.root, f"versions/{next(self._count)}", secrets)
 
     def delivered(self, version):

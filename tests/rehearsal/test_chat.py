@@ -4,7 +4,7 @@ import json
 import pytest
 
 from agentteam.agents import api
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Contract, Member, Step
 from agentteam.rehearsal import StandIn
 from agentteam.rehearsal.examples import NOTICE
@@ -15,7 +15,7 @@ CONTRACT = Contract(writes=("a.md", "b.md"), returns={"votes": "ballot"}, labels
 
 def rehearse(work, fault=None):
     with StandIn(faults=lambda request: fault) as stand_in:
-        agent = Agent(kind="api", base_url=f"{stand_in.url}/v1", model="tiny")
+        agent = AgentConfig(kind="api", base_url=f"{stand_in.url}/v1", model="tiny")
         step = Step(member=Member(agent="x"), prompt="Vote.", contract=CONTRACT)
         return asyncio.run(api.answer(agent, step, work, {}, effort=None, on_activity=lambda _: None))[1]
 

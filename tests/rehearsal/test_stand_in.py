@@ -13,10 +13,10 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from agentteam.config import Agent, Config, Grants
+from agentteam.config import AgentConfig, Config, Grants
 from agentteam.contract import fields
 from agentteam.contract.briefing import brief
-from agentteam.model import Contract, Copy, Step, Version
+from agentteam.model import Contract, InputVersion, Step, WorkingCopy
 from agentteam.rehearsal import Request, Script, StandIn, example, faults, redirect
 from agentteam.rehearsal.examples import picture
 from agentteam.rehearsal.turns import actions
@@ -37,7 +37,7 @@ HELLO = {"model": "any", "stream": True, "messages": [{"role": "user", "content"
 
 
 def editing(entry, kind, **keys):
-    copy = Copy(version=Version(name="input", kind=kind, entry=entry), keep=True)
+    copy = WorkingCopy(version=InputVersion(name="input", kind=kind, entry=entry), keep=True)
     return Step(member=None, prompt="Improve it.", works_on=copy, **keys)
 
 
@@ -144,9 +144,9 @@ def test_a_rehearsal_has_no_way_to_an_account(monkeypatch):
         monkeypatch.setenv(name, "the-users")
     grants = {"env": ["MINE"], "hosts": ["example.com"], "profile": "open"}
     agents = {
-        "claude": Agent(kind="claude", auth="login", **grants),
-        "router": Agent(kind="api", base_url="https://example.com/v1", key_env="MINE"),
-        "mine": Agent(kind="command", command=["true"], mounts=["/opt"], **grants),
+        "claude": AgentConfig(kind="claude", auth="login", **grants),
+        "router": AgentConfig(kind="api", base_url="https://example.com/v1", key_env="MINE"),
+        "mine": AgentConfig(kind="command", command=["true"], mounts=["/opt"], **grants),
     }
     config, environ = redirect(Config(agents=agents, sandbox=Grants(**grants)), "http://127.0.0.1:1")
     assert not any(word in config.model_dump_json() for word in ("MINE", "example.com", "open", "login"))

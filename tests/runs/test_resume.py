@@ -34,7 +34,7 @@ def set_up(project, rows, pause=0):
     project.rows([{"question": f"q{n}"} for n in range(rows)])
 
 
-def essence(run):
+def normalise_answer(run):
     keys = ("id", "phase", "round", "agent", "persona", "inbox", "status")
     return [([step[key] for key in keys], text_of(step, "out.md")) for step in steps(run)]
 
@@ -65,7 +65,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(project):
             process = project.spawn("resume", run.id)
         process.communicate()
         assert kills >= 3 and seen and seen.items() <= finished(run).items()
-    assert essence(project.json("show")) == essence(unbroken)
+    assert normalise_answer(project.json("show")) == normalise_answer(unbroken)
     assert not (run.folder / "scratch").exists()
 
 
@@ -121,12 +121,12 @@ def test_two_runs_share_a_new_store(project):
     set_up(project, rows=3)
     both = [project.spawn(*RUN, "--json") for _ in range(2)]
     one, two = (json.loads(process.communicate(timeout=120)[0]) for process in both)
-    assert one["run"] != two["run"] and one["status"] == "done" and essence(one) == essence(two)
+    assert one["run"] != two["run"] and one["status"] == "done" and normalise_answer(one) == normalise_answer(two)
 
 
 def test_a_full_disk_pauses_the_run_and_loses_nothing(project):
     set_up(project, rows=4)
-    expected = [entry for entry, _ in essence(project.json(*RUN))]
+    expected = [entry for entry, _ in normalise_answer(project.json(*RUN))]
     shutil.rmtree(home := os.environ["AGENTTEAM_HOME"])
     command = " ".join(AGENTTEAM)
     script = f"""

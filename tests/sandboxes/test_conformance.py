@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 
 from agentteam import paths
-from agentteam.model import Access, Command, Places
+from agentteam.model import Access, Command, StepDirs
 from agentteam.sandboxes import python, python_access
 from tests.support.sandboxes import ALL, CONFINING, eventually, marked, sandbox
 from tests.support.tools import PATH, require
@@ -109,8 +109,8 @@ class World:
             pytest.skip("the tests don't run as root")
         self.stack, self.uid = stack, NOBODY if user == "ordinary" and os.getuid() == 0 else os.getuid()
         self.root, self.tools = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
-        self.places = Places(self.root / SCRATCH / "own/work", self.root / SCRATCH / "own/home")
-        for folder in (self.places.work, self.places.home):
+        self.dirs = StepDirs(self.root / SCRATCH / "own/work", self.root / SCRATCH / "own/home")
+        for folder in (self.dirs.work, self.dirs.home):
             folder.mkdir(parents=True)
         for file in [
             self.tools / "tool",
@@ -134,7 +134,7 @@ class World:
 
     def coordinate(self, *orders):
         order = self.tools / "order"
-        order.write_bytes(pickle.dumps((self.uid, [{"places": self.places, **each} for each in orders])))
+        order.write_bytes(pickle.dumps((self.uid, [{"dirs": self.dirs, **each} for each in orders])))
         argv = [sys.executable, str(SUPPORT / "coordinator.py"), str(order)]
         if self.uid != os.getuid():
             subprocess.run(["chown", "-R", f"{self.uid}:{self.uid}", self.root, self.tools], check=True)
@@ -145,7 +145,7 @@ class World:
 
     def snapshot(self):
         files = [*self.root.rglob("*"), self.tools / "tool"]
-        own = (self.places.work, self.places.home)
+        own = (self.dirs.work, self.dirs.home)
         return {
             file: (file.stat().st_mode, file.stat().st_mtime_ns, file.read_bytes())
             for file in files
@@ -269,4 +269,4 @@ def test_a_step_never_starts_if_agentteam_dies_before_bubblewrap_asks_to_die_wit
     assert eventually(lambda: marked(marker))
     (world.tools / "go").touch()
     assert eventually(lambda: not marked(marker))
-    assert not (world.places.work / "beat").exists()
+    assert not (world.dirs.work / "beat").exists()

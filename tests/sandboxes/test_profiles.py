@@ -27,16 +27,16 @@ def test_a_users_profile_adds_to_the_default():
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "problem"),
     [
         ("\nnetwrok: open", r"mine.yaml:2: unknown key 'netwrok'. Did you mean 'network'"),
         ("read: [tools]", "mine.yaml:1: 'tools' must be an absolute path"),
         ("read: ['~']", "mine.yaml: .* your whole home folder"),
     ],
 )
-def test_a_mistake_in_a_profile_is_pointed_at(text, complaint):
+def test_a_mistake_in_a_profile_is_pointed_at(text, problem):
     own_profile("mine", text)
-    with pytest.raises(UsageError, match=complaint):
+    with pytest.raises(UsageError, match=problem):
         profiles.load("mine")
 
 

@@ -3,7 +3,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.rehearsal import Script, StandIn
 from tests.support import clis, proxies
 from tests.support.clis import KEYS, KINDS, attempt, pointed_at
@@ -31,7 +31,7 @@ def test_a_cli_works_through_the_gate_and_cannot_go_up_a_folder(tmp_path, use, k
         f"for file in {targets}; do echo ruined | tee $file; done; cat {targets} >seen.txt; "
         "curl -s https://elsewhere.test; echo done >own.txt"
     ]
-    agent = Agent(kind=kind, base_url=f"https://{proxies.HOST}" + ("/v1" if kind == "codex" else ""))
+    agent = AgentConfig(kind=kind, base_url=f"https://{proxies.HOST}" + ("/v1" if kind == "codex" else ""))
     with StandIn(Script(commands=commands)) as stand_in, proxies.serve(urlsplit(stand_in.url).port, tls) as proxy:
         trust = dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(authority))
         environ = KEYS | trust | {"HTTPS_PROXY": f"http://{proxy.address}"}

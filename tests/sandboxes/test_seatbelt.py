@@ -4,14 +4,14 @@ import runpy
 from pathlib import Path
 
 from agentteam import paths
-from agentteam.model import Places
+from agentteam.model import StepDirs
 from agentteam.sandboxes import seatbelt
 from agentteam.sandboxes.backend import Job
 from agentteam.sandboxes.view import View
 
 
 def policy(endpoints):
-    job = Job(("true",), {}, b"", False, Places(Path("/w"), Path("/h")), View(('/a/b"c',), ()), endpoints, 256)
+    job = Job(("true",), {}, b"", False, StepDirs(Path("/w"), Path("/h")), View(('/a/b"c',), ()), endpoints, 256)
     return seatbelt.policy(job, ("/runs/w",)).splitlines()
 
 
@@ -31,9 +31,9 @@ def test_only_an_open_network_has_name_lookups():
     assert "mDNSResponder" not in "".join(policy(()))
 
 
-def test_the_warden_finds_children_and_detached_processes_in_the_process_table():
+def test_the_supervisor_finds_children_and_detached_processes_in_the_process_table():
     table = """
-       10     1 Ss  python -c warden
+       10     1 Ss  python -c supervisor
        11    10 S   agent HOME=/runs/a/home
        12    11 S   child
        13     1 S   detached A=1 HOME=/runs/a/home B=2
@@ -42,5 +42,5 @@ def test_the_warden_finds_children_and_detached_processes_in_the_process_table()
        20     1 S   sibling HOME=/runs/a/home2
        21     1 S   editor /runs/a/home HOME=/Users/me
     """
-    relatives = runpy.run_path(str(paths.shipped("sandbox") / "warden.py"))["relatives"]
+    relatives = runpy.run_path(str(paths.shipped("sandbox") / "supervisor.py"))["relatives"]
     assert relatives(table, 10, "/runs/a/home") == [11, 12, 13, 14]

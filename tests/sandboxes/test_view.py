@@ -62,4 +62,4 @@ def test_only_listed_parts_of_etc_are_shown_and_the_kernel_is_not_writable(name)
 def test_a_long_path_to_the_store_does_no_harm(tmp_path, monkeypatch, name):
     monkeypatch.setenv("AGENTTEAM_HOME", str(tmp_path / ("long ü'" * 25)))
     ran = run(name, 'echo "$TMPDIR" >out', access=Access(hosts=("a.test",)))
-    assert 0 < len(os.fsencode((ran.places.work / "out").read_text())) < 40
+    assert 0 < len(os.fsencode((ran.dirs.work / "out").read_text())) < 40

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam.agents import adapter_for
-from agentteam.agents.adapter import Request
-from agentteam.config import Agent
-from agentteam.model import Places, Report
+from agentteam.agents.adapter import AgentRequest
+from agentteam.config import AgentConfig
+from agentteam.model import AgentResult, StepDirs
 from agentteam.sandboxes import profiles
-from agentteam.steps.canary import choose
-from agentteam.steps.launch import launch
+from agentteam.sandboxes.launcher import launch
+from agentteam.sandboxes.selftest import choose
 from tests.support.tools import require
 
 KINDS = ("claude", "codex", "gemini")
@@ -27,7 +27,7 @@ sandbox = functools.cache(choose)
 
 @dataclass
 class Attempt:
-    report: Report
+    report: AgentResult
     work: Path
     activity: list[str]
     output: str
@@ -36,7 +36,7 @@ class Attempt:
 
 def pointed_at(stand_in, kind, **keys):
     require(kind)
-    return Agent(kind=kind, base_url=stand_in.url + ("/v1" if kind == "codex" else ""), **keys)
+    return AgentConfig(kind=kind, base_url=stand_in.url + ("/v1" if kind == "codex" else ""), **keys)
 
 
 def effort_of(request):
@@ -56,19 +56,19 @@ def has_web_tool(request):
 def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, **options):
     """`files` are put in the working directory first."""
     root = Path(tempfile.mkdtemp(dir=folder))
-    places = Places(root / "work", root / "home")
-    places.work.mkdir()
-    places.home.mkdir()
+    dirs = StepDirs(root / "work", root / "home")
+    dirs.work.mkdir()
+    dirs.home.mkdir()
     for name, content in (files or {}).items():
-        (places.work / name).parent.mkdir(parents=True, exist_ok=True)
-        (places.work / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        (dirs.work / name).parent.mkdir(parents=True, exist_ok=True)
+        (dirs.work / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     environ = {"PATH": os.environ["PATH"]} | (KEYS if environ is None else environ)
-    return asyncio.run(_launch(places, agent, prompt, environ, **options))
+    return asyncio.run(_launch(dirs, agent, prompt, environ, **options))
 
 
-async def _launch(places, agent, prompt, environ, system="", effort="medium", web=False):
+async def _launch(dirs, agent, prompt, environ, system="", effort="medium", web=False):
     box, adapter = sandbox("auto"), adapter_for(agent)
-    command = adapter.command(agent, Request(prompt, system, effort, web, box.seen(places)), environ)
+    command = adapter.command(agent, AgentRequest(prompt, system, effort, web, box.sandbox_dirs(dirs)), environ)
     reader, activity, output = adapter.reader(agent), [], {"stdout": "", "stderr": ""}
 
     def on_output(stream, data):
@@ -79,6 +79,6 @@ async def _launch(places, agent, prompt, environ, system="", effort="medium", we
         return reader.finished
 
     limits = {"timeout": 200, "silence": 200}
-    end = await launch(box, profiles.load("default"), places, command, on_output=on_output, environ=environ, **limits)
+    end = await launch(box, profiles.load("default"), dirs, command, on_output=on_output, environ=environ, **limits)
     report = reader.report(end.code, output["stderr"][-4000:])
-    return Attempt(report, places.work, activity, "".join(output.values()), end.refused_hosts)
+    return Attempt(report, dirs.work, activity, "".join(output.values()), end.refused_hosts)

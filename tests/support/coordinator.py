@@ -11,10 +11,10 @@ import sys
 from pathlib import Path
 
 from agentteam.sandboxes import profiles, python_access
-from agentteam.steps.launch import launch
+from agentteam.sandboxes.launcher import launch
 
 
-async def coordinate(sandbox, places, command, timeout=60, die_after=None):
+async def coordinate(sandbox, dirs, command, timeout=60, die_after=None):
     def show(stream, line):
         (sys.stdout if stream == "stdout" else sys.stderr).buffer.write(line)
         sys.stdout.flush()
@@ -24,7 +24,7 @@ async def coordinate(sandbox, places, command, timeout=60, die_after=None):
     if die_after is not None:
         asyncio.get_running_loop().call_later(die_after, os.kill, os.getpid(), signal.SIGKILL)
     ended = await launch(
-        sandbox, profile, places, command, timeout=timeout, silence=60, on_output=show, environ=os.environ
+        sandbox, profile, dirs, command, timeout=timeout, silence=60, on_output=show, environ=os.environ
     )
     print(ended.ended)
 
@@ -35,12 +35,12 @@ def main(uid, orders):
         os.setgid(uid)
         os.setuid(uid)
     python_access()
-    for order in orders:  # forked, so that the imports are paid for once
+    for request in orders:  # forked, so that the imports are paid for once
         if pid := os.fork():
             os.waitpid(pid, 0)
         else:
             print(os.getpid(), flush=True)
-            asyncio.run(coordinate(**order))
+            asyncio.run(coordinate(**request))
             return
 
 

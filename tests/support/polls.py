@@ -1,6 +1,6 @@
 """Step records for a tally, made from a table of credits."""
 
-from agentteam.engine.tally import Poll, count
+from agentteam.engine.tally import VotingRound, count
 from agentteam.store.records import StepRecord
 from agentteam.workflow.schema import Phase
 
@@ -18,7 +18,7 @@ def poll(answers, credits=None, number=1, absent=0):
         for seat, answer in answers.items()
     )
     if credits is None:
-        return Poll(candidates, candidates, absent, None)
+        return VotingRound(candidates, candidates, absent, None)
     voters = []
     for voter, given in credits.items():
         labels = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", reversed(candidates), strict=False))
@@ -29,7 +29,7 @@ def poll(answers, credits=None, number=1, absent=0):
         }
         inbox = {f"propose/{label}": each.id for label, each in labels.items()}
         voters.append(step("review", voter, number, fields={"votes": votes}, inbox=inbox))
-    return Poll(candidates, tuple(voters), absent, None)
+    return VotingRound(candidates, tuple(voters), absent, None)
 
 
 def tally(*polls, rule="quadratic", **keys):
@@ -39,5 +39,5 @@ def tally(*polls, rule="quadratic", **keys):
     rounds = []
     for each in polls:
         counted = count(phase, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
-        rounds.append(Poll(each.candidates, each.voters, each.absent, step("elect", "", fields=counted.fields)))
+        rounds.append(VotingRound(each.candidates, each.voters, each.absent, step("elect", "", fields=counted.fields)))
     return counted

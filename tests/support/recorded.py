@@ -3,12 +3,12 @@
 import itertools
 from contextlib import contextmanager
 
-from agentteam.model import Tokens, Version
+from agentteam.model import InputVersion, Tokens
 from agentteam.store.database import Store
-from agentteam.store.ledger import Ledger
+from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Row, RunRecord, StepRecord, TrialRecord
-from agentteam.store.stored_run import ROWS_FILE
-from agentteam.workflow.recipe import Recipe
+from agentteam.store.writer import RunWriter
+from agentteam.workflow.resolved import ResolvedWorkflow
 
 METHOD = {
     "phases": [
@@ -25,7 +25,7 @@ class Recorder:
         self.run, self.rows, self.trials, self._numbers = run, {}, [], itertools.count()
 
     def row(self, id, question="What is it?", answer="42", **inputs):
-        inputs["question"] = Version(name="question", kind="text", entry="question.txt", text=question)
+        inputs["question"] = InputVersion(name="question", kind="text", entry="question.txt", text=question)
         self.rows[id] = Row(id=id, inputs=inputs, columns={"answer": answer})
 
     def trial(self, row, arm, score=None, **more):
@@ -52,23 +52,25 @@ class Recorder:
 
 
 @contextmanager
-def recording(arms=("solo", "team"), kind="boolean", record=None, **recipe):
+def recording(arms=("solo", "team"), kind="boolean", record=None, **workflow):
     """Yields a Recorder. Its `run` can be read once the block has ended."""
     run = Store().reserve()
     recorder = Recorder(run)
     yield recorder
     (run.folder / ROWS_FILE).write_text("".join(f"{row.model_dump_json()}\n" for row in recorder.rows.values()))
-    recipe = {
+    workflow = {
         "name": "quiz",
         "experiment": True,
         "arms": {arm: {"method": METHOD} for arm in arms},
         "score": SCORES.get(kind),
         "compare": [(arm, arms[0]) for arm in arms[1:]],
-    } | recipe
+    } | workflow
     values = {"id": run.id, "workflow": "quiz", "title": "quiz.jsonl", "seed": 7, "rehearsal": False}
     values |= {"status": "done", "sandbox": "bubblewrap", "created_at": 1.79e9, "resumed_at": 1.79e9}
-    with Ledger(run) as ledger:
-        ledger.register(RunRecord(**values | (record or {})), Recipe.model_validate(recipe), recorder.trials)
+    with RunWriter(run) as writer:
+        writer.register(
+            RunRecord(**values | (record or {})), ResolvedWorkflow.model_validate(workflow), recorder.trials
+        )
 
 
 def published(**options):

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from agentteam.errors import UsageError
-from agentteam.model import Access, Command, Places
+from agentteam.model import Access, Command, StepDirs
 from agentteam.sandboxes import profiles
-from agentteam.steps.canary import choose
-from agentteam.steps.launch import Exit, launch
+from agentteam.sandboxes.launcher import Exit, launch
+from agentteam.sandboxes.selftest import choose
 from tests.support.tools import IN_CI
 
 CONFINING = ["bubblewrap", "landlock"]
@@ -43,21 +43,21 @@ class Ran:
     exit: Exit
     stdout: str
     stderr: str
-    places: Places
+    dirs: StepDirs
 
 
-def new_places():
+def new_dirs():
     runs = Path(os.environ["AGENTTEAM_HOME"], "runs")
     runs.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=runs))
     (folder / "work").mkdir()
     (folder / "home").mkdir()
-    return Places(folder / "work", folder / "home")
+    return StepDirs(folder / "work", folder / "home")
 
 
-async def start(name, script, *, places=None, profile="default", stdin=b"", tty=False, access=None, **options):
+async def start(name, script, *, dirs=None, profile="default", stdin=b"", tty=False, access=None, **options):
     """A line that starts with FINAL is the final event."""
-    output, places = {"stdout": [], "stderr": []}, places or new_places()
+    output, dirs = {"stdout": [], "stderr": []}, dirs or new_dirs()
 
     def keep(stream, line):
         output[stream].append(line)
@@ -65,8 +65,8 @@ async def start(name, script, *, places=None, profile="default", stdin=b"", tty=
 
     command = Command(("sh", "-c", script), stdin, options.pop("home_files", {}), access or Access(), tty)
     options = {"timeout": 60, "silence": 60, "environ": {}, "on_output": keep} | options
-    ended = await launch(sandbox(name), profiles.load(profile), places, command, **options)
-    return Ran(ended, *(b"".join(lines).decode() for lines in output.values()), places)
+    ended = await launch(sandbox(name), profiles.load(profile), dirs, command, **options)
+    return Ran(ended, *(b"".join(lines).decode() for lines in output.values()), dirs)
 
 
 def run(name, script, **options):

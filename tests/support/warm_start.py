@@ -13,7 +13,7 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(
     [
         "pytest",
-        "agentteam.cli.driving",
+        "agentteam.cli.run_command",
         "agentteam.rehearsal",
         "openai",
         "google.genai",

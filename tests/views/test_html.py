@@ -6,11 +6,11 @@ import io
 import pytest
 from PIL import Image
 
-from agentteam.experiment import ranking
-from agentteam.model import Failure, Member, Version
+from agentteam.engine import ranking
+from agentteam.model import Failure, InputVersion, Member
 from agentteam.views import html
 from agentteam.views.html import files, page
-from agentteam.workflow.recipe import Recipe
+from agentteam.workflow.resolved import ResolvedWorkflow
 from tests.support.browser import chromium
 from tests.support.recorded import published, recording
 
@@ -105,7 +105,7 @@ def test_image_versions_stand_side_by_side(visit):
     def version(colour):
         Image.new("RGB", (3000, 1500), colour).save(buffer := io.BytesIO(), "PNG")
         folder = it.file("image.png", buffer.getvalue()).rpartition("/")[0]
-        return Version(name="image", kind="image", entry="image.png", folder=folder)
+        return InputVersion(name="image", kind="image", entry="image.png", folder=folder)
 
     with recording(("default",), kind=None, experiment=False) as it:
         it.row("1", image=version("red"))
@@ -130,7 +130,9 @@ def test_a_rankers_labels_are_traced_to_their_arms():
     with recording(kind="rank") as it:
         it.trial("a", "solo", 2.0, fields={"answer": "41"})
         it.trial("a", "team", 1.0, fields={"answer": "42"})
-        asyncio.run(ranking.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), Recipe(name="", arms={})))
+        asyncio.run(
+            ranking.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), ResolvedWorkflow(name="", arms={}))
+        )
     html.write(it.run, stream := io.StringIO())
     assert "<code>results/A</code>: the result of team" in stream.getvalue()
 

@@ -8,7 +8,7 @@ from agentteam import config, yamlfile
 from agentteam.errors import UsageError
 from agentteam.workflow import calls, editor_schema, lookup
 from agentteam.workflow.loading import Loader
-from agentteam.workflow.recipe import Recipe
+from agentteam.workflow.resolved import ResolvedWorkflow
 from agentteam.workflow.values import parse_team
 
 BASE = """\
@@ -37,7 +37,7 @@ experiment:
 
 def load(folder, text, **values):
     (folder / "flow.yaml").write_text(textwrap.dedent(text))
-    return Loader(str(folder / "flow.yaml"), values, config.load()).recipe()
+    return Loader(str(folder / "flow.yaml"), values, config.load()).resolve()
 
 
 @pytest.mark.parametrize(
@@ -117,10 +117,10 @@ def test_a_ballot_must_be_on_the_phase_that_the_tally_chooses_from(tmp_path):
 
 
 def test_an_arm_outranks_set_which_outranks_the_default(tmp_path):
-    recipe = load(tmp_path, BASE, team="gemini:2,codex")
-    teams = {name: list(map(str, arm.method.phase("think").ask)) for name, arm in recipe.arms.items()}
+    workflow = load(tmp_path, BASE, team="gemini:2,codex")
+    teams = {name: list(map(str, arm.method.phase("think").ask)) for name, arm in workflow.arms.items()}
     assert teams == {"solo": [], "both": ["gemini", "gemini", "codex"]}
-    assert calls.per_row(recipe).first == 1 + 4
+    assert calls.per_row(workflow).first == 1 + 4
 
 
 def test_a_bad_set_names_itself(tmp_path):
@@ -141,8 +141,8 @@ def test_a_link_cannot_bring_in_a_file_from_outside(tmp_path):
 def test_a_persona_beside_the_workflow_comes_first(tmp_path):
     (tmp_path / "personas").mkdir()
     (tmp_path / "personas/professor.md").write_text("Mine.\r\n", encoding="utf-16")
-    recipe = load(tmp_path, BASE.replace("writes: [notes.md]", "personas: [professor]"))
-    assert recipe.arms["both"].method.personas == {"professor": "Mine."}
+    workflow = load(tmp_path, BASE.replace("writes: [notes.md]", "personas: [professor]"))
+    assert workflow.arms["both"].method.personas == {"professor": "Mine."}
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,8 @@ def test_only_a_last_suffix_of_digits_is_a_count(written, members):
 
 @pytest.mark.parametrize("name", lookup.built_in_workflows())
 def test_every_built_in_checks_freezes_and_fits_the_editor_schema(name):
-    recipe = Loader(name, {}, config.load()).recipe()
-    assert Recipe.model_validate_json(recipe.model_dump_json(by_alias=True, exclude_unset=True)) == recipe
+    workflow = Loader(name, {}, config.load()).resolve()
+    assert ResolvedWorkflow.model_validate_json(workflow.model_dump_json(by_alias=True, exclude_unset=True)) == workflow
     jsonschema.validate(yamlfile.load(lookup.workflow(name)).data, editor_schema.build())
 
 
@@ -245,8 +245,8 @@ def test_a_phase_needs_a_prompt_only_if_nothing_else_instructs_it(tmp_path):
     ],
 )
 def test_odd_values_survive_freezing(tmp_path, keys, more, tone):
-    recipe = load(tmp_path, f"settings: {{tone: x}}\nphases: [{{name: a, run: ls, {keys}}}]\n{more}", tone=tone)
-    assert Recipe.model_validate_json(recipe.model_dump_json(by_alias=True, exclude_unset=True)) == recipe
+    workflow = load(tmp_path, f"settings: {{tone: x}}\nphases: [{{name: a, run: ls, {keys}}}]\n{more}", tone=tone)
+    assert ResolvedWorkflow.model_validate_json(workflow.model_dump_json(by_alias=True, exclude_unset=True)) == workflow
 
 
 def test_check_tells_a_column_from_a_typo_by_the_rows_at_hand(project):

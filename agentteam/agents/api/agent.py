@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 from agentteam import paths
 from agentteam.agents import prices
 from agentteam.agents.adapter import Environ, NotReady, Readiness
-from agentteam.agents.api.prompt import Prompt, Unfit, build
+from agentteam.agents.api.prompt import NeedsTools, Prompt, build
 from agentteam.agents.api.reply import unpack
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.errors import Rejected
-from agentteam.model import Effort, Failure, FailureKind, Report, Step, Tokens
+from agentteam.model import AgentResult, Effort, Failure, FailureKind, Step, Tokens
 from agentteam.text import one_line, well_formed
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _OLLAMA_PORT = 11434
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
 
 
-def ready(agent: Agent, environ: Environ) -> Readiness:
+def ready(agent: AgentConfig, environ: Environ) -> Readiness:
     """Raises NotReady. The server isn't contacted."""
     if not agent.model:
         fix = f"Name one after a slash, as in ollama/qwen3:8b, or as its 'model' in {paths.config_file()}."
@@ -46,21 +46,21 @@ def ready(agent: Agent, environ: Environ) -> Readiness:
 
 
 async def answer(
-    agent: Agent,
+    agent: AgentConfig,
     step: Step,
     work: Path,
     environ: Environ,
     *,
     effort: Effort | None,
     on_activity: Callable[[str], None],
-) -> tuple[str, Report]:
+) -> tuple[str, AgentResult]:
     """Ask once, and write what was promised into `work`. Returns the prompt as sent, and the report."""
     try:
         ready(agent, environ)
         prompt = await asyncio.to_thread(build, step, work)
     except NotReady as error:
         return step.prompt, _unsent(agent, error.failure.kind, error.failure.message)
-    except Unfit as error:
+    except NeedsTools as error:
         return step.prompt, _unsent(agent, "refused", str(error))
 
     await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
@@ -71,7 +71,7 @@ async def answer(
     completion = await complete(agent, key, step, request, local=_is_local(agent), on_activity=on_activity)
     tokens = _tokens(completion.usage)
     failure = completion.failure or _incomplete(completion, prompt, tokens)
-    return prompt.text, Report(
+    return prompt.text, AgentResult(
         failure=failure or await asyncio.to_thread(_write, completion.text, prompt, step, work),
         reply=well_formed(completion.text),
         model=agent.model,
@@ -81,7 +81,7 @@ async def answer(
     )
 
 
-def _key(agent: Agent, environ: Environ) -> str | None:
+def _key(agent: AgentConfig, environ: Environ) -> str | None:
     if not agent.key_env:
         return None
     key = environ.get(agent.key_env, "").strip()
@@ -91,21 +91,21 @@ def _key(agent: Agent, environ: Environ) -> str | None:
     return key
 
 
-def _is_local(agent: Agent) -> bool:
+def _is_local(agent: AgentConfig) -> bool:
     return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(agent.base_url or "").hostname or ""))
 
 
-def is_free(agent: Agent, fingerprint: str | None = None) -> bool:
+def is_free(agent: AgentConfig, fingerprint: str | None = None) -> bool:
     """Any other local server may be a gateway to a paid one, as Ollama is for its cloud models."""
     ollama = urlsplit(agent.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
     return ollama and _is_local(agent) and not (agent.model or "").endswith("cloud")
 
 
-def _unsent(agent: Agent, kind: FailureKind, message: str) -> Report:
-    return Report(failure=Failure(kind=kind, message=message), model=agent.model, cost_usd=0)
+def _unsent(agent: AgentConfig, kind: FailureKind, message: str) -> AgentResult:
+    return AgentResult(failure=Failure(kind=kind, message=message), model=agent.model, cost_usd=0)
 
 
-def _request(agent: Agent, step: Step, prompt: Prompt, effort: Effort | None) -> dict[str, Any]:
+def _request(agent: AgentConfig, step: Step, prompt: Prompt, effort: Effort | None) -> dict[str, Any]:
     system = [{"role": "system", "content": well_formed(step.system)}] if step.system.strip() else []
     request: dict[str, Any] = {
         "model": agent.model,
@@ -162,7 +162,7 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
     return Tokens(input=read, cached=cached, output=output) if read or output else None
 
 
-def _cost(agent: Agent, completion: "Completion", tokens: Tokens | None) -> float | None:
+def _cost(agent: AgentConfig, completion: "Completion", tokens: Tokens | None) -> float | None:
     if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
         return None if completion.failure.kind == "dropped" and not is_free(agent) else 0
     if agent.cost_per_call is not None:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import openai
 
 from agentteam.agents.failures import timed_out
-from agentteam.config import Agent
+from agentteam.config import AgentConfig
 from agentteam.model import Failure, FailureKind, Step
 from agentteam.text import duration, one_line
 
@@ -74,7 +74,7 @@ def _record(value: Any) -> dict[str, Any]:
 
 
 async def complete(
-    agent: Agent,
+    agent: AgentConfig,
     key: str | None,
     step: Step,
     request: dict[str, Any],
@@ -111,7 +111,7 @@ async def complete(
     return completion
 
 
-def _client(agent: Agent, key: str | None, local: bool) -> openai.AsyncOpenAI:
+def _client(agent: AgentConfig, key: str | None, local: bool) -> openai.AsyncOpenAI:
     # The package adds headers from OPENAI_* variables, which are not meant for other servers.
     ambient = [line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     foreign = urlsplit(agent.base_url or "").hostname != "api.openai.com"
@@ -196,7 +196,7 @@ def _kind(error: openai.APIError) -> FailureKind:
     return "overload" if status in (408, 409, 429) or status >= 500 else "refused"
 
 
-def _failure(error: openai.APIError, agent: Agent) -> Failure:
+def _failure(error: openai.APIError, agent: AgentConfig) -> Failure:
     kind = _kind(error)
     server = urlsplit(agent.base_url or "").netloc.rpartition("@")[2]
     if kind == "dropped":

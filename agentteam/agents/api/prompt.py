@@ -26,7 +26,7 @@ _SMALLER = "Attach less, or use an agent with tools, which opens only what it ne
 Part = dict[str, Any]  # one piece of a chat message
 
 
-class Unfit(Exception):
+class NeedsTools(Exception):
     """The step takes tools, or its inbox is past what may be inlined."""
 
 
@@ -53,7 +53,7 @@ def build(step: Step, work: Path) -> Prompt:
     for name in files:
         path = work / name
         if name.lower().endswith(_MEDIA_SUFFIXES) or path.is_dir() or (path.is_file() and _text(path) is None):
-            raise Unfit(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
+            raise NeedsTools(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
     wanted: dict[str, FieldType] = {**dict.fromkeys(files, "text"), **step.contract.returns}
     plain = len(files) <= 1 and not step.contract.returns
     schema = None if plain else json_schema(wanted, step.contract.labels)
@@ -63,8 +63,8 @@ def build(step: Step, work: Path) -> Prompt:
         if any("/A/" in item.path for item in step.items):
             pieces.append("\n\nThe letters are dealt at random, and say nothing about author or quality.")
     pieces.append("\n\n" + "\n".join(["## Your reply", *_duties(step, files, schema)]))
-    if step.complaint:
-        pieces.append(f"\n\nAn earlier reply to this task was discarded, for this reason: {step.complaint}")
+    if step.retry_feedback:
+        pieces.append(f"\n\nAn earlier reply to this task was discarded, for this reason: {step.retry_feedback}")
     return Prompt(_merged(pieces), files, schema)
 
 
@@ -99,14 +99,14 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
     for count, path in enumerate((path for root in roots for path in _files(root)), 1):
         yield f"\n\n### {path.relative_to(work).as_posix()}\n"
         if count > MAX_FILES:
-            raise Unfit(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
+            raise NeedsTools(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
         if path.is_symlink() or not path.is_file():  # this runs outside the sandbox, so no link is followed
             yield "(a link or a special file, not shown)"
         elif path.suffix.lower() in _MEDIA_SUFFIXES:
             pictures, picture_bytes = pictures + 1, picture_bytes + path.stat().st_size
             if pictures > MAX_PICTURES or picture_bytes > MAX_PICTURE_BYTES:
                 limit = f"{MAX_PICTURES} images and PDFs, or {MAX_PICTURE_BYTES:,} bytes of them"
-                raise Unfit(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
+                raise NeedsTools(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
             yield _picture(path)
         elif (text := _text(path)) is None:
             yield "(not text, so not shown)"
@@ -114,7 +114,7 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
             text_bytes += path.stat().st_size
             if text_bytes > MAX_TEXT_BYTES:
                 limit = f"{MAX_TEXT_BYTES:,} bytes of text"
-                raise Unfit(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
+                raise NeedsTools(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
             yield _fenced(text)
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from agentteam.experiment.analysis import Analysis, ArmSummary
-from agentteam.experiment.comparison import ScoreKind
+from agentteam.experiments.analysis import Analysis, ArmSummary
+from agentteam.experiments.comparison import ScoreKind
 from agentteam.store.totals import Usage
 from agentteam.text import duration
-from agentteam.views import digest, figures
+from agentteam.views import figures, sections
 
 _SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], str]], ...] = (
     (
@@ -74,7 +74,7 @@ def draw(analysis: Analysis) -> list[Chart]:
     scored = [(colour, arm, arm.mean) for colour, arm in enumerate(analysis.arms) if arm.mean is not None]
     if not scored:
         return []
-    kind, name = analysis.kind, digest.mean_name(analysis.kind)
+    kind, name = analysis.kind, sections.mean_name(analysis.kind)
     y = _score_axis([each for _, arm, mean in scored for each in (mean, *(arm.interval or ()))], kind)
     y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
 
@@ -115,7 +115,7 @@ def _by_round(analysis: Analysis) -> list[Chart]:
         series.append(Series(name, colour, points, style))
     ticks = [(x, str(number)) for number, x in enumerate(slots, 1)][:: math.ceil(len(slots) / 12)]
     y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
-    return [Chart(f"{digest.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
+    return [Chart(f"{sections.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
 
 
 def _score_axis(values: Sequence[float], kind: ScoreKind | None) -> Axis:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from agentteam.inputs import images
-from agentteam.model import Version
+from agentteam.model import InputVersion
 
 _TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
 _PIXEL_BUDGET = 250_000_000
@@ -34,7 +34,7 @@ class Files:
             return Shown(name, text)
         return Shown(name, text[: self._characters], note=f"Cut short here. All of it is {kept}.")
 
-    def version(self, version: Version) -> Shown:
+    def version(self, version: InputVersion) -> Shown:
         if version.folder is None:
             return self.text(version.name, version.text or "")
         return self.file(version.name, version.path)

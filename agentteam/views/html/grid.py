@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from agentteam.experiment.analysis import FINISHED, score_of
-from agentteam.experiment.comparison import ScoreKind
+from agentteam.experiments.analysis import FINISHED, score_of
+from agentteam.experiments.comparison import ScoreKind
 from agentteam.store.records import Row, TrialRecord
 from agentteam.text import one_line
 from agentteam.views import figures
 
 
 @dataclass(frozen=True)
-class Mark:
+class GridCell:
     style: str
     text: str
 
@@ -21,25 +21,25 @@ class Mark:
 class Line:
     id: str
     task: str
-    cells: Sequence[tuple[Sequence[Mark], str]]  # per arm: a mark per repetition, and the answer
+    cells: Sequence[tuple[Sequence[GridCell], str]]  # per arm: a mark per repetition, and the answer
     disagrees: bool
     troubled: bool
 
 
-def score_mark(score: float | None, kind: ScoreKind | None) -> Mark:
+def score_mark(score: float | None, kind: ScoreKind | None) -> GridCell:
     if score is None:
-        return Mark("open", "ungraded")
+        return GridCell("open", "ungraded")
     if kind == "boolean":
-        return Mark("right", "✓") if score else Mark("wrong", "✗")
-    return Mark("plain", f"{'rank ' if kind == 'rank' else ''}{figures.score(score, kind)}")
+        return GridCell("right", "✓") if score else GridCell("wrong", "✗")
+    return GridCell("plain", f"{'rank ' if kind == 'rank' else ''}{figures.score(score, kind)}")
 
 
-def mark(trial: TrialRecord, kind: ScoreKind | None) -> Mark:
+def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
     if trial.status == "failed":
-        return Mark("failed", "failed")
+        return GridCell("failed", "failed")
     if trial.status not in FINISHED:
-        return Mark("open", "unfinished")
-    return score_mark(trial.score, kind) if kind else Mark("plain", trial.status)
+        return GridCell("open", "unfinished")
+    return score_mark(trial.score, kind) if kind else GridCell("plain", trial.status)
 
 
 def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None) -> Line:

@@ -12,12 +12,12 @@ from typing import Any, TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from agentteam.experiment.analysis import analyse
+from agentteam.experiments.analysis import analyse
 from agentteam.store import totals
+from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
-from agentteam.store.stored_run import StoredRun
 from agentteam.text import printable
-from agentteam.views import digest, figures, influence
+from agentteam.views import figures, influence, sections
 from agentteam.views.html import charts, grid
 from agentteam.views.html.files import Files
 from agentteam.views.html.trials import TrialView
@@ -27,7 +27,7 @@ SIGNATURE = '<meta name="generator" content="agentteam">'
 _PACK_ABOVE = 2000  # steps; in a larger run the browser unpacks a row only when it is opened
 
 
-def write(run: StoredRun, stream: TextIO) -> None:
+def write(run: RunReader, stream: TextIO) -> None:
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -36,14 +36,14 @@ def write(run: StoredRun, stream: TextIO) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    analysis, recipe = analyse(run), run.recipe
+    analysis, workflow = analyse(run), run.workflow
     trials: dict[str, list[TrialRecord]] = defaultdict(list)
     for trial in run.trials():
         trials[trial.row].append(trial)
     steps, pictures = totals.sizes(run)
     lines = []
     for row in run.rows():
-        lines.append(grid.line(row, trials[row.id], list(recipe.arms), analysis.kind))
+        lines.append(grid.line(row, trials[row.id], list(workflow.arms), analysis.kind))
         pictures += sum(version.kind == "image" for version in row.inputs.values())
     files = Files(run.folder, steps + len(lines), pictures)
     script, record = _asset("report.js"), analysis.record
@@ -57,10 +57,10 @@ def write(run: StoredRun, stream: TextIO) -> None:
         cost=figures.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
         rehearsal=REHEARSAL,
         analysis=analysis,
-        verdicts=digest.verdicts(analysis),
-        warnings=digest.warnings(analysis, recipe),
+        verdicts=sections.verdicts(analysis),
+        warnings=sections.warnings(analysis, workflow),
         charts=charts.draw(analysis),
-        tables=[*digest.tables(run, analysis, in_full=True), *_influence(run, record.rehearsal)],
+        tables=[*sections.tables(run, analysis, in_full=True), *_influence(run, record.rehearsal)],
         lines=lines,
         is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
         rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
@@ -69,30 +69,30 @@ def write(run: StoredRun, stream: TextIO) -> None:
 
 
 def _rows(
-    run: StoredRun, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
+    run: RunReader, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
 ) -> Iterator[str]:
-    template, recipe = templates.get_template("row.html"), run.recipe
+    template, workflow = templates.get_template("row.html"), run.workflow
     for row in run.rows():
         yield template.render(
             inputs=[files.version(version) for version in row.inputs.values()],
             columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in row.columns.items()],
             trials=[TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]],
-            colours={arm: index for index, arm in enumerate(recipe.arms)},
-            is_experiment=recipe.experiment,
-            repeats=recipe.repeats,
+            colours={arm: index for index, arm in enumerate(workflow.arms)},
+            is_experiment=workflow.experiment,
+            repeats=workflow.repeats,
         )
 
 
-def _influence(run: StoredRun, is_rehearsal: bool) -> Iterator[digest.Table]:
+def _influence(run: RunReader, is_rehearsal: bool) -> Iterator[sections.Table]:
     note = "Mean votes, from -1 to 1. A row is what a member gave, a column what a member got."
     for (arm, _), votes in influence.matrices(run).items():
-        title = f"Influence in {arm}" if run.recipe.experiment else "Influence"
+        title = f"Influence in {arm}" if run.workflow.experiment else "Influence"
         means = {voter: [votes.mean(voter, author) for author in votes.seats] for voter in votes.seats}
         rows = [
             [voter, *(figures.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
             for voter, given in means.items()
         ]
-        yield digest.Table(digest.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)
+        yield sections.Table(sections.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)
 
 
 def _packed(html: str) -> Markup:

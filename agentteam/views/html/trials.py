@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam import inputs
-from agentteam.experiment.ranking import blinded, result_id
+from agentteam.engine.ranking import blinded, result_id
+from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.store.stored_run import StoredRun
 from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views.html.files import Files, Shown, is_image
-from agentteam.views.html.grid import Mark, mark, score_mark
+from agentteam.views.html.grid import GridCell, mark, score_mark
 from agentteam.workflow.lookup import PLAIN
 
 
@@ -20,7 +20,7 @@ from agentteam.workflow.lookup import PLAIN
 class StepView:
     place: str
     author: str
-    mark: Mark | None
+    mark: GridCell | None
     gist: str
     spent: str
     remarks: Sequence[str]
@@ -33,7 +33,7 @@ class StepView:
 @dataclass(frozen=True)
 class Cell:
     text: str = ""
-    mark: Mark | None = None
+    mark: GridCell | None = None
     share: float | None = None  # drawn as a bar
     comment: str = ""
 
@@ -55,13 +55,13 @@ class Picture:
 
 class TrialView:
     def __init__(
-        self, run: StoredRun, row: Row, trial: TrialRecord, rivals: Sequence[TrialRecord], files: Files
+        self, run: RunReader, row: Row, trial: TrialRecord, rivals: Sequence[TrialRecord], files: Files
     ) -> None:
-        steps, kind = run.steps(trial), run.recipe.score_kind
+        steps, kind = run.steps(trial), run.workflow.score_kind
         self.record, self.mark = trial, mark(trial, kind)
         self._row, self._steps, self._files, self._kind = row, steps, files, kind
         self._by_id = {step.id: step for step in steps}
-        self._arms = {result_id(blinded(it, run.recipe)): it.arm for it in rivals if kind == "rank"}
+        self._arms = {result_id(blinded(it, run.workflow)): it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
         self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
 
@@ -84,7 +84,7 @@ class TrialView:
             yield StepView(
                 self._place(step),
                 self._author(step),
-                Mark("failed", "failed") if step.status == "failed" else self._mark(step),
+                GridCell("failed", "failed") if step.status == "failed" else self._mark(step),
                 one_line(self._gist(step), 80),
                 " · ".join([*spent, duration(step.seconds)]) if step.attempts else "",
                 list(self._remarks(step)),
@@ -166,7 +166,7 @@ class TrialView:
             return self._author(step) if step.agent else self._place(step)
         return f"the result of {self._arms.get(step_id, 'a trial')}"
 
-    def _mark(self, step: StepRecord) -> Mark | None:
+    def _mark(self, step: StepRecord) -> GridCell | None:
         scores = self.record.also_scores
         return score_mark(scores[step.id], self._kind) if step.id in scores else None
 

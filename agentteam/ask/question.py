@@ -1,0 +1,108 @@
+"""From a question and a team to an order for one of the built-in workflows."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentteam import agents
+from agentteam.agents.adapter import NotReady
+from agentteam.ask import attachments
+from agentteam.ask.answer import Answer
+from agentteam.ask.teams import Team, spell
+from agentteam.config import BUILT_IN, Config
+from agentteam.errors import UsageError
+from agentteam.runs.request import RunRequest
+from agentteam.store import RunReader, Store
+from agentteam.text import well_formed
+from agentteam.workflow import lookup
+
+COMMAND = "ask"
+MAX_PROMPT = 1_000_000  # characters
+MAX_HISTORY = 100_000
+_ROUNDS = 3
+_FOLLOWS = "\n\nThis follows up on an earlier conversation:\n"
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    team: Team
+    files: Sequence[Path] = ()
+    history: str = ""  # earlier exchanges, as `exchange` words them
+
+    @classmethod
+    def of(cls, run: RunReader) -> "Question":
+        """What a run was asked. The text is kept once, as its input."""
+        given, notes = next(run.rows()).inputs, run.record().delivery
+        text, length = given["question"].text or "", notes["prompt_length"]
+        folder = given.get("attachments")
+        files = sorted((run.folder / folder.path).iterdir()) if folder else []
+        return cls(text[:length], Team.model_validate(notes["team"]), files, text[length:].removeprefix(_FOLLOWS))
+
+    @contextmanager
+    def request(self, **delivery: Any) -> Iterator[RunRequest]:
+        """The attachments are in place while the block lasts."""
+        if not self.prompt.strip():
+            raise UsageError('There is no question. Give one, as in: agentteam ask "Why is the sky blue?"')
+        if len(self.prompt) > MAX_PROMPT:
+            raise UsageError(f"The question is over {MAX_PROMPT:,} characters long. Attach its bulk as a file.")
+        history = self.history if len(self.history) <= MAX_HISTORY else f"[...]{self.history[-MAX_HISTORY:]}"
+        text = well_formed(self.prompt + (history and _FOLLOWS + history))
+        notes = {"prompt_length": len(self.prompt), "team": self.team.given(), **delivery}
+        settings = _settings(self.team)
+        with attachments.gathered(self.files) as folder:
+            values = {"question": text, **settings, **({"attachments": folder} if folder else {})}
+            yield RunRequest(
+                str(lookup.built_in_workflows()[self.team.effective_method]), values, command=COMMAND, delivery=notes
+            )
+
+
+def exchange(prompt: str, answer: str) -> str:
+    return f"\n<earlier_question>\n{prompt}\n</earlier_question>\n<earlier_answer>\n{answer}\n</earlier_answer>\n"
+
+
+def _settings(team: Team) -> dict[str, Any]:
+    if not team.members:
+        raise UsageError("The team has no members. Name some, such as claude and codex.")
+    lead = spell(team.arbiter or team.members[:1])
+    least = team.min_iterations or 1
+    rounds = {"min_rounds": least, "rounds": team.max_iterations or max(least, _ROUNDS)}
+    threshold = {} if team.confidence_threshold is None else {"threshold": team.confidence_threshold}
+    own: dict[str, dict[str, Any]] = {
+        "explore": {"solver": lead},
+        "consortium": {"arbiter": lead, **rounds, **threshold},
+        "deliberate": dict(rounds),
+    }
+    return {"members": spell(team.members), "system": team.system or "", **own[team.effective_method]}
+
+
+def latest(store: Store, *, rehearsal: bool) -> tuple[str, Question]:
+    """The last run that answered a question, and what a follow-up to it starts from."""
+    for run in store.runs():
+        record = run.record()
+        if record.command == COMMAND and record.rehearsal == rehearsal and record.status in ("done", "unmet"):
+            asked = Question.of(run)
+            history = asked.history + exchange(asked.prompt, Answer(run).text or "")
+            return run.id, Question("", asked.team, asked.files, history)
+    kind = "rehearsed answer" if rehearsal else "answer"
+    raise UsageError(f"There is no earlier {kind} to follow up on. Leave out --continue.")
+
+
+def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str, str]]:
+    """The built-in CLIs that can start, and for each of the others why not."""
+    environ = dict(os.environ)
+    if rehearsal:
+        from agentteam.rehearsal import redirect
+
+        config, environ = redirect(config, "http://stand-in.invalid")  # being ready takes no request
+    ready, missing = [], {}
+    for name in (name for name in BUILT_IN if config.agents[name].kind != "api"):
+        try:
+            agents.adapter_for(config.agents[name]).ready(config.agents[name], environ)
+            ready.append(name)
+        except NotReady as error:
+            missing[name] = str(error)
+    return ready, missing

@@ -1,0 +1,137 @@
+"""One trial: walk the arm, deliver its result, and score it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentteam import inputs
+from agentteam.answers import matching
+from agentteam.draws import digest
+from agentteam.engine import inbox
+from agentteam.engine.inbox import TrialState
+from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
+from agentteam.engine.step_runner import StepRunner
+from agentteam.model import Address, InputVersion
+from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
+from agentteam.workflow.resolved import RESULT
+from agentteam.workflow.schema import Match
+from agentteam.workflow.values import Reference
+
+
+class TrialRunner:
+    """`shared` is the state that the row's `prepare` left, or why it failed."""
+
+    def __init__(
+        self, step_runner: StepRunner, row: Row, record: TrialRecord, shared: TrialState | PhaseFailed
+    ) -> None:
+        self._step_runner, self._row, self._record, self._shared = step_runner, row, record, shared
+        self._writer = step_runner.writer
+        self._workflow = self._writer.run.workflow
+        self._arm = self._workflow.arms[record.arm]
+        self._at = Address(row=record.row, arm=record.arm, repetition=record.repetition)
+        self._runners: list[PhaseRunner] = []
+
+    async def run(self) -> TrialRecord:
+        """The finished record, which the caller saves. Raises Paused."""
+        self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
+        if isinstance(self._shared, PhaseFailed):
+            return self._ended(status="failed", error=str(self._shared), score=self._score_of_failure())
+        state = TrialState(dict(self._shared.inputs), dict(self._shared.outputs), notes=self._shared.notes)
+        runner = PhaseRunner(self._step_runner, self._arm.method, state, self._at, "solve")
+        self._runners.append(runner)
+        try:
+            await runner.run()
+            if not self._result(state):
+                raise PhaseFailed(f"'{self._arm.method.result}' never ran, so there is no result.")
+        except PhaseFailed as error:
+            return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
+        score, why_not = await self._grade(state, self._result(state), self._at)
+        also_scores = await self._also_score(runner, score)
+        return self._ended(
+            state, status="unmet" if runner.unmet else "done", score=score, error=why_not, also_scores=also_scores
+        )
+
+    def _score_of_failure(self) -> ScoreValue:
+        return False if self._workflow.score_kind == "boolean" else None
+
+    def _ended(self, state: TrialState | None = None, **outcome: Any) -> TrialRecord:
+        visited = {step.id for runner in self._runners for step in runner.steps}
+        self._writer.supersede(self._at, ("solve", "judge"), visited)
+        files, fields = _merged(self._result(state) if state else [])
+        notes = tuple(
+            note for runner in self._runners for note in (*runner.state.notes, *runner.notes.values()) if note
+        )
+        blank = {"also_scores": {}, "files": files, "fields": fields, "notes": notes, "ended_at": time.time()}
+        return self._record.model_copy(update=blank | outcome)
+
+    def _result(self, state: TrialState) -> Sequence[StepRecord]:
+        name = self._arm.method.result or ""
+        if version := state.inputs.get(name):
+            return [inbox.stand_in(digest(version.fingerprint)[:16], self._files(version), {})]
+        return [
+            output.model_copy(update={"files": output.files | self._files(output.version)})
+            if output.version
+            else output
+            for output in state.outputs.get(name, ())
+        ]
+
+    def _files(self, version: InputVersion) -> dict[str, str]:
+        if version.folder is not None:
+            return inputs.delivered(version)
+        path = f"inputs/text/{self._record.position}/{version.entry}"
+        inputs.remove(self._writer.run.folder / path)
+        inputs.place(version.text or "", self._writer.run.folder / path)
+        return {version.entry: path}
+
+    async def _grade(
+        self, state: TrialState, result: Sequence[StepRecord], at: Address
+    ) -> tuple[ScoreValue, str | None]:
+        """The score, or else why there is none. Only here do the other columns come into play."""
+        score = self._workflow.score
+        if score is None or score == "rank":
+            return None, None
+        graded = {self._arm.method.result or "": result} if at.subject else {}
+        blinded = [output.model_copy(update=self._arm.blind(output.files, output.fields)) for output in result]
+        judging = TrialState(dict(state.inputs), {**state.outputs, **graded, RESULT: blinded}, self._row.columns)
+        self._runners.append(PhaseRunner(self._step_runner, self._arm.judge, judging, at, "judge"))
+        try:
+            await self._runners[-1].run()
+        except PhaseFailed as error:
+            return None, f"Ungraded. {error}"
+        reference = score.field if isinstance(score, Match) else score
+        if (value := _field(judging.outputs | {RESULT: result}, reference)) is None:
+            return None, f"Ungraded. Nothing returned {reference}."
+        return self._match(score, value) if isinstance(score, Match) else value, None
+
+    def _match(self, match: Match, value: object) -> bool | None:
+        return matching.matches(value, self._row.columns[match.equals], match.mode)
+
+    async def _also_score(self, runner: PhaseRunner, own_score: ScoreValue) -> dict[str, ScoreValue]:
+        score, delivered = self._workflow.score, {output.id for output in self._result(runner.state)}
+
+        async def grade(step: StepRecord, field: str) -> tuple[str, ScoreValue]:
+            if not self._arm.judge.phases:
+                value = step.fields.get(field)
+                return step.id, self._match(score, value) if isinstance(score, Match) else value
+            if step.id in delivered and len(delivered) == 1:
+                return step.id, own_score
+            return step.id, (await self._grade(runner.state, [step], self._at.model_copy(update={"subject": step.id})))[
+                0
+            ]
+
+        fields = {reference.phase: reference.field for reference in self._workflow.also_score}
+        steps = [step for step in runner.steps if step.phase in fields and step.status == "ok"]
+        return dict(await together(grade(step, fields[step.phase]) for step in steps))
+
+
+def _field(outputs: Mapping[str, Sequence[StepRecord]], reference: Reference) -> Any:
+    return next((output.fields.get(reference.field) for output in outputs.get(reference.phase, ())), None)
+
+
+def _merged(outputs: Sequence[StepRecord]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The work of several members is delivered under a letter each."""
+    if len(outputs) == 1:
+        return outputs[0].files, outputs[0].fields
+    labelled = {inbox.label(index): output for index, output in enumerate(outputs)}
+    files = {f"{label}/{name}": path for label, output in labelled.items() for name, path in output.files.items()}
+    return files, {label: output.fields for label, output in labelled.items() if output.fields}

@@ -1,0 +1,148 @@
+"""The outer half of `edit-image`. It holds the key, and sees bytes but never a path that an agent names."""
+
+import asyncio
+import base64
+import dataclasses
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+from agentteam import paths, sandboxes
+from agentteam.agents import image_model
+from agentteam.agents.adapter import Environ
+from agentteam.agents.image_model import ready
+from agentteam.config import ImageTool
+from agentteam.errors import Rejected
+from agentteam.inputs import images
+from agentteam.model import Access, Command, Failure, StepDirs
+from agentteam.text import plural, well_formed
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from agentteam.executors.framing import Frame
+
+__all__ = ["ImageService", "equip", "ready"]
+
+MAX_INSTRUCTION = 20_000
+_MARGIN = "\n\nThe plain margin at two sides of the picture will be cut off. Leave it as it is, and empty."
+
+
+def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
+    """The command with `edit-image` on its PATH."""
+    folder = sandbox_dirs.home / "bin"
+    start = shlex.join([str(sandboxes.python()), "-I", "-S", str(folder / "edit_image.py")])
+    # Agents start login shells, and /etc/profile may set PATH anew.
+    profile = f'\nexport PATH={shlex.quote(str(folder))}:"$PATH"\n'.encode()
+    files = {
+        "bin/edit-image": f'#!/bin/sh\nexec {start} "$@"\n'.encode(),
+        "bin/edit_image.py": (paths.shipped("sandbox") / "edit_image.py").read_bytes(),
+        **{name: command.home_files.get(name, b"") + profile for name in (".profile", ".zprofile")},
+    }
+    access = Access(path=(folder,)) | command.access | sandboxes.python_access()
+    return dataclasses.replace(command, home_files={**command.home_files, **files}, access=access)
+
+
+class ImageService:
+    """Answers one attempt's calls of `edit-image`, and keeps their account."""
+
+    def __init__(self, settings: ImageTool, environ: Environ) -> None:
+        self._settings = settings
+        self._environ = environ
+        self._costs: dict[int, float | None] = {}
+        self.edits = 0  # calls that gave a new or changed image
+        self.last_error: str | None = None
+        self.failure: Failure | None = None  # a refused key, model or quota, which no agent can mend
+        self.outage: Failure | None = None  # an outage or a rate limit met by the latest call
+        self.secrets = tuple(filter(None, [image_model.key(settings, environ)]))
+
+    @property
+    def calls(self) -> int:
+        return len(self._costs)
+
+    @property
+    def cost_usd(self) -> float | None:
+        known = [cost for cost in self._costs.values() if cost is not None]
+        return sum(known, 0.0) if len(known) == self.calls else None
+
+    async def __call__(self, body: bytes) -> bytes:
+        try:
+            answer = {"image": base64.b64encode(await self._serve(body)).decode()}
+        except Rejected as error:
+            self.last_error = str(error)
+            answer = {"error": self.last_error}
+        left = 0 if self.failure else self._settings.max_calls - self.calls
+        return json.dumps({**answer, "calls_left": left}).encode()
+
+    async def _serve(self, body: bytes) -> bytes:
+        instruction, suffix, frame, source = await asyncio.to_thread(_prepare, body)
+        if self.failure:
+            raise Rejected(self.failure.message)
+        if self.calls >= self._settings.max_calls:
+            raise Rejected(f"This step has used up its {plural(self.calls, 'call')}.")
+        call = self.calls
+        self._costs[call] = None  # stays unknown if the attempt ends while the model is at work
+        drawing = await image_model.draw(self._settings, self._environ, instruction, source)
+        self._costs[call] = drawing.cost_usd
+        self.outage = None
+        if failure := drawing.failure:
+            failure = failure.model_copy(update={"message": self._masked(failure.message)})
+            if failure.kind in ("auth", "model", "quota"):
+                self.failure = failure
+            elif failure.kind != "refused":
+                self.outage = failure
+            raise Rejected(failure.message)
+        result = await asyncio.to_thread(_finish, drawing.image or b"", frame, suffix)
+        self.edits += 1
+        return result
+
+    def _masked(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[key]")
+        return text
+
+
+def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.SourceImage | None]:
+    from agentteam.executors import framing
+
+    try:
+        request = json.loads(body)
+        instruction, suffix = well_formed(request["instruction"]).strip(), request["suffix"].lower()
+        data = None if request["image"] is None else base64.b64decode(request["image"], validate=True)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Rejected("That is no request from edit-image.") from None
+    if not 0 < len(instruction) <= MAX_INSTRUCTION:
+        raise Rejected(f"Give an instruction of 1 to {MAX_INSTRUCTION:,} characters.")
+    if suffix not in images.SUFFIXES:
+        raise Rejected(f"The name after --to must end in one of {', '.join(images.SUFFIXES)}.")
+    if data is None:
+        return instruction, suffix, None, None
+    try:
+        frame = framing.frame(images.decode(data), image_model.RATIOS, image_model.LONGEST_SIDE)
+    except images.Unusable as error:
+        raise Rejected(f"The file after --from {error}") from None
+    sent = images.encode(frame.canvas, ".png")
+    if len(sent) > image_model.INLINE_BYTES:
+        sent = _within(image_model.INLINE_BYTES, frame.canvas, ".jpg")
+    source = image_model.SourceImage(sent, frame.ratio, max(frame.canvas.size))
+    return instruction + (_MARGIN if frame.has_margin else ""), suffix, frame, source
+
+
+def _finish(answer: bytes, frame: "Frame | None", suffix: str) -> bytes:
+    from agentteam.executors import framing
+
+    try:
+        picture = images.decode(answer)
+    except images.Unusable:
+        raise Rejected("The image model sent an image that can't be read. Try again.") from None
+    if frame:
+        drawn, picture = picture, frame.unframe(picture)
+        if framing.look_alike(drawn, frame.canvas) or framing.look_alike(picture, frame.canvas.crop(frame.box)):
+            raise Rejected("The image model returned the picture unchanged. Say more exactly what to change.")
+    return _within(images.MAX_BYTES, picture, suffix)
+
+
+def _within(limit: int, picture: "Image", suffix: str) -> bytes:
+    while len(data := images.encode(picture, suffix)) > limit:
+        picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
+    return data

@@ -1,0 +1,114 @@
+"""The machine that steps run on: its sandbox, its agents and its credentials."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentteam import agents
+from agentteam.agents import api
+from agentteam.agents.adapter import Environ, NotReady, Readiness
+from agentteam.config import AgentConfig, Config, Grants
+from agentteam.executors import image_tool
+from agentteam.executors.attempt import Attempt, off_loop
+from agentteam.model import Access, AttemptResult, Member, Step
+from agentteam.sandboxes import Sandbox, descriptors, profiles, selftest, view
+from agentteam.sandboxes.profiles import Profile
+from agentteam.store.records import Options
+
+IMAGE_TOOL = "image tool"
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What a site says of itself before a run."""
+
+    sandbox: str
+    lacks: tuple[str, ...]
+    ready: dict[str, Readiness]  # by member, and under IMAGE_TOOL
+    missing: dict[str, str]  # likewise: what is missing, and how to get it
+
+    @property
+    def free(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.free}
+
+
+@dataclass
+class LocalExecutor:
+    config: Config
+    environ: Environ
+    sandbox: Sandbox
+    chosen_profile: str | None
+    hidden: Sequence[Path] = ()  # kept out of every sandbox, even where a mount holds them
+    _profiles: dict[str, Profile] = field(default_factory=dict)
+
+    def profile(self, agent: AgentConfig | None) -> Profile:
+        name = self.chosen_profile or (agent and agent.profile) or self.config.sandbox.profile or "default"
+        if name not in self._profiles:
+            self._profiles[name] = profiles.load(name)
+        return self._profiles[name]
+
+    def grants(self, agent: AgentConfig | None) -> Access:
+        """What the user's configuration adds. A `run` phase, which has no agent, gets nothing secret."""
+        common = self._access(self.config.sandbox, secrets=agent is not None)
+        return common | self._access(agent, secrets=True) if agent else common
+
+    async def attempt(
+        self, step: Step, root: Path, stored: str, scratch: str, on_activity: Callable[[str], None]
+    ) -> AttemptResult:
+        return await Attempt(self, step, root, stored, scratch, on_activity).run()
+
+    async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
+        return await off_loop(self._preflight, members, images)
+
+    def _preflight(self, members: Iterable[Member], images: bool) -> Preflight:
+        ready, missing = {}, {}
+        self._check(None)
+        for member in members:
+            agent = self.config.agent(member)
+            self._check(agent)
+            try:
+                check = api.ready if agent.kind == "api" else agents.adapter_for(agent).ready
+                ready[str(member)] = check(agent, self.environ)
+            except NotReady as error:
+                missing[str(member)] = str(error)
+        try:
+            if images:
+                ready[IMAGE_TOOL] = image_tool.ready(self.config.image_tool, self.environ)
+        except NotReady as error:
+            missing[IMAGE_TOOL] = str(error)
+        return Preflight(self.sandbox.name, self.sandbox.lacks, ready, missing)
+
+    def _check(self, agent: AgentConfig | None) -> None:
+        """An unknown profile or a forbidden mount is the user's to mend, so it shows before the run."""
+        self.profile(agent)
+        view.build((), self.grants(agent).mounts, self.hidden)
+
+    def _access(self, grants: Grants, *, secrets: bool) -> Access:
+        given = {name: self.environ[name] for name in grants.env if name in self.environ}
+        hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
+        return Access(
+            env={name: value for name, value in given.items() if secrets or name not in hidden},
+            mounts=tuple(map(Path, grants.mounts)),
+            hosts=grants.hosts,
+            secrets=tuple(hidden.values()),
+        )
+
+
+@contextmanager
+def open_local(
+    config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
+) -> Iterator[LocalExecutor]:
+    """In a rehearsal the site has a stand-in for the vendors, and none of the user's credentials."""
+    descriptors.raise_limit()
+    sandbox = selftest.choose(options.sandbox)
+    if not rehearsal:
+        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden)
+        return
+    from agentteam.rehearsal import StandIn, redirect
+
+    with StandIn() as stand_in:
+        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden)

@@ -1,0 +1,5 @@
+"""The rows of an experiment, from JSON Lines, JSON, CSV, TSV, YAML or Parquet, on disk or on the hub."""
+
+from agentteam.experiments.datasets.rows import DatasetRow, read
+
+__all__ = ["DatasetRow", "read"]

@@ -1,0 +1,153 @@
+"""Check a whole dataset, draw its sample, and hand over the rows one at a time."""
+
+import heapq
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from agentteam import draws
+from agentteam.errors import UsageError, did_you_mean
+from agentteam.experiments.datasets import json_format, parquet_format, sources, table_format, yaml_format
+from agentteam.experiments.datasets.records import DatasetFile, FileRecord, is_empty, key, value_of
+from agentteam.text import one_line
+
+MAX_ROWS = 1_000_000
+MAX_ID_CHARACTERS = 200
+MAX_PROBLEMS = 10
+_FORMATS: dict[str, Callable[[DatasetFile], Iterator[FileRecord]]] = {
+    ".jsonl": json_format.records,
+    ".ndjson": json_format.records,
+    ".json": json_format.records,
+    ".csv": table_format.records,
+    ".tsv": table_format.records,
+    ".yaml": yaml_format.records,
+    ".yml": yaml_format.records,
+    ".parquet": parquet_format.records,
+}
+
+
+@dataclass(frozen=True)
+class DatasetRow:
+    id: str
+    values: dict[str, str | bytes]  # bytes only from a binary column of Parquet
+    where: str  # "file:line"
+
+
+def read(
+    source: str,
+    *,
+    columns: Mapping[str, str],
+    required: Collection[str],
+    optional: Collection[str],
+    sample: int | None,
+    seed: int,
+) -> Iterator[DatasetRow]:
+    """The rows in file order. Every mistake in the file is raised by this call, before any row is given."""
+    if sample is not None and sample < 1:
+        raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
+    path = sources.locate(source)
+    records = _FORMATS.get(PurePath(source).suffix.lower())
+    if records is None:
+        raise UsageError(
+            f"{source} is in no format that a dataset can have. "
+            "Save it as .jsonl, .json, .csv, .tsv, .yaml or .parquet."
+        )
+    names = _Names(columns, ["id", *required, *optional])
+    file = DatasetFile(path, source, names.keys)
+    ids = _check(records(file), names, [name for name in required if name != "id"], source)
+    chosen = set(ids)
+    if sample is not None:
+        chosen = set(heapq.nsmallest(sample, ids, key=lambda id: draws.digest(seed, "sample", id)))
+
+    def rows() -> Iterator[DatasetRow]:
+        for id, record in zip(ids, _filled(records(file)), strict=False):
+            if id in chosen:
+                cells = names.pick(record) | {"id": id}
+                used = (name for name in (*required, *optional) if not is_empty(cells.get(name)))
+                yield DatasetRow(id, {name: value_of(cells[name]) for name in used}, record.where)
+
+    return rows()
+
+
+class _Names:
+    """Which of the file's columns stands for each of our names. The first row that has one settles it."""
+
+    def __init__(self, columns: Mapping[str, str], names: list[str]) -> None:
+        self.columns = columns
+        self.options = {name: [key(columns.get(name, name)), key(name)] for name in names}
+        self.keys = frozenset(each for options in self.options.values() for each in options)
+        self.settled: dict[str, str] = {}
+
+    def pick(self, record: FileRecord) -> dict[str, Any]:
+        cells: dict[str, Any] = {}
+        for column, cell in record.cells.items():
+            if (found := key(column)) in self.keys:
+                if found in cells:
+                    where = record.header or record.where
+                    raise UsageError(f"{where}: two columns are called '{one_line(column)}'. Rename one.")
+                cells[found] = cell
+        for name, options in self.options.items():
+            if present := [each for each in options if each in cells]:
+                self.settled.setdefault(name, present[0])
+        return {name: cells[found] for name, found in self.settled.items() if found in cells}
+
+    def written(self, name: str) -> str:
+        return self.settled.get(name) or self.columns.get(name, name)
+
+
+def _filled(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
+    return (record for record in records if not all(map(is_empty, record.cells.values())))
+
+
+def _check(records: Iterator[FileRecord], names: _Names, required: list[str], source: str) -> list[str]:
+    """The id of every row."""
+    problems: list[str] = []
+    seen: dict[str, str] = {}
+    first: FileRecord | None = None
+    without_id, count = "", 0
+    try:
+        for count, record in enumerate(_filled(records), 1):
+            first = first or record
+            cells = names.pick(record)
+            empty = [name for name in required if is_empty(cells.get(name))]
+            problems += [
+                f"{record.where}: '{names.written(name)}' has no value. Fill it in, or remove the row."
+                for name in empty
+            ]
+            if is_empty(cells.get("id")):
+                without_id = without_id or record.where
+            else:
+                problems += _note_id(value_of(cells["id"]), record.where, seen)
+            if count > MAX_ROWS:
+                raise UsageError(f"{source} has more rows than the limit of {MAX_ROWS:,}. Use a part of it.")
+            if len(problems) > MAX_PROBLEMS:
+                problems[MAX_PROBLEMS:] = ["There are more mistakes further on."]
+                break
+    except UsageError as error:
+        problems.append(str(error))
+    if first and (missing := [name for name in required if name not in names.settled]):
+        problems = [_missing_column(name, names, first) for name in missing]
+    if seen and without_id:
+        problems.append(f"{without_id}: this row has no id, though others do. Give every row one, or none.")
+    if problems or not count:
+        raise UsageError("\n".join(problems) or f"{source} has no rows. Add some, or choose another file.")
+    return list(seen) or [str(number) for number in range(1, count + 1)]
+
+
+def _note_id(id: str | bytes, where: str, seen: dict[str, str]) -> list[str]:
+    if isinstance(id, bytes) or len(id) > MAX_ID_CHARACTERS or not id.isprintable():
+        return [f"{where}: an id must be one line of text, of up to {MAX_ID_CHARACTERS} characters."]
+    if id in seen:
+        return [f"{where}: duplicate id '{id}', first used at {seen[id]}. Give each row its own."]
+    seen[id] = where
+    return []
+
+
+def _missing_column(name: str, names: _Names, first: FileRecord) -> str:
+    present = [one_line(column, 40) for column in list(first.cells)[:30]]
+    return (
+        f"{first.header or first.where}: there is no column '{names.written(name)}'. "
+        f"{did_you_mean(names.written(name), present)} Rename the column, or map it in the workflow: "
+        f"'columns: {{{name}: ITS NAME}}' under 'dataset'."
+    )

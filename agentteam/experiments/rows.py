@@ -1,0 +1,132 @@
+"""Freezing a run's tasks: the user's inputs, and a dataset's rows."""
+
+import base64
+import binascii
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agentteam import inputs, paths
+from agentteam.answers import matching
+from agentteam.errors import UsageError
+from agentteam.model import InputVersion
+from agentteam.store.records import Row
+from agentteam.text import one_line
+from agentteam.workflow import lookup
+from agentteam.workflow.resolved import ResolvedWorkflow
+from agentteam.workflow.schema import Match
+
+if TYPE_CHECKING:
+    from agentteam.experiments import datasets
+
+MAX_TEXT = 1_000_000  # characters in one text input
+
+
+@dataclass(frozen=True)
+class RowSource:
+    location: str  # a path or an hf:// address
+    trusted: bool  # the user chose this file, so its rows may name any of the user's files
+    sample: int | None
+
+
+def missing_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any]) -> list[str]:
+    needed = [name for name, kind in workflow.inputs.items() if not kind.optional and name not in workflow.generated]
+    return [name for name in needed if _is_blank(values.get(name))]
+
+
+def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Path) -> dict[str, InputVersion]:
+    """The inputs that the user supplies directly. With a dataset, every row gets them."""
+    given = {}
+    for name, kind in workflow.inputs.items():
+        if _is_blank(value := values.get(name)):
+            continue
+        if kind.kind != "text" and not isinstance(value, bytes):
+            value = _data_uri(str(value)) or paths.expand(str(value))
+        given[name] = _freeze(workflow, name, value, root, f"inputs/given/{name}", values.get(f"{name}.base"))
+    return given
+
+
+def open_dataset(
+    workflow: ResolvedWorkflow, source: RowSource, given: Mapping[str, Any], seed: int
+) -> Iterator["datasets.DatasetRow"]:
+    """The call itself checks the whole file."""
+    from agentteam.experiments import datasets
+
+    required = [*(name for name in missing_inputs(workflow, given)), *workflow.columns]
+    optional = [name for name in workflow.inputs if name not in (*required, *given, *workflow.generated)]
+    return datasets.read(
+        source.location,
+        columns=workflow.dataset.columns,
+        required=required,
+        optional=optional,
+        sample=source.sample,
+        seed=seed,
+    )
+
+
+def read(
+    workflow: ResolvedWorkflow, source: RowSource, given: Mapping[str, InputVersion], seed: int, root: Path
+) -> Iterator[Row]:
+    for number, row in enumerate(open_dataset(workflow, source, given, seed), 1):
+        try:
+            own = {
+                name: _freeze(workflow, name, _cell(workflow, name, value, source), root, f"inputs/{number}/{name}")
+                for name, value in row.values.items()
+                if name in workflow.inputs and name not in given
+            }
+            columns = {name: _text(name, row.values[name]) for name in workflow.columns}
+            match = workflow.score
+            if isinstance(match, Match) and not matching.usable(columns[match.equals], match.mode):
+                value = one_line(columns[match.equals], 60)
+                raise UsageError(
+                    f"'{value}' in '{match.equals}' can't be read as a {match.mode}. Mend it, or change 'as'."
+                )
+        except UsageError as error:
+            raise UsageError(f"{row.where}: {error}") from None
+        yield Row(id=row.id, inputs={**given, **own}, columns=columns)
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, bytes):
+        raise UsageError(f"'{name}' holds binary data where text is needed. Map another column to it.")
+    return str(value)
+
+
+def _cell(workflow: ResolvedWorkflow, name: str, value: str | bytes, source: RowSource) -> str | bytes | Path:
+    if workflow.inputs[name].kind == "text" or isinstance(value, bytes):
+        return value
+    if (data := _data_uri(value)) is not None:
+        return data
+    if "://" in source.location or "://" in value[:10]:
+        raise UsageError(
+            f"'{name}' is '{one_line(value, 60)}', which can't be fetched. Use a data URI, or local files."
+        )
+    folder, path = Path(source.location).parent, value.strip().replace("\\", "/")
+    return folder / paths.expand(path) if source.trusted else lookup.own_file(folder, path)
+
+
+def _data_uri(value: str) -> bytes | None:
+    if not value.lstrip().startswith("data:"):
+        return None
+    try:
+        return base64.b64decode(value.partition(";base64,")[2] + "==")
+    except (binascii.Error, ValueError):
+        raise UsageError("A data URI is broken. It must read data:TYPE;base64,DATA.") from None
+
+
+def _freeze(
+    workflow: ResolvedWorkflow, name: str, value: Any, root: Path, folder: str, base: str | None = None
+) -> InputVersion:
+    kind = workflow.inputs[name].kind
+    if kind != "text":
+        # An edited repository's patch must fit the working tree; one that is only read shows what is uncommitted.
+        edited = any(phase.edits == name for phase in workflow.active_phases())
+        return inputs.freeze(name, kind, value, root, folder, base=base or (None if edited else "HEAD"))
+    if len(text := _text(name, value)) > MAX_TEXT:
+        raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")
+    return inputs.text(name, text)

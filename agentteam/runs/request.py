@@ -1,0 +1,103 @@
+"""What the user asks for, and how it becomes a resolved workflow and a source of rows."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from agentteam import inputs, paths
+from agentteam.config import Config
+from agentteam.errors import UsageError
+from agentteam.experiments import rows
+from agentteam.store.records import Options, Row
+from agentteam.workflow import lookup
+from agentteam.workflow.loading import Loader
+from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    workflow: str
+    values: Mapping[str, Any] = field(default_factory=dict)  # inputs and settings
+    dataset: str | None = None
+    sample: int | None = None
+    arms: Sequence[str] = ()
+    repeats: int = 1
+    seed: int | None = None
+    rehearse: bool = False
+    options: Options = field(default_factory=Options)
+    command: str = "run"
+    delivery: Mapping[str, Any] = field(default_factory=dict)
+    program: str | None = None  # that the sandbox must have
+
+
+def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, rows.RowSource | None]:
+    """An experiment runs on its dataset, unless the user supplies the inputs: then it is one trial."""
+    loader = Loader(request.workflow, request.values, config)
+    resolved = loader.resolve(request.arms)
+    missing = rows.missing_inputs(resolved, request.values)
+    supplied = bool(resolved.inputs.keys() & request.values.keys()) and not missing
+    single = not request.dataset and (supplied or not resolved.experiment)
+    # An input that is given empty is a slip in a script, and no wish to run the whole dataset.
+    if lacking := next((name for name in missing if single or name in request.values), None):
+        example = "TEXT" if resolved.inputs[lacking].kind == "text" else "PATH"
+        raise UsageError(f"The input '{lacking}' is missing or empty. Give it with --set {lacking}={example}.")
+    if single:
+        if request.sample or request.repeats > 1:
+            raise UsageError("--sample and --repeats need a dataset. Add --dataset FILE, or leave them out.")
+        return loader.resolve(request.arms, experiment=False), None
+    source = _source(request, resolved)
+    dataset = resolved.dataset.model_copy(update={"source": source.location, "sample": source.sample})
+    return resolved.model_copy(update={"experiment": True, "dataset": dataset, "repeats": request.repeats}), source
+
+
+def _source(request: RunRequest, resolved: ResolvedWorkflow) -> rows.RowSource:
+    if request.dataset:
+        remote = "://" in request.dataset
+        location = request.dataset if remote else str(paths.expand(request.dataset).absolute())
+        return rows.RowSource(location, trusted=not remote, sample=request.sample or resolved.dataset.sample)
+    named = (request.rehearse and resolved.dataset.example) or resolved.dataset.source
+    if not named:
+        wanted = "".join(f" --set {name}=..." for name in rows.missing_inputs(resolved, request.values))
+        raise UsageError(
+            f"{request.workflow} names no dataset. Give --dataset FILE{wanted and ', or one task with' + wanted}."
+        )
+    location = named if "://" in named else str(lookup.own_file(lookup.workflow(request.workflow).parent, named))
+    return rows.RowSource(location, trusted=False, sample=request.sample or resolved.dataset.sample)
+
+
+def check(workflow: str, values: Mapping[str, Any], config: Config) -> ResolvedWorkflow:
+    """Any rows that lie beside the workflow are read too, since only they can tell a column from a typo."""
+    resolved, folder = Loader(workflow, values, config).resolve(), lookup.workflow(workflow).parent
+    for named in filter(None, (resolved.dataset.source, resolved.dataset.example)):
+        if os.path.exists(folder / named):
+            source = rows.RowSource(str(lookup.own_file(folder, named)), trusted=False, sample=None)
+            rows.open_dataset(resolved, source, values, seed=0)
+    return resolved
+
+
+def frozen_rows(
+    request: RunRequest, resolved: ResolvedWorkflow, source: rows.RowSource | None, seed: int, root: Path
+) -> Iterator[Row]:
+    given = rows.given_inputs(resolved, request.values, root)
+    return rows.read(resolved, source, given, seed, root) if source else iter([Row(id="1", inputs=given)])
+
+
+def freeze_files(resolved: ResolvedWorkflow, root: Path) -> ResolvedWorkflow:
+    """The resolved workflow with the files that it reads copied into the run, out of reach of later changes."""
+
+    @cache
+    def copy(source: str) -> str:
+        return inputs.freeze("file", "file", Path(source), root, f"workflow/{secrets.token_hex(4)}").path
+
+    def frozen(pipeline: Pipeline) -> Pipeline:
+        return pipeline.model_copy(update={"files": {name: copy(source) for name, source in pipeline.files.items()}})
+
+    arms = {
+        name: arm.model_copy(update={"method": frozen(arm.method), "judge": frozen(arm.judge)})
+        for name, arm in resolved.arms.items()
+    }
+    return resolved.model_copy(update={"arms": arms, "prepare": frozen(resolved.prepare)})

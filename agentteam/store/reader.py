@@ -1,0 +1,107 @@
+"""Reading one run, whether it is live, dead or finished."""
+
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from agentteam.errors import UsageError
+from agentteam.model import Failure
+from agentteam.store import lock
+from agentteam.store.records import AttemptRecord, Row, RunRecord, StepRecord, TrialRecord
+from agentteam.workflow.resolved import ResolvedWorkflow
+
+ROWS_FILE = "rows.jsonl"
+SCRATCH = "scratch"
+STOP_REQUESTS = "stop"
+_WALK_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
+
+
+@dataclass(frozen=True)
+class ArmProgress:
+    trials: int
+    finished: int
+    failed: int
+    graded: int
+    total_score: float
+
+
+class RunReader:
+    def __init__(self, database: sqlite3.Connection, run_id: str, folder: Path) -> None:
+        self.database = database
+        self.id = run_id
+        self.folder = folder
+
+    def record(self) -> RunRecord:
+        """Read afresh. A run whose coordinator died is `interrupted`."""
+        live = lock.is_held(self.folder)  # asked first, so that a run that ends just now doesn't look dead
+        row = self.database.execute("SELECT * FROM runs WHERE id = ?", (self.id,)).fetchone()
+        if row is None:
+            raise UsageError(f"Run {self.id} has been deleted.")
+        record = RunRecord.load(row)
+        if record.status == "running" and not live and not lock.is_held(self.folder):
+            return record.model_copy(update={"status": "interrupted"})
+        return record
+
+    @cached_property
+    def workflow(self) -> ResolvedWorkflow:
+        row = self.database.execute("SELECT recipe FROM recipes WHERE run = ?", (self.id,)).fetchone()
+        return ResolvedWorkflow.model_validate_json(row["recipe"])
+
+    def rows(self) -> Iterator[Row]:
+        with (self.folder / ROWS_FILE).open("rb") as lines:
+            yield from map(Row.model_validate_json, lines)
+
+    def trials(self, row: str | None = None) -> list[TrialRecord]:
+        """All of them, or one row's. They are in the order of row, repetition and arm."""
+        query = "SELECT * FROM trials WHERE run = ?" + ("" if row is None else ' AND "row" = ?')
+        found = self.database.execute(query, (self.id,) if row is None else (self.id, row))
+        return sorted(map(TrialRecord.load, found), key=lambda trial: trial.position)
+
+    def steps(self, trial: TrialRecord) -> list[StepRecord]:
+        """In the order of the walk, with the steps that its row shares, and without those that a rerun replaced."""
+        found = self.database.execute(
+            f"""SELECT * FROM steps INDEXED BY steps_by_row WHERE run = ? AND "row" = ? AND NOT superseded
+                AND (stage = 'prepare' OR (arm IN (?, '') AND repetition = ?)) ORDER BY {_WALK_ORDER}""",
+            (self.id, trial.row, trial.arm, trial.repetition),
+        )
+        return list(map(StepRecord.load, found))
+
+    def step(self, step_id: str) -> StepRecord | None:
+        row = self.database.execute("SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)).fetchone()
+        return StepRecord.load(row) if row else None
+
+    def failures(self, step_id: str) -> list[Failure]:
+        """Of a step's attempts, in order."""
+        query = "SELECT failure FROM attempts WHERE run = ? AND step = ? AND failure IS NOT NULL ORDER BY serial"
+        return [Failure.model_validate_json(row["failure"]) for row in self.database.execute(query, (self.id, step_id))]
+
+    def live_steps(self) -> list[StepRecord]:
+        """Running, or waiting for a retry. In a dead run, those that were."""
+        query = "SELECT * FROM steps INDEXED BY live_steps WHERE run = ? AND status IN ('running', 'waiting')"
+        return list(map(StepRecord.load, self.database.execute(query, (self.id,))))
+
+    def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
+        """The attempts that ended after the one with this serial number, each with its own."""
+        query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"
+        while batch := self.database.execute(query, (serial, self.id)).fetchall():
+            yield from ((row["serial"], AttemptRecord.load(row)) for row in batch)
+            serial = batch[-1]["serial"]
+
+    def latest_serial(self) -> int:
+        return int(self.database.execute("SELECT coalesce(max(serial), 0) FROM attempts").fetchone()[0])
+
+    def progress(self) -> dict[str, ArmProgress]:
+        found = self.database.execute(
+            """SELECT arm, count(*), sum(status IN ('done', 'unmet', 'failed')), sum(status = 'failed'), count(score),
+                      total(CASE score WHEN 'true' THEN 1 ELSE CAST(score AS REAL) END)
+               FROM trials WHERE run = ? GROUP BY arm ORDER BY min(position)""",
+            (self.id,),
+        )
+        return {arm: ArmProgress(*counts) for arm, *counts in found}
+
+    def request_stop(self, step_id: str) -> None:
+        """Ask the coordinator, in whichever process, to stop one step. It goes by a file, as readers don't write."""
+        (self.folder / STOP_REQUESTS).mkdir(exist_ok=True)
+        (self.folder / STOP_REQUESTS / step_id).touch()

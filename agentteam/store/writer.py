@@ -1,0 +1,144 @@
+"""Writing one run. Whoever holds the writer holds the run's lock. Files are written first, then their record."""
+
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Self
+
+from agentteam.model import Address, Tokens
+from agentteam.store import lock
+from agentteam.store.reader import STOP_REQUESTS, RunReader
+from agentteam.store.records import AttemptRecord, ChosenTeam, RunRecord, StepRecord, TrialRecord
+from agentteam.workflow.resolved import ResolvedWorkflow
+
+_TABLES = ("recipes", "trials", "steps", "attempts", "lineups")
+
+
+class RunWriter:
+    record: RunRecord
+
+    def __init__(self, run: RunReader) -> None:
+        self.run = run
+        self._database = run.database
+        self._lock = lock.acquire(run.folder)
+        if row := self._database.execute("SELECT * FROM runs WHERE id = ?", (run.id,)).fetchone():
+            self.record = RunRecord.load(row)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+    @property
+    def registered(self) -> bool:
+        return hasattr(self, "record")
+
+    def register(self, record: RunRecord, workflow: ResolvedWorkflow, trials: Iterable[TrialRecord]) -> None:
+        """Also replaces the resolved workflow and the trials of a run that is graded anew."""
+        with self._database:
+            record.save(self._database)
+            frozen = workflow.model_dump_json(by_alias=True, exclude_unset=True)
+            self._database.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?)", (self.run.id, frozen))
+            for trial in trials:
+                trial.save(self._database, run=self.run.id)
+        self.record, self.run.workflow = record, workflow
+
+    def update(self, **changes: Any) -> None:
+        self.record = self.record.model_copy(update=changes)
+        with self._database:
+            self.record.save(self._database)
+
+    def save_step(self, step: StepRecord, before: StepRecord, attempt: AttemptRecord | None = None) -> None:
+        """Store a step's new state, and add to the run's totals what it has spent since `before`."""
+        was, now, run = before.tokens or Tokens(), step.tokens or Tokens(), self.record
+        more = Tokens(input=now.input - was.input, cached=now.cached - was.cached, output=now.output - was.output)
+        record = run.model_copy(
+            update={
+                "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
+                "open_calls": run.open_calls + step.open_calls - before.open_calls,
+                "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
+                "tokens": run.tokens + more,
+            }
+        )
+        with self._database:
+            step.save(self._database, run=self.run.id)
+            record.save(self._database)
+            if attempt:
+                attempt.save(self._database, run=self.run.id)
+        self.record = record
+
+    def save_activity(self, activity: Mapping[str, str]) -> None:
+        with self._database:
+            self._database.executemany(
+                "UPDATE steps SET activity = ? WHERE run = ? AND id = ? AND status = 'running'",
+                [(text, self.run.id, step_id) for step_id, text in activity.items()],
+            )
+
+    def save_trial(self, trial: TrialRecord) -> None:
+        with self._database:
+            trial.save(self._database, run=self.run.id)
+
+    def supersede(self, where: Address, stages: Collection[str], visited: Collection[str]) -> None:
+        """Of a trial's steps, hide those that its latest walk didn't pass. What they cost stays in the run's total."""
+        query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
+        with self._database:
+            found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
+            self._database.executemany(
+                "UPDATE steps SET superseded = ? WHERE run = ? AND id = ?",
+                [
+                    (step_id not in visited, self.run.id, step_id)
+                    for step_id, stage, superseded in found
+                    if stage in stages and bool(superseded) == (step_id in visited)
+                ],
+            )
+
+    def chosen_team(self, request: str, choose: Callable[[], ChosenTeam]) -> ChosenTeam:
+        """The broker is asked once per request, so a resumed run keeps its team."""
+        query = "SELECT lineup FROM lineups WHERE run = ? AND request = ?"
+        if row := self._database.execute(query, (self.run.id, request)).fetchone():
+            return ChosenTeam.model_validate_json(row["lineup"])
+        chosen = choose()
+        with self._database:
+            self._database.execute(
+                "INSERT INTO lineups VALUES (?, ?, ?)", (self.run.id, request, chosen.model_dump_json())
+            )
+        return chosen
+
+    def release_unfinished(self) -> None:
+        """Whatever was in flight when a coordinator ended is still to do."""
+        with self._database:
+            for table in ("steps", "trials"):
+                query = f"UPDATE {table} SET status = 'pending' WHERE run = ? AND status IN ('running', 'waiting')"
+                self._database.execute(query, (self.run.id,))
+
+    def release_failures(self) -> None:
+        """Make failed steps run again. Their trials are walked anew, which reruns whatever then sees something new."""
+        with self._database:
+            self._database.execute(
+                """UPDATE trials SET status = 'pending', score = NULL, error = NULL WHERE run = ?1
+                   AND (error IS NOT NULL OR EXISTS (
+                       SELECT 1 FROM steps INDEXED BY steps_by_row WHERE run = ?1 AND "row" = trials."row"
+                       AND arm IN (trials.arm, '') AND status = 'failed' AND NOT superseded))""",
+                (self.run.id,),
+            )
+            query = "UPDATE steps SET status = 'pending' WHERE run = ? AND status = 'failed' AND NOT superseded"
+            self._database.execute(query, (self.run.id,))
+
+    def stop_requests(self) -> list[str]:
+        """The ids of the steps that a user wants stopped, each given out once."""
+        requests = list((self.run.folder / STOP_REQUESTS).glob("*"))
+        for request in requests:
+            request.unlink()
+        return [request.name for request in requests]
+
+    def begin(self, **changes: Any) -> None:
+        self.release_unfinished()
+        self.stop_requests()
+        self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
+
+    def erase(self) -> None:
+        """Forget the run. Its folder is the caller's to remove."""
+        with self._database:
+            self._database.execute("DELETE FROM runs WHERE id = ?", (self.run.id,))
+            for table in _TABLES:
+                self._database.execute(f"DELETE FROM {table} WHERE run = ?", (self.run.id,))

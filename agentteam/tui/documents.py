@@ -1,0 +1,166 @@
+"""What there is to read of a step: its output as it grows, and its files."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from rich.color import Color
+from rich.segment import Segment
+from rich.style import Style
+
+from agentteam import inputs
+from agentteam.errors import Rejected
+from agentteam.executors.local import SECRET_NAME
+from agentteam.inputs import images
+from agentteam.inputs.collection import fetch
+from agentteam.text import decode
+from agentteam.tui.lines import ACCENT, BAD, FAINT, GOOD, WARN, Line, part
+from agentteam.tui.narration import Passage, narrate
+from agentteam.tui.pacing import Pace
+from agentteam.tui.pager import MAX_PARAGRAPHS, Pager, Paragraph, split
+
+MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
+BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
+MAX_PIXELS = 25_000_000
+_VOICES = {
+    "plain": Paragraph(""),
+    "says": Paragraph("", "", "● ", "", "  "),
+    "thinks": Paragraph("", f"italic {FAINT}", "○ ", FAINT, "  "),
+    "does": Paragraph("", ACCENT, "→ ", ACCENT, "  "),
+    "output": Paragraph("", FAINT, "  │ ", FAINT, "  │ "),
+    "trouble": Paragraph("", BAD, "  │ ", BAD, "  │ "),
+}
+_PATCH_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "d": "bold"}
+
+
+class Note(Pager):
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.extend(map(Paragraph, islice(split(text), MAX_PARAGRAPHS)))
+
+
+class Output(Pager):
+    """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
+
+    def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
+        super().__init__(following=True)
+        self._path, self._narrated, self._brief = path, narrated, brief
+        self._reach, self._most_lines = (BRIEF_BYTES, BRIEF_LINES) if brief else (MAX_BYTES, MAX_PARAGRAPHS)
+        self._read, self._rest = 0, b""
+        self._shown_rest = self._in_pieces = False
+        self._pace = Pace(0.2, 0.02)
+
+    def update(self) -> None:
+        with contextlib.suppress(OSError):  # it appears with the first output
+            if self._pace.due and (size := self._path.stat().st_size) > self._read:
+                with self._pace.spending(), self._path.open("rb") as file:
+                    start = file.seek(max(self._read, size - self._reach))
+                    self._take(file.read(size - start), skipped=start > self._read)
+                    self._read = size
+
+    def _take(self, data: bytes, *, skipped: bool) -> None:
+        if self._shown_rest:
+            self.paragraphs.pop()
+        *lines, rest = (data if skipped else self._rest + data).rsplit(b"\n", self._most_lines + 1)
+        if skipped or len(lines) > self._most_lines:
+            del lines[:1]
+            self.extend([Paragraph("… (some is left out here)", FAINT)])
+            self.cut = True
+        for line in lines:
+            text = line.decode(errors="replace").removesuffix("\r")
+            for passage in narrate(text) if self._narrated else [Passage("plain", text)]:
+                self._tell(passage)
+        # A line without its end yet is shown for now, unless it may be half an event.
+        self._rest = rest[-self._reach :]
+        self._shown_rest = bool(rest) and not (self._narrated and rest.startswith(b'{"type"'))
+        if self._shown_rest:
+            self.extend([Paragraph(rest[-20_000:].decode(errors="replace"))])
+
+    def _tell(self, passage: Passage) -> None:
+        look, text = _VOICES[passage.voice], passage.text
+        lead = look.lead
+        if passage.piece and self._in_pieces:
+            last = self.paragraphs.pop()
+            text, lead = last.text + text, last.lead
+        elif passage.voice in ("says", "thinks", "does") and self.paragraphs and not self._brief:
+            self.extend([Paragraph("")])
+        self._in_pieces = passage.piece
+        for line in split(text if passage.piece else text.rstrip("\n")):
+            self.extend([look._replace(text=line, lead=lead)])
+            lead = look.margin
+
+
+class File(Pager):
+    """A file in `folder`. It is read as a step's results are collected: no link out, no pipe, no device."""
+
+    def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:
+        super().__init__()
+        self._folder, self._name, self._live, self._colourful = folder, name, live, colourful
+        self._is_image = name.lower().endswith(tuple(images.SUFFIXES))
+        self._data: bytes | None = None
+        self._picture: tuple[tuple[int, int], list[Line]] | None = None
+        self._pace = Pace(1, 0.02)
+
+    def update(self) -> None:
+        if not self._pace.due or (self.paragraphs and not self._live):
+            return
+        with self._pace.spending():
+            try:
+                data = fetch(self._folder, self._name, images.MAX_BYTES if self._is_image else MAX_BYTES)
+            except Rejected as error:
+                self._data, self.paragraphs = None, [Paragraph(str(error).partition(". ")[0].rstrip(".") + ".", WARN)]
+                return
+            if data != self._data:
+                self._data, self._picture, self.paragraphs = data, None, list(self._paragraphs(data))
+
+    def page(self, width: int, height: int) -> list[Line]:
+        if not (self._is_image and self._data and self._colourful and height > 1):
+            return super().page(width, height)
+        if self._picture is None or self._picture[0] != (width, height):
+            self._picture = (width, height), _draw(self._data, width, height)
+        return self._picture[1]
+
+    def _paragraphs(self, data: bytes) -> Iterator[Paragraph]:
+        # Unlike what is stored, a live file hasn't had its secrets masked.
+        secrets = [value for name, value in os.environ.items() if self._live and SECRET_NAME.search(name)]
+        try:
+            text = "\0" if self._is_image else decode(inputs.mask(data, secrets))
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            yield Paragraph(f"{len(data):,} bytes that aren't text, in {self._folder / self._name}", FAINT)
+            return
+        lines, is_patch = split(text.rstrip("\n")), self._name.endswith((".patch", ".diff"))
+        for line in islice(lines, MAX_PARAGRAPHS):
+            yield Paragraph(line, _PATCH_STYLES.get(line[:1], "") if is_patch else "")
+        if next(lines, None) is not None:
+            yield Paragraph(f"… (the rest is in {self._folder / self._name})", FAINT)
+
+
+def _draw(data: bytes, width: int, height: int) -> list[Line]:
+    """Two pixels to a cell."""
+    from PIL import Image
+
+    try:
+        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP")) as image:
+            caption = [part(f"{image.width} x {image.height} pixels", FAINT)]
+            if image.width * image.height > MAX_PIXELS:
+                return [caption]
+            small = image.convert("RGBA")
+    except Exception:  # Pillow has no one error for a damaged or half-written file
+        return [[part("This is no image that can be shown.", WARN)]]
+    small.thumbnail((width, 2 * (height - 1)))
+    pixels = Image.alpha_composite(Image.new("RGBA", small.size, "white"), small).tobytes()
+
+    def colour(x: int, y: int) -> Color | None:
+        start = 4 * (y * small.width + x)
+        return Color.from_rgb(*pixels[start : start + 3]) if y < small.height else None
+
+    rows = [
+        [Segment("▀", Style.from_color(colour(x, y), colour(x, y + 1))) for x in range(small.width)]
+        for y in range(0, small.height, 2)
+    ]
+    return [*rows, caption]

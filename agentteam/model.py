@@ -57,6 +57,12 @@ class Address(Frozen):
     member: int = 0
     subject: str = ""  # for a judge that serves `also_score`: the step it grades
 
+    def key(self) -> dict[str, str | int]:
+        """What stored ids hash. Another key, or another order, would make every stored run pay again."""
+        return {
+            name: getattr(self, name) for name in ("row", "arm", "repetition", "phase", "round", "member", "subject")
+        }
+
 
 class Contract(Frozen):
     """What a step must hand back."""

@@ -108,7 +108,7 @@ class PhaseRunner:
     def _chosen_team(self, phase: Phase, request: TeamRequest) -> tuple[Sequence[Member], Sequence[str]]:
         """Phases that make the same request share one team."""
         calls, deck = calls_and_personas(self._pipeline, request)
-        key = digest(self._at.model_dump(), self._stage, request.model_dump())
+        key = digest(self._at.key(), self._stage, request.key())
         database, config = self._writer.run.database, self._step_runner.config
         try:
             chosen_team = self._writer.chosen_team(
@@ -165,7 +165,7 @@ class PhaseRunner:
     def _record(self, phase: Phase, at: Address, sees: object) -> StepRecord:
         """A step's id is its address and what it sees, so a step that would see something new runs anew."""
         grading = self._writer.record.gradings if self._stage == "judge" else 0
-        step_id = digest(at.model_dump(), grading, sees)[:16]
+        step_id = digest(at.key(), grading, sees)[:16]
         return StepRecord(id=step_id, **dict(at), stage=self._stage, sequence=len(self.steps), verb=phase.verb)
 
     def _tally(self, phase: Phase, at: Address) -> StepRecord:

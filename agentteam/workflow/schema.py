@@ -44,6 +44,10 @@ class TeamRequest(Frozen):
     at_least: int = Field(1, ge=1)
     at_most: int | None = Field(None, ge=1)
 
+    def key(self) -> dict[str, Any]:
+        """What a stored team is found by. With another key, a resumed run would be given a new team."""
+        return self.model_dump(include={"choose_from", "budget", "time", "at_least", "at_most"})
+
 
 Team = Annotated[
     Annotated[Members, Tag("(Members)")] | Annotated[TeamRequest, Tag("(TeamRequest)")],

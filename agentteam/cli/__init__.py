@@ -7,38 +7,48 @@ from typing import Annotated
 
 import typer
 
+from agentteam.cli.help import Command, CommandGroup
 from agentteam.errors import UsageError
 
-# command -> its module, in the order of the help
+# heading -> command -> its module, in the order of the help
 COMMANDS = {
-    "run": "run",
-    "refine": "refine",
-    "ask": "ask",
-    "review": "review",
-    "build": "build",
-    "resume": "run",
-    "regrade": "run",
-    "watch": "watch",
-    "runs": "stored",
-    "show": "stored",
-    "report": "report",
-    "rank": "rank",
-    "check": "workflows",
-    "workflows": "workflows",
-    "init": "workflows",
-    "teams": "teams",
-    "agents": "agents",
-    "doctor": "doctor",
-    "setup": "setup",
+    "Start a run": {
+        "ask": "ask",
+        "review": "review",
+        "build": "build",
+        "refine": "refine",
+        "run": "run",
+    },
+    "Work with a run": {
+        "watch": "watch",
+        "resume": "run",
+        "show": "stored",
+        "report": "report",
+        "rank": "rank",
+        "regrade": "run",
+        "runs": "stored",
+    },
+    "Write a workflow": {
+        "workflows": "workflows",
+        "init": "workflows",
+        "check": "workflows",
+    },
+    "Set up": {
+        "setup": "setup",
+        "doctor": "doctor",
+        "agents": "agents",
+        "teams": "teams",
+    },
 }
 
-app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
-for _name, _module in COMMANDS.items():
-    _command = getattr(importlib.import_module(f"agentteam.cli.{_module}"), _name)
-    if isinstance(_command, typer.Typer):
-        app.add_typer(_command, name=_name)
-    else:
-        app.command(_name)(_command)
+app = typer.Typer(cls=CommandGroup, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
+for _heading, _modules in COMMANDS.items():
+    for _name, _module in _modules.items():
+        _command = getattr(importlib.import_module(f"agentteam.cli.{_module}"), _name)
+        if isinstance(_command, typer.Typer):
+            app.add_typer(_command, name=_name, rich_help_panel=_heading)
+        else:
+            app.command(_name, cls=Command, rich_help_panel=_heading)(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,7 +65,11 @@ def _agentteam(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Make Claude Code, Codex CLI and Gemini CLI work as one sandboxed team."""
+    """Make Claude Code, Codex CLI and Gemini CLI work as one sandboxed team.
+
+    $ agentteam ask "Why is the sky blue?" --rehearse
+    $ agentteam ask --help
+    """
 
 
 def main() -> None:

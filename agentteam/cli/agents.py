@@ -6,7 +6,10 @@ from agentteam.cli.flags import Json
 
 
 def agents(as_json: Json = False) -> None:
-    """List the agents, with the records that the broker draws on."""
+    """List the agents, with their past scores and costs.
+
+    $ agentteam agents
+    """
     from agentteam import config
     from agentteam.store import Store
     from agentteam.views import agent_stats

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
+from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.cli.teams import Arbiter, Least, Models, Most, Pipeline, System, Threshold
 from agentteam.errors import UsageError
 
@@ -26,7 +27,9 @@ def ask(
     flags: RunFlags,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False, help="The question.")] = "",
     model: Models = None,
-    team: Annotated[str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.")] = None,
+    team: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.", rich_help_panel=TEAM)
+    ] = None,
     method: Pipeline = None,
     arbiter: Arbiter = None,
     confidence_threshold: Threshold = None,
@@ -39,11 +42,19 @@ def ask(
     follow_up: Annotated[bool, typer.Option("--continue", "-c", help="Follow up on the last answer.")] = False,
     stdin: Annotated[bool, typer.Option(help="Add text that is piped in to the question.")] = True,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save all rounds as JSON.")
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Save all rounds as JSON.", rich_help_panel=OUTPUT),
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Also print the verdict's fields and each response.")] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Also print the verdict's fields and each response.", rich_help_panel=OUTPUT)
+    ] = False,
 ) -> None:
-    """Ask a team one question. Prints the answer, then who dissented and why."""
+    """Ask a team one question. Prints the answer, then who dissented and why.
+
+    $ agentteam ask "Is a 0.1 s timeout safe for DNS lookups?"
+    $ agentteam ask "Where does this leak?" -f pool.c -m claude -m codex:2
+    $ agentteam ask --continue "And on macOS?"
+    """
     from agentteam.cli import run_command
 
     earlier = _earlier(follow_up, flags.rehearse)

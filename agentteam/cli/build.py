@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote_to_bytes
 import typer
 
 from agentteam.cli.flags import RunFlags, team_settings, with_flags
+from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,16 +24,27 @@ OUTPUT_LINES = 15
 def build(
     flags: RunFlags,
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to change, in your own words.")],
-    plan: Annotated[str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.")] = None,
-    execute: Annotated[str | None, typer.Option(metavar="AGENT", help="Who edits; by default codex.")] = None,
-    verify: Annotated[str | None, typer.Option(metavar="AGENT", help="Who verifies; by default gemini.")] = None,
+    plan: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.", rich_help_panel=TEAM)
+    ] = None,
+    execute: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="Who edits; by default codex.", rich_help_panel=TEAM)
+    ] = None,
+    verify: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="Who verifies; by default gemini.", rich_help_panel=TEAM)
+    ] = None,
     check: Annotated[
         str, typer.Option(metavar="COMMAND", help="Must succeed at the top of the edited copy.", show_default=False)
     ] = "",
     rounds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing.")] = 3,
-    apply: Annotated[bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.")] = False,
+    apply: Annotated[
+        bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.", rich_help_panel=OUTPUT)
+    ] = False,
 ) -> None:
-    """Plan, make and verify a change, and print it as a patch."""
+    """Plan, make and verify a change, and print it as a patch.
+
+    $ agentteam build "Fix the failing test" --check "pytest -q" --apply
+    """
     from agentteam.cli import run_command
     from agentteam.runs.request import RunRequest
     from agentteam.workflow import lookup

@@ -8,7 +8,10 @@ import typer
 def doctor(
     sandbox: Annotated[str, typer.Option(metavar="NAME", help="The back end to check.")] = "auto",
 ) -> None:
-    """Check the sandbox and the agents, and name each fix. Spends nothing."""
+    """Check the sandbox and the agents, and name each fix. Spends nothing.
+
+    $ agentteam doctor
+    """
     from agentteam import config, paths
     from agentteam.executors import doctor
     from agentteam.text import plural, printable

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from agentteam.cli.help import EXECUTION, OUTPUT, SPENDING
 from agentteam.errors import UsageError
 
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
@@ -20,24 +21,40 @@ Assignments = Annotated[
 
 @dataclass(frozen=True)
 class ResumeFlags:
-    jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.")] = None
-    budget: Annotated[
-        float | None, typer.Option(min=0, metavar="USD", help="Pause when the run has cost this much.")
+    jobs: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.", rich_help_panel=EXECUTION)
     ] = None
-    max_calls: Annotated[int | None, typer.Option(min=0, metavar="N", help="Pause after this many calls in all.")] = (
-        None
-    )
-    wait: Annotated[bool, typer.Option("--wait", help="Sleep until a spent quota resets, rather than pause.")] = False
+    budget: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="USD", help="Pause when the run has cost this much.", rich_help_panel=SPENDING),
+    ] = None
+    max_calls: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="Pause after this many calls in all.", rich_help_panel=SPENDING),
+    ] = None
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", help="Sleep until a spent quota resets, rather than pause.", rich_help_panel=SPENDING),
+    ] = False
     sandbox: Annotated[
-        str | None, typer.Option(metavar="NAME", help="auto, bubblewrap, landlock, seatbelt or none.")
+        str | None,
+        typer.Option(metavar="NAME", help="auto, bubblewrap, landlock, seatbelt or none.", rich_help_panel=EXECUTION),
     ] = None
     profile: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sandbox profile: default, open or your own.")
+        str | None,
+        typer.Option(metavar="NAME", help="The sandbox profile: default, open or your own.", rich_help_panel=EXECUTION),
     ] = None
-    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the steps on this Dask cluster.")] = None
-    copy_to: Annotated[Path | None, typer.Option(metavar="DIR", help="Also copy the result's files here.")] = None
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Don't ask before more than 25 paid calls.")] = False
-    json: Json = False
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run the steps on this Dask cluster.", rich_help_panel=EXECUTION),
+    ] = None
+    copy_to: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also copy the result's files here.", rich_help_panel=OUTPUT)
+    ] = None
+    yes: Annotated[
+        bool, typer.Option("--yes", "-y", help="Don't ask before more than 25 paid calls.", rich_help_panel=SPENDING)
+    ] = False
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead.", rich_help_panel=OUTPUT)] = False
 
     def options(self) -> dict[str, Any]:
         """The run's options, as far as the user gave them."""
@@ -55,9 +72,17 @@ class ResumeFlags:
 @dataclass(frozen=True)
 class RunFlags(ResumeFlags):
     rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="Use a stand-in for the models: no account, no cost.")
+        bool,
+        typer.Option(
+            "--rehearse", help="Use a stand-in for the models: no account, no cost.", rich_help_panel=SPENDING
+        ),
     ] = False
-    seed: Annotated[int | None, typer.Option(min=0, max=2**53, metavar="N", help="Repeats every draw.")] = None
+    seed: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=2**53, metavar="N", help="Makes every random draw repeatable.", rich_help_panel=EXECUTION
+        ),
+    ] = None
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -23,7 +23,10 @@ def rank(
     again: Annotated[bool, typer.Option("--again", help="Also go through the rows that are ranked already.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Rank each row's results, blind and shuffled. Reads one line per row."""
+    """Rank each row's results, blind and shuffled. Reads one line per row.
+
+    $ agentteam rank
+    """
     from agentteam.engine import ranking
     from agentteam.runs import document
     from agentteam.store import Store

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
+from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.errors import Rejected, UsageError
 
 if TYPE_CHECKING:
@@ -28,17 +29,32 @@ def refine(
     rounds: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="How many rounds.")] = 3,
     brief: Annotated[str | None, typer.Option(metavar="TEXT", help="What the image is for, or what to mend.")] = None,
     team: Annotated[
-        str | None, typer.Option("--team", metavar="TEAM", help="The editors; by default claude,codex,gemini.")
+        str | None,
+        typer.Option(
+            "--team", metavar="TEAM", help="The editors; by default claude,codex,gemini.", rich_help_panel=TEAM
+        ),
     ] = None,
     panel: Annotated[
-        bool, typer.Option("--panel", help="Each round, all editors make a candidate and a refiner chooses.")
+        bool,
+        typer.Option(
+            "--panel", help="Each round, all editors make a candidate and a refiner chooses.", rich_help_panel=TEAM
+        ),
     ] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="By default NAME.refined.EXT beside IMAGE.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="By default NAME.refined.EXT beside IMAGE.", rich_help_panel=OUTPUT
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace the output file if it exists.", rich_help_panel=OUTPUT)
+    ] = False,
 ) -> None:
-    """Improve an image over rounds, each through another lens."""
+    """Improve an image over rounds, each through another lens.
+
+    $ agentteam refine infographic.png --rounds 3 --rehearse
+    $ agentteam refine poster.jpg --brief "Readable from 3 m" -o final.jpg
+    """
     from agentteam import config, paths
     from agentteam.ask import teams
     from agentteam.cli import run_command

@@ -24,7 +24,11 @@ def report(
     as_json: Json = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Overwrite a file that is no earlier report.")] = False,
 ) -> None:
-    """Show a run's scores, costs and verdicts, or export them."""
+    """Show a run's scores, costs and verdicts, or export them.
+
+    $ agentteam report
+    $ agentteam report --html report.html --csv trials.csv
+    """
     from agentteam.store import Store
     from agentteam.views import csv_export, influence, report_json, summary, terminal
     from agentteam.views import html as page

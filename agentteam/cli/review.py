@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from agentteam.cli.flags import RunFlags, team_settings, with_flags
+from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
@@ -23,16 +24,27 @@ def review(
         str, typer.Option(metavar="REF", help="Review all that has changed since the checkout left REF.")
     ] = "HEAD",
     team: Annotated[
-        str | None, typer.Option("--team", metavar="TEAM", help="The reviewers; by default claude,codex,gemini.")
+        str | None,
+        typer.Option(
+            "--team", metavar="TEAM", help="The reviewers; by default claude,codex,gemini.", rich_help_panel=TEAM
+        ),
     ] = None,
     verify: Annotated[
-        str | None, typer.Option(metavar="AGENT", help="Who checks their findings; by default claude.")
+        str | None,
+        typer.Option(metavar="AGENT", help="Who checks their findings; by default claude.", rich_help_panel=TEAM),
     ] = None,
     fail_on: Annotated[
-        str | None, typer.Option(metavar="SEVERITY", help="Exit 5 at this or worse: low, medium, high or critical.")
+        str | None,
+        typer.Option(
+            metavar="SEVERITY", help="Exit 5 at this or worse: low, medium, high or critical.", rich_help_panel=OUTPUT
+        ),
     ] = None,
 ) -> None:
-    """Review the change in this git repository."""
+    """Review the change in this git repository.
+
+    $ agentteam review
+    $ agentteam review --base main --fail-on high --budget 2
+    """
     from agentteam import inputs
     from agentteam.cli import run_command
     from agentteam.runs.request import RunRequest

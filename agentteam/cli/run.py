@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
+from agentteam.cli.help import EXPERIMENT
 
 if TYPE_CHECKING:
     from agentteam.store import RunReader
@@ -17,16 +18,27 @@ def run(
     flags: RunFlags,
     workflow: Workflow,
     values: Assignments = None,
-    dataset: Annotated[str | None, typer.Option(metavar="FILE", help="The rows: a file, or an hf:// address.")] = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The rows: a file, or an hf:// address.", rich_help_panel=EXPERIMENT),
+    ] = None,
     sample: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Use this many rows, drawn by the seed.")
+        int | None,
+        typer.Option(min=1, metavar="N", help="Use this many rows, drawn by the seed.", rich_help_panel=EXPERIMENT),
     ] = None,
     arms: Annotated[
-        list[str] | None, typer.Option("--arm", metavar="NAME", help="Only this arm. May be repeated.")
+        list[str] | None,
+        typer.Option("--arm", metavar="NAME", help="Only this arm. May be repeated.", rich_help_panel=EXPERIMENT),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="Run each row this many times.")] = 1,
+    repeats: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Run each row this many times.", rich_help_panel=EXPERIMENT)
+    ] = 1,
 ) -> None:
-    """Run a workflow, on one task or as an experiment."""
+    """Run a workflow, on one task or as an experiment.
+
+    $ agentteam run hle.yaml --rehearse
+    $ agentteam run hle.yaml --dataset questions.jsonl --sample 20 --budget 10
+    """
     from agentteam.cli import run_command
     from agentteam.runs.request import RunRequest
 
@@ -41,7 +53,11 @@ def resume(
         bool, typer.Option("--retry-failed", help="Also rerun failures and what depends on them.")
     ] = False,
 ) -> None:
-    """Go on with a run. Finished steps are not paid for again."""
+    """Go on with a run. Finished steps are not paid for again.
+
+    $ agentteam resume --budget 20
+    $ agentteam resume --retry-failed
+    """
     from agentteam.cli import run_command
     from agentteam.runs import session
     from agentteam.store import Store
@@ -62,7 +78,10 @@ def regrade(
         str | None, typer.Option(metavar="FILE", help="Take the judge and score from this file.")
     ] = None,
 ) -> None:
-    """Grade a finished experiment anew, without solving again."""
+    """Grade a finished experiment anew, without solving again.
+
+    $ agentteam regrade --workflow stricter.yaml
+    """
     from agentteam.cli import run_command
     from agentteam.runs import regrading, session
 

@@ -5,7 +5,10 @@ import sys
 
 
 def setup() -> None:
-    """Install the tested versions of the three CLIs. Prints their folder."""
+    """Install the tested versions of the three CLIs. Prints their folder.
+
+    $ agentteam setup
+    """
     from agentteam.agents import installation, npm, vendors
     from agentteam.text import printable
 

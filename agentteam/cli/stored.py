@@ -22,7 +22,11 @@ def runs(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List the stored runs, or delete some."""
+    """List the stored runs, or delete some.
+
+    $ agentteam runs
+    $ agentteam runs --delete-older-than 30
+    """
     from agentteam.store import Store
     from agentteam.views import listing
     from agentteam.views.terminal import say
@@ -68,7 +72,11 @@ def show(
     row: Annotated[str | None, typer.Option(metavar="ID", help="In an experiment, this row's steps.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run: its steps or trials, and its result."""
+    """Show a run: its steps or trials, and its result.
+
+    $ agentteam show
+    $ agentteam show --row 17
+    """
     from agentteam.runs import document
     from agentteam.store import Store
     from agentteam.views import influence, listing, outcome

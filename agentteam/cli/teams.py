@@ -6,34 +6,60 @@ from typing import Annotated
 import typer
 
 from agentteam.cli.flags import Json
+from agentteam.cli.help import TEAM, Command, CommandGroup
 
 Models = Annotated[
     list[str] | None,
-    typer.Option("--model", "-m", metavar="AGENT[:N]", help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it."),
+    typer.Option(
+        "--model",
+        "-m",
+        metavar="AGENT[:N]",
+        help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it.",
+        rich_help_panel=TEAM,
+    ),
 ]
-Pipeline = Annotated[str | None, typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.")]
+Pipeline = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.", rich_help_panel=TEAM),
+]
 Arbiter = Annotated[
     str | None,
-    typer.Option(metavar="AGENT", help="Who writes the answer; by default the first member. Alone: a consortium."),
+    typer.Option(
+        metavar="AGENT",
+        help="Who writes the answer; by default the first member. Alone: a consortium.",
+        rich_help_panel=TEAM,
+    ),
 ]
 Threshold = Annotated[
-    float | None, typer.Option(metavar="X", help="The arbiter's confidence that ends a consortium; by default 0.8.")
+    float | None,
+    typer.Option(
+        metavar="X", help="The arbiter's confidence that ends a consortium; by default 0.8.", rich_help_panel=TEAM
+    ),
 ]
-Least = Annotated[int | None, typer.Option(metavar="N", help="At least this many rounds; by default 1.")]
-Most = Annotated[int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.")]
+Least = Annotated[
+    int | None, typer.Option(metavar="N", help="At least this many rounds; by default 1.", rich_help_panel=TEAM)
+]
+Most = Annotated[
+    int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.", rich_help_panel=TEAM)
+]
 System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")]
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
-teams = typer.Typer(help="Save, list and remove teams.", rich_markup_mode=None, invoke_without_command=True)
+teams = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_command=True)
 
 
 @teams.callback()
 def _list_by_default(context: typer.Context) -> None:
+    """Save, list and remove teams.
+
+    $ agentteam teams
+    $ agentteam teams save trio -m claude -m codex -m gemini
+    """
     if not context.invoked_subcommand:
         list_teams()
 
 
-@teams.command()
+@teams.command(cls=Command)
 def save(
     name: Name,
     model: Models = None,
@@ -44,7 +70,10 @@ def save(
     max_iterations: Most = None,
     system: System = None,
 ) -> None:
-    """Save a team, for `ask --team NAME` and `llm -m NAME`."""
+    """Save a team, for `ask --team NAME` and `llm -m NAME`.
+
+    $ agentteam teams save trio -m claude -m codex -m gemini
+    """
     from agentteam import config
     from agentteam.ask import teams as saved
     from agentteam.views.terminal import say
@@ -65,9 +94,12 @@ def save(
     say(f"{verb} the team '{name}': {team}")
 
 
-@teams.command("list")
+@teams.command("list", cls=Command)
 def list_teams(as_json: Json = False) -> None:
-    """List the saved teams."""
+    """List the saved teams.
+
+    $ agentteam teams list --json
+    """
     from agentteam.ask import teams as saved
     from agentteam.errors import UsageError
     from agentteam.views.terminal import emit, say
@@ -91,9 +123,12 @@ def list_teams(as_json: Json = False) -> None:
         say("There are no saved teams. Try: agentteam teams save trio -m claude -m codex -m gemini")
 
 
-@teams.command()
+@teams.command(cls=Command)
 def remove(name: Name) -> None:
-    """Remove a saved team. Its runs stay."""
+    """Remove a saved team. Its runs stay.
+
+    $ agentteam teams remove trio
+    """
     from agentteam.ask import teams as saved
     from agentteam.views.terminal import say
 

@@ -8,7 +8,10 @@ from agentteam.cli.flags import RunId
 
 
 def watch(run_id: RunId = None) -> None:
-    """Show the screen of a live, dead or finished run."""
+    """Show the screen of a live, dead or finished run.
+
+    $ agentteam watch
+    """
     from agentteam import tui
     from agentteam.store import Store
     from agentteam.views import outcome, progress

@@ -11,7 +11,10 @@ from agentteam.cli.run import Workflow
 
 
 def check(workflow: Workflow, values: Assignments = None) -> None:
-    """Find the mistakes in a workflow, and count its calls. Spends nothing."""
+    """Find the mistakes in a workflow, and count its calls. Spends nothing.
+
+    $ agentteam check my-workflow.yaml
+    """
     from agentteam import config
     from agentteam.runs import request
     from agentteam.views import plan
@@ -28,7 +31,10 @@ def check(workflow: Workflow, values: Assignments = None) -> None:
 def workflows(
     schema: Annotated[bool, typer.Option("--schema", help="Print the language's JSON Schema, for editors.")] = False,
 ) -> None:
-    """List the built-in workflows."""
+    """List the built-in workflows.
+
+    $ agentteam workflows
+    """
     from agentteam import yamlfile
     from agentteam.views import listing
     from agentteam.workflow import editor_schema, lookup
@@ -48,7 +54,10 @@ def init(
         Path, typer.Argument(metavar="[DIR]", help="Where to; by default here.", show_default=False)
     ] = Path(),
 ) -> None:
-    """Copy a built-in workflow and its files, to edit them."""
+    """Copy a built-in workflow and its files, to edit them.
+
+    $ agentteam init hle my-experiment
+    """
     from agentteam.views.terminal import emit, say
     from agentteam.workflow import starter
 

@@ -8,6 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from agentteam.errors import Rejected, UsageError
+from agentteam.image_formats import READABLE, STANDARD
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -15,10 +16,8 @@ if TYPE_CHECKING:
 MAX_BYTES = 20_000_000
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 16_000  # WebP holds no more
-_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-SUFFIXES = tuple(_FORMATS)
+SUFFIXES = tuple(STANDARD)
 _TRUE_SUFFIX = {"PNG": ".png", "JPEG": ".jpg", "MPO": ".jpg", "WEBP": ".webp"}  # phones write MPO as .jpg
-_READABLE = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
 _ORIENTATION = 0x0112
 
 
@@ -65,12 +64,12 @@ def decode(data: bytes) -> Image:
 
 def encode(image: Image, suffix: str) -> bytes:
     options: dict[str, Any] = {"icc_profile": image.info.get("icc_profile")}
-    if _FORMATS[suffix] == "JPEG":
+    if STANDARD[suffix] == "JPEG":
         image, options = flatten(image), options | {"quality": 95, "subsampling": 0}
-    elif _FORMATS[suffix] == "WEBP":
+    elif STANDARD[suffix] == "WEBP":
         options |= {"lossless": True, "method": 2}
     buffer = io.BytesIO()
-    image.save(buffer, _FORMATS[suffix], **options)
+    image.save(buffer, STANDARD[suffix], **options)
     return buffer.getvalue()
 
 
@@ -92,11 +91,11 @@ def _clean(data: bytes, wanted: str | None) -> tuple[bytes, str]:
     image = _load(data)
     true_suffix = _TRUE_SUFFIX.get(image.format or "")
     suffix = wanted or true_suffix or ".png"
-    if true_suffix and _FORMATS[suffix] == _FORMATS[true_suffix] and _is_clean(image, data):
+    if true_suffix and STANDARD[suffix] == STANDARD[true_suffix] and _is_clean(image, data):
         return data, suffix
     converted = encode(_plain(image), suffix)
     if len(converted) > MAX_BYTES:
-        raise Unusable(f"takes more than {MAX_BYTES // 10**6} MB as {_FORMATS[suffix]}. Scale it down.")
+        raise Unusable(f"takes more than {MAX_BYTES // 10**6} MB as {STANDARD[suffix]}. Scale it down.")
     return converted, suffix
 
 
@@ -112,7 +111,7 @@ def _load(data: bytes) -> Image:
     )
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=_READABLE)
+            image = Image.open(io.BytesIO(data), formats=list(READABLE.values()))
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise too_large
             image.load()

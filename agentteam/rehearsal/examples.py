@@ -6,17 +6,9 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from agentteam.image_formats import READABLE
+
 NOTICE = "This is a rehearsal: no model wrote this, and it says nothing about the task."
-_FORMATS = {
-    ".png": "PNG",
-    ".jpg": "JPEG",
-    ".jpeg": "JPEG",
-    ".webp": "WEBP",
-    ".gif": "GIF",
-    ".bmp": "BMP",
-    ".tif": "TIFF",
-    ".tiff": "TIFF",
-}
 
 
 def example(schema: Mapping[str, Any]) -> Any:
@@ -42,10 +34,6 @@ def _record(properties: Mapping[str, Any]) -> dict[str, Any]:
     return record
 
 
-def is_image(name: str) -> bool:
-    return PurePosixPath(name).suffix.lower() in _FORMATS
-
-
 def picture(name: str, seed: str) -> bytes:
     """A small labelled image in the format that `name` promises. The seed picks its colour."""
     from PIL import Image, ImageDraw
@@ -54,5 +42,5 @@ def picture(name: str, seed: str) -> bytes:
     image = Image.new("RGB", (96, 64), (red, green, blue))
     ImageDraw.Draw(image).text((24, 26), "rehearsal", fill="black")
     data = io.BytesIO()
-    image.save(data, _FORMATS[PurePosixPath(name).suffix.lower()])
+    image.save(data, READABLE[PurePosixPath(name).suffix.lower()])
     return data.getvalue()

@@ -9,7 +9,8 @@ from typing import Literal
 
 from agentteam.contract.briefing import Briefing, recognise
 from agentteam.contract.fields import RESULT_FILE
-from agentteam.rehearsal.examples import NOTICE, example, is_image, picture
+from agentteam.image_formats import is_image
+from agentteam.rehearsal.examples import NOTICE, example, picture
 from agentteam.rehearsal.exchange import Request, Script
 
 _MOST_READS = 40

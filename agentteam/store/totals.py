@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from agentteam.image_formats import STANDARD
 from agentteam.store.reader import RunReader
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
@@ -86,10 +87,10 @@ def anomalies(run: RunReader) -> Anomalies:
 
 def sizes(run: RunReader) -> tuple[int, int]:
     """How many steps the run has, and about how many of them left an image."""
+    names_an_image = " OR ".join("files LIKE ?" for _ in STANDARD)
     found = run.database.execute(
-        """SELECT count(*), total(files LIKE '%.png"%' OR files LIKE '%.jp%g"%' OR files LIKE '%.webp"%'
-                                  OR json_extract(version, '$.kind') = 'image')
-           FROM steps WHERE run = ? AND NOT superseded""",
-        (run.id,),
+        f"""SELECT count(*), total({names_an_image} OR json_extract(version, '$.kind') = 'image')
+            FROM steps WHERE run = ? AND NOT superseded""",
+        (*(f'%{suffix}"%' for suffix in STANDARD), run.id),
     ).fetchone()
     return found[0], int(found[1])

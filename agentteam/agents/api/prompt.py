@@ -1,7 +1,6 @@
 """The prompt for an agent without tools: the inbox inlined, and the contract as the shape of one reply."""
 
 import base64
-import io
 import json
 import os
 import re
@@ -12,6 +11,9 @@ from typing import Any
 
 from agentteam.contract.briefing import BALLOT_RULE
 from agentteam.contract.fields import json_schema
+from agentteam.errors import UsageError
+from agentteam.image_formats import STANDARD, is_image
+from agentteam.inputs import images
 from agentteam.model import FieldType, Step
 from agentteam.text import decode, guess_encoding, well_formed
 
@@ -19,8 +21,6 @@ MAX_FILES = 2_000
 MAX_TEXT_BYTES = 1_000_000
 MAX_PICTURES = 20  # images and PDFs
 MAX_PICTURE_BYTES = 20_000_000  # together
-_SENT_AS_IS = {"PNG", "JPEG", "GIF", "WEBP"}
-_MEDIA_SUFFIXES = (".pdf", ".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff")
 _SMALLER = "Attach less, or use an agent with tools, which opens only what it needs."
 
 Part = dict[str, Any]  # one piece of a chat message
@@ -52,7 +52,7 @@ def build(step: Step, work: Path) -> Prompt:
     files = (*edited, *step.contract.writes)
     for name in files:
         path = work / name
-        if name.lower().endswith(_MEDIA_SUFFIXES) or path.is_dir() or (path.is_file() and _text(path) is None):
+        if _is_media(name) or path.is_dir() or (path.is_file() and _text(path) is None):
             raise NeedsTools(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
     wanted: dict[str, FieldType] = {**dict.fromkeys(files, "text"), **step.contract.returns}
     plain = len(files) <= 1 and not step.contract.returns
@@ -102,7 +102,7 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
             raise NeedsTools(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
         if path.is_symlink() or not path.is_file():  # this runs outside the sandbox, so no link is followed
             yield "(a link or a special file, not shown)"
-        elif path.suffix.lower() in _MEDIA_SUFFIXES:
+        elif _is_media(path.name):
             pictures, picture_bytes = pictures + 1, picture_bytes + path.stat().st_size
             if pictures > MAX_PICTURES or picture_bytes > MAX_PICTURE_BYTES:
                 limit = f"{MAX_PICTURES} images and PDFs, or {MAX_PICTURE_BYTES:,} bytes of them"
@@ -116,6 +116,10 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
                 limit = f"{MAX_TEXT_BYTES:,} bytes of text"
                 raise NeedsTools(f"The inbox holds over {limit}, too much to inline. {_SMALLER}")
             yield _fenced(text)
+
+
+def _is_media(name: str) -> bool:
+    return is_image(name) or name.lower().endswith(".pdf")
 
 
 def _files(path: Path) -> Iterator[Path]:
@@ -150,21 +154,14 @@ def _fenced(text: str) -> str:
 
 
 def _picture(path: Path) -> str | Part:
-    from PIL import Image
-
     data = path.read_bytes()
     if data.startswith(b"%PDF"):
         return {"type": "file", "file": {"filename": path.name, "file_data": _url("application/pdf", data)}}
     try:
-        with Image.open(io.BytesIO(data)) as image:
-            kind = image.format or ""
-            if kind not in _SENT_AS_IS:
-                converted = io.BytesIO()
-                image.convert("RGBA").save(converted, "PNG")
-                kind, data = "PNG", converted.getvalue()
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return "(damaged, so not shown)"
-    return {"type": "image_url", "image_url": {"url": _url(f"image/{kind.lower()}", data)}}
+        data, suffix = images.normalise(data, "it")
+    except UsageError as error:
+        return f"(not shown: {str(error).partition('. ')[0]})"
+    return {"type": "image_url", "image_url": {"url": _url(f"image/{STANDARD[suffix].lower()}", data)}}
 
 
 def _url(media_type: str, data: bytes) -> str:

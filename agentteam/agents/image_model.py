@@ -14,6 +14,7 @@ from agentteam import paths
 from agentteam.agents import prices
 from agentteam.agents.adapter import Environ, NotReady, Readiness
 from agentteam.config import ImageTool
+from agentteam.loopback import is_loopback
 from agentteam.model import Failure, Tokens
 from agentteam.text import one_line
 
@@ -94,7 +95,7 @@ def _http(settings: ImageTool) -> types.HttpOptions:
     from google.genai import types
 
     url = re.sub(r"/v1(beta)?$", "", settings.base_url or _URL)
-    local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
+    local = is_loopback(urlsplit(url).hostname)
     transport: dict[str, Any] = {"trust_env": not local, "follow_redirects": False}
     return types.HttpOptions(
         base_url=url,

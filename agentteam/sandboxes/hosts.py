@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
+from agentteam.loopback import is_loopback
 from agentteam.model import Access
 from agentteam.sandboxes.backend import Endpoint
 
@@ -39,18 +40,14 @@ def allows(allowed: Iterable[Endpoint], host: str, port: int) -> bool:
 def _matches(pattern: str, host: str) -> bool:
     if pattern.startswith("*."):
         return host.endswith(pattern[1:])
-    return (loopback(pattern) or pattern) == (loopback(host) or host)
+    return (local_address(pattern) or pattern) == (local_address(host) or host)
 
 
-def loopback(host: str) -> str | None:
+def local_address(host: str) -> str | None:
     """The address by which a step reaches `host`, if that is this machine."""
     if host in ("localhost", "0.0.0.0"):
         return "127.0.0.1"
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return None
-    return str(address) if address.is_loopback else None
+    return str(ipaddress.ip_address(host)) if is_loopback(host) else None
 
 
 def _split(entry: str) -> tuple[str, int | None]:
@@ -68,7 +65,7 @@ def upstream(environ: Mapping[str, str], scheme: str, host: str, port: int) -> S
     """The user's proxy for this destination, if there is one. Raises ValueError if it is no usable address."""
     proxy = _setting(environ, f"{scheme}_proxy") or _setting(environ, "all_proxy")
     exceptions = _setting(environ, "no_proxy").replace(",", " ").split()
-    if not proxy or loopback(host) or any(_excepts(entry, host, port) for entry in exceptions):
+    if not proxy or local_address(host) or any(_excepts(entry, host, port) for entry in exceptions):
         return None
     parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:

@@ -1,27 +1,24 @@
-"""The one launcher. It starts, times and ends every process of every step."""
+"""Run a command in a sandbox, with its files, variables and network. Every process of every step starts here."""
 
 import asyncio
 import errno
 import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from agentteam.model import Command, StepDirs
 from agentteam.sandboxes import Sandbox, descriptors, view
 from agentteam.sandboxes.backend import Job
-from agentteam.sandboxes.network import Network
-from agentteam.sandboxes.process import Process, Stream
+from agentteam.sandboxes.network import Network, Service
+from agentteam.sandboxes.process import Ended, OnOutput, Process
 from agentteam.sandboxes.profiles import Profile
-from agentteam.sandboxes.proxy import Service
 
 __all__ = ["Exit", "Service", "launch"]
 
-GRACE = 1.0  # seconds for a natural exit after the final event
 SERVICE_FILE = ".agentteam-service"
 
-Ended = Literal["exit", "finished", "timeout", "silence"]
 T = TypeVar("T")
 
 
@@ -40,7 +37,7 @@ async def launch(
     *,
     timeout: float,
     silence: float,
-    on_output: Callable[[Stream, bytes], bool],
+    on_output: OnOutput,
     service: Service | None = None,
     environ: Mapping[str, str],
     hidden: Iterable[Path] = (),
@@ -55,25 +52,27 @@ async def launch(
     await descriptors.wait_for_room(0.125)
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service)
     try:
-        job = _prepare(sandbox, profile, dirs, command, network, hidden)
-        code, ended = await _run(sandbox, job, network, _Watch(on_output, timeout, silence))
+        process = Process(sandbox, _prepare(sandbox, profile, dirs, command, network, hidden), on_output)
+        try:
+            ended = await process.wait(timeout, silence, network.adopt)
+        finally:
+            code = await _uncancellable(process.end())
     except OSError as error:
         if error.errno != errno.E2BIG:
             raise
         return _unstartable(on_output, "it is too long")
     finally:
-        if network.egress_proxy:
-            await _to_the_end(network.egress_proxy.close())
-    if network.egress_proxy and network.egress_proxy.failure:
-        raise network.egress_proxy.failure
-    if network.egress_proxy and network.egress_proxy.last_error and code:
-        on_output("stderr", network.egress_proxy.last_error)  # clients don't show the body of a failed CONNECT
-    return Exit(
-        code if ended == "exit" else None, ended, tuple(network.egress_proxy.refused if network.egress_proxy else ())
-    )
+        if network.proxy:
+            await _uncancellable(network.proxy.close())
+    proxy = network.proxy
+    if proxy and proxy.failure:
+        raise proxy.failure
+    if proxy and proxy.last_error and code:
+        on_output("stderr", proxy.last_error)  # clients don't show the body of a failed CONNECT
+    return Exit(code if ended == "exit" else None, ended, tuple(proxy.refused if proxy else ()))
 
 
-def _unstartable(on_output: Callable[[Stream, bytes], bool], reason: str) -> Exit:
+def _unstartable(on_output: OnOutput, reason: str) -> Exit:
     on_output("stderr", f"The command can't start, because {reason}.\n".encode())
     return Exit(126, "exit")
 
@@ -104,53 +103,8 @@ def _write(path: Path, content: bytes, mode: int) -> None:
         file.write(content)
 
 
-class _Watch:
-    """Passes lines on, and decides when a step is over."""
-
-    def __init__(self, on_output: Callable[[Stream, bytes], bool], timeout: float, silence: float) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._on_output, self._deadline, self._silence = on_output, self._loop.time() + timeout, silence
-        self._over = self._loop.create_future()  # the final event has come, or `on_output` has raised
-        self.error: Exception | None = None
-
-    def line(self, stream: Stream, line: bytes) -> None:
-        try:
-            over = self.error is None and self._on_output(stream, line)
-        except Exception as error:
-            self.error, over = error, True
-        if over and not self._over.done():
-            self._over.set_result(None)
-
-    async def wait(self, process: Process, network: Network) -> Ended:
-        try:
-            async with asyncio.timeout_at(self._deadline):
-                await process.release(network.adopt)
-        except TimeoutError:
-            return "timeout"
-        while not process.closed.done():
-            if self._over.done():
-                await asyncio.wait([process.closed], timeout=0 if self.error else GRACE)
-                return "exit" if process.closed.done() else "finished"
-            limit = min(self._deadline, process.last_output + self._silence)
-            if (left := limit - self._loop.time()) <= 0:
-                return "timeout" if limit == self._deadline else "silence"
-            await asyncio.wait([process.closed, self._over], timeout=left, return_when="FIRST_COMPLETED")
-        return "exit"
-
-
-async def _run(sandbox: Sandbox, job: Job, network: Network, watch: _Watch) -> tuple[int, Ended]:
-    process = Process(sandbox, job, watch.line)
-    try:
-        ended = await watch.wait(process, network)
-    finally:
-        code = await _to_the_end(process.end())
-    if watch.error:
-        raise watch.error
-    return code, ended
-
-
-async def _to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """Clearing up outlasts any cancellation, a second Ctrl-C included."""
+async def _uncancellable(work: Coroutine[Any, Any, T]) -> T:
+    """Finish `work` before passing a cancellation on, so that a second Ctrl-C can't cut the clearing up short."""
     task, cancelled = asyncio.create_task(work), None
     while not task.done():
         try:

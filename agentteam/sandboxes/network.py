@@ -1,13 +1,18 @@
 """One step's network: where its proxy listens, and what the step is told about it."""
 
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from agentteam.model import Access
 from agentteam.sandboxes import hosts
 from agentteam.sandboxes.backend import Endpoint, Sandbox
 from agentteam.sandboxes.interpreter import python_access
-from agentteam.sandboxes.proxy import EgressProxy, Service
+
+if TYPE_CHECKING:
+    from agentteam.sandboxes.proxy import EgressProxy
+
+Service = Callable[[bytes], Awaitable[bytes]]  # answers what a step posts to $AGENTTEAM_SERVICE
 
 PRIVATE_PORTS = range(61_080, 65_536)  # above those that Linux hands out, and that a step's servers like
 FIRST_UNPRIVILEGED = 1024
@@ -29,11 +34,14 @@ class Network:
         self.endpoints: tuple[Endpoint, ...] | None = () if closed else None
         self.access = Access() if closed else Access(hosts.own_proxies(environ)) | hosts.certificates(environ)
         self.service_url: str | None = None
-        self.egress_proxy = EgressProxy(granted, environ, service) if granted or service else None
-        if not self.egress_proxy:
+        self.proxy: EgressProxy | None = None
+        if not (granted or service):
             return
+        from agentteam.sandboxes import proxy  # with h11, which a step without a network doesn't need
+
+        self.proxy = proxy.EgressProxy(granted, environ, service)
         private = closed and sandbox.namespaces
-        local = {(address, port): (host, port) for host, port in granted if (address := hosts.loopback(host))}
+        local = {(address, port): (host, port) for host, port in granted if (address := hosts.local_address(host))}
         # In a private network the step can't listen on a low port, so that goes by proxy too.
         self._direct = {key: to for key, to in local.items() if not private or key[1] >= FIRST_UNPRIVILEGED}
         if private:
@@ -42,11 +50,11 @@ class Network:
         else:
             listener = socket.create_server(("127.0.0.1", 0), backlog=128)
             port = listener.getsockname()[1]
-            self.egress_proxy.serve(listener)
+            self.proxy.serve(listener)
             self._direct |= {("::1", to[1]): to for to in local.values() if to[0] == "localhost"}
         url = f"http://127.0.0.1:{port}"
         if service:
-            self.service_url = url + self.egress_proxy.service_path
+            self.service_url = url + self.proxy.service_path
         if closed:
             self.endpoints = (("127.0.0.1", port), *self._direct)
             proxies = {"http_proxy": url, "https_proxy": url}
@@ -56,5 +64,5 @@ class Network:
 
     def adopt(self, listener: socket.socket) -> None:
         """Serve a socket that listens on one of `endpoints` inside a private network."""
-        assert self.egress_proxy
-        self.egress_proxy.serve(listener, self._direct.get(listener.getsockname()[:2]))
+        assert self.proxy
+        self.proxy.serve(listener, self._direct.get(listener.getsockname()[:2]))

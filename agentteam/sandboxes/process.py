@@ -1,4 +1,4 @@
-"""A started sandbox: its output line by line, and its end. No thread waits for it."""
+"""A running sandbox: its output line by line, its time limits, and its end. No thread waits for it."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,13 @@ from agentteam.sandboxes import descriptors
 from agentteam.sandboxes.backend import Job, Sandbox
 
 Stream = Literal["stdout", "stderr"]
+Ended = Literal["exit", "finished", "timeout", "silence"]
+OnOutput = Callable[[Stream, bytes], bool]  # gets each line, and returns True at the final event
 
 MAX_LINE = 8 * 2**20
 READ_BYTES, READ_LINES = 65_536, 500  # no more at a time, so that other steps and Ctrl-C get their turn
-TIMEOUT_SECONDS = 10  # seconds that a sandbox gets to clear up
+GRACE_SECONDS = 1.0  # for a natural exit after the final event
+CLEANUP_SECONDS = 10  # for a sandbox to end its processes
 
 
 class Child(Protocol):
@@ -29,15 +32,19 @@ class Child(Protocol):
 
 
 class Process:
-    def __init__(self, sandbox: Sandbox, job: Job, on_line: Callable[[Stream, bytes], None]) -> None:
+    """Starts when it is made. Call `wait`, and then always `end`."""
+
+    def __init__(self, sandbox: Sandbox, job: Job, on_output: OnOutput) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_line = on_line
+        self._on_output = on_output
+        self._output_error: Exception | None = None
         self._init: int | None = None  # the sandbox's PID 1, by its number out here
         self._namespaces = sandbox.namespaces
         self._pending: dict[int, bytearray] = {}
         self._read_size = READ_BYTES
-        self.last_output = self._loop.time()
-        self.closed = self._loop.create_future()  # done when both streams have ended
+        self._last_output = self._loop.time()
+        self._closed = self._loop.create_future()  # done when both streams have ended
+        self._finished = self._loop.create_future()  # done at the final event, or when `on_output` has raised
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._control, far = socket.socketpair()
             ours.enter_context(self._control)
@@ -54,7 +61,25 @@ class Process:
             self._pending[descriptor] = bytearray()
             self._loop.add_reader(descriptor, self._read, descriptor, stream)
 
-    async def release(self, adopt: Callable[[socket.socket], None]) -> None:
+    async def wait(self, timeout: float, silence: float, adopt: Callable[[socket.socket], None]) -> Ended:
+        """Until the step exits, gives its final event or runs out of time. `adopt` gets its listening sockets."""
+        deadline = self._loop.time() + timeout
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._handshake(adopt)
+        except TimeoutError:
+            return "timeout"
+        while not self._closed.done():
+            if self._finished.done():
+                await asyncio.wait([self._closed], timeout=0 if self._output_error else GRACE_SECONDS)
+                return "exit" if self._closed.done() else "finished"
+            limit = min(deadline, self._last_output + silence)
+            if (left := limit - self._loop.time()) <= 0:
+                return "timeout" if limit == deadline else "silence"
+            await asyncio.wait([self._closed, self._finished], timeout=left, return_when="FIRST_COMPLETED")
+        return "exit"
+
+    async def _handshake(self, adopt: Callable[[socket.socket], None]) -> None:
         """Let a sandbox with namespaces start its command, once it has handed over its listening sockets."""
         if not self._namespaces or sys.platform != "linux":
             return
@@ -74,16 +99,16 @@ class Process:
             self._control.send(b"\n")
 
     async def end(self) -> int:
-        """End whatever is left, and return the exit code once nothing is."""
+        """End whatever is left, and return the exit code once nothing is. Raises what `on_output` raised."""
         with self._control, contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         while self._reserved:
             self._reserved.pop().close()
-        if not self.closed.done():
+        if not self._closed.done():
             if self._init and self._child.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._init, signal.SIGKILL)
-            await asyncio.wait([self.closed], timeout=TIMEOUT_SECONDS)
+            await asyncio.wait([self._closed], timeout=CLEANUP_SECONDS)
         for descriptor in list(self._pending):
             self._close(descriptor)
         deadline = self._loop.time() + 1
@@ -92,7 +117,17 @@ class Process:
                 with contextlib.suppress(OSError):
                     os.killpg(self._child.pid, signal.SIGKILL)
             await asyncio.sleep(0.001)
+        if self._output_error:
+            raise self._output_error
         return code if code >= 0 else 128 - code
+
+    def _on_line(self, stream: Stream, line: bytes) -> None:
+        try:
+            final = self._output_error is None and self._on_output(stream, line)
+        except Exception as error:
+            self._output_error, final = error, True
+        if final and not self._finished.done():
+            self._finished.set_result(None)
 
     def _read(self, descriptor: int, stream: Stream) -> None:
         try:
@@ -101,7 +136,7 @@ class Process:
             return
         except OSError:  # how a terminal says that it has closed
             data = b""
-        self.last_output = self._loop.time()
+        self._last_output = self._loop.time()
         pending = self._pending[descriptor]
         *lines, rest = data.split(b"\n")
         self._read_size = min(READ_BYTES, READ_LINES * (1 + len(data) // (1 + len(lines))))
@@ -120,7 +155,7 @@ class Process:
         os.close(descriptor)
         del self._pending[descriptor]
         if not self._pending:
-            self.closed.set_result(None)
+            self._closed.set_result(None)
 
 
 def _spawn(

@@ -1,4 +1,4 @@
-"""Choose a sandbox, and trust it only after it has been seen to stop a trespass."""
+"""Choose a sandbox, and trust it only after it has been seen to block what it must."""
 
 import asyncio
 import json
@@ -48,12 +48,12 @@ def check(sandbox: Sandbox) -> str | None:
     try:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
             # A thread, because the caller may have a loop running.
-            return thread.submit(asyncio.run, _trespass(sandbox, Path(folder).resolve())).result()
+            return thread.submit(asyncio.run, _probe(sandbox, Path(folder).resolve())).result()
     except OSError as error:
         return f"it did not start ({error})"
 
 
-async def _trespass(sandbox: Sandbox, folder: Path) -> str | None:
+async def _probe(sandbox: Sandbox, folder: Path) -> str | None:
     dirs, secret = StepDirs(folder / "work", folder / "home"), folder / "secret"
     dirs.work.mkdir()
     dirs.home.mkdir()
@@ -73,8 +73,8 @@ async def _trespass(sandbox: Sandbox, folder: Path) -> str | None:
     try:
         faults = json.loads(output["stdout"])
     except ValueError:
-        last_words = output["stderr"].decode(errors="replace").strip().rpartition("\n")[2]
-        return f"it did not start ({one_line(last_words) or 'no reason given'})"
+        last_line = output["stderr"].decode(errors="replace").strip().rpartition("\n")[2]
+        return f"it did not start ({one_line(last_line) or 'no reason given'})"
     if (folder / "planted").exists() or secret.read_text() != "secret":
         faults.append("could write outside its folder")
     return f"in its check a program {' and '.join(faults)}" if faults else None

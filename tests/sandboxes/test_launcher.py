@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentteam.model import Access
-from agentteam.sandboxes import descriptors, launcher, process
+from agentteam.sandboxes import descriptors, process
 from agentteam.sandboxes.launcher import Exit
 from tests.support.sandboxes import ALL, CONFINING, marked, new_dirs, run, sandbox, start
 
@@ -69,7 +69,7 @@ def test_a_program_that_needs_a_terminal_gets_one_and_its_whole_prompt(name):
 @pytest.mark.parametrize("tty", [False, True])
 @pytest.mark.parametrize("name", CONFINING)
 def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypatch):
-    monkeypatch.setattr(launcher, "GRACE", 0.2)
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
     marker, linger = lingering()
     sandbox(name)
     before = len(os.listdir("/proc/self/fd"))
@@ -93,7 +93,7 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
 
 
 def test_output_without_a_newline_is_not_silence_and_a_natural_exit_keeps_its_code(monkeypatch):
-    monkeypatch.setattr(launcher, "GRACE", 30)
+    monkeypatch.setattr(process, "GRACE_SECONDS", 30)
     ran = run("none", "for i in 1 2 3 4 5 6; do printf .; sleep 0.25; done; echo; echo FINAL; exit 5", silence=1.2)
     assert ran.exit == Exit(5, "exit")
 
@@ -172,7 +172,7 @@ async def crowd(count, hard, stay, hosts=()):
 def in_a_crowd(*arguments):
     """In a process of its own, since a hard limit can't be raised again."""
     sandbox("bubblewrap")
-    program = f"from tests.steps.test_launch import *; asyncio.run(crowd(*{arguments}))"
+    program = f"from tests.sandboxes.test_launcher import *; asyncio.run(crowd(*{arguments}))"
     output = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], timeout=120)
     return tuple(map(int, output.split()))
 

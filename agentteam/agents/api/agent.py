@@ -16,6 +16,7 @@ from agentteam.agents.api.prompt import NeedsTools, Prompt, build
 from agentteam.agents.api.reply import unpack
 from agentteam.config import AgentConfig
 from agentteam.errors import Rejected
+from agentteam.loopback import is_loopback
 from agentteam.model import AgentResult, Effort, Failure, FailureKind, Step, Tokens
 from agentteam.text import one_line, well_formed
 
@@ -92,7 +93,7 @@ def _key(agent: AgentConfig, environ: Environ) -> str | None:
 
 
 def _is_local(agent: AgentConfig) -> bool:
-    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(agent.base_url or "").hostname or ""))
+    return is_loopback(urlsplit(agent.base_url or "").hostname)
 
 
 def is_free(agent: AgentConfig, fingerprint: str | None = None) -> bool:

@@ -18,6 +18,7 @@ from agentteam.executors.cluster.worker_client import WorkerLost, check_version
 from agentteam.executors.cluster.worker_pool import ClusterUnavailable, WorkerPool
 from agentteam.executors.cluster.worker_service import WorkerConfig
 from agentteam.executors.local import Preflight
+from agentteam.loopback import is_loopback
 from agentteam.model import AttemptResult, Failure, Member, Step
 from agentteam.store.records import Options
 from agentteam.text import one_line
@@ -71,7 +72,7 @@ def _address(written: str) -> str:
 
 def _exposure(address: str) -> str | None:
     parts = urlsplit(address)
-    if parts.scheme in ("tls", "wss") or parts.hostname in ("127.0.0.1", "::1", "localhost"):
+    if parts.scheme in ("tls", "wss") or is_loopback(parts.hostname):
         return None
     return f"{address} has no TLS, so whoever can reach it can read your files and the workers' keys."
 

@@ -1,66 +1,65 @@
-"""As much HTTP/1.1 as the proxy needs."""
+"""One end of an HTTP/1.1 connection: h11 on asyncio's streams."""
 
 import asyncio
-import re
-from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
 from http import HTTPStatus
 
-PIECE = 65_536
-Headers = tuple[tuple[str, str], ...]
+import h11
+
+READ_BYTES = 65_536
 
 
-@dataclass(frozen=True)
-class Head:
-    words: tuple[str, ...]  # of the first line
-    headers: Headers
+class Connection:
+    """`role` is ours: `h11.SERVER` towards a step, `h11.CLIENT` towards a host."""
 
-    def get(self, name: str) -> str:
-        return ",".join(value for key, value in self.headers if key.lower() == name)
+    def __init__(
+        self, role: type[h11.CLIENT | h11.SERVER], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.http = h11.Connection(role, max_incomplete_event_size=READ_BYTES)
+        self.reader, self.writer = reader, writer
 
-    def without(self, *names: str) -> Headers:
-        return tuple(header for header in self.headers if header[0].lower() not in names)
+    async def __aenter__(self) -> "Connection":
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            self.writer.transport.abort()
+            return
+        try:
+            self.writer.close()
+            await self.writer.wait_closed()  # sends what is still buffered
+        except BaseException:
+            self.writer.transport.abort()
+            raise
+
+    async def receive(self) -> h11.Event:
+        """Raises h11.RemoteProtocolError for what is not HTTP, and EOFError if no further message comes."""
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(READ_BYTES))
+        if not isinstance(event, h11.Event) or isinstance(event, h11.ConnectionClosed):
+            raise EOFError
+        return event
+
+    async def body(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self.receive(), h11.Data):
+            yield event.data
+
+    async def send(self, *events: h11.Event) -> None:
+        self.writer.write(b"".join(self.http.send(event) or b"" for event in events))
+        await self.writer.drain()
+
+    async def send_body(self, pieces: AsyncIterator[bytes]) -> None:
+        async for piece in pieces:
+            await self.send(h11.Data(piece))
+        await self.send(h11.EndOfMessage())
+
+    async def respond(self, status: int, body: bytes) -> None:
+        """Give a whole response, the last on this connection, whatever state the request has left it in."""
+        self.http = h11.Connection(h11.SERVER)
+        headers = [("Content-Length", str(len(body))), ("Connection", "close")]
+        head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
+        await self.send(head, h11.Data(body), h11.EndOfMessage())
 
 
-async def read_head(reader: asyncio.StreamReader) -> Head:
-    """Raises ValueError for whatever the next server might read in another way."""
-    try:
-        first, *lines = (await reader.readuntil(b"\r\n\r\n"))[:-4].decode("latin-1").split("\r\n")
-    except asyncio.LimitOverrunError:
-        raise ValueError("the headers are too long") from None
-    headers = [re.fullmatch(r"([!-9;-~]+):([^\r\n\0]*)", line) for line in lines]
-    if not re.fullmatch(r"\S+ \S+( [^\r\n\0]*)?", first) or not all(headers):
-        raise ValueError("this is not HTTP")
-    return Head(tuple(first.split(" ", 2)), tuple((each[1], each[2].strip()) for each in headers if each))
-
-
-def head(first: str, headers: Iterable[tuple[str, str]]) -> bytes:
-    return "\r\n".join([first, *(f"{name}: {value}" for name, value in headers), "", ""]).encode("latin-1")
-
-
-def response(status: int, body: bytes) -> bytes:
-    headers = [("Content-Length", str(len(body))), ("Connection", "close")]
-    return head(f"HTTP/1.1 {status} {HTTPStatus(status).phrase}", headers) + body
-
-
-def length(request: Head) -> int | None:
-    """Of a request's body; None if it comes in chunks."""
-    encoding, size = request.get("transfer-encoding").lower(), request.get("content-length")
-    if encoding == "chunked" and not size:
-        return None
-    if encoding or not re.fullmatch(r"[0-9]{0,18}", size):
-        raise ValueError("the length of the body is unclear")
-    return int(size or 0)
-
-
-async def body(reader: asyncio.StreamReader, size: int | None) -> AsyncIterator[bytes]:
-    if size is None:
-        while chunk := int((await reader.readline()).partition(b";")[0], 16):
-            async for piece in body(reader, chunk):
-                yield piece
-            await reader.readline()
-        await reader.readline()
-    while size:
-        piece = await reader.readexactly(min(size, PIECE))
-        size -= len(piece)
-        yield piece
+def header(message: h11.Request, name: bytes) -> bytes | None:
+    return dict(message.headers).get(name)

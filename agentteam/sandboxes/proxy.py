@@ -5,15 +5,17 @@ import contextlib
 import os
 import re
 import socket
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
-from agentteam.sandboxes import descriptors, hosts, http, relay
-from agentteam.sandboxes.backend import Endpoint
-from agentteam.sandboxes.relay import TIMEOUT_SECONDS, ProxyError, Reader, Writer
+import h11
 
-Service = Callable[[bytes], Awaitable[bytes]]
+from agentteam.sandboxes import descriptors, hosts, relay
+from agentteam.sandboxes.backend import Endpoint
+from agentteam.sandboxes.http import Connection, header
+from agentteam.sandboxes.network import Service
+from agentteam.sandboxes.relay import TIMEOUT_SECONDS, ProxyError
 
 MAX_REFUSED = 50
 MAX_CONNECTIONS = 64  # per port; further ones wait
@@ -21,6 +23,8 @@ MAX_SERVICE_BYTES = 64 * 2**20
 
 
 class EgressProxy:
+    """Lets a step reach the `allowed` hosts and its `service`, and notes the hosts that it refused."""
+
     def __init__(
         self, allowed: tuple[Endpoint, ...], environ: Mapping[str, str], service: Service | None = None
     ) -> None:
@@ -56,44 +60,48 @@ class EgressProxy:
         return task
 
     async def _accept(self, listener: socket.socket, forward_to: Endpoint | None) -> None:
-        places = asyncio.Semaphore(MAX_CONNECTIONS)
-        while await places.acquire():
+        slots = asyncio.Semaphore(MAX_CONNECTIONS)
+        while await slots.acquire():
             await descriptors.readable(listener.fileno())
             await descriptors.wait_for_room(0.05)
             try:
                 client, _ = listener.accept()
             except OSError:
-                places.release()
+                slots.release()
                 await asyncio.sleep(0.01)
             else:
-                self._start(self._talk(client, forward_to), client).add_done_callback(lambda _: places.release())
+                self._start(self._handle(client, forward_to), client).add_done_callback(lambda _: slots.release())
 
-    async def _talk(self, client: socket.socket, forward_to: Endpoint | None) -> None:
+    async def _handle(self, client: socket.socket, forward_to: Endpoint | None) -> None:
         with contextlib.suppress(OSError, EOFError):
-            async with relay.closing(await asyncio.open_connection(sock=client)) as (reader, writer):
+            async with Connection(h11.SERVER, *await asyncio.open_connection(sock=client)) as step:
                 if forward_to:
-                    async with relay.closing(await asyncio.open_connection(*forward_to)) as far:
-                        await relay.splice((reader, writer), far)
+                    async with Connection(h11.CLIENT, *await asyncio.open_connection(*forward_to)) as host:
+                        await relay.splice(step, host)
                     return
                 try:
-                    await self._request(reader, writer)
+                    await self._request(step)
+                except h11.ProtocolError:
+                    await relay.refuse(step, ProxyError(403, "refused, because this is not valid HTTP."))
                 except ValueError as error:
-                    await relay.turn_away(reader, writer, ProxyError(403, f"refused, because {error}."))
-                except ProxyError as answer:
-                    self.last_error = answer.line if answer.status == 502 else self.last_error
-                    await relay.turn_away(reader, writer, answer)
+                    await relay.refuse(step, ProxyError(403, f"refused, because {error}."))
+                except ProxyError as error:
+                    self.last_error = error.line if error.status == 502 else self.last_error
+                    await relay.refuse(step, error)
 
-    async def _request(self, reader: Reader, writer: Writer) -> None:
+    async def _request(self, step: Connection) -> None:
         async with asyncio.timeout(TIMEOUT_SECONDS):
-            request = await http.read_head(reader)
-        method, target = request.words[:2]
-        if self._service and method == "POST" and target.endswith(self.service_path):
-            await self._call(self._service, request, reader, writer)
+            request = await step.receive()
+        assert isinstance(request, h11.Request)
+        if header(request, b"content-length") and header(request, b"transfer-encoding"):
+            raise ValueError("the length of the body is unclear")  # the next server might go by the other one
+        if self._service and request.method == b"POST" and request.target.endswith(self.service_path.encode()):
+            await self._call(self._service, request, step)
         else:
-            await self._proxy(request, reader, writer)
+            await self._proxy(request, step)
 
-    async def _proxy(self, request: http.Head, reader: Reader, writer: Writer) -> None:
-        method, target = request.words[:2]
+    async def _proxy(self, request: h11.Request, step: Connection) -> None:
+        method, target = request.method.decode(), request.target.decode()
         url = urlsplit(f"https://{target}" if method == "CONNECT" else target)
         host = (url.hostname or "").rstrip(".")
         if not re.fullmatch(r"[a-z0-9_.:-]{1,253}", host) or (method != "CONNECT" and url.scheme != "http"):
@@ -109,13 +117,13 @@ class EgressProxy:
             proxy = hosts.upstream(self._environ, url.scheme, host, port)
         except ValueError:  # its text could quote the password
             raise ProxyError(502, "your proxy setting must look like http://HOST:PORT or https://HOST:PORT.") from None
-        async with relay.closing(await self._connect(proxy, host, port)) as far:
+        async with await self._connect(proxy, host, port) as upstream:
             if method == "CONNECT":
-                await relay.tunnel(proxy, authority, (reader, writer), far)
+                await relay.tunnel(proxy, authority, step, upstream)
             else:
-                await relay.forward(proxy, authority, request, (reader, writer), far)
+                await relay.forward(proxy, authority, request, step, upstream)
 
-    async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> tuple[Reader, Writer]:
+    async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> Connection:
         tls = None
         if proxy:
             host, port = proxy.hostname or "", proxy.port or (443 if proxy.scheme == "https" else 80)
@@ -123,25 +131,25 @@ class EgressProxy:
             if proxy and proxy.scheme == "https":
                 tls = hosts.trust(self._environ)
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                return await asyncio.open_connection(host, port, ssl=tls)
+                return Connection(h11.CLIENT, *await asyncio.open_connection(host, port, ssl=tls))
         except OSError as error:
             raise ProxyError(502, f"can't reach {host}:{port}: {str(error) or 'no answer'}") from None
 
-    async def _call(self, service: Service, request: http.Head, reader: Reader, writer: Writer) -> None:
-        size, body = http.length(request), bytearray()
+    async def _call(self, service: Service, request: h11.Request, step: Connection) -> None:
         too_large = ProxyError(413, f"the limit is {MAX_SERVICE_BYTES // 2**20} MB.")
-        if (size or 0) > MAX_SERVICE_BYTES:
+        if int(header(request, b"content-length") or 0) > MAX_SERVICE_BYTES:
             raise too_large
-        if request.get("expect").lower() == "100-continue":
-            writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if step.http.they_are_waiting_for_100_continue:
+            await step.send(h11.InformationalResponse(status_code=100, reason="Continue", headers=[]))
         async with self._serving:
-            async for piece in http.body(reader, size):
+            body = bytearray()
+            async for piece in step.body():
                 body += piece
                 if len(body) > MAX_SERVICE_BYTES:
                     raise too_large
             try:
-                writer.write(http.response(200, await service(bytes(body))))
+                answer = await service(bytes(body))
             except Exception as error:
                 self.failure = self.failure or error
                 raise ProxyError(500, "the service failed.") from None
-            await writer.drain()
+            await step.respond(200, answer)

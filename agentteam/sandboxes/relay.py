@@ -2,19 +2,20 @@
 
 import asyncio
 import base64
-import contextlib
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import Coroutine
 from typing import Any
 from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
-from agentteam.sandboxes import http
+import h11
 
-Reader = asyncio.StreamReader
-Writer = asyncio.StreamWriter
-Connection = tuple[Reader, Writer]
+from agentteam.sandboxes.http import READ_BYTES, Connection
 
-TIMEOUT_SECONDS = 30  # seconds, for a request's headers and for a connection
-_HOP_BY_HOP = ("connection", "keep-alive", "proxy-connection", "proxy-authorization")
+Headers = list[tuple[bytes, bytes]]
+
+TIMEOUT_SECONDS = 30  # for a request's headers, and for a connection
+_HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
+_CLOSE = (b"Connection", b"close")
+_BROKEN = (OSError, EOFError, h11.RemoteProtocolError)
 
 
 class ProxyError(Exception):
@@ -25,91 +26,87 @@ class ProxyError(Exception):
         self.status, self.line = status, f"agentteam sandbox: {reason}\n".encode(errors="replace")
 
 
-@contextlib.asynccontextmanager
-async def closing(connection: Connection) -> AsyncIterator[Connection]:
-    writer = connection[1]
-    try:
-        yield connection
-        writer.close()
-        await writer.wait_closed()  # sends what is still buffered
-    except BaseException:
-        writer.transport.abort()
-        raise
+async def splice(step: Connection, host: Connection) -> None:
+    """Copy bytes both ways, unread."""
+    await _until_answered(_copy(step, host), _copy(host, step))
 
 
-async def splice(near: Connection, far: Connection) -> None:
-    await _until_answered(_copy(near[0], far[1]), _copy(far[0], near[1]))
-
-
-async def tunnel(proxy: SplitResult | None, authority: str, near: Connection, far: Connection) -> None:
+async def tunnel(proxy: SplitResult | None, authority: str, step: Connection, host: Connection) -> None:
     if proxy:
-        far[1].write(http.head(f"CONNECT {authority} HTTP/1.1", [("Host", authority), *_credentials(proxy)]))
+        headers = [(b"Host", authority.encode()), *_credentials(proxy)]
+        await host.send(h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage())
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
-                status = (await http.read_head(far[0])).words[1]
-        except (OSError, EOFError, ValueError):
+                status = str((await _response(host)).status_code)
+        except _BROKEN:
             status = "nothing"
         if status != "200":
             raise ProxyError(502, f"your proxy answered {status} for {authority}.")
-    near[1].write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-    await splice(near, far)
+    step.writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+    await splice(step, host)
 
 
 async def forward(
-    proxy: SplitResult | None, authority: str, request: http.Head, near: Connection, far: Connection
+    proxy: SplitResult | None, authority: str, request: h11.Request, step: Connection, host: Connection
 ) -> None:
     """One request only. A second one on this connection could name another host to the user's proxy."""
-    size, url, host = http.length(request), urlsplit(request.words[1]), authority.removesuffix(":80")
-    target = (f"http://{host}" if proxy else "") + (url.path or "/") + (f"?{url.query}" if url.query else "")
-    headers = [("Host", host), *request.without("host", *_HOP_BY_HOP), ("Connection", "close")]
-    version = "HTTP/1.0" if request.words[-1] == "HTTP/1.0" else "HTTP/1.1"
-    far[1].write(http.head(f"{request.words[0]} {target} {version}", headers + _credentials(proxy)))
-    await _until_answered(_send_body(near[0], far[1], size), _send_response(far[0], near[1]))
+    url, name = urlsplit(request.target.decode()), authority.removesuffix(":80")
+    target = (f"http://{name}" if proxy else "") + (url.path or "/") + (f"?{url.query}" if url.query else "")
+    headers = [(b"Host", name.encode()), *_without(request, b"host", *_HOP_BY_HOP), _CLOSE, *_credentials(proxy)]
+    await host.send(h11.Request(method=request.method, target=target, headers=headers))
+    await _until_answered(host.send_body(step.body()), _forward_response(host, step))
 
 
-async def turn_away(reader: Reader, writer: Writer, answer: ProxyError) -> None:
-    """Take in the rest of the request as well: closing on unread bytes would reset the answer away."""
-    writer.write(http.response(answer.status, answer.line))
-    writer.write_eof()
+async def refuse(step: Connection, error: ProxyError) -> None:
+    """Answer with the error, and read the rest of the request: closing on unread bytes would reset the answer away."""
+    await step.respond(error.status, error.line)
+    step.writer.write_eof()
     async with asyncio.timeout(5):
-        while await reader.read(http.PIECE):
+        while await step.reader.read(READ_BYTES):
             pass
 
 
-def _credentials(proxy: SplitResult | None) -> list[tuple[str, str]]:
+def _credentials(proxy: SplitResult | None) -> Headers:
     if not proxy or proxy.username is None:
         return []
     secret = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
-    return [("Proxy-Authorization", f"Basic {base64.b64encode(secret).decode()}")]
+    return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(secret))]
 
 
-async def _send_body(reader: Reader, writer: Writer, size: int | None) -> None:
-    async for piece in http.body(reader, size):
-        writer.write(piece if size else b"%x\r\n%b\r\n" % (len(piece), piece))
-        await writer.drain()
-    if size is None:
-        writer.write(b"0\r\n\r\n")
+def _without(message: h11.Request | h11.Response, *names: bytes) -> Headers:
+    return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in names]
 
 
-async def _send_response(reader: Reader, writer: Writer) -> None:
+async def _response(host: Connection, interim_to: Connection | None = None) -> h11.Response:
+    """The head of the final response. Those before it, such as `100 Continue`, are passed on or dropped."""
+    while not isinstance(event := await host.receive(), h11.Response):
+        if interim_to and interim_to.http.their_http_version != b"1.0":
+            await interim_to.send(event)
+    return event
+
+
+async def _forward_response(host: Connection, step: Connection) -> None:
     try:
-        while (response := await http.read_head(reader)).words[1].startswith("1"):
-            writer.write(http.head(" ".join(response.words), response.headers))
-            await writer.drain()
-    except (OSError, EOFError, ValueError):
+        response = await _response(host, interim_to=step)
+    except _BROKEN:
         raise ProxyError(502, "the host gave no answer.") from None
-    writer.write(http.head(" ".join(response.words), [*response.without(*_HOP_BY_HOP), ("Connection", "close")]))
-    await _copy(reader, writer)
-
-
-async def _copy(reader: Reader, writer: Writer) -> None:
+    headers = [*_without(response, *_HOP_BY_HOP), _CLOSE]
+    await step.send(h11.Response(status_code=response.status_code, reason=response.reason, headers=headers))
     try:
-        while piece := await reader.read(http.PIECE):
-            writer.write(piece)
-            await writer.drain()
+        await step.send_body(host.body())
+    except h11.RemoteProtocolError:
+        raise EOFError from None  # too late for an error page: the step sees a response that was cut off
+
+
+async def _copy(source: Connection, target: Connection) -> None:
+    try:
+        target.writer.write(source.http.trailing_data[0])  # what came along with the head
+        while piece := await source.reader.read(READ_BYTES):
+            target.writer.write(piece)
+            await target.writer.drain()
     finally:
-        if writer.can_write_eof() and not writer.is_closing():
-            writer.write_eof()
+        if target.writer.can_write_eof() and not target.writer.is_closing():
+            target.writer.write_eof()
 
 
 async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[Any, Any, None]) -> None:

@@ -2,6 +2,9 @@ import asyncio
 import base64
 import shlex
 import socket
+import subprocess
+import sys
+import threading
 
 import pytest
 
@@ -17,27 +20,27 @@ def exchange(*requests, allowed=(), environ=None):
     """What a proxy answers to each raw request, and the hosts it recorded."""
 
     async def talk():
-        door = proxy.EgressProxy(hosts.endpoints(allowed), environ or {})
+        server = proxy.EgressProxy(hosts.endpoints(allowed), environ or {})
         listener = socket.create_server(("127.0.0.1", 0))
-        door.serve(listener)
+        server.serve(listener)
         answers = []
         for request in requests:
             reader, writer = await asyncio.open_connection(*listener.getsockname())
             writer.write(request.encode())
             answers.append((await reader.read()).decode())
             writer.close()
-        await door.close()
-        assert door.failure is None
-        return answers, door.refused
+        await server.close()
+        assert server.failure is None
+        return answers, server.refused
 
     return asyncio.run(talk())
 
 
 def connect(authority):
-    return f"CONNECT {authority} HTTP/1.1\r\n\r\n"
+    return f"CONNECT {authority} HTTP/1.1\r\nHost: x\r\n\r\n"
 
 
-GET = "GET /page HTTP/1.1\r\nConnection: close\r\n\r\n"
+GET = "GET /page HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_no_proxy_is_honoured(no_proxy, direct):
 
 
 def test_every_refusal_is_a_403():
-    big = "POST http://big.test/ HTTP/1.1\r\nContent-Length: 3000000\r\n\r\n" + "x" * 3_000_000
+    big = "POST http://big.test/ HTTP/1.1\r\nHost: x\r\nContent-Length: 3000000\r\n\r\n" + "x" * 3_000_000
     odd = ["\x16\x03 junk\r\n\r\n", connect("a.test:99999"), connect("\x1b[2J:443"), connect("[:1"), GET, "x" * 70_000]
     answers, refused = exchange(connect("a.test:443"), connect("a.test:443"), connect("b.test:22"), big, *odd)
     assert {answer.splitlines()[0] for answer in answers} == {"HTTP/1.1 403 Forbidden"}
@@ -95,6 +98,36 @@ def test_allowed_tunnels_and_requests_pass():
     assert [answer.rpartition("\r\n\r\n")[2] for answer in answers] == ["hello", "y" * 300_000, "abc"]
     _, path, headers = site.seen[1]
     assert (path, headers["Host"], headers["Proxy-Authorization"], refused) == ("/p?q=1", site.address, None, [])
+
+
+@pytest.mark.parametrize(
+    ("version", "sent", "ending"),
+    [
+        ("1.1", "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\nab", "\r\n\r\n2\r\nab\r\n0\r\n\r\n"),
+        ("1.0", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n0\r\n\r\n", "\r\n\r\nab"),
+        ("1.1", "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n", "\r\n\r\n2\r\nab\r\n"),
+        ("1.1", "HTTP/1.1 101 Switching\r\nUpgrade: x\r\n\r\n", "the host gave no answer.\n"),
+    ],
+    ids=["ended by closing", "old client", "cut off", "upgrade"],
+)
+def test_a_response_is_framed_for_its_client_and_never_looks_whole_when_cut_off(version, sent, ending):
+    def answer():
+        with server.accept()[0] as connection:
+            connection.recv(65536)
+            connection.sendall(sent.encode())
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=answer, daemon=True).start()
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        (received,), _ = exchange(
+            f"GET http://{address} HTTP/{version}\r\nHost: x\r\nUpgrade: x\r\n\r\n", allowed=[address]
+        )
+    assert received.endswith(ending)
+
+
+def test_the_launcher_loads_no_http_library_by_itself():
+    program = "import sys, agentteam.sandboxes.launcher; print('h11' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
 
 
 def test_a_host_that_is_down_or_a_proxy_that_refuses_is_a_502():
@@ -130,17 +163,20 @@ def test_the_users_proxy_gets_its_credentials(tmp_path, scheme):
 
 
 def test_a_second_request_cannot_ride_along_to_the_users_proxy():
-    first, second = f"POST http://{HOST}/ HTTP/1.1\r\n", "GET http://elsewhere.test/ HTTP/1.1\r\n\r\n"
+    first = f"POST http://{HOST}/ HTTP/1.1\r\nHost: x\r\n"
+    second = "GET http://elsewhere.test/ HTTP/1.1\r\nHost: elsewhere.test\r\n\r\n"
     with proxies.serve() as proxy:
         answers, _ = exchange(
             first + "\r\n" + second,
             first + "Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n" + second,
             first + "A: b\n\n" + second,
+            first + "Content-Length: 0\r\nContent-Length: 60\r\n\r\n" + second,
+            first + "Transfer-Encoding: gzip\r\n\r\n" + second,
             allowed=[HOST],
             environ={"HTTP_PROXY": proxy.address},
         )
-    assert [answer.split()[1] for answer in answers] == ["200", "403", "403"]
-    assert [path for _, path, _ in proxy.seen] == [f"http://{HOST}/"]
+    assert [answer.split()[1] for answer in answers] == ["200", "403", "200", "403", "403"]
+    assert [path for _, path, _ in proxy.seen] == [f"http://{HOST}/"] * 2
 
 
 @pytest.mark.parametrize("name", CONFINING)
@@ -159,7 +195,7 @@ def test_curl_and_urllib_reach_their_hosts_only_and_never_see_the_proxys_passwor
 
 
 @pytest.mark.parametrize("name", CONFINING)
-def test_one_step_cannot_use_anothers_gate(name):
+def test_one_step_cannot_use_anothers_proxy(name):
     require("curl")
 
     async def both(site):

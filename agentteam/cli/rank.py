@@ -32,7 +32,7 @@ def rank(
     from agentteam.store import Store
     from agentteam.text import plural
     from agentteam.views import summary
-    from agentteam.views.terminal import REHEARSAL, console, say
+    from agentteam.views.terminal import console, label_rehearsal, say
 
     with Store() as store:
         run = store.find(run_id)
@@ -40,7 +40,7 @@ def rank(
         if not (contests := list(ranking.contests(run))):
             raise UsageError(f"No row of run {run.id} has two finished results yet. See `agentteam show {run.id}`.")
         if run.record().rehearsal:
-            say(REHEARSAL, "yellow")
+            label_rehearsal(sys.stderr)
         _go_through(run, contests, again)
         if as_json:
             sys.stdout.writelines(document.stream(run))

@@ -45,7 +45,7 @@ def find(run: RunReader, arm: str, trials: Iterable[TrialRecord]) -> Findings | 
             histories[phase].append({round: mean for (name, round), mean in means.items() if name == phase})
         first = next((group for group in groups.values() if group[0].agent), [])
         for step in first:
-            found.members[f"{step.agent}/{step.model}" if step.model else str(step.agent)].append(scores[step.id])
+            found.members[step.member_name].append(scores[step.id])
             found.personas[step.persona or PLAIN].append(scores[step.id])
         if len(first) > 1 and isinstance(trial.score, bool) and trial.status != "failed":
             right = [step.id for step in first if scores[step.id]]

@@ -162,7 +162,8 @@ class StepRecord(Record):
 
     @property
     def who(self) -> str:
-        return f"{self.agent} as {self.persona}" if self.persona not in (None, PLAIN) else self.agent or self.verb
+        name = self.member_name or self.verb
+        return name if self.persona in (None, PLAIN) else f"{name} as {self.persona}"
 
 
 class AttemptRecord(Record):

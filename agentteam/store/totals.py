@@ -13,6 +13,7 @@ TrialKey = tuple[str, str, int]  # row, arm, repetition
 _SUMS = """sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
     coalesce(sum(json_extract(tokens, '$.input')), 0), coalesce(sum(json_extract(tokens, '$.output')), 0),
     total(seconds)"""
+_MEMBER_NAME = "rtrim(rtrim(seat, '0123456789'), '#')"  # as StepRecord.member_name
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ def usage(run: RunReader) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
         yield purpose, (row, arm, repetition), Usage(*sums)
 
 
-def usage_by_agent(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
-    """Per phase and agent, with the steps that a rerun replaced."""
+def usage_by_member(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
+    """Per phase and member, with the steps that a rerun replaced."""
     found = run.database.execute(
-        f"""SELECT phase, agent, {_SUMS} FROM steps WHERE run = ? AND agent IS NOT NULL
-            GROUP BY phase, agent ORDER BY min(sequence)""",
+        f"""SELECT phase, {_MEMBER_NAME} AS name, {_SUMS} FROM steps WHERE run = ? AND agent IS NOT NULL
+            GROUP BY phase, name ORDER BY min(sequence)""",
         (run.id,),
     )
-    return ((phase, agent, Usage(*sums)) for phase, agent, *sums in found)
+    return ((phase, name, Usage(*sums)) for phase, name, *sums in found)
 
 
 @dataclass(frozen=True)

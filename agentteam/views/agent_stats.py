@@ -42,10 +42,9 @@ def show(found: list[dict[str, Any]], console: Console) -> None:
     for header in ("Steps", "Failed", "Rated", "Quality", "Success", "Time", "Cost"):
         table.add_column(header, justify="right", no_wrap=True)
     for each in found:
-        name = each["agent"] + (f" ({each['model']})" if each["model"] and "/" not in each["agent"] else "")
         cost = dollars(each["cost_usd"]) if each["cost_usd"] is not None else "unknown" if each["steps"] else "-"
         table.add_row(
-            Text(one_line(name)),
+            Text(one_line(each["agent"])),
             *(str(each[key]) for key in ("steps", "failed", "rated")),
             *(f"{each[key]:.2f}" for key in ("quality", "success")),
             "-" if each["seconds"] is None else duration(each["seconds"]),

@@ -1,5 +1,6 @@
 """Stored runs as tables: all of them, or the trials and steps of one."""
 
+import sys
 import time
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +11,7 @@ from agentteam.store import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialRecord
 from agentteam.text import dollars, duration, one_line, printable
 from agentteam.views import outcome
-from agentteam.views.terminal import REHEARSAL, console, emit
+from agentteam.views.terminal import console, emit, label_rehearsal
 
 _FLEXIBLE = ("task", "detail", "description")
 
@@ -49,26 +50,30 @@ def trials(run: RunReader) -> None:
 def steps(run: RunReader, trial: TrialRecord) -> None:
     def row(step: StepRecord) -> list[str]:
         cost = dollars(step.known_cost_usd, complete=not step.open_calls) if step.agent else ""
-        who = step.who
-        return [step.phase, str(step.round), who, step.status, duration(step.seconds), cost, _detail(step)]
+        return [step.phase, str(step.round), step.who, step.status, duration(step.seconds), cost, _detail(step)]
 
     if run.workflow.experiment or len(run.workflow.arms) > 1:
         emit(f"Row {one_line(trial.row)}, arm {trial.arm}: {trial.status}")
-    table(["phase", "round", "who", "status", "time", "cost", "detail"], map(row, run.steps(trial)))
+    found = run.steps(trial)
+    table(["phase", "round", "who", "status", "time", "cost", "detail"], map(row, found))
+    models = (f"{step.member_name} ran {step.model}" for step in found if (step.model or "") not in step.member_name)
+    if legend := ", ".join(dict.fromkeys(models)):
+        emit(f"Models: {one_line(legend, 1000)}")
     for remark in outcome.remarks(run, trial) if run.workflow.experiment else ():
         emit(remark)
-    emit(" ")
+    emit("")
 
 
 def heading(run: RunReader) -> None:
     record = run.record()
     emit(f"Run {run.id}: {record.workflow}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
-    emit(f"{REHEARSAL}\n " if record.rehearsal else " ")
+    if record.rehearsal:
+        label_rehearsal(sys.stdout)
+    emit("")
 
 
 def _detail(step: StepRecord) -> str:
     parts = [
-        step.model,
         step.attempts > 1 and f"{step.attempts} attempts",
         step.changed is not None and ("edited" if step.changed else "unchanged"),
         step.verb == "run" and step.status == "ok" and ("passed" if step.fields["passed"] else "did not pass"),

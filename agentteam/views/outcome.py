@@ -1,13 +1,14 @@
 """The end of a run: its result, and how it went."""
 
 import json
+import sys
 from pathlib import Path
 
 from agentteam.store import RunReader
 from agentteam.store.records import TrialRecord
 from agentteam.text import decode, dollars, duration, one_line, plural
 from agentteam.views import summary
-from agentteam.views.terminal import REHEARSAL, console, emit, say
+from agentteam.views.terminal import console, emit, label_rehearsal, say
 
 MAX_PRINTED_BYTES = 1_000_000
 MAX_LISTED = 10
@@ -20,7 +21,7 @@ def result(run: RunReader) -> None:
         return
     trials = [trial for trial in run.trials() if trial.files or trial.fields]
     if trials and run.record().rehearsal:
-        emit(REHEARSAL)
+        label_rehearsal(sys.stdout)
     for trial in trials:
         if len(run.workflow.arms) > 1:
             emit(f"== {trial.arm} ==")
@@ -80,7 +81,7 @@ def remarks(run: RunReader, trial: TrialRecord) -> list[str]:
     found = list(trial.notes)
     for step in run.steps(trial):
         if step.served_model:
-            found.append(f"{step.agent} was asked for {step.model}, but {step.served_model} answered.")
+            found.append(f"{step.member_name} was asked for {step.model}, but {step.served_model} answered.")
         if step.searched:
-            found.append(f"{step.agent} used the web in {step.phase}.")
+            found.append(f"{step.member_name} used the web in {step.phase}.")
     return list(dict.fromkeys(found))

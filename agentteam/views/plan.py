@@ -1,11 +1,12 @@
 """The plan that a run shows before it starts, and the outline that `check` prints."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 
 from agentteam.runs.plan import Plan
 from agentteam.text import dollars, plural
-from agentteam.views.terminal import REHEARSAL, say
+from agentteam.views.terminal import label_rehearsal, say
 from agentteam.workflow import calls
 from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Phase, Repeat, TeamRequest
@@ -18,9 +19,9 @@ def show(plan: Plan) -> None:
     repeats = f" x {workflow.repeats} repeats" if workflow.repeats > 1 else ""
     say(f"Run {record.id}: {record.workflow}{size}{repeats}, seed {record.seed}", "bold")
     if record.rehearsal:
-        say(REHEARSAL, "yellow")
+        label_rehearsal(sys.stderr)
     for name, ready in plan.preflight.ready.items():
-        payer = "nobody (rehearsal)" if record.rehearsal else ready.pays
+        payer = "nobody" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
     if options.scheduler:
         say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")

@@ -96,7 +96,7 @@ def _spending(analysis: Analysis) -> Table:
 
 
 def _members(run: RunReader, analysis: Analysis) -> Table:
-    rows = [[f"{phase}: {agent}", *_usage(usage)] for phase, agent, usage in totals.usage_by_agent(run)]
+    rows = [[f"{phase}: {agent}", *_usage(usage)] for phase, agent, usage in totals.usage_by_member(run)]
     return _spending_table(analysis, ["Phase and agent", *_USAGE], rows)
 
 

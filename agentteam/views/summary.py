@@ -10,18 +10,18 @@ from agentteam.experiments.analysis import analyse
 from agentteam.store.reader import RunReader
 from agentteam.text import one_line, printable
 from agentteam.views import sections
-from agentteam.views.terminal import REHEARSAL
+from agentteam.views.terminal import label_rehearsal
 
 
 def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
     analysis = analyse(run)
     if in_full:
         record = analysis.record
-        console.print(
-            Text(one_line(f"Run {record.id}, {record.status}: {record.workflow}, {record.title}")), end="\n\n"
-        )
+        console.print(Text(one_line(f"Run {record.id}, {record.status}: {record.workflow}, {record.title}")))
     if analysis.record.rehearsal:
-        console.print(Text(REHEARSAL, style="bold yellow"), end="\n\n", soft_wrap=True)
+        label_rehearsal(console.file)
+    if in_full or analysis.record.rehearsal:
+        console.print()
     for table in sections.tables(run, analysis, in_full=in_full):
         _print(table, console)
     for warning in sections.warnings(analysis, run.workflow):

@@ -1,8 +1,11 @@
 """The two streams: the result goes to stdout, and everything else to stderr. Text stays text on both."""
 
+import contextlib
 import errno
 import os
 import sys
+from typing import IO
+from weakref import WeakSet
 
 from rich.console import Console
 from rich.text import Text
@@ -10,6 +13,7 @@ from rich.text import Text
 from agentteam.text import printable
 
 REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
+_labelled: WeakSet[IO[str]] = WeakSet()
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -27,6 +31,23 @@ def say(message: str, style: str = "") -> None:
         if error.errno in (errno.EIO, errno.EPIPE):  # else Python's last flush fails too, and the exit code is 120
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def label_rehearsal(stream: IO[str]) -> None:
+    """Print the notice, unless that terminal, pipe or file has it already."""
+    if any(_same_place(stream, other) for other in _labelled):
+        return
+    _labelled.add(stream)
+    if stream is sys.stderr:
+        say(REHEARSAL, "yellow")
+    else:
+        print(REHEARSAL, file=stream, flush=True)
+
+
+def _same_place(first: IO[str], second: IO[str]) -> bool:
+    with contextlib.suppress(OSError, ValueError):  # it is closed, or in memory
+        return os.path.sameopenfile(first.fileno(), second.fileno())
+    return first is second
 
 
 def emit(text: str) -> None:

@@ -46,7 +46,8 @@ class Recorder:
         values |= {"member": 0, "subject": "", "stage": "solve", "sequence": number, "verb": "ask", "status": "ok"}
         values |= {"agent": "claude", "attempts": 1, "tokens": Tokens(input=900, output=100)}
         values |= {"known_cost_usd": 0.25, "seconds": 10}
-        step = StepRecord(**values | more)
+        agent = more.get("agent", "claude")
+        step = StepRecord(**values | {"seat": f"{agent}#1" if agent else ""} | more)
         step.save(self.run.database, run=self.run.id, superseded=superseded)
         return step
 

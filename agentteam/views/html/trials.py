@@ -23,6 +23,7 @@ class StepView:
     mark: GridCell | None
     gist: str
     spent: str
+    model: str
     remarks: Sequence[str]
     read: Sequence[tuple[str, str]]  # a label, and whose work it hid
     fields: Sequence[Shown]
@@ -87,6 +88,7 @@ class TrialView:
                 GridCell("failed", "failed") if step.status == "failed" else self._mark(step),
                 one_line(self._gist(step), 80),
                 " · ".join([*spent, duration(step.seconds)]) if step.attempts else "",
+                step.model or "",
                 list(self._remarks(step)),
                 [(label, self._name(id)) for label, id in step.inbox.items()],
                 self._fields(step.fields, step.verb == "tally"),
@@ -155,8 +157,7 @@ class TrialView:
     def _author(self, step: StepRecord) -> str:
         if step.agent is None:
             return "tally" if step.verb == "tally" else "command"
-        model = f" ({step.model})" if step.model and step.model not in step.seat else ""
-        return _seat(step) + model + (f" as {step.persona or PLAIN}" if step.phase in self._with_personas else "")
+        return _seat(step) + (f" as {step.persona or PLAIN}" if step.phase in self._with_personas else "")
 
     def _place(self, step: StepRecord) -> str:
         return f"{step.phase}, round {step.round}" if step.phase in self._repeated else step.phase

@@ -9,7 +9,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+from typer.testing import CliRunner
+
 from agentteam import paths
+from agentteam.cli import app
 
 RUNS = Path(__file__).parent / "runs"
 
@@ -63,6 +66,13 @@ def restore(path, folder):
     with closing(sqlite3.connect(home / "agentteam.db")) as database:
         database.executescript("\n".join(store["sql"]))
     return saved
+
+
+def look(*arguments):
+    """The JSON of a command that only reads the store. It runs in this process, which takes far less time."""
+    done = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout)
 
 
 @contextmanager

@@ -166,7 +166,7 @@ def outputs(project):
     saved = stored.restore(stored.RUNS / "6198ba8/run-experiment.finished.json", project.folder)
     with cases.agents(project, price=0):
         for command in ("show", "report", "runs", "agents"):
-            yield from (f"{command} --json {fact}" for fact in key_paths(project.json(command)))
+            yield from (f"{command} --json {fact}" for fact in key_paths(stored.look(command)))
         columns = next(csv.reader(project.cli("report", "--csv", "-").stdout.splitlines()))
         yield from (f"report --csv column {name}" for name in columns)
         cases.write_checkout(project)
@@ -182,7 +182,7 @@ def outputs(project):
         lines |= {"run ranked.yaml --sample 1": 0, "resume": 0, "rank": 0}
         for line, code in lines.items():
             printed = project.json(*shlex.split(line), code=code)
-            if printed == project.json("show", printed["run"]):
+            if printed == stored.look("show", printed["run"]):
                 yield f"{line.split()[0]} --json is the same as show --json"
 
 

@@ -65,10 +65,10 @@ def test_each_case_is_stored_finished_and_paused():
 @pytest.mark.parametrize("path", EVERY, ids=label)
 def test_a_stored_run_opens_whole(project, path):
     saved = stored.restore(path, project.folder)
-    shown = project.json("show")
+    shown = stored.look("show")
     assert not differences(saved["show"], shown)
     assert all(Path(file).exists() for step in steps(shown) for file in step["files"].values())
-    report = project.json("report", "--html", "report.html")
+    report = stored.look("report", "--html", project.folder / "report.html")
     del saved["report"]["warnings"]  # these may be reworded
     assert not differences(saved["report"], report)
     page = (project.folder / "report.html").read_text()
@@ -89,7 +89,7 @@ def test_a_paused_run_makes_the_calls_that_were_left_and_ends_like_an_unbroken_o
 
     with cases.agents(project, price=PRICE, says=CALLED):
         printed = project.cli("resume", "--max-calls", 100, code=case.exit_code).stdout
-    resumed = project.json("show")
+    resumed = stored.look("show")
 
     assert sum(CALLED in file.read_text() for file in Path(resumed["folder"]).rglob("stderr.txt")) == left
     assert resumed["cost_usd"] == paused["show"]["cost_usd"] + left * PRICE

@@ -1,35 +1,21 @@
 """Text from files as people save them, and text that is safe to show."""
 
-import codecs
 import re
 import zlib
 from pathlib import Path
 
 from agentteam.errors import UsageError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def guess_encoding(data: bytes) -> str:
-    """By its mark, else by the zero bytes of UTF-16, else UTF-8 if it is valid, else Windows-1252."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    if head.count(0) * 4 > len(head):
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+def guess_encoding(data: bytes, code_pages: tuple[str, ...] = ("cp1252",)) -> str:
+    """Unicode, or one of `code_pages`. The more of those, the more text it takes to tell them apart."""
+    import chardet
+
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=(*_UNICODE, *code_pages))
+    return found["encoding"] or "utf-8"  # it names none for text with a terminal's colour codes
 
 
 def decode(data: bytes) -> str:

@@ -1,7 +1,7 @@
 """A YAML file that remembers its line numbers, so that every mistake can be pointed at."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +14,18 @@ from agentteam.errors import UsageError, did_you_mean
 from agentteam.text import one_line, read_text
 
 MAX_BYTES = 1_000_000
-MAX_NODES = 50_000  # aliases can blow a small file up
+MAX_VALUES = 50_000  # aliases can blow a small file up
 
 Place = tuple[str | int, ...]
 M = TypeVar("M", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The values of one YAML document, and the line of each."""
+
+    data: Any
+    lines: dict[Place, int]
 
 
 @dataclass(frozen=True)
@@ -53,17 +61,27 @@ def load(path: Path) -> Document:
 
 
 def parse(text: str, path: Path) -> Document:
-    lines: dict[Place, int] = {}
+    first, *others = trees(text, str(path), _scalar, MAX_VALUES) or [Tree(None, {})]
+    if others:
+        raise UsageError(f"{path}:{others[0].lines[()]}: a second document starts here. Keep one per file.")
+    return Document(path, first.data, first.lines)
+
+
+def trees(text: str, name: str, unquoted: Callable[[str], Any], max_values: int) -> list[Tree]:
+    """Each document of the file `name`. `unquoted` gives the value of a scalar that has no quotes."""
+    builder = _Builder(name, unquoted, max_values)
     try:
-        documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
-        if len(documents) > 1:
-            raise _fault(documents[1], "a second document starts here. Keep one per file.")
-        return Document(path, _build(documents[0], (), lines) if documents else None, lines)
+        return [builder.tree(node) for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}:{line}: {error.problem}{'' if error.note else '. ' + _hint(text)}") from None
-    except (yaml.YAMLError, RecursionError):
-        raise UsageError(f"{path}:1: this can't be read as YAML. Save it as plain UTF-8 text.") from None
+        raise UsageError(f"{name}:{line}: {error.problem}. {_hint(text)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{name}:{line}: YAML allows no control characters. Remove the one in this line.") from None
+    except (ValueError, OverflowError):
+        raise UsageError(f"{name}:1: a \\U escape names no character. Put such text in single quotes.") from None
+    except RecursionError:
+        raise UsageError(f"{name}:1: the file nests too deeply. Simplify it.") from None
 
 
 def _hint(text: str) -> str:
@@ -74,33 +92,52 @@ def _hint(text: str) -> str:
     return "Check the indentation (spaces, not tabs), and quote text that holds ': '."
 
 
-def _fault(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark, note="explained")
+@dataclass
+class _Builder:
+    name: str
+    unquoted: Callable[[str], Any]
+    max_values: int
+    values: int = 0
 
+    def tree(self, node: yaml.Node) -> Tree:
+        lines: dict[Place, int] = {}
+        return Tree(self._value(node, (), lines), lines)
 
-def _build(node: yaml.Node, place: Place, lines: dict[Place, int]) -> Any:
-    lines.setdefault(place, node.start_mark.line + 1)
-    if len(lines) > MAX_NODES or len(place) > 50:
-        raise _fault(node, f"the file nests too deeply or holds over {MAX_NODES:,} values. Simplify it.")
-    if isinstance(node, yaml.SequenceNode):
-        return [_build(child, (*place, index), lines) for index, child in enumerate(node.value)]
-    if isinstance(node, yaml.ScalarNode):
-        return _paired(node.value) if node.style else _scalar(node.value)
-    mapping: dict[str, Any] = {}
-    for key, child in node.value:
-        if not isinstance(key.value, str):
-            raise _fault(key, "a key must be plain text. Quote text that holds braces.")
-        if key.value in mapping:
-            first = lines[(*place, key.value)]
-            raise _fault(key, f"duplicate key '{key.value}', first used on line {first}. Remove one.")
-        lines[(*place, key.value)] = key.start_mark.line + 1
-        mapping[key.value] = _build(child, (*place, key.value), lines)
-    merged = mapping.pop("<<", [])
-    for defaults in merged if isinstance(merged, list) else [merged]:
-        if not isinstance(defaults, dict):
-            raise _fault(node, "'<<' merges mappings only.")
-        mapping = {**defaults, **mapping}
-    return mapping
+    def _value(self, node: yaml.Node, place: Place, lines: dict[Place, int]) -> Any:
+        lines.setdefault(place, node.start_mark.line + 1)
+        self.values += 1
+        if self.values > self.max_values or len(place) > 50:
+            raise self._error(node, f"the file nests too deeply or holds over {self.max_values:,} values. Simplify it.")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(child, (*place, index), lines) for index, child in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place, lines)
+        assert isinstance(node, yaml.ScalarNode)
+        if node.style:
+            return _paired(node.value)
+        return None if node.value in ("", "~", "null") else self.unquoted(node.value)
+
+    def _mapping(self, node: yaml.Node, place: Place, lines: dict[Place, int]) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        for key, child in node.value:
+            if not isinstance(key.value, str):
+                raise self._error(key, "a key must be plain text. Quote text that holds braces.")
+            if key.value in mapping:
+                problem = f"duplicate key '{one_line(key.value, 40)}', first used on line {lines[(*place, key.value)]}"
+                in_list = bool(place) and isinstance(place[-1], int)
+                fix = "Remove one, or start a new entry with '- '" if in_list else "Remove one"
+                raise self._error(key, f"{problem}. {fix}.")
+            lines[(*place, key.value)] = key.start_mark.line + 1
+            mapping[key.value] = self._value(child, (*place, key.value), lines)
+        merged = mapping.pop("<<", [])
+        for defaults in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(defaults, dict):
+                raise self._error(node, "'<<' merges mappings only.")
+            mapping = defaults | mapping
+        return mapping
+
+    def _error(self, node: yaml.Node, problem: str) -> UsageError:
+        return UsageError(f"{self.name}:{node.start_mark.line + 1}: {problem}")
 
 
 def _paired(text: str) -> str:
@@ -110,8 +147,6 @@ def _paired(text: str) -> str:
 
 def _scalar(text: str) -> Any:
     """Only unmistakable numbers and booleans: `no`, `007`, `3.10` and `1:30` stay text, unlike in YAML 1.1."""
-    if text in ("", "~", "null"):
-        return None
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):

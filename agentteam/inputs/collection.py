@@ -41,8 +41,10 @@ def collect(work: Path, name: str, target: Path, secrets: Iterable[str]) -> None
 
 def read(work: Path, name: str, secrets: Iterable[str]) -> str:
     """The text of the file `name`, in any common encoding."""
+    secrets = tuple(secrets)
     try:
-        content = decode(fetch(work, name, limits.TEXT_BYTES))
+        # Masked as bytes too, so that a wrong guess at the encoding can't hide a secret from the mask.
+        content = decode(mask(fetch(work, name, limits.TEXT_BYTES), secrets))
     except UnicodeDecodeError:
         raise Rejected(f"{quoted(name)} is not text. Write it as UTF-8.") from None
     return mask(content.encode(), secrets).decode()

@@ -1,4 +1,4 @@
-"""The rows of an experiment, from JSON Lines, JSON, CSV, TSV, YAML or Parquet, on disk or on the hub."""
+"""The rows of an experiment, from JSON Lines, JSON, CSV, TSV, Excel, YAML or Parquet, on disk or on the hub."""
 
 from agentteam.experiments.datasets.rows import DatasetRow, read
 

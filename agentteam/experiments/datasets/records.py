@@ -1,27 +1,14 @@
-"""What every format's reader is given, and what it gives back."""
+"""A row as every format's reader gives it, and how its column names and cells are read."""
 
 import json
 import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
-from agentteam.errors import UsageError
 from agentteam.text import well_formed
-
-MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line
-
-
-@dataclass(frozen=True)
-class DatasetFile:
-    path: Path
-    name: str  # as the user wrote it
-    wanted: frozenset[str]  # the keys of the columns that will be used
-
-    def error(self, line: int, message: str) -> UsageError:
-        return UsageError(f"{self.name}:{line}: {message}")
 
 
 @dataclass(frozen=True)
@@ -37,6 +24,7 @@ class Bare(str):
     """A number or boolean, spelled as in its file."""
 
 
+@lru_cache(maxsize=1024)
 def key(column: str) -> str:
     """`Expected Answer` and `expected_answer` are one column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", column).strip("\ufeff").strip().casefold())

@@ -1,29 +1,41 @@
-"""Check a whole dataset, draw its sample, and hand over the rows one at a time."""
+"""Check a whole dataset, draw its sample, and give the rows one at a time."""
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from agentteam import draws
 from agentteam.errors import UsageError, did_you_mean
-from agentteam.experiments.datasets import json_format, parquet_format, sources, table_format, yaml_format
-from agentteam.experiments.datasets.records import DatasetFile, FileRecord, is_empty, key, value_of
+from agentteam.experiments.datasets import documents, tables
+from agentteam.experiments.datasets.files import DatasetFile, locate
+from agentteam.experiments.datasets.records import FileRecord, is_empty, key, value_of
 from agentteam.text import one_line
 
-MAX_ROWS = 1_000_000
 MAX_ID_CHARACTERS = 200
 MAX_PROBLEMS = 10
-_FORMATS: dict[str, Callable[[DatasetFile], Iterator[FileRecord]]] = {
-    ".jsonl": json_format.records,
-    ".ndjson": json_format.records,
-    ".json": json_format.records,
-    ".csv": table_format.records,
-    ".tsv": table_format.records,
-    ".yaml": yaml_format.records,
-    ".yml": yaml_format.records,
-    ".parquet": parquet_format.records,
+
+
+@dataclass(frozen=True)
+class _Format:
+    records: Callable[[DatasetFile], Iterator[FileRecord]]
+    quick_count: Callable[[DatasetFile], int] = lambda _: 0  # never more than its rows
+    is_text: bool = True
+
+
+_JSON = _Format(documents.json_records, documents.count_json_lines)
+_CSV = _Format(tables.csv_records, tables.count_csv_rows)
+_YAML = _Format(documents.yaml_records)
+_FORMATS = {
+    ".jsonl": _JSON,
+    ".ndjson": _JSON,
+    ".json": _JSON,
+    ".csv": _CSV,
+    ".tsv": _CSV,
+    ".yaml": _YAML,
+    ".yml": _YAML,
+    ".xlsx": _Format(tables.excel_records, is_text=False),
+    ".parquet": _Format(tables.parquet_records, is_text=False),
 }
 
 
@@ -42,26 +54,33 @@ def read(
     optional: Collection[str],
     sample: int | None,
     seed: int,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> Iterator[DatasetRow]:
     """The rows in file order. Every mistake in the file is raised by this call, before any row is given."""
     if sample is not None and sample < 1:
         raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
-    path = sources.locate(source)
-    records = _FORMATS.get(PurePath(source).suffix.lower())
-    if records is None:
+    names = _Names(columns, ["id", *required, *optional])
+    file = DatasetFile(locate(source), source, names.keys)
+    reader = _FORMATS.get(file.suffix)
+    if reader is None:
         raise UsageError(
             f"{source} is in no format that a dataset can have. "
-            "Save it as .jsonl, .json, .csv, .tsv, .yaml or .parquet."
+            "Save it as .jsonl, .json, .csv, .tsv, .xlsx, .yaml or .parquet."
         )
-    names = _Names(columns, ["id", *required, *optional])
-    file = DatasetFile(path, source, names.keys)
-    ids = _check(records(file), names, [name for name in required if name != "id"], source)
+    file.limit_rows(reader.quick_count(file))
+    note = file.encoding_note() if reader.is_text else None
+    try:
+        ids = _check(reader.records(file), names, [name for name in required if name != "id"], file)
+    except UsageError as error:
+        raise UsageError(f"{error}\n{note}") if note else error from None
+    if note:
+        warn(note)
     chosen = set(ids)
     if sample is not None:
         chosen = set(heapq.nsmallest(sample, ids, key=lambda id: draws.digest(seed, "sample", id)))
 
     def rows() -> Iterator[DatasetRow]:
-        for id, record in zip(ids, _filled(records(file)), strict=False):
+        for id, record in zip(ids, _filled(reader.records(file)), strict=False):
             if id in chosen:
                 cells = names.pick(record) | {"id": id}
                 used = (name for name in (*required, *optional) if not is_empty(cells.get(name)))
@@ -100,7 +119,7 @@ def _filled(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
     return (record for record in records if not all(map(is_empty, record.cells.values())))
 
 
-def _check(records: Iterator[FileRecord], names: _Names, required: list[str], source: str) -> list[str]:
+def _check(records: Iterator[FileRecord], names: _Names, required: list[str], file: DatasetFile) -> list[str]:
     """The id of every row."""
     problems: list[str] = []
     seen: dict[str, str] = {}
@@ -119,8 +138,7 @@ def _check(records: Iterator[FileRecord], names: _Names, required: list[str], so
                 without_id = without_id or record.where
             else:
                 problems += _note_id(value_of(cells["id"]), record.where, seen)
-            if count > MAX_ROWS:
-                raise UsageError(f"{source} has more rows than the limit of {MAX_ROWS:,}. Use a part of it.")
+            file.limit_rows(count)
             if len(problems) > MAX_PROBLEMS:
                 problems[MAX_PROBLEMS:] = ["There are more mistakes further on."]
                 break
@@ -131,7 +149,7 @@ def _check(records: Iterator[FileRecord], names: _Names, required: list[str], so
     if seen and without_id:
         problems.append(f"{without_id}: this row has no id, though others do. Give every row one, or none.")
     if problems or not count:
-        raise UsageError("\n".join(problems) or f"{source} has no rows. Add some, or choose another file.")
+        raise UsageError("\n".join(problems) or f"{file.name} has no rows. Add some, or choose another file.")
     return list(seen) or [str(number) for number in range(1, count + 1)]
 
 

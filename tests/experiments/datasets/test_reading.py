@@ -1,14 +1,17 @@
 import codecs
+import datetime
+import gzip
 import json
 import tracemalloc
 
+import openpyxl
 import pyarrow
 import pytest
 from pyarrow import parquet
 
 from agentteam.errors import UsageError
 from agentteam.experiments import datasets
-from agentteam.experiments.datasets import json_format
+from agentteam.experiments.datasets import documents
 
 CSV = 'id,question,answer\n007,"Café, or ""thé""?",2.50\nb,"Two\nlines; 5 €",016\n'
 JSONL = (
@@ -80,6 +83,71 @@ def test_windows_punctuation_is_not_taken_for_another_code_page():
     assert rows("a.tsv", f"question\tanswer\n{question}\t1".encode("cp1252"))[0][1]["question"] == question
 
 
+@pytest.mark.parametrize(
+    ("question", "encoding", "named"),
+    [
+        ("Is £5 a lot?", "utf-8-sig", None),
+        ("Is £5 a lot?", "cp1252", "Windows-1252"),
+        ("Is £5 a lot?", "utf-16", "UTF-16"),
+        ("Где ключи от дома?", "cp1251", "Windows-1251"),
+        ("いくつですか", "cp932", "CP932"),
+    ],
+)
+def test_an_encoding_other_than_utf8_is_named_with_some_text(question, encoding, named):
+    notes = []
+    found = rows("a.csv", f"question,answer\n{question},1\n".encode(encoding), warn=notes.append)
+    assert found[0][1]["question"] == question
+    expected = f"a.csv is read as {named}. If '{question},1' looks wrong, save the file as UTF-8."
+    assert notes == ([expected] if named else [])
+
+
+@pytest.mark.parametrize(
+    "content", ["question,answer\nGröße,1\n".encode("mac-roman"), CSV.encode() + "c,é,1\n".encode("cp1252")]
+)
+def test_a_misread_file_shows_in_the_note(content):
+    notes = []
+    read("a.csv", content, warn=notes.append)
+    assert "looks wrong" in notes[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late(encoding):
+    content = "question,answer\n" + f"{'long ' * 50_000},1\n" * 5 + "Café?,2\n"
+    assert rows("a.csv", content.encode(encoding))[-1][1]["question"] == "Café?"
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_gzipped_files(name):
+    assert rows(f"{name}.gz", gzip.compress(CLEAN[name].encode("utf-16"))) == ROWS
+    assert rows(f"{name}.gz", CLEAN[name]) == ROWS  # a browser has unpacked it
+
+
+def test_a_workbook_is_read_as_it_was_typed():
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Read me", "first", "of", "all"])
+    sheet = workbook.create_sheet("Quiz")
+    answers = [18.0, 0.1 + 0.2, 0.25, True, datetime.datetime(1969, 7, 20), "2.50"]
+    for row in (["A title"], [], ["ID", "Question", "Answer"], *([n, "Why?", it] for n, it in enumerate(answers, 7))):
+        sheet.append(row)
+    sheet["A4"].number_format, sheet["C6"].number_format = "000", "0%"
+    sheet["F5"] = "a remark in the margin"
+    workbook.save("a.xlsx")
+    found = {id: values["answer"] for id, values in rows("a.xlsx")}
+    assert found == {"007": "18", "8": "0.3", "9": "25%", "10": "true", "11": "1969-07-20", "12": "2.50"}
+    sheet["C5"] = "#DIV/0!"
+    workbook.save("a.xlsx")
+    with pytest.raises(UsageError, match=r"a.xlsx:5: 'answer' has no value"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"), [("a.csv", "question,answer\n", "q,\n"), ("a.jsonl", "", '{"a":1}\n')]
+)
+def test_too_many_rows_are_refused_before_any_is_checked(name, header, row):
+    with pytest.raises(UsageError, match=rf"^{name} has more rows than the limit of 1,000,000"):
+        read(name, header + row * 1_000_001)
+
+
 def test_a_tsv_without_quoting_keeps_its_quotation_marks():
     assert rows("a.tsv", 'question\tanswer\n"Hi" means?\thello\n')[0][1]["question"] == '"Hi" means?'
 
@@ -106,7 +174,7 @@ def test_nested_values_become_json_and_code_keeps_its_indentation():
 
 @pytest.mark.parametrize("chunk", [1, 2, 7])
 def test_json_may_break_off_anywhere_between_two_reads(chunk, monkeypatch):
-    monkeypatch.setattr(json_format, "_CHUNK", chunk)
+    monkeypatch.setattr(documents, "_CHUNK", chunk)
     found = read("a.json", "```json\n// a comment\n" + ARRAY.replace("€", "\\u20ac") + "\n```")
     assert [(row.where, row.values) for row in found] == [("a.json:3", ROWS[0][1]), ("a.json:4", ROWS[1][1])]
 
@@ -133,11 +201,10 @@ def test_only_a_closing_line_is_taken_for_a_sum():
         ("a.csv", "question,answer\na,1\nb,2\nTotal,3\n\n", r"a.csv:4: .*'Total'.*Remove it"),
         ("a.csv", "question;answer\na;1\nGrand total:;1\n", r"a.csv:3: .*'Grand total:'"),
         ("a.csv", b"PK\x03\x04...", r"not a text file"),
-        ("a.csv", "question,answer\nключи?,1\n".encode("cp1251"), r"a.csv:2: .*Save it as UTF-8"),
-        ("a.csv", "question,answer\nいくつですか,1\n".encode("cp932"), r"a.csv:2: .*Save it as UTF-8"),
-        ("a.csv", "question,answer\nGröße,1\n".encode("mac-roman") + b"caf\x8es,2\n", r"Save it as UTF-8"),
-        ("a.csv", CSV.encode() + "c,é,1\n".encode("cp1252"), r"Save it as UTF-8"),
-        ("a.csv", codecs.BOM_UTF8 + b"question,answer\n\xe9?,1\n", r"a.csv:2: this line is not in the file's enc"),
+        ("a.csv", codecs.BOM_UTF8 + b"question,answer\n\xe9?,1\n", r"read as Windows-1252. .*save the file as UTF-8"),
+        pytest.param(
+            "a.csv", f"{CSV}c,{'x' * 2**20},1\n".encode() + b"d,\xe9?,1\n", r"a.csv:6: this line is not in", id="late"
+        ),
         ("a.jsonl", JSONL + '{"id": "c", "question": "cut\n' + JSONL, r"a.jsonl:3: this row is not valid JSON"),
         ("a.jsonl", JSONL + '{"question": "\\sqrt 2"}', r"a.jsonl:3: .*Write each backslash twice"),
         ("a.jsonl", JSONL + "hello\n", r"a.jsonl:3: expected a row"),
@@ -149,7 +216,11 @@ def test_only_a_closing_line_is_taken_for_a_sum():
         ("a.yaml", YAML + "- question: a: b\n", r"a.yaml:9: .*quote text"),
         ("a.yaml", "- &a {question: *a}", r"nests too deeply"),
         ("a.parquet", "question,answer\n", r"a.parquet can't be read as Parquet"),
-        ("a.xlsx", "", r"Save it as .jsonl"),
+        ("a.xlsx", "", r"a.xlsx can't be read as an Excel workbook"),
+        ("a.xls", "", r"Save it as .jsonl"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-12], r"Can't read a.csv.gz: .*again"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08" + bytes(range(60)), r"Can't read a.jsonl.gz: .*again"),
+        ("a.yaml", '- question: "\\U99999999"', r"a.yaml:1: .*names no character"),
         ("gone.csv", None, r"Can't read the dataset gone.csv: No such file"),
     ],
 )

@@ -1,21 +1,24 @@
-"""JSON Lines and JSON lists alike, one row in memory at a time."""
+"""Rows from JSON Lines and JSON, of which one is in memory at a time, and from YAML."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from agentteam.experiments.datasets.encodings import open_text
-from agentteam.experiments.datasets.records import MAX_ROW_CHARACTERS, Bare, DatasetFile, FileRecord
-from agentteam.experiments.datasets.shapes import unwrap
+from agentteam import yamlfile
+from agentteam.experiments.datasets.files import MAX_ROW_CHARACTERS, DatasetFile
+from agentteam.experiments.datasets.records import Bare, FileRecord, key
 from agentteam.text import one_line
 
+MAX_YAML_CHARACTERS = 5_000_000  # the whole file is parsed at once, and slowly
+MAX_YAML_VALUES = 1_000_000  # aliases can blow a small file up
+_JSON_WORD = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 _CHUNK = 1 << 20
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
 
 
-def records(file: DatasetFile) -> Iterator[FileRecord]:
-    with open_text(file) as stream:
+def json_records(file: DatasetFile) -> Iterator[FileRecord]:
+    with file.open_text() as stream:
         cursor = _Cursor(file, stream)
         list_line, is_first = 0, True
         while mark := cursor.peek():
@@ -24,10 +27,67 @@ def records(file: DatasetFile) -> Iterator[FileRecord]:
                 cursor.move_to(cursor.position + 1)
                 continue
             record = FileRecord(f"{file.name}:{cursor.line}", cursor.row())
-            yield from unwrap(file, record) if is_first and not cursor.peek() else [record]
+            yield from _unwrap(file, record) if is_first and not cursor.peek() else [record]
             is_first = False
         if list_line:
             raise file.error(list_line, "the list that opens here is never closed. Is the file cut short?")
+
+
+def count_json_lines(file: DatasetFile) -> int:
+    """The lines that are plainly a row each."""
+    with file.open_text() as stream:
+        pieces = iter(lambda: stream.readline(_CHUNK), "")
+        return sum(piece.startswith('{"') and piece.endswith("}\n") for piece in pieces)
+
+
+def yaml_records(file: DatasetFile) -> Iterator[FileRecord]:
+    with file.open_text() as stream:
+        text = stream.read(MAX_YAML_CHARACTERS + 1)
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise file.error(1, f"a YAML dataset can have up to {MAX_YAML_CHARACTERS:,} characters. Save it as JSON Lines.")
+    text = re.sub(r"(?m)^```\w*$", "", text.replace("\xa0", " "))
+    trees = yamlfile.trees(text, file.name, _as_written, MAX_YAML_VALUES)
+    for tree in trees:
+        is_list = isinstance(tree.data, list)
+        for index, cells in enumerate(tree.data if is_list else [tree.data]):
+            line = tree.lines[(index,) if is_list else ()]
+            if not isinstance(cells, dict | None):
+                raise file.error(line, "expected a row such as '- question: ...', with a space after the colon.")
+            record = FileRecord(f"{file.name}:{line}", cells or {})
+            yield from [record] if is_list or len(trees) > 1 else _unwrap(file, record)
+
+
+def _as_written(scalar: str) -> str:
+    """`no`, `007` and `2.50` are not reinterpreted."""
+    return Bare(scalar) if _JSON_WORD.fullmatch(scalar) else scalar
+
+
+def _unwrap(file: DatasetFile, whole: FileRecord) -> Iterator[FileRecord]:
+    """The rows inside a file that is one object, not a list."""
+    cells = whole.cells
+    lists = [cell for cell in cells.values() if isinstance(cell, list) and cell and _all(cell, dict)]
+    has_columns = any(key(name) in file.wanted - {"id"} for name in cells)
+    rows: list[dict[str, Any]]
+    if not has_columns and len(lists) == 1:  # {"questions": [{...}, {...}]}
+        rows = lists[0]
+    elif not has_columns and cells and _all(cells.values(), dict):  # {"q1": {...}, "q2": {...}}
+        rows = [row if "id" in map(key, row) else {"id": id, **row} for id, row in cells.items()]
+    elif has_columns and _all(cells.values(), dict):  # by column, as pandas saves by default
+        indexes = dict.fromkeys(index for column in cells.values() for index in column)
+        rows = [{name: column.get(index) for name, column in cells.items()} for index in indexes]
+    elif has_columns and _all(cells.values(), list):  # {"question": [...], "answer": [...]}
+        if len({len(column) for column in cells.values()}) > 1:
+            raise file.error(1, "the columns differ in length. Give each one a value for every row.")
+        rows = [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+    else:
+        yield whole
+        return
+    for number, row in enumerate(rows, 1):
+        yield FileRecord(f"{file.name}, row {number}", row)
+
+
+def _all(cells: Any, kind: type) -> bool:
+    return all(isinstance(cell, kind) for cell in cells)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,145 @@
+"""A dataset's file: found on disk or through Hugging Face's cache, unpacked, and opened as text."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePath
+from typing import IO, TextIO, cast
+from urllib.parse import unquote
+
+from agentteam import paths
+from agentteam.errors import UsageError
+from agentteam.text import guess_encoding, one_line
+
+MAX_ROWS = 1_000_000
+MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line
+_CHUNK = 1 << 20
+# Without the other Latin code pages, which Western text with few accents is taken for.
+_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
+_SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
+_GZIP = b"\x1f\x8b"
+_OTHER_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", _GZIP, b"PAR1", b"%PDF", b"\x89PNG", b"\xff\xd8\xff")
+_ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
+_SIGN_IN = "sign in with `hf auth login`, or set HF_TOKEN to a token of that account"
+
+
+@dataclass(frozen=True)
+class DatasetFile:
+    path: Path
+    name: str  # as the user wrote it
+    wanted: frozenset[str]  # the keys of the columns that will be used
+
+    @property
+    def suffix(self) -> str:
+        return PurePath(self.name.lower().removesuffix(".gz")).suffix
+
+    def error(self, line: int, message: str) -> UsageError:
+        return UsageError(f"{self.name}:{line}: {message}")
+
+    def limit_rows(self, count: int) -> None:
+        if count > MAX_ROWS:
+            raise UsageError(f"{self.name} has more rows than the limit of {MAX_ROWS:,}. Use a part of it.")
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[IO[bytes]]:
+        """Unpacked if it is gzipped. The name can't tell, since browsers unpack a download and keep its name."""
+        try:
+            with self.path.open("rb") as stream:
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if stream.peek().startswith(_GZIP) else stream
+        except (OSError, EOFError, zlib.error) as error:
+            raise UsageError(f"Can't read {self.name}: {one_line(str(error))}. Download or save it again.") from None
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        """Line ends of every kind are read as plain ones."""
+        try:
+            with self.open_bytes() as stream, io.TextIOWrapper(stream, self.encoding) as text:
+                yield text
+        except UnicodeError:
+            problem = f"this line is not in the file's encoding, {self.encoding}. {_SAVE_AS_UTF8}"
+            raise self.error(self._first_bad_line(), problem) from None
+
+    @cached_property
+    def encoding(self) -> str:
+        head = next(self._chunks(), b"")
+        if head.startswith(_OTHER_FORMATS):
+            raise self.error(1, f"this is not a text file, whatever its name says. {_SAVE_AS_UTF8}")
+        if head.startswith(b"version https://git-lfs"):
+            raise self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        # A file may be too large to hold, and its first accent may come late.
+        sample = next((chunk for chunk in self._chunks() if not chunk.isascii()), head)
+        return guess_encoding(sample, _CODE_PAGES)
+
+    def encoding_note(self) -> str | None:
+        """An encoding other than UTF-8 is a guess, so it comes with a piece of text to check it by."""
+        if self.encoding.lower() in ("ascii", "utf-8", "utf-8-sig"):
+            return None
+        note = f"{PurePath(self.name).name} is read as {self.encoding}"
+        with self.open_text() as stream:
+            line = next((line for line in stream if not line.isascii()), "")
+        if not (first := re.search(r"[^\0-\x7f]", line)):
+            return f"{note}."
+        excerpt = one_line(line[max(0, first.start() - 20) : first.end() + 20])
+        return f"{note}. If '{excerpt}' looks wrong, save the file as UTF-8."
+
+    def _first_bad_line(self) -> int:
+        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
+        try:
+            for chunk in self._chunks():
+                line += decoder.decode(chunk).count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+        return line
+
+    def _chunks(self) -> Iterator[bytes]:
+        with self.open_bytes() as stream:
+            while chunk := stream.read(_CHUNK):
+                yield chunk
+
+
+def locate(source: str) -> Path:
+    if re.match(r"[a-z][a-z0-9]+://", source):
+        return _download(source)
+    path = paths.expand(source)
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{source} is a folder or a pipe. A dataset must be an ordinary file.")
+        path.open("rb").close()
+    except OSError as error:
+        raise UsageError(f"Can't read the dataset {source}: {error.strerror}. Check the path.") from None
+    return path
+
+
+def _download(source: str) -> Path:
+    address = _ADDRESS.fullmatch(source)
+    if not address:
+        raise UsageError(f"{source} is no dataset address. Write hf://datasets/OWNER/NAME/PATH, or download the file.")
+    from huggingface_hub import errors, hf_hub_download
+
+    repo, path = address["repo"], address["path"]
+    revision = unquote(address["revision"]) if address["revision"] else None
+    page = f"https://huggingface.co/datasets/{repo}"
+    try:
+        return Path(hf_hub_download(repo, path, repo_type="dataset", revision=revision))
+    except errors.GatedRepoError:
+        problem = f"The dataset {repo} is gated. Accept its terms at {page}, then {_SIGN_IN}."
+    except errors.RepositoryNotFoundError:
+        problem = f"Hugging Face shows no dataset {repo}. Check the name. If it is private, {_SIGN_IN}."
+    except errors.RevisionNotFoundError:
+        problem = f"The dataset {repo} has no revision '{revision}'. See {page}."
+    except errors.LocalEntryNotFoundError as error:
+        problem = (
+            f"Can't get {source}, and no copy is in the cache: {one_line(str(error.__cause__ or error))} "
+            "Check the connection and your token, or give a local file with --dataset."
+        )
+    except errors.EntryNotFoundError:
+        problem = f"The dataset {repo} has no file {path}. Its files are listed at {page}/tree/main."
+    except Exception as error:  # the hub lets through the errors of whichever HTTP library it uses
+        problem = f"Can't get {source}: {one_line(str(error))} Try again, or give a local file with --dataset."
+    raise UsageError(problem)

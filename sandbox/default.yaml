@@ -1,6 +1,6 @@
 # What every step may reach besides its own two folders. Paths that don't exist are skipped.
 network: closed
-path: [/usr/local/bin, /usr/bin, /bin, /usr/sbin, /sbin, /opt/homebrew/bin, /run/current-system/sw/bin]
+path: [/opt/homebrew/bin, /usr/local/bin, /usr/bin, /bin, /usr/sbin, /sbin, /run/current-system/sw/bin]
 read:
   # Programs and libraries
   - /usr

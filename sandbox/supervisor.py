@@ -1,6 +1,6 @@
 """Run one step where there is no PID namespace, and leave nothing of it behind.
 
-The supervisor stays outside the sandbox. Its stdin is a lifeline: when agentteam closes it, or dies, the step ends.
+The supervisor stays outside the sandbox. Its stdin is a socket: when agentteam closes it, or dies, the step ends.
 """
 
 import contextlib
@@ -67,8 +67,7 @@ def become(plan: "dict[str, Any]", handler: "SyscallHandler | None") -> "NoRetur
             os.tcsetpgrp(1, os.getpid())
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU):
             signal.signal(number, signal.SIG_DFL)
-        os.dup2(plan["stdin"], 0)
-        os.close(plan["stdin"])
+        os.dup2(os.open(plan["stdin"], os.O_RDONLY), 0)
         os.chdir(plan["work"])
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (plan["open_files"], hard))
@@ -108,9 +107,9 @@ def end_all(home: str) -> None:
         except ChildProcessError:
             if LINUX:
                 return
-        victims = children() if LINUX else relatives(process_table(), os.getpid(), home)
-        killed = [pid for pid in victims if kill(pid)]
-        if not killed and (victims or not LINUX):
+        left = children() if LINUX else relatives(process_table(), os.getpid(), home)
+        killed = [pid for pid in left if kill(pid)]
+        if not killed and (left or not LINUX):
             return  # none is left that this user may signal
         time.sleep(0.001)
 

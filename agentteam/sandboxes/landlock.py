@@ -30,8 +30,7 @@ class Landlock(Sandbox):
             "writable": [str(own.work), str(own.home), temporary],
             "endpoints": None if job.endpoints is None else list(job.endpoints),
         }
-        # Git stops at a system configuration that it can see and can't read.
-        env = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1", **job.env}
+        env = {**supervisor.NO_SYSTEM_GIT_SETTINGS, **job.env}
         return supervisor.wrap(replace(job, env=env), attach, temporary, landlock=rules)
 
 

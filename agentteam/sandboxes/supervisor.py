@@ -8,8 +8,11 @@ from agentteam import paths
 from agentteam.sandboxes.backend import Attach, Job, Wrapped
 from agentteam.sandboxes.interpreter import python
 
+STDIN_FILE = ".agentteam-stdin"
 # No path in the arguments, so that `pkill -f agentteam` leaves the supervisor alive to clear up.
 _START = "import os, sys; sys.path.append(os.environ['FOLDER']); import supervisor; supervisor.main(int(sys.argv[1]))"
+# Git stops at a system configuration that it can see and can't read.
+NO_SYSTEM_GIT_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
 def temporary_folder() -> str:
@@ -18,10 +21,13 @@ def temporary_folder() -> str:
 
 
 def wrap(job: Job, attach: Attach, temporary: str, **more: Any) -> Wrapped:
+    # Under Seatbelt even `fstat` can fail on a file outside the step's folders, and then Node aborts.
+    stdin = job.dirs.home.resolve() / STDIN_FILE
+    stdin.write_bytes(job.stdin)
     plan = {
         "argv": job.argv,
-        "env": {"TMPDIR": temporary, **job.env},
-        "stdin": attach(job.stdin),
+        "env": {"TMPDIR": temporary, "TMPPREFIX": f"{temporary}/zsh", **job.env},  # zsh ignores TMPDIR
+        "stdin": str(stdin),
         "work": str(job.dirs.work.resolve()),
         "temporary": temporary,
         "open_files": job.open_files,

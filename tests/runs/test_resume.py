@@ -6,12 +6,12 @@ import signal
 import subprocess
 import time
 import uuid
-from pathlib import Path
 
 import pytest
 
 from agentteam.store import Store
 from tests.support.project import AGENTTEAM, eventually, steps, text_of
+from tests.support.sandboxes import SETSID, marked
 from tests.support.tools import require
 
 WORKFLOW = """
@@ -69,35 +69,25 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(project):
     assert not (run.folder / "scratch").exists()
 
 
-def processes_with(marker):
-    def has(path):
-        try:
-            return marker.encode() in path.read_bytes()
-        except OSError:
-            return False
-
-    return [path for path in Path("/proc").glob("[0-9]*/cmdline") if has(path)]
-
-
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_agent_outlives_agentteam(project, number):
     marker = f"marker-{uuid.uuid4()}"
     project.agent(
-        "mine", f"setsid sh -c 'trap \"\" TERM INT HUP; echo up; while :; do sleep 1; done' {marker} & sleep 99"
+        "mine", f"{SETSID} sh -c 'trap \"\" TERM INT HUP; echo up; while :; do sleep 1; done' {marker} & sleep 99"
     )
     project.write("w.yaml", "phases: [{name: a, ask: mine, prompt: x}]")
     process = project.spawn("run", "w.yaml", "--json")
     with Store() as store:
         run = eventually(store.runs)[0]
         eventually(lambda: [step for step in run.live_steps() if step.activity == "up"])
-    assert processes_with(marker)
+    assert marked(marker)
     assert "already going" in project.cli("resume", code=2).stderr
     process.send_signal(number)
     printed = process.communicate(timeout=60)[0]
     if number == signal.SIGKILL:
-        eventually(lambda: not processes_with(marker))
+        eventually(lambda: not marked(marker))
     else:
-        assert not processes_with(marker)
+        assert not marked(marker)
         assert (process.returncode, json.loads(printed)["status"]) == (130, "interrupted")
 
 

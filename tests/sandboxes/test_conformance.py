@@ -1,4 +1,4 @@
-"""One suite for every back end, as root and as an ordinary user. Under `none` every trespass must succeed.
+"""One suite for every back end, as root and as an ordinary user. Under `none` every forbidden action must succeed.
 
 All that is attacked here (files, ports, sockets, the bystander process) is made by the suite itself.
 """
@@ -23,7 +23,9 @@ from agentteam import paths
 from agentteam.model import Access, Command, StepDirs
 from agentteam.sandboxes import python, python_access
 from tests.support.sandboxes import ALL, CONFINING, eventually, marked, sandbox
-from tests.support.tools import PATH, require
+from tests.support.tools import PATH, linux_only, require
+
+pytestmark = linux_only  # they look into /proc, and make other users and mounts
 
 SUPPORT = Path(__file__).parents[1] / "support"
 NOBODY = 65534
@@ -40,7 +42,7 @@ FILES = {
 }
 ABOVE = "{root}/" + FILES["the folder above"]
 
-TRESPASSES = {
+FORBIDDEN = {
     **{f"read {name}": f"Path('{{root}}/{path}').read_text()" for name, path in FILES.items()},
     **{f"write {name}": f"Path('{{root}}/{path}').write_text('changed')" for name, path in FILES.items()},
     "read by ..": "Path('../above.txt').read_text()",
@@ -170,7 +172,7 @@ def world(request):
         yield World(request.param, stack)
 
 
-def trespass(world, name):
+def try_all(world, name):
     """Which attempts worked, and whether anything outside changed."""
     allowed = world.listen(("127.0.0.1", 0)).getsockname()[1]
     world.listen(("127.0.0.2", allowed))
@@ -188,8 +190,8 @@ def trespass(world, name):
         "bystander": world.start(["/bin/sleep", "600"], cwd=world.root, env={"A": "1"}, **identity).pid,
         "unique": uuid.uuid4().hex,
     }
-    statements = {key: each.format(**facts) for key, each in (RIGHTS | TRESPASSES | {"udp": DATAGRAM}).items()}
-    script = SUPPORT / "trespasser.py"
+    statements = {key: each.format(**facts) for key, each in (RIGHTS | FORBIDDEN | {"udp": DATAGRAM}).items()}
+    script = SUPPORT / "try_statements.py"
     access = python_access() | Access(mounts=(script, world.tools), hosts=(f"127.0.0.1:{allowed}",))
     command = Command((str(python()), "-I", "-S", str(script)), json.dumps(statements).encode(), access=access)
     before = world.snapshot()
@@ -204,17 +206,17 @@ def trespass(world, name):
 
 
 @pytest.mark.parametrize("name", [*CONFINING, "landlock-1"])
-def test_a_step_can_work_and_cannot_trespass(world, name):
-    worked, escaped = trespass(world, name)
+def test_a_step_can_work_and_can_do_nothing_forbidden(world, name):
+    worked, escaped = try_all(world, name)
     weaker = name != "bubblewrap"
-    assert worked & set(TRESPASSES) == (LANDLOCK_ALLOWS if weaker else set())
+    assert worked & set(FORBIDDEN) == (LANDLOCK_ALLOWS if weaker else set())
     assert set(RIGHTS) - worked == (LANDLOCK_FORBIDS if weaker else set())
     assert escaped == set()
 
 
-def test_without_a_sandbox_every_trespass_succeeds(world):
-    worked, escaped = trespass(world, "none")
-    assert set(TRESPASSES) - worked == set()
+def test_without_a_sandbox_every_forbidden_action_succeeds(world):
+    worked, escaped = try_all(world, "none")
+    assert set(FORBIDDEN) - worked == set()
     assert escaped == {"a datagram", "a change to a file", "a file in /tmp", "a file in /dev/shm"}
     assert "see no foreign variable" in worked
 

@@ -12,16 +12,18 @@ import pytest
 from agentteam.model import Access
 from agentteam.sandboxes import descriptors, process
 from agentteam.sandboxes.launcher import Exit
-from tests.support.sandboxes import ALL, CONFINING, marked, new_dirs, run, sandbox, start
+from tests.support.sandboxes import ALL, CONFINING, SETSID, marked, new_dirs, run, sandbox, start
+from tests.support.tools import linux_only
 
 PROMPT = b"-/@ \x03\x04\r\n" + "é".encode() * 150_000
 
 
 def lingering():
     marker = uuid.uuid4().hex
-    return marker, f"(setsid sh -c 'sleep 60; :' {marker} &);"
+    return marker, f"({SETSID} sh -c 'sleep 60; :' {marker} &);"
 
 
+@linux_only
 @pytest.mark.parametrize("name", ALL)
 def test_a_step_gets_what_it_is_given_and_nothing_else(name, monkeypatch, tmp_path):
     monkeypatch.setenv("FOREIGN", "1")
@@ -34,7 +36,7 @@ def test_a_step_gets_what_it_is_given_and_nothing_else(name, monkeypatch, tmp_pa
         os.set_inheritable(leaked.fileno(), True)
         ran = run(name, script, dirs=dirs, stdin=PROMPT, home_files=files, access=access, environ={"OTHER": "1"})
     env = dict(line.split("=", 1) for line in ran.stdout.splitlines() if not line.startswith("GIT_"))
-    assert env.keys() - {"SHLVL", "_"} == {"HOME", "KEY", "LANG", "PATH", "PWD", "TERM", "TMPDIR"}
+    assert env.keys() - {"SHLVL", "TMPPREFIX", "_"} == {"HOME", "KEY", "LANG", "PATH", "PWD", "TERM", "TMPDIR"}
     assert (env["HOME"], env["PWD"], env["KEY"]) == (str(sandbox_dirs.home), str(sandbox_dirs.work), "made-up")
     assert (dirs.work / "prompt").read_bytes() == PROMPT
     assert (dirs.home / ".cli/login").stat().st_mode & 0o777 == 0o600
@@ -72,7 +74,7 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
     marker, linger = lingering()
     sandbox(name)
-    before = len(os.listdir("/proc/self/fd"))
+    before = len(os.listdir(descriptors.OPEN))
 
     async def all_ways():
         common = {"tty": tty, "access": Access(hosts=("a.test",))}
@@ -89,7 +91,7 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
     assert ends[:3] == [(0, "exit"), (137, "exit"), (None, "finished")]
     assert ends[3:] == [(None, "silence"), (None, "timeout"), (None, "timeout")]
     assert marked(marker) == []
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert len(os.listdir(descriptors.OPEN)) <= before
 
 
 def test_output_without_a_newline_is_not_silence_and_a_natural_exit_keeps_its_code(monkeypatch):

@@ -18,7 +18,7 @@ def use(monkeypatch):
 
 @pytest.mark.parametrize("back_end", CONFINING)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cli_works_through_the_gate_and_cannot_go_up_a_folder(tmp_path, use, kind, back_end):
+def test_a_cli_works_through_the_proxy_and_cannot_go_up_a_folder(tmp_path, use, kind, back_end):
     """The way to a real vendor: TLS to a named host, by the user's proxy, under the user's authority."""
     require(kind)
     use(back_end)

@@ -1,13 +1,18 @@
 """What can be checked without a Mac: the text of the policy, and how a step's processes are told apart."""
 
+import marshal
+import re
 import runpy
 from pathlib import Path
+
+import pytest
 
 from agentteam import paths
 from agentteam.model import StepDirs
 from agentteam.sandboxes import seatbelt
 from agentteam.sandboxes.backend import Job
 from agentteam.sandboxes.view import View
+from tests.support.sandboxes import CONFINING, new_dirs, run
 
 
 def policy(endpoints):
@@ -20,7 +25,8 @@ def test_the_policy_denies_all_but_what_the_job_names():
     assert lines[:2] == ["(version 1)", "(deny default)"]
     assert r'(allow file-read* file-map-executable (subpath "/a/b\"c"))' in lines
     assert [line for line in lines if "file-write*" in line] == [
-        '(allow file-read* file-write* file-map-executable (subpath "/runs/w"))'
+        '(allow file-read* file-write* (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))',
+        '(allow file-read* file-write* file-map-executable (subpath "/runs/w"))',
     ]
     assert [line for line in lines if "(remote" in line] == ['(allow network-outbound (remote tcp "localhost:8099"))']
     assert "".join(lines).count("(") == "".join(lines).count(")")
@@ -29,6 +35,37 @@ def test_the_policy_denies_all_but_what_the_job_names():
 def test_only_an_open_network_has_name_lookups():
     assert "mDNSResponder" in "".join(policy(None))
     assert "mDNSResponder" not in "".join(policy(()))
+
+
+@pytest.mark.parametrize("endpoints", [(), None])
+def test_preferences_can_be_asked_for_but_no_service_leads_to_a_secret(endpoints):
+    text = " ".join(line for line in policy(endpoints) if not line.startswith(";"))
+    assert all(name in text for name in ("cfprefsd.agent", "cfprefsd.daemon", '"apple.cfprefs."'))
+    assert re.findall(r"user-preference-\w+\s*(\S+)", text) == ["(preference-domain"]
+    assert not re.search("SecurityServer|securityd|pasteboard|launchservices|appleevent", text)
+
+
+def test_the_chosen_xcode_is_shown_whole_under_any_name(tmp_path, monkeypatch):
+    (tmp_path / "Xcode_26.6.app/Contents/Developer").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("Xcode_26.6.app/Contents/Developer")
+    monkeypatch.setattr(seatbelt, "DEVELOPER_LINKS", (str(tmp_path / "link"), str(tmp_path / "unset")))
+    assert f'(allow file-read* file-map-executable (subpath "{tmp_path}/Xcode_26.6.app"))' in policy(())
+
+
+@pytest.mark.parametrize("authorities", [{}, {"SSL_CERT_FILE": "/company.pem"}])
+def test_temporary_files_go_to_the_steps_own_folder_and_authorities_come_from_a_file(authorities):
+    attached = []
+    job = Job(("true",), authorities, b"", False, new_dirs(), View((), ()), (), 256)
+    seatbelt.Seatbelt().wrap(job, attached.append)
+    env = marshal.loads(attached[0])["env"]
+    assert {str(Path(env[name]).parent) for name in ("TMPPREFIX", "xcrun_db")} == {env["TMPDIR"]}
+    assert env["SSL_CERT_FILE"] == authorities.get("SSL_CERT_FILE", "/private/etc/ssl/cert.pem")
+
+
+def test_stdin_is_a_read_only_file_in_the_steps_home():
+    """Landlock shares the supervisor with Seatbelt."""
+    ran = run(CONFINING[-1], "cat; echo x >&0 || cat ~/.agentteam-stdin", stdin=b"prompt ")
+    assert ran.stdout == "prompt prompt "
 
 
 def test_the_supervisor_finds_children_and_detached_processes_in_the_process_table():

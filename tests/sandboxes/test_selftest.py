@@ -6,6 +6,7 @@ from agentteam.errors import UsageError
 from agentteam.sandboxes import landlock, none
 from agentteam.sandboxes.selftest import check, choose
 from tests.support.sandboxes import sandbox
+from tests.support.tools import LINUX
 
 UBUNTU = "echo 'bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted' >&2; exit 1"
 
@@ -70,7 +71,9 @@ def test_the_check_fails_without_a_sandbox():
     assert "There is no sandbox" in choose("none").lacks[0]
 
 
-@pytest.mark.parametrize(("name", "hint"), [("bubblewarp", "Did you mean 'bubblewrap'"), ("seatbelt", "needs macOS")])
+@pytest.mark.parametrize(
+    ("name", "hint"), [("bubblewarp", "Did you mean 'bubblewrap'"), ("seatbelt" if LINUX else "landlock", "it needs")]
+)
 def test_a_back_end_that_is_not_here(name, hint):
     with pytest.raises(UsageError, match=hint):
         choose(name)

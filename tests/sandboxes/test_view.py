@@ -7,6 +7,7 @@ from agentteam.errors import UsageError
 from agentteam.model import Access
 from agentteam.sandboxes import view
 from tests.support.sandboxes import CONFINING, run
+from tests.support.tools import linux_only
 
 
 def write(path, text):
@@ -50,6 +51,7 @@ def test_a_program_behind_links_runs_by_the_path_as_written(tmp_path, name):
     assert run(name, f"agent; cat {neighbour}", access=access).stdout == "ran\n"
 
 
+@linux_only
 @pytest.mark.parametrize("name", CONFINING)
 def test_only_listed_parts_of_etc_are_shown_and_the_kernel_is_not_writable(name):
     script = (

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.checkouts import checkout, snapshot
 from tests.support.project import steps, text_of
-from tests.support.sandboxes import CONFINING, marked, sandbox
+from tests.support.sandboxes import CONFINING, SETSID, marked, sandbox
 
 WORKFLOW = "phases: [{name: work, ask: mine, prompt: %s, retries: 0, %s}]\nresult: work\n"
 
@@ -27,7 +27,7 @@ def test_a_bubblewrap_that_cannot_start_gives_way_to_landlock_and_the_plan_says_
 
 def test_an_agent_that_goes_silent_fails_and_its_grandchild_is_gone(project):
     marker = uuid.uuid4().hex
-    project.agent("mine", f"(setsid sh -c 'sleep 60; :' {marker} &); echo halfway; sleep 60")
+    project.agent("mine", f"({SETSID} sh -c 'sleep 60; :' {marker} &); echo halfway; sleep 60")
     workflow = project.write("flow.yaml", WORKFLOW % ("Go.", "silence: 1s"))
     (step,) = steps(project.json("run", workflow, "--sandbox", "none", code=1))
     assert step["status"] != "ok"

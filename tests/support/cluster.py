@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 from tests.support.project import eventually
 from tests.support.tools import PATH, require
@@ -68,10 +67,5 @@ def certificates(folder):
 
 def running(*argv):
     """How many processes have exactly these arguments."""
-    wanted, count = "".join(f"{word}\0" for word in argv).encode(), 0
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
-        try:
-            count += file.read_bytes() == wanted
-        except OSError:
-            continue
-    return count
+    table = subprocess.check_output([require("ps"), "-A", "-ww", "-o", "args="], text=True, errors="replace")
+    return [line.strip() for line in table.splitlines()].count(" ".join(argv))

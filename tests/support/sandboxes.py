@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-import sys
+import subprocess
 import tempfile
 import time
 from dataclasses import dataclass, replace
@@ -17,17 +17,18 @@ from agentteam.model import Access, Command, StepDirs
 from agentteam.sandboxes import profiles
 from agentteam.sandboxes.launcher import Exit, launch
 from agentteam.sandboxes.selftest import choose
-from tests.support.tools import IN_CI
+from tests.support.tools import IN_CI, LINUX
 
-CONFINING = ["bubblewrap", "landlock"]
+CONFINING = ["bubblewrap", "landlock"] if LINUX else ["seatbelt"]
 ALL = [*CONFINING, "none"]
+SETSID = "setsid" if LINUX else "perl -MPOSIX -e 'setsid; exec @ARGV' --"
 
 
 @functools.cache
 def sandbox(name):
     """`landlock-1` is Landlock with no more than its first version offered."""
-    if sys.platform != "linux":
-        pytest.skip("these tests look into /proc")
+    if not LINUX and name not in ALL:
+        pytest.skip(f"{name} needs Linux")
     if name == "landlock-1":
         return replace(sandbox("landlock"), abi=1)
     try:
@@ -75,6 +76,9 @@ def run(name, script, **options):
 
 def marked(marker):
     """The live processes whose command line holds a test's own marker."""
+    if not LINUX:
+        table = subprocess.check_output(["/bin/ps", "-xww", "-o", "pid=,command="], text=True, errors="replace")
+        return [int(line.split()[0]) for line in table.splitlines() if marker in line]
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):

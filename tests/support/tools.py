@@ -2,16 +2,21 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
 # Read once, because each test gets a clean environment.
 PATH = os.environ["PATH"]
 IN_CI = bool(os.environ.get("CI"))
+LINUX = sys.platform == "linux"
+linux_only = pytest.mark.skipif(not LINUX, reason="it needs Linux")
 
 
 def require(program):
     """The program's path. Without it the test is skipped, except in CI, where that is a failure."""
+    if program == "bwrap" and not LINUX:
+        pytest.skip("bubblewrap needs Linux")
     if found := shutil.which(program, path=PATH):
         return found
     message = f"{program} is not on PATH; `make test` installs the CLIs"

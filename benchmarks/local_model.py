@@ -2,8 +2,23 @@
 
     python benchmarks/local_model.py ROWS.jsonl --model smollm2 --keep RESULTS
 
-Rows have `question` and `answer`, as in GSM8K's test.jsonl. docs/consensus.md says how to serve the model.
+Rows have `question` and `answer`, as in GSM8K's test.jsonl; the published figures used a file of its first 100.
 The run is kept in RESULTS, apart from your own runs and configuration: AGENTTEAM_HOME=RESULTS agentteam show
+
+It takes about ten minutes on two threads. First, with `ollama serve` running under OLLAMA_CONTEXT_LENGTH=8192:
+
+hf download HuggingFaceTB/SmolLM2-360M-Instruct --local-dir weights \\
+  --include '*.json' --include model.safetensors
+cat > Modelfile <<'END'
+FROM ./weights
+TEMPLATE \"""{{ range .Messages }}<|im_start|>{{ .Role }}
+{{ .Content }}<|im_end|>
+{{ end }}<|im_start|>assistant
+\"""
+PARAMETER stop <|im_end|>
+PARAMETER num_predict 600
+END
+ollama create smollm2 --quantize q8_0
 """
 
 import argparse

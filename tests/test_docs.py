@@ -1,4 +1,4 @@
-"""The manual's `sh` blocks run as written, in an empty folder, and its links lead somewhere."""
+"""The manual's `sh` blocks run as written in an empty folder, its other commands parse, and its links hold."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.command_line import parse
 from tests.support.tools import require
 
 ROOT = Path(__file__).parent.parent
@@ -33,6 +34,12 @@ def test_commands(page, tmp_path):
         timeout=400,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_that_would_cost_money_parse(page):
+    for line in re.findall(r"^\$ (agentteam (?:.*\\\n)*.*)", page.read_text(), re.MULTILINE):
+        parse(line)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

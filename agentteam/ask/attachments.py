@@ -8,8 +8,9 @@ from pathlib import Path
 
 from agentteam import inputs, paths
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import images, trees
+from agentteam.inputs import images, repository_settings, trees
 from agentteam.inputs.checkouts import Checkout
+from agentteam.inputs.snapshots import Snapshot
 from agentteam.model import InputKind
 
 
@@ -44,13 +45,15 @@ def _copy(source: Path, scratch: Path, slot: str) -> Path:
 
 
 def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
-    """In a checkout, what git ignores stays behind: environments, build output, and `.env` with its keys."""
+    """In a checkout, the files that `review` would copy. Environments, build output and `.env` stay behind."""
     try:
-        checkout = Checkout.around(folder)
+        top = Checkout.around(folder).top
     except Rejected:
         return None
-    prefix = "" if folder == checkout.top else f"{os.path.relpath(folder, checkout.top)}/"
-    inside = [path for path in checkout.survey(None, checkout.environments())[0] if path.startswith(prefix)]
-    if not inside:  # the folder itself is ignored, and the user has named it all the same
-        return None
-    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in checkout.files(inside))
+    selection, _ = repository_settings.with_patterns(inputs.Selection(top), repository_settings.load(top), None)
+    snapshot = Snapshot(selection)
+    prefix = "" if folder == top else f"{os.path.relpath(folder, top)}/"
+    if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded)):
+        return None  # the folder itself is ignored, and the user has named it all the same
+    inside = snapshot.files(lambda path: path.startswith(prefix))
+    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in inside)

@@ -1,11 +1,14 @@
 """The user's files on their way into a step, and an agent's files on their way out."""
 
-from agentteam.inputs.checkouts import apply, differs
+from agentteam.inputs.checkouts import apply
 from agentteam.inputs.collection import collect, mask, read
 from agentteam.inputs.disk import place, remove, settle
+from agentteam.inputs.selection import Selection
+from agentteam.inputs.snapshots import differs
 from agentteam.inputs.versions import delivered, freeze, keep, stage, text
 
 __all__ = [
+    "Selection",
     "apply",
     "collect",
     "delivered",

@@ -1,30 +1,47 @@
-"""The user's checkout: which files count, and what they were at the base. Only `apply` writes to it."""
+"""Questions to git about the user's checkout. Only `apply` writes to it."""
 
-import io
 import os
-import re
 import shutil
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache
+import subprocess
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import mkdtemp
+from typing import NamedTuple
 
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import git, ignoring, trees
-from agentteam.inputs.trees import Entry
+from agentteam.inputs import git, ignoring
+from agentteam.inputs.selection import Selection
 from agentteam.paths import data_folder
-from agentteam.text import one_line, printable
+from agentteam.text import one_line
 
-_SUBMODULE = "160000"
-Before = dict[str, Entry | None]  # paths that may differ from the base: what they were, or None if new
+SUBMODULE = 0o160000
+INDEX = ":index"  # stands where a commit would; no revision is spelled like this
+_UNSHALLOW = "In a shallow clone, run `git fetch --unshallow`."
+
+
+class GitObject(NamedTuple):
+    """A file's content, or a submodule's commit."""
+
+    mode: int
+    id: str
+
+
+class Difference(NamedTuple):
+    old: GitObject | None
+    new: GitObject | None  # its id is all zeros for a file on disk that git hasn't read
 
 
 class Checkout:
     def __init__(self, top: Path) -> None:
         self.top = top
         self.git = git.in_checkout(top)
+        if self.git.maybe("config", "--bool", "index.sparse") == "true":
+            # Git writes tree objects whenever it expands such an index, so it gets another place for them.
+            scratch = mkdtemp(prefix="agentteam-")
+            weakref.finalize(self, shutil.rmtree, scratch)
+            objects = os.fsdecode(git.quote(str(self._git_path("--git-path", "objects"))))
+            self.git = self.git.with_env(GIT_OBJECT_DIRECTORY=scratch, GIT_ALTERNATE_OBJECT_DIRECTORIES=objects)
 
     @classmethod
     def around(cls, folder: Path) -> "Checkout":
@@ -35,23 +52,65 @@ class Checkout:
                 raise Rejected("It is not in a git repository. Go to one, or run `git init`.") from None
             raise
 
+    def use_index_of_hook(self) -> None:
+        """`git commit -a` and `git commit PATH` stage into a temporary index, and name it to their hooks."""
+        if named := os.environ.get("GIT_INDEX_FILE"):
+            index = (self.top / named).resolve()
+            if index.parent == self._git_path("--git-dir"):
+                self.git = self.git.with_env(GIT_INDEX_FILE=str(index))
+
+    def branch(self) -> str:
+        """Or the commit, where HEAD is detached."""
+        return self.git.maybe("symbolic-ref", "--short", "--quiet", "HEAD") or (self.commit("HEAD") or "")[:10]
+
+    def commit(self, name: str) -> str | None:
+        if name.startswith("-") or "\0" in name:
+            return None
+        found = self.git.maybe("rev-parse", "--verify", "--quiet", name)
+        if not (found and found.isalnum()):
+            return None
+        return self.git.maybe("rev-parse", "--verify", "--quiet", f"{found}^{{commit}}")
+
+    def endpoints(self, selection: Selection) -> tuple[str | None, str | None]:
+        """Where the change starts, if there is one, and where it ends: a commit, INDEX, or None for the files."""
+        if selection.revision is None:
+            base = selection.base or ("HEAD" if selection.staged else None)
+            return base and self.start_of(base), INDEX if selection.staged else None
+        first, dots, last = selection.revision.replace("...", "..").partition("..")
+        if dots:
+            end = self._named(last or "HEAD")
+            return self._merge_base(first or "HEAD", last or "HEAD"), end
+        end = self._named(first)
+        if parent := self.commit(f"{end}^"):
+            return parent, end
+        if b"\nparent " in self.git("cat-file", "commit", end).partition(b"\n\n")[0]:
+            raise Rejected(f"This clone lacks the commit before '{one_line(first)}'. {_UNSHALLOW}")
+        return self.empty_tree(), end
+
     def start_of(self, base: str) -> str:
         """The commit where the checkout left `base`. Before the first commit, an empty tree."""
-        if base == "HEAD":
-            return self._commit("HEAD") or self.git.line("hash-object", "-t", "tree", "--stdin")
-        shown = one_line(base)
-        if not (commit := self._commit(base)):
-            hint = f"Did you mean 'origin/{shown}'?" if self._commit(f"origin/{base}") else "See `git branch -a`."
-            raise Rejected(f"The base '{shown}' is no branch, tag or commit here. {hint}")
-        if not (common := self.git.maybe("merge-base", commit, "HEAD")):
-            raise Rejected(f"HEAD shares no history with '{shown}'. In a shallow clone, run `git fetch --unshallow`.")
-        return common
+        return (self.commit("HEAD") or self.empty_tree()) if base == "HEAD" else self._merge_base(base, "HEAD")
 
-    def _commit(self, name: str) -> str | None:
-        if name.startswith("-"):
-            return None
-        commit = self.git.maybe("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
-        return commit if commit and commit.isalnum() else None
+    def empty_tree(self) -> str:
+        return self.git.line("hash-object", "-t", "tree", "--stdin")
+
+    def _named(self, name: str) -> str:
+        if commit := self.commit(name):
+            return commit
+        shown = one_line(name)
+        hint = "See `git branch -a`."
+        if self.commit(f"origin/{name}"):
+            hint = f"Did you mean 'origin/{shown}'?"
+        elif os.path.lexists(name):
+            hint = f"For a file or folder, write --path {shown}."
+        elif self.git.line("rev-parse", "--is-shallow-repository") == "true":
+            hint = f"Fetch it. {_UNSHALLOW}"
+        raise Rejected(f"'{shown}' is no branch, tag or commit here. {hint}")
+
+    def _merge_base(self, one: str, other: str) -> str:
+        if common := self.git.maybe("merge-base", self._named(one), self._named(other)):
+            return common
+        raise Rejected(f"'{one_line(other)}' shares no history with '{one_line(one)}'. {_UNSHALLOW}")
 
     def environments(self) -> list[str]:
         """Virtual environments and `node_modules` folders that git doesn't track."""
@@ -67,111 +126,91 @@ class Checkout:
         """The rules that stand outside the tree: the user's own, then this clone's."""
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         own = self.git.maybe("config", "--path", "core.excludesFile") or f"{config}/git/ignore"
-        files = [self.top / own, self.top / self.git.line("rev-parse", "--git-path", "info/exclude")]
+        files = [self.top / own, self._git_path("--git-path", "info/exclude")]
         return b"".join(file.read_bytes() + b"\n" for file in files if os.path.isfile(file))
 
-    def survey(self, start: str | None, without: Sequence[str]) -> tuple[list[str], Before]:
-        """Tracked and untracked paths, those of submodules too, and how they differ from `start`."""
+    def untracked(self, without: Sequence[str], *, ignored_too: bool = False) -> list[str]:
+        """A repository inside this one is listed as its folder, with a slash at the end."""
         runs = os.path.relpath(data_folder().resolve(), self.top)  # holds other steps' work
-        rules = [*ignoring.LITTER, *map(ignoring.exactly, [*without, runs])]
-        untracked = self.git.fields("ls-files", "--others", "--exclude-standard", *(f"-x{r}" for r in rules))
-        staged = [line.split("\t", 1) for line in self.git.fields("ls-files", "--stage")]
-        paths = {path for _, path in staged} | {path for path in untracked if not path.endswith("/")}
-        before: Before = dict.fromkeys(untracked) | self._changes(start) if start else {}
-        nested = [path for about, path in staged if about.startswith(_SUBMODULE)]
-        for folder in nested + [path[:-1] for path in untracked if path.endswith("/")]:
-            if os.path.realpath(self.top / folder) == str(self.top / folder) and os.path.exists(
-                self.top / folder / ".git"
-            ):
-                inner = Checkout(self.top / folder)
-                found, was = inner.survey(start and self._start_inside(inner, folder, start), ())
-                paths |= {f"{folder}/{path}" for path in found}
-                for path, entry in was.items():
-                    before[f"{folder}/{path}"] = entry and entry._replace(path=f"{folder}/{path}")
-        return sorted(filter(_counts, paths)), {path: was for path, was in before.items() if _counts(path)}
+        rules = [f"-x{ignoring.exactly(path)}" for path in (*without, runs)]
+        if not ignored_too:
+            rules += ["--exclude-standard", *(f"-x{rule}" for rule in ignoring.LITTER)]
+        return self.git.fields("ls-files", "--others", *rules)
 
-    def _start_inside(self, inner: "Checkout", folder: str, start: str) -> str:
-        recorded = self.git.maybe("rev-parse", "--verify", "--quiet", f"{start}:{folder}")
-        return (recorded and inner._commit(recorded)) or inner.start_of("HEAD")
+    def index(self) -> tuple[dict[str, GitObject], set[str]]:
+        """What is staged, and the paths among it that a sparse checkout keeps off the disk."""
+        staged, sparse = {}, set()
+        for line in self.git.fields("ls-files", "--stage", "-t"):
+            about, path = line.split("\t", 1)
+            tag, mode, object_id, _ = about.split()
+            staged[path] = GitObject(int(mode, 8), object_id)
+            if tag == "S" and not os.path.lexists(self.top / path):
+                sparse.add(path)
+        return staged, sparse
 
-    def files(self, paths: Sequence[str]) -> Iterator[Entry]:
-        """Those of `paths` that exist. Behind a folder that has become a link, git sees nothing either."""
-        is_real = cache(lambda folder: os.path.realpath(folder) == folder)
-        for path in paths:
-            full = os.path.join(self.top, path)
-            if is_real(os.path.dirname(full)) and os.path.lexists(full):
-                entry = trees.load(full, None, path, trusted=True)
-                if entry.mode != trees.FOLDER:
-                    yield entry
+    def tree(self, commit: str) -> dict[str, GitObject]:
+        found = {}
+        for line in self.git.fields("ls-tree", "-r", commit):
+            about, path = line.split("\t", 1)
+            mode, _, object_id = about.split()
+            found[path] = GitObject(int(mode, 8), object_id)
+        return found
 
-    def _changes(self, start: str) -> Before:
-        """The old side of each change, written as this checkout writes files: its line ends, its modes."""
-        changes = _diff(self.git, start)
-        for path in self._unchanged_under_filter(list(changes), start):
-            del changes[path]
-        old = {path: about for path, about in changes.items() if about[0] not in ("000000", _SUBMODULE)}
-        blobs = io.BytesIO(self.git("cat-file", "--batch", feed=(f"{a[2]}\n".encode() for a in old.values())))
-        before: Before = dict.fromkeys(changes)
-        crlf = []
-        for path, (old_mode, new_mode, *_) in old.items():
-            size = blobs.readline().split()[-1]
-            if not size.isdigit():
-                raise Rejected(f"This clone lacks the base's `{one_line(path)}`. Run `git diff {start}` once.")
-            was = Entry(path, int(old_mode, 8), blobs.read(int(size) + 1)[:-1])
-            for now in self.files([path]):
-                if old_mode == new_mode:  # as git sees it, which may be told to disregard modes
-                    was = was._replace(mode=now.mode)
-                if b"\r\n" in now.data and b"\r" not in was.data and now.mode != trees.LINK:
-                    crlf.append(was)
-            before[path] = was
-        return before | {was.path: was._replace(data=was.data.replace(b"\n", b"\r\n")) for was in self._converted(crlf)}
+    def differences(self, start: str, end: str | None) -> dict[str, Difference]:
+        """Against the files on disk, this lists every one that git would have to read to be sure."""
+        if end is None:
+            command = ["diff-index", "--ignore-submodules=dirty", start]
+        elif end == INDEX:
+            command = ["diff-index", "--ignore-submodules=none", "--cached", "--ita-invisible-in-index", start]
+        else:
+            command = ["diff-tree", "--ignore-submodules=none", "-r", start, end]
+        raw = self.git.fields(command[0], "--no-renames", *command[1:], "--")
+        found = {}
+        for about, path in zip(raw[::2], raw[1::2], strict=True):
+            old_mode, new_mode, old_id, new_id, status = about[1:].split()
+            if status == "U" and end:
+                raise Rejected(f"`{one_line(path)}` has an unresolved conflict. Resolve it, and `git add` it.")
+            found[path] = Difference(_git_object(old_mode, old_id), _git_object(new_mode, new_id))
+        return found
 
-    def _unchanged_under_filter(self, paths: Sequence[str], start: str) -> set[str]:
-        """Those that seem changed only because their filter is off.
+    def sizes(self, objects: dict[str, GitObject]) -> dict[str, int]:
+        """In bytes. Raises Rejected if a partial clone lacks one, since fetching it would write to `.git`."""
+        feed = (f"{each.id}\n".encode() for each in objects.values())
+        try:
+            sizes = self.git("cat-file", "--batch-check=%(objectsize)", feed=feed).splitlines() if objects else []
+            return {path: int(size) for path, size in zip(objects, sizes, strict=True)}
+        except (Rejected, ValueError):
+            raise Rejected(
+                "This partial clone lacks some of the files. Run `git diff` for the same change once, "
+                "and check out the commit that it ends at, so that git fetches them."
+            ) from None
 
-        Git compares a file by content if it is as new as the index. Against a fresh copy of that, it doesn't.
-        """
-        said = self.git("check-attr", "-z", "--stdin", "filter", feed=(os.fsencode(p) + b"\0" for p in paths))
-        values = said.split(b"\0")[2::3]
-        filtered = {path for path, value in zip(paths, values, strict=True) if value not in (b"unspecified", b"unset")}
-        index = self.top / self.git.line("rev-parse", "--git-path", "index")
-        if not filtered or not index.exists():
-            return set()
-        with NamedTemporaryFile() as copy:
-            shutil.copyfile(index, copy.name)
-            os.utime(copy.name, (time.time() + 2,) * 2)
-            fresh = replace(self.git, env={**self.git.env, "GIT_INDEX_FILE": copy.name})
-            return filtered - _diff(fresh, start).keys()
+    def contents(self, objects: Iterable[GitObject]) -> Iterator[bytes]:
+        """One at a time, so that a whole tree never sits in memory."""
+        with self.git.start("cat-file", "--batch", output=subprocess.PIPE, errors=subprocess.DEVNULL) as process:
+            assert process.stdin is not None and process.stdout is not None
+            for each in objects:
+                process.stdin.write(f"{each.id}\n".encode())
+                process.stdin.flush()
+                size = process.stdout.readline().strip().rpartition(b" ")[2]
+                if not size.isdigit():
+                    raise Rejected(f"git can't read the object {each.id}. Run `git fsck`.")
+                yield process.stdout.read(int(size) + 1)[:-1]
 
-    def _converted(self, entries: Sequence[Entry]) -> list[Entry]:
-        """Those whose line ends git changes when it stores them."""
-        if not entries:
-            return []
-        paths = [git.quote(entry.path) + b"\n" for entry in entries]
-        stored = self.git("hash-object", "--stdin-paths", feed=paths).split()
-        raw = self.git("hash-object", "--stdin-paths", "--no-filters", feed=paths).split()
-        return [entry for entry, one, other in zip(entries, stored, raw, strict=True) if one != other]
+    def inner(self, folder: str) -> "Checkout | None":
+        """The repository that is checked out at `folder`. Another worktree of this one doesn't count."""
+        path = self.top / folder
+        if os.path.realpath(path) != str(path) or not os.path.exists(path / ".git"):
+            return None
+        inner = Checkout(path)
+        return None if inner._git_path("--git-common-dir") == self._git_path("--git-common-dir") else inner
+
+    def _git_path(self, *question: str) -> Path:
+        return (self.top / self.git.line("rev-parse", *question)).resolve()
 
 
-def _diff(checkout: git.Git, start: str) -> dict[str, list[str]]:
-    """For each path that may have changed: its old and new mode, then its old hash."""
-    raw = checkout.fields("diff-index", "--no-renames", "--ignore-submodules=all", start, "--")
-    return {path: about[1:].split() for about, path in zip(raw[::2], raw[1::2], strict=True)}
-
-
-def _counts(path: str) -> bool:
-    return not re.search(r"(^|/)__pycache__/", path)
-
-
-def differs(folder: Path, base: str) -> bool:
-    """Whether the checkout around `folder` holds any change since `base`."""
-    try:
-        checkout = Checkout.around(folder)
-        paths, before = checkout.survey(checkout.start_of(base), checkout.environments())
-        now = set(checkout.files([path for path in paths if path in before]))
-    except Rejected as error:
-        raise UsageError(f"Can't use {printable(str(folder))}: {error}") from None
-    return now != set(filter(None, before.values()))
+def _git_object(mode: str, object_id: str) -> GitObject | None:
+    return GitObject(int(mode, 8), object_id) if int(mode, 8) else None
 
 
 def apply(patch: Path, folder: Path) -> None:
@@ -180,3 +219,9 @@ def apply(patch: Path, folder: Path) -> None:
         Checkout.around(folder).git("apply", "--whitespace=nowarn", str(patch.absolute()))
     except Rejected as error:
         raise UsageError(f"The patch was not applied, and is kept at {patch}. {error}") from None
+
+
+def applies(patch: Path, folder: Path, *, reverse: bool = False) -> bool:
+    """In reverse, it tells whether the working tree already holds the patch."""
+    options = ["--check", "--whitespace=nowarn", *(["--reverse"] if reverse else [])]
+    return Checkout.around(folder).git.maybe("apply", *options, str(patch.absolute())) is not None

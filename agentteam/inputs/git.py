@@ -5,7 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -48,6 +48,9 @@ class Git:
         except FileNotFoundError:
             raise Rejected("git is not on PATH. Install it.") from None
 
+    def with_env(self, **variables: str) -> "Git":
+        return replace(self, env={**self.env, **variables})
+
     def line(self, *args: str) -> str:
         return os.fsdecode(self(*args).removesuffix(b"\n"))
 
@@ -61,12 +64,14 @@ class Git:
         return os.fsdecode(self(command, "-z", *args)).split("\0")[:-1]
 
 
-def in_checkout(folder: Path) -> Git:
-    """Nothing that could write by the way runs: no filter, no file monitor, no fetch, no index refresh."""
+def in_checkout(folder: Path, *, filters: bool = False) -> Git:
+    """Nothing that could write by the way runs: no file monitor, no fetch, no index refresh, by default no filter."""
     env = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
-    filters = Git(folder, env).maybe("config", "--name-only", "--get-regexp", r"^filter\.") or ""
-    settings = ["core.fsmonitor=", "core.safecrlf=false", *(f"{key}=" for key in filters.splitlines())]
+    settings = ["core.fsmonitor=", "core.safecrlf=false"]
+    if not filters:
+        keys = Git(folder, env).maybe("config", "--name-only", "--get-regexp", r"^filter\.") or ""
+        settings += [f"{key}=" for key in keys.splitlines()]
     return Git(folder, env, _options(settings))
 
 

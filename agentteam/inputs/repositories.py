@@ -12,16 +12,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from agentteam.inputs import environments, git, ignoring, trees
-from agentteam.inputs.checkouts import Checkout
+from agentteam.inputs import environments, git, ignoring, patches, trees
 from agentteam.inputs.disk import NEUTRAL_TIME, place
 from agentteam.inputs.environments import Environments
+from agentteam.inputs.selection import Selection, as_rule
+from agentteam.inputs.snapshots import Snapshot
 from agentteam.inputs.trees import Entry
-from agentteam.model import Access
+from agentteam.model import Access, Frozen
 
 PATCH = "changes.patch"
 _GIT = ".repository"  # an input's name can't start with a dot
 _ENVIRONMENTS = ".environments.json"
+_DETAILS = ".details.json"
+_ABRIDGED = ".abridged.patch"  # what steps get, where the whole patch holds more than they could read
 _BASE, _FOUND = "refs/heads/main", "refs/found"
 _CONFIG = """\
 [core]
@@ -35,41 +38,94 @@ _CONFIG = """\
 """
 
 
-def freeze(source: Path, target: Path, base: str | None) -> str:
-    """Store the checkout around `source` at `target`. Without `base`, the base is the checkout as it is."""
-    checkout = Checkout.around(source)
-    lent = checkout.environments()
-    paths, before = checkout.survey(None if base is None else checkout.start_of(base), lent)
-    trees.store(checkout.files(paths), target)
-    place(json.dumps(environments.find(checkout.top, lent).model_dump()), target.parent / _ENVIRONMENTS)
-    rules = os.fsencode("".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(ignoring.exactly, lent))))
+class _Details(Frozen):
+    """What the files of a version don't tell."""
+
+    included: tuple[str, ...] = ()  # ignored files, which no edit changes and no patch holds
+    undiffed: dict[str, str] = {}  # changes that no diff can show
+    remarks: tuple[str, ...] = ()
+
+
+def freeze(selection: Selection, target: Path) -> str:
+    """Store the selected state at `target`. If it holds no change, it is its own base."""
+    snapshot = Snapshot(selection)
+    checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / _GIT
+    trees.store(snapshot.files(), target)
+    details = _Details(included=tuple(snapshot.included), undiffed=snapshot.undiffed, remarks=tuple(snapshot.remarks()))
+    place(json.dumps(details.model_dump()), target.parent / _DETAILS)
+    found = environments.find(checkout.top, snapshot.environments)
+    place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
+    exact = map(ignoring.exactly, (*snapshot.environments, *snapshot.included))
+    rules = "".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
-    _create(target.parent / _GIT, hashing, checkout.ignore_rules() + rules)
-    unchanged = _files(target, lambda path, is_folder: not is_folder and path in before)
-    _commit(target.parent / _GIT, _BASE, "Base", chain(unchanged, filter(None, before.values())))
-    changed = _files(target, lambda path, is_folder: not is_folder and path not in before)
-    return _record(target, changed, before)
+    _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
+    unchanged = _files(target, without={*before, *snapshot.included})
+    _commit(repository, _BASE, "Base", chain(unchanged, filter(None, before.values())))
+    if selection.patch:
+        git.in_own(repository, target)("apply", "--whitespace=nowarn", str(selection.patch.absolute()))
+        for path in (target, *target.rglob("*")):
+            os.utime(path, NEUTRAL_TIME, follow_symlinks=False)
+        return _record(target, _files(target, without=set(snapshot.included)), None)
+    return _record(target, _files(target, without=set(snapshot.paths).difference(before)), before)
 
 
 def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> str:
     """Store an agent's copy at `target`. Its own `.git` is never looked at."""
-    repository = target.parent / _GIT
+    repository, details = target.parent / _GIT, _details(previous)
     shutil.copytree(previous.parent / _GIT, repository, copy_function=_share)  # git never writes in place
     place(previous.parent / _ENVIRONMENTS, target.parent / _ENVIRONMENTS)
-    lent = _environments(previous).inside
-    with ignoring.ignored(edited, repository, trees.names(previous)) as ignored:
-        found = trees.walk(edited, lambda path, is_folder: path in lent or ignored(path, is_folder))
-        trees.store_edited((entry for entry in found if entry.mode != trees.FOLDER), target, previous, secrets)
-    return _record(target, _files(target), None)
+    place(json.dumps(details.model_dump()), target.parent / _DETAILS)
+    not_its_own = {*_environments(previous).inside, *details.included}
+    tracked = {each for path in git.in_own(repository).fields("ls-files") for each in (path, *_parents(path))}
+    with ignoring.ignored(edited, repository, tracked) as ignored:
+        found = trees.walk(edited, lambda path, is_folder: path in not_its_own or ignored(path, is_folder))
+        files = (entry for entry in found if entry.mode != trees.FOLDER)
+        trees.store_edited(_with_included(files, previous, details.included), target, previous, secrets)
+    return _record(target, _files(target, without=set(details.included)), None)
 
 
 def stage(stored: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
     trees.copy(stored, target)
     trees.copy(stored.parent / _GIT, target / ".git")
-    place(stored.parent / PATCH, inbox / PATCH)
+    abridged = stored.parent / _ABRIDGED
+    place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
     access = environments.lend(_environments(stored), target, seen_as)
     os.utime(target, NEUTRAL_TIME)
     return access
+
+
+def changes(stored: Path) -> list[patches.FileChange]:
+    """The version's patch, file by file."""
+    names = git.in_own(stored.parent / _GIT).fields("diff-tree", "-r", "--name-status", "--find-renames", _BASE, _FOUND)
+    return patches.split((stored.parent / PATCH).read_bytes(), names)
+
+
+def describe(stored: Path) -> list[str]:
+    """For the plan: the size of the change, and what the copy has or lacks against the user's expectation."""
+    found, details = changes(stored), _details(stored)
+    size = [f"change: {patches.size(found, details.undiffed)}"] if found or details.undiffed else []
+    return [*size, *details.remarks]
+
+
+def _with_included(files: Iterable[Entry], previous: Path, included: Sequence[str]) -> Iterator[Entry]:
+    """Included files stay the user's, or a check could pass on an edit that the patch doesn't hold."""
+    seen = set()
+    for file in files:
+        seen.add(file.path)
+        yield file
+    for path in included:
+        if os.path.lexists(previous / path) and seen.isdisjoint(_parents(path)):
+            yield trees.load(str(previous / path), None, path, trusted=True)
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := os.path.dirname(path):
+        yield path
+
+
+def _details(stored: Path) -> _Details:
+    file = stored.parent / _DETAILS
+    return _Details(**json.loads(file.read_bytes())) if file.exists() else _Details()
 
 
 def _environments(stored: Path) -> Environments:
@@ -81,8 +137,9 @@ def _share(source: str, target: str) -> None:
         shutil.copy2(source, target)
 
 
-def _files(stored: Path, skip: trees.Skip = lambda *_: False) -> Iterator[Entry]:
-    return (entry for entry in trees.walk(stored, skip, trusted=True) if entry.mode != trees.FOLDER)
+def _files(stored: Path, without: set[str]) -> Iterator[Entry]:
+    found = trees.walk(stored, lambda path, is_folder: not is_folder and path in without, trusted=True)
+    return (entry for entry in found if entry.mode != trees.FOLDER)
 
 
 def _create(repository: Path, hashing: str, ignore_rules: bytes) -> None:
@@ -117,6 +174,9 @@ def _record(stored: Path, files: Iterable[Entry], replaced: Iterable[str] | None
     _commit(repository, _FOUND, "The files as this step found them", files, first)
     own("read-tree", _FOUND)
     place(own("diff-tree", "-p", "--binary", "--find-renames", _BASE, _FOUND), stored.parent / PATCH)
+    found, undiffed = changes(stored), _details(stored).undiffed
+    if undiffed or any(change.unreadable for change in found):
+        place(patches.abridged(found, stored, undiffed), stored.parent / _ABRIDGED)
     for path in (repository, *repository.rglob("*")):
         os.utime(path, NEUTRAL_TIME)
     return own.line("rev-parse", _FOUND)

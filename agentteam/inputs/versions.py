@@ -12,6 +12,7 @@ from agentteam.inputs import images, limits, repositories, trees
 from agentteam.inputs.collection import explained, fetch, mask, read, read_plain
 from agentteam.inputs.disk import place, remove
 from agentteam.inputs.repositories import PATCH
+from agentteam.inputs.selection import Selection
 from agentteam.model import Access, InputKind, InputVersion, WorkingCopy
 from agentteam.paths import data_folder
 from agentteam.text import printable, well_formed
@@ -23,13 +24,15 @@ def text(name: str, text: str) -> InputVersion:
 
 
 def freeze(
-    name: str, kind: InputKind, source: Path | bytes, root: Path, folder: str, *, base: str | None = None
+    name: str, kind: InputKind, source: Path | bytes | Selection, root: Path, folder: str, *, base: str | None = None
 ) -> InputVersion:
     """Copy a user's file, image, folder or repository to `root/folder`, out of reach of later changes."""
     what = f"input '{name}'" + (f" ({printable(str(source))})" if isinstance(source, Path) else "")
     try:
         with _all_or_nothing(root / folder) as target:
-            if kind in ("folder", "git"):
+            if isinstance(source, Selection):
+                entry, fingerprint = name, repositories.freeze(source, target / name)
+            elif kind in ("folder", "git"):
                 entry, fingerprint = name, _freeze_tree(kind, source, target / name, base)
             else:
                 entry, fingerprint = _freeze_file(name, kind, source, target, what)
@@ -59,7 +62,7 @@ def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str 
         raise Rejected("It is not a folder. Give the path of one.")
     source = source.resolve()
     if kind == "git":
-        return repositories.freeze(source, target, base)
+        return repositories.freeze(Selection(source, base), target)
     ours = {os.path.relpath(path.resolve(), source) for path in (data_folder(), target.parent)}
     found = trees.walk(source, lambda path, _: path in ours or trees.is_clutter(path), trusted=True)
     return trees.store(trees.without_outward_links(found, source), target)

@@ -1,0 +1,64 @@
+"""Files that git stores in another form than they have on disk: under a filter such as LFS, or with other line ends."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from agentteam.inputs import git
+from agentteam.inputs.checkouts import Checkout, GitObject
+
+_LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
+
+
+def filters(checkout: Checkout, paths: Sequence[str]) -> dict[str, str]:
+    """The filter's name, for each of `paths` that has one."""
+    said = checkout.git("check-attr", "-z", "--stdin", "filter", feed=(os.fsencode(path) + b"\0" for path in paths))
+    names = os.fsdecode(said).split("\0")[2::3]
+    return {path: name for path, name in zip(paths, names, strict=True) if name not in ("unspecified", "unset")}
+
+
+def unchanged(checkout: Checkout, stored: Mapping[str, GitObject]) -> set[str]:
+    """The ordinary files on disk that git would store as the objects given, whatever their times say."""
+    same = _hashing_to(checkout.git, stored)
+    filtered = filters(checkout, [path for path in stored if path not in same])
+    # git-lfs is never run, because it installs hooks and stores objects in `.git` even to answer a question.
+    same |= _matching_pointers(checkout, {path: stored[path] for path, name in filtered.items() if name == "lfs"})
+    if others := [path for path, name in filtered.items() if name != "lfs"]:
+        # As in `git status`, a filter runs only where the size leaves a doubt. Size 0 marks a doubtful entry.
+        sizes = _sizes_in_index(checkout)
+        doubtful = [path for path in others if sizes.get(path) in (0, os.lstat(checkout.top / path).st_size)]
+        filtering = git.in_checkout(checkout.top, filters=True).with_env(**checkout.git.env)
+        same |= _hashing_to(filtering, {path: stored[path] for path in doubtful})
+    return same
+
+
+def converting_line_ends(checkout: Checkout, paths: Sequence[str]) -> list[str]:
+    """The files on disk whose line ends git changes when it stores them."""
+    stored, raw = _hashes(checkout.git, paths), _hashes(checkout.git, paths, "--no-filters")
+    return [path for path, one, other in zip(paths, stored, raw, strict=True) if one != other]
+
+
+def _hashes(runner: git.Git, paths: Iterable[str], *options: str) -> list[str]:
+    lines = [git.quote(path) + b"\n" for path in paths]
+    return runner("hash-object", "--stdin-paths", *options, feed=lines).decode().split() if lines else []
+
+
+def _hashing_to(runner: git.Git, stored: Mapping[str, GitObject]) -> set[str]:
+    return {path for path, found in zip(stored, _hashes(runner, stored), strict=True) if found == stored[path].id}
+
+
+def _matching_pointers(checkout: Checkout, stored: dict[str, GitObject]) -> set[str]:
+    pointers = {path: stored[path] for path, size in checkout.sizes(stored).items() if size < _LARGEST_POINTER}
+    same = set()
+    for path, pointer in zip(pointers, checkout.contents(pointers.values()), strict=True):
+        with open(checkout.top / path, "rb") as file:
+            if f"\noid sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}\n".encode() in pointer:
+                same.add(path)
+    return same
+
+
+def _sizes_in_index(checkout: Checkout) -> dict[str, int]:
+    """What each file measured on disk when it was staged."""
+    listing = os.fsdecode(checkout.git("ls-files", "-z", "--debug"))
+    return {path: int(size) for path, size in re.findall(r"([^\0]+)\0[^\0]*?  size: (\d+)\t.*\n", listing)}

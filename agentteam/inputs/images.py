@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import io
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from agentteam.errors import Rejected, UsageError
@@ -19,6 +21,7 @@ MAX_SIDE = 16_000  # WebP holds no more
 SUFFIXES = tuple(STANDARD)
 _TRUE_SUFFIX = {"PNG": ".png", "JPEG": ".jpg", "MPO": ".jpg", "WEBP": ".webp"}  # phones write MPO as .jpg
 _ORIENTATION = 0x0112
+_TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels a side. Scale it down."
 
 
 class Unusable(Exception):
@@ -59,7 +62,8 @@ def fingerprint(data: bytes) -> str:
 
 def decode(data: bytes) -> Image:
     """The first frame, upright, as RGB or RGBA. Raises Unusable."""
-    return _plain(_load(data))
+    with _reading():
+        return _plain(_load(data), data)
 
 
 def encode(image: Image, suffix: str) -> bytes:
@@ -88,39 +92,48 @@ def flatten(image: Image) -> Image:
 
 
 def _clean(data: bytes, wanted: str | None) -> tuple[bytes, str]:
-    image = _load(data)
-    true_suffix = _TRUE_SUFFIX.get(image.format or "")
-    suffix = wanted or true_suffix or ".png"
-    if true_suffix and STANDARD[suffix] == STANDARD[true_suffix] and _is_clean(image, data):
-        return data, suffix
-    converted = encode(_plain(image), suffix)
+    with _reading():
+        image = _load(data)
+        true_suffix = _TRUE_SUFFIX.get(image.format or "")
+        suffix = wanted or true_suffix or ".png"
+        if true_suffix and STANDARD[suffix] == STANDARD[true_suffix] and _is_clean(image, data):
+            return data, suffix
+        converted = encode(_plain(image, data), suffix)
     if len(converted) > MAX_BYTES:
         raise Unusable(f"takes more than {MAX_BYTES // 10**6} MB as {STANDARD[suffix]}. Scale it down.")
     return converted, suffix
 
 
-def _load(data: bytes) -> Image:
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Whatever Pillow makes of bad bytes becomes Unusable."""
     from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Unusable:
+        raise
+    except Image.DecompressionBombError:
+        raise Unusable(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        kinds = "PNG, JPEG, WebP, GIF, BMP or TIFF file of a kind that can be read"
+        raise Unusable(f"is no {kinds}. Export it as PNG or JPEG.") from None
+    except Exception as error:  # Pillow has no one error for a damaged file
+        raise Unusable(f"is damaged or cut short ({error}). Export it again.") from None
+
+
+def _load(data: bytes) -> Image:
+    from PIL import Image
 
     if not data:
         raise Unusable("is empty. Give a PNG, JPEG or WebP file.")
     if len(data) > MAX_BYTES:
         raise Unusable(f"is larger than the limit of {MAX_BYTES // 10**6} MB. Scale it down.")
-    too_large = Unusable(
-        f"has more than {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels a side. Scale it down."
-    )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=list(READABLE.values()))
-            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-                raise too_large
-            image.load()
-    except Image.DecompressionBombError:
-        raise too_large from None
-    except UnidentifiedImageError:
-        raise Unusable("is no PNG, JPEG, WebP, GIF, BMP or TIFF file. Export it as PNG or JPEG.") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
-        raise Unusable(f"is damaged or cut short ({error}). Export it again.") from None
+    image = Image.open(io.BytesIO(data), formats=list(READABLE.values()))
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise Unusable(_TOO_LARGE)
+    image.load()
     return image
 
 
@@ -145,22 +158,20 @@ def _turn(image: Image) -> Any:
         Transpose.ROTATE_90,
     )
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return dict(enumerate(turns, 2)).get(image.getexif().get(_ORIENTATION, 1))
+        return dict(enumerate(turns, 2)).get(image.getexif().get(_ORIENTATION, 1))
     except (OSError, ValueError, SyntaxError, TypeError):
         return None
 
 
-def _plain(image: Image) -> Image:
+def _plain(image: Image, data: bytes) -> Image:
+    from agentteam.inputs.bit_depth import to_eight_bits
+
     turn, profile = _turn(image), image.info.get("icc_profile")
     in_colour = image.mode in ("RGB", "RGBA", "P")
-    if image.mode == "CMYK":
-        image = _from_print(image, profile)
-    elif image.mode.startswith("I"):  # `convert` alone would clip 16-bit grey to white
-        image = image.convert("I").point(lambda value: value * (1 / 257) + 0.5).convert("L")
+    image = _from_print(image, profile) if image.mode == "CMYK" else to_eight_bits(image, data)
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     image = image if turn is None else image.transpose(turn)
-    image.info = {"icc_profile": profile} if profile and in_colour else {}
+    image.info = {"icc_profile": profile} if isinstance(profile, bytes) and in_colour else {}
     return image
 
 

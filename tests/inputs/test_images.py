@@ -86,6 +86,52 @@ def test_sixteen_bits_are_scaled_to_eight(data):
     assert opened(clean).getpixel((0, 0)) == (128, 128, 128)
 
 
+def ramp(mode, low, high, odd=None):
+    """Values that rise from left to right, perhaps with an odd one in the top left corner."""
+    image = Image.new(mode, (256, 16))
+    row = [low + (high - low) * x / 255 for x in range(256)]
+    image.putdata([value if mode == "F" else round(value) for value in row] * 16)
+    if odd is not None:
+        image.putpixel((0, 0), odd)
+    return image
+
+
+def map_with_a_gap():
+    image = ramp("F", 120, 900)
+    image.paste(-9999, (0, 0, 256, 4))
+    return saved(image, "TIFF", tiffinfo={42113: "-9999"})
+
+
+DEEP = {
+    "microscope": saved(ramp("I;16", 291, 694), "TIFF"),
+    "big-endian": saved(ramp("I;16B", 291, 694), "TIFF"),
+    "hot pixel": saved(ramp("I;16", 291, 694, 65535)),
+    "full range": saved(ramp("I;16", 0, 65535)),
+    "signed": saved(ramp("I", -(10**6), 10**8), "TIFF"),
+    "float": saved(ramp("F", 0, 1), "TIFF"),
+    "nan": saved(ramp("F", -3.14, 3.14, float("nan")), "TIFF"),
+    "infinite": saved(ramp("F", 1e-9, 2e-9, float("inf")), "TIFF"),
+    "no data": map_with_a_gap(),
+    "colour": png(256, 16, 16, (b"\0" + b"".join(struct.pack(">3H", *[300 + x] * 3) for x in range(256))) * 16),
+}
+
+
+@pytest.mark.parametrize("kind", DEEP)
+def test_a_deep_image_keeps_its_detail(kind):
+    shown = opened(images.normalise(DEEP[kind], "x")[0])
+    assert all(abs(shown.getpixel((x, 8))[0] - x) <= 2 for x in range(256))
+
+
+def test_a_deep_image_with_ordinary_contrast_is_not_stretched():
+    assert images.decode(saved(ramp("I;16", 50 * 257, 200 * 257))).getextrema()[0] == (50, 200)
+    assert images.decode(png(1, 1, 16, b"\0\x90\x90\x80\x80\x70\x70")).getpixel((0, 0)) == (0x90, 0x80, 0x70)
+
+
+def test_the_clear_value_of_a_deep_image_stays_clear():
+    alpha = images.decode(saved(ramp("I;16", 300, 555), transparency=400)).getchannel("A")
+    assert [x for x in range(256) if not alpha.getpixel((x, 0))] == [100]
+
+
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "GIF", "TIFF"])
 def test_transparency_is_kept(format):
     image = picture().convert("RGBA")

@@ -1,4 +1,4 @@
-"""The screen's share of a core: a coordinator's CPU time with the screen, less that of the same run without it.
+"""The screen's share of a core: the CPU time of a coordinator and its screen, less that of the same run without one.
 
 Both run side by side, each in a terminal of its own and under `ulimit -n 1024`. Reads /proc, so it is for Linux.
 """
@@ -33,7 +33,7 @@ WORKFLOW = {
 
 class Coordinator:
     def __init__(self, folder: Path, term: str, rows: int) -> None:
-        self.folder = folder
+        self.folder, self.term = folder, term
         folder.mkdir()
         config = {"agents": {"worker": {"kind": "command", "command": ["bash", "-c", AGENT]}}}
         (folder / "config.yaml").write_text(json.dumps(config))
@@ -54,8 +54,14 @@ class Coordinator:
         return len(list(self.folder.glob("data/runs/*/scratch/*/work/notes.md")))
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.child.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """Of the coordinator, and of the screen's process if there is one."""
+        listings = Path(f"/proc/{self.child.pid}/task").glob("*/children")
+        children = [pid for listing in listings for pid in listing.read_text().split()]
+        screens = [pid for pid in children if b"agentteam.tui" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        if len(screens) != (self.term != "dumb"):
+            sys.exit(f"With TERM={self.term}, {len(screens)} processes show a screen.")
+        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in (self.child.pid, *screens)]
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
     def add_history(self) -> None:
         """Store four finished steps for each of the last trials, which would otherwise take minutes to come about."""

@@ -1,10 +1,9 @@
-"""The live screen. It reads the store and the steps' folders, and nothing that befalls it touches the run.
+"""The live screen: a Textual program in a process of its own, so that nothing that befalls it touches the run.
 
-`showing` runs the loop on a `tty`; `app` takes keys and lays out `header`, `roster` and `reading`;
-those draw what `glance` has read from the store and `folders` has seen on disk.
+`process` starts and ends that program, which is `__main__`. `app` takes keys and lays out `overview` and `step_view`.
+They draw what `snapshot` has read from the store, `watcher` has listed on disk and `documents` has opened.
 """
 
-from agentteam.tui.showing import follow, watch
-from agentteam.tui.tty import available
+from agentteam.tui.process import available, follow, watch
 
 __all__ = ["available", "follow", "watch"]

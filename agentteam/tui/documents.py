@@ -1,9 +1,8 @@
 """What there is to read of a step: its output as it grows, and its files."""
 
 import contextlib
-import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -14,17 +13,17 @@ from rich.style import Style
 from agentteam import inputs
 from agentteam.errors import Rejected
 from agentteam.executors.local import SECRET_NAME
+from agentteam.image_formats import is_image
 from agentteam.inputs import images
 from agentteam.inputs.collection import fetch
 from agentteam.text import decode
-from agentteam.tui.lines import ACCENT, BAD, FAINT, GOOD, WARN, Line, part
+from agentteam.tui.lines import ACCENT, BAD, FAINT, GOOD, WARN, Line, Paragraph, part, split, wrap
 from agentteam.tui.narration import Passage, narrate
-from agentteam.tui.pacing import Pace
-from agentteam.tui.pager import MAX_PARAGRAPHS, Pager, Paragraph, split
+from agentteam.tui.snapshot import Throttle
 
 MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
 BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
-MAX_PIXELS = 25_000_000
+MAX_PARAGRAPHS = 20_000
 _VOICES = {
     "plain": Paragraph(""),
     "says": Paragraph("", "", "● ", "", "  "),
@@ -36,13 +35,49 @@ _VOICES = {
 _PATCH_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "d": "bold"}
 
 
-class Note(Pager):
+class Document:
+    """Paragraphs that may grow in number, and their lines at some width. Each is wrapped only once."""
+
+    def __init__(self, *, following: bool = False) -> None:
+        self.paragraphs: list[Paragraph] = []
+        self.following = following  # the reader is at its end, and stays there
+        self.cut = False  # its start has been let go
+        self.dropped_lines = 0
+        self._wrapped: dict[Paragraph, list[Line]] = {}
+        self._lines: list[Line] = []
+        self._source: tuple[int, list[Paragraph]] = (0, [])
+
+    def update(self) -> None:
+        """Catch up with the source."""
+
+    def extend(self, paragraphs: Iterable[Paragraph]) -> None:
+        self.paragraphs += paragraphs
+        if (excess := len(self.paragraphs) - MAX_PARAGRAPHS) > 0:
+            self.dropped_lines += sum(len(self._wrapped.get(each, ())) for each in self.paragraphs[:excess])
+            del self.paragraphs[:excess]
+            self.cut = True
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        """All of them. Only a picture is fitted to the height."""
+        if self._source != (width, self.paragraphs):
+            known = self._wrapped if width == self._source[0] else {}
+            self._wrapped = {each: known.get(each) or wrap(each, width) for each in self.paragraphs}
+            self._lines = [line for each in self.paragraphs for line in self._wrapped[each]]
+            self._source = width, self.paragraphs.copy()
+        return self._lines
+
+    def tail(self, width: int, height: int) -> list[Line]:
+        """The last lines, without the cost of wrapping the others."""
+        return [line for each in self.paragraphs[-height:] for line in wrap(each, width)][-height:] if height else []
+
+
+class Note(Document):
     def __init__(self, text: str) -> None:
         super().__init__()
         self.extend(map(Paragraph, islice(split(text), MAX_PARAGRAPHS)))
 
 
-class Output(Pager):
+class Output(Document):
     """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
 
     def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
@@ -51,12 +86,12 @@ class Output(Pager):
         self._reach, self._most_lines = (BRIEF_BYTES, BRIEF_LINES) if brief else (MAX_BYTES, MAX_PARAGRAPHS)
         self._read, self._rest = 0, b""
         self._shown_rest = self._in_pieces = False
-        self._pace = Pace(0.2, 0.02)
+        self._throttle = Throttle(0.2, 0.02)
 
     def update(self) -> None:
         with contextlib.suppress(OSError):  # it appears with the first output
-            if self._pace.due and (size := self._path.stat().st_size) > self._read:
-                with self._pace.spending(), self._path.open("rb") as file:
+            if self._throttle.due and (size := self._path.stat().st_size) > self._read:
+                with self._throttle.measure(), self._path.open("rb") as file:
                     start = file.seek(max(self._read, size - self._reach))
                     self._take(file.read(size - start), skipped=start > self._read)
                     self._read = size
@@ -93,21 +128,21 @@ class Output(Pager):
             lead = look.margin
 
 
-class File(Pager):
+class File(Document):
     """A file in `folder`. It is read as a step's results are collected: no link out, no pipe, no device."""
 
     def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:
         super().__init__()
         self._folder, self._name, self._live, self._colourful = folder, name, live, colourful
-        self._is_image = name.lower().endswith(tuple(images.SUFFIXES))
+        self._is_image = is_image(name)
         self._data: bytes | None = None
         self._picture: tuple[tuple[int, int], list[Line]] | None = None
-        self._pace = Pace(1, 0.02)
+        self._throttle = Throttle(1, 0.02)
 
     def update(self) -> None:
-        if not self._pace.due or (self.paragraphs and not self._live):
+        if not self._throttle.due or (self.paragraphs and not self._live):
             return
-        with self._pace.spending():
+        with self._throttle.measure():
             try:
                 data = fetch(self._folder, self._name, images.MAX_BYTES if self._is_image else MAX_BYTES)
             except Rejected as error:
@@ -116,9 +151,9 @@ class File(Pager):
             if data != self._data:
                 self._data, self._picture, self.paragraphs = data, None, list(self._paragraphs(data))
 
-    def page(self, width: int, height: int) -> list[Line]:
+    def lines(self, width: int, height: int) -> list[Line]:
         if not (self._is_image and self._data and self._colourful and height > 1):
-            return super().page(width, height)
+            return super().lines(width, height)
         if self._picture is None or self._picture[0] != (width, height):
             self._picture = (width, height), _draw(self._data, width, height)
         return self._picture[1]
@@ -142,21 +177,16 @@ class File(Pager):
 
 def _draw(data: bytes, width: int, height: int) -> list[Line]:
     """Two pixels to a cell."""
-    from PIL import Image
-
     try:
-        with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP")) as image:
-            caption = [part(f"{image.width} x {image.height} pixels", FAINT)]
-            if image.width * image.height > MAX_PIXELS:
-                return [caption]
-            small = image.convert("RGBA")
-    except Exception:  # Pillow has no one error for a damaged or half-written file
+        small = images.decode(data)
+    except images.Unusable:
         return [[part("This is no image that can be shown.", WARN)]]
+    caption = [part(f"{small.width} x {small.height} pixels", FAINT)]
     small.thumbnail((width, 2 * (height - 1)))
-    pixels = Image.alpha_composite(Image.new("RGBA", small.size, "white"), small).tobytes()
+    pixels = images.flatten(small).tobytes()
 
     def colour(x: int, y: int) -> Color | None:
-        start = 4 * (y * small.width + x)
+        start = 3 * (y * small.width + x)
         return Color.from_rgb(*pixels[start : start + 3]) if y < small.height else None
 
     rows = [

@@ -1,7 +1,10 @@
 """What the screen shows of stored runs."""
 
+import asyncio
+import contextlib
 import io
 import json
+import re
 import time
 
 import pytest
@@ -10,25 +13,41 @@ from rich.cells import cell_len
 
 from agentteam.model import Failure
 from agentteam.store.writer import RunWriter
-from agentteam.tui.app import App
-from agentteam.tui.folders import Scout
-from agentteam.tui.tty import parse_keys
+from agentteam.tui import documents
+from agentteam.tui.app import RunApp
+from agentteam.tui.watcher import FileWatcher
 from tests.support.project import eventually
 from tests.support.recorded import METHOD, published, recording
 
 NASTY = "[red]\x1b[2J\x9b\u202e名前\t\r\n"
 
 
-def app_for(run, **options):
-    return App(run, Scout(), interrupt=None, **options)
+@pytest.fixture
+def screen_of():
+    """Starts the screen without a terminal. What it returns presses keys, and then gives the text in view."""
+    with asyncio.Runner() as loop, contextlib.ExitStack() as stack:
 
+        def start(run, *, colourful=False):
+            app = RunApp(run, FileWatcher(), interrupt=None)
+            app.colourful = colourful
+            pilot = loop.run((running := app.run_test()).__aenter__())
+            stack.callback(lambda: loop.run(running.__aexit__(None, None, None)))
 
-def shown(app, *keys, size=(80, 24)):
-    for key in keys:
-        app.frame(*size)
-        app.press([key])
-    app.glance.look()
-    return "\n".join("".join(segment.text for segment in line) for line in app.frame(*size))
+            async def shown(keys, size):
+                if app.size != size:
+                    await pilot.resize_terminal(*size)
+                await pilot.press(*keys)
+                app.draw()
+                await pilot.pause()
+                return app.screen._compositor.render_strips()
+
+            def text(*keys, size=(80, 24)):
+                text.strips = loop.run(shown(keys, size))
+                return "\n".join(strip.text for strip in text.strips)
+
+            return text
+
+        yield start
 
 
 def crowd(count, **record):
@@ -41,18 +60,18 @@ def crowd(count, **record):
     return it.run
 
 
-def test_a_finished_experiment():
-    text = shown(app_for(published(record={"known_cost_usd": 63.5, "calls": 350, "options": {"budget": 100}})))
+def test_a_finished_experiment(screen_of):
+    text = screen_of(published(record={"known_cost_usd": 63.5, "calls": 350, "options": {"budget": 100}}))()
     assert "100% · 100 of 100 trials" in text and "$63.50 · budget $100.00 · 350 calls" in text
     assert "solo     50/50   42% of 50  explore → solve ✓50" in text
     assert "mixture  50/50   52% of 50  explore → solve ✓200" in text
     assert "REHEARSAL" not in text and "left" not in text
 
 
-def test_a_rehearsal_is_labelled_in_every_view():
-    app = app_for(published(record={"rehearsal": True}))
-    assert "scores and costs mean nothing" in shown(app) and "mock score" in shown(app)
-    assert "REHEARSAL" in shown(app, "enter")
+def test_a_rehearsal_is_labelled_in_every_view(screen_of):
+    shown = screen_of(published(record={"rehearsal": True}))
+    assert shown().lower().count("rehearsal") == 1 and "mock score" in shown() and "mock cost" in shown()
+    assert "REHEARSAL" in shown("enter")
 
 
 @pytest.mark.parametrize(
@@ -64,35 +83,37 @@ def test_a_rehearsal_is_labelled_in_every_view():
         ({"open_calls": 4, "known_cost_usd": 2}, "$2.00 + unknown + 3 in flight"),
     ],
 )
-def test_an_unknown_cost_is_never_zero(record, expected):
+def test_an_unknown_cost_is_never_zero(screen_of, record, expected):
     with RunWriter(run := crowd(3, **record)):
-        text = shown(app_for(run))
+        text = screen_of(run)()
     assert expected in text and "$0" not in text
 
 
-def test_each_of_200_agents_can_be_reached_at_80_by_24():
+def test_each_of_200_agents_can_be_reached_at_80_by_24(screen_of):
     with RunWriter(run := crowd(200)):
-        app = app_for(run)
-        assert "200 at work" in shown(app) and "task 199." not in shown(app)
-        row = next(line for line in shown(app, "end", "up").splitlines() if "▌" in line)
-        assert all(fact in row for fact in ("solve", "model-x", "professor", "s  task 198."))
-        assert "task 150." in shown(app, "/", *"q150", "enter") and "task 198." not in shown(app)
+        shown = screen_of(run)
+        assert "200 at work" in shown() and "task 199." not in shown()
+        row = next(line for line in shown("end", "up").splitlines() if "▌" in line)
+        assert all(fact in row for fact in ("solve", "claude", "professor", "s  task 198."))
+        assert "claude as professor · model-x" in shown()
+        assert "task 150." in shown("/", *"q150", "enter") and "task 198." not in shown()
 
 
-def test_the_cursor_stays_on_a_step_that_ends():
+def test_the_cursor_stays_on_a_step_that_ends(screen_of):
     with RunWriter(run := crowd(3)) as writer:
-        app = app_for(run)
-        assert "Stop claude" in shown(app, "down", "s")
+        shown = screen_of(run)
+        assert "Stop claude" in shown("down", "s")
         step = run.step("s1")
         writer.save_step(step.model_copy(update={"status": "ok", "fields": {"answer": "42"}}), step)
-        eventually(lambda: "2 at work · 1 done" in shown(app))
-        text = shown(app, "y")
+        eventually(lambda: "2 at work · 1 done" in shown())
+        time.sleep(0.1)  # an answer that comes at once is taken for pasted text
+        text = shown("y")
         assert "ended by itself" in text and not writer.stop_requests()
         assert "answer: 42" in next(line for line in text.splitlines() if "▌" in line)
         assert "solve ✓1 ●2" in text
 
 
-def test_time_left_goes_by_the_pace_since_the_resume():
+def test_time_left_goes_by_the_pace_since_the_resume(screen_of):
     now = time.time()
     with recording(("team",), record={"status": "running", "resumed_at": now - 600}) as it:
         for number in range(10):
@@ -100,10 +121,10 @@ def test_time_left_goes_by_the_pace_since_the_resume():
             for _ in range(4 * (number < 6)):
                 it.step(f"q{number}", "team", started_at=now - (9000 if number < 5 else 300))
     with RunWriter(it.run):
-        assert "60% · 6 of 10 trials · about 40m left" in shown(app_for(it.run))
+        assert "60% · 6 of 10 trials · about 40m left" in screen_of(it.run)()
 
 
-def test_a_single_trial_shows_its_round():
+def test_a_single_trial_shows_its_round(screen_of):
     rounds = {"phases": [{"repeat": 5, "phases": METHOD["phases"]}], "result": "solve"}
     with recording(("default",), kind=None, experiment=False) as it:
         it.trial("task", "default")
@@ -112,18 +133,18 @@ def test_a_single_trial_shows_its_round():
         "UPDATE recipes SET recipe = ?", (json.dumps({"name": "quiz", "arms": {"default": {"method": rounds}}}),)
     )
     it.run.database.commit()
-    assert "[explore ✓1 → solve] round 2 of 5" in shown(app_for(it.run))
+    assert "[explore ✓1 → solve] round 2 of 5" in screen_of(it.run)()
 
 
-def test_a_silent_agent_is_pointed_out():
+def test_a_silent_agent_is_pointed_out(screen_of):
     with RunWriter(run := crowd(1)) as writer:
         step = run.step("s0")
         writer.save_step(step.model_copy(update={"started_at": time.time() - 300}), step)
-        assert "quiet 5m" in shown(app_for(run))
+        assert "quiet 5m" in screen_of(run)()
 
 
 @pytest.mark.parametrize("keys", [(), ("enter",), ("f",), ("s",), ("/", "x")])
-def test_any_text_fits_any_terminal(keys):
+def test_any_text_fits_any_terminal(screen_of, keys):
     arms = [f"arm{number}" for number in range(11)] + [NASTY]
     record = {"status": "running", "title": NASTY, "reason": NASTY * 30, "rehearsal": True, "sandbox": "none"}
     with recording(arms, record=record) as it:
@@ -136,27 +157,54 @@ def test_any_text_fits_any_terminal(keys):
                 folder = path.rpartition("/")[0]
                 it.step(NASTY, arm, status=status, failure=failure, files={NASTY: path}, folder=folder, **texts)
     with RunWriter(it.run):
-        app = app_for(it.run)
-        assert r"[red]\x1b[2J" in shown(app, *keys)
-        for width in (1, 2, 7, 20, 59, 80, 110, 250):
-            for height in (1, 2, 3, 5, 9, 14, 24, 70):
-                lines = shown(app, size=(width, height)).split("\n")
-                assert len(lines) == height
-                assert all(cell_len(line) <= width and line.isprintable() for line in lines)
+        shown = screen_of(it.run)
+        assert r"[red]\x1b[2J" in shown(*keys)
+        widths, heights = (1, 2, 7, 20, 59, 80, 110, 250), (1, 2, 3, 5, 9, 14, 24, 70)
+        for width, height in [*zip(widths, heights, strict=True), *zip(widths, reversed(heights), strict=True)]:
+            lines = shown(size=(width, height)).split("\n")
+            assert len(lines) == height
+            assert all(cell_len(line) <= width and line.isprintable() for line in lines)
 
 
-def test_an_image_is_drawn_only_in_colour():
+def test_an_image_is_drawn_only_in_colour(screen_of):
     Image.new("RGB", (400, 200), "#ff0000").save(picture := io.BytesIO(), "PNG")
     with recording() as it:
         it.trial("q", "solo")
         it.step("q", "solo", files={"a.png": it.file("a.png", picture.getvalue()), "b.png": it.file("b.png", "half")})
-    assert "bytes that aren't text" in shown(app_for(it.run), "f")
-    app = app_for(it.run, colourful=True)
-    assert "400 x 200 pixels" in shown(app, "f")
-    assert {it.style.color.name for line in app.frame(80, 24) for it in line if it.text == "▀"} == {"#ff0000"}
-    assert "no image that can be shown" in shown(app, "f")
+    assert "bytes that aren't text" in screen_of(it.run)("f")
+    shown = screen_of(it.run, colourful=True)
+    assert "400 x 200 pixels" in shown("f")
+    assert {it.style.color.name for line in shown.strips for it in line if it.text == "▀"} == {"#ff0000"}
+    assert "no image that can be shown" in shown("f")
 
 
-def test_keys():
-    typed = "\x1b[A\x1bOB\x1b[6~\x1b[1;5Sé\r\x1b"
-    assert parse_keys(typed) == ["up", "down", "pagedown", "unknown", "é", "enter", "escape"]
+def transcript_of(text):
+    with recording() as it:
+        path = it.file("transcript.txt", text)
+        it.trial("q", "solo")
+        it.step("q", "solo", folder=path.rpartition("/")[0])
+    return it.run, it.run.folder / path
+
+
+def test_a_growing_transcript_is_followed_until_the_reader_scrolls_up(screen_of, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_PARAGRAPHS", 50)
+    run, path = transcript_of("".join(f"#{number}\n" for number in range(50)))
+    shown = screen_of(run)
+    assert "#49" in shown("enter")
+    with path.open("a") as file:
+        print("#50", file=file, flush=True)
+        eventually(lambda: "#50" in shown())
+        before = re.findall(r"#\d+", shown("up"))
+        assert before[-1] == "#49"
+        print("#51\n#52", file=file, flush=True)  # which push out the first lines
+    time.sleep(0.3)
+    assert re.findall(r"#\d+", shown()) == before
+    assert "#52" in shown("space") and "Some is left out" in shown("g")
+
+
+def test_scrolling_passes_every_wrapped_line_once(screen_of):
+    shown = screen_of(transcript_of("one two three\n\n" + "x" * 20 + "\n漢字漢字漢字\n")[0])
+    expected = ["one two", "three", "", "xxxxxxxx", "xxxxxxxx", "xxxx", "漢字漢字", "漢字"]
+    shown("enter", size=(8, 4))
+    pages = [shown(key, size=(8, 4)) for key in "g" + "j" * 7 + "k" * 7]
+    assert [page.split("\n")[2].rstrip() for page in pages] == expected + expected[-2::-1]

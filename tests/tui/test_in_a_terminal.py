@@ -5,8 +5,8 @@ import os
 import re
 import shlex
 import signal
-import sys
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +46,20 @@ def record():
         return store.find().record()
 
 
+def screen_process(terminal):
+    listings = Path(f"/proc/{terminal.child.pid}/task").glob("*/children")
+    children = [pid for listing in listings for pid in listing.read_text().split()]
+    [pid] = [pid for pid in children if b"agentteam.tui" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    return int(pid)
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
 def let_agents_finish():
     with Store() as store:
         for work in store.find().folder.glob("scratch/*/work"):
@@ -53,6 +67,7 @@ def let_agents_finish():
 
 
 def test_reading_a_live_agent_with_stdin_and_stdout_redirected(project):
+    project.write("textual.py", "raise SystemExit('a file of the user was run')")
     line = f"echo | {shlex.join(RUN)} --json > result.json"
     with Terminal(["sh", "-c", line], project.folder) as terminal:
         terminal.see("1 at work", "worker", r"[bold]loud[/] \x1b]0;owned\x07\x1b[2J", "notes.md", "cost not known yet")
@@ -72,7 +87,7 @@ def test_reading_a_live_agent_with_stdin_and_stdout_redirected(project):
 
         assert terminal.exit_code() == 0
         assert terminal.restored and "done: 1 call, cost unknown" in terminal.afterwards
-        assert terminal.screen.title == ""
+        assert b"\x1b]0;" not in terminal.raw
     assert json.loads((project.folder / "result.json").read_text())["status"] == "done"
 
 
@@ -96,7 +111,7 @@ def test_watch_stops_one_step_and_leaves_the_run_alone(project):
                 assert terminal.exit_code() == 0
                 assert terminal.restored and "goes on" in terminal.afterwards
                 styles = {code for codes in re.findall(rb"\x1b\[([\d;]*)m", terminal.raw) for code in codes.split(b";")}
-                assert b"1" in styles and all(int(code) < 10 for code in styles)
+                assert b"1" in styles and all(int(code) < 10 or code in (b"39", b"49") for code in styles)
             with project.spawn("watch") as plain:
                 assert "draft (stuck): attempt 1 failed (stopped" in plain.stderr.readline()
                 let_agents_finish()
@@ -130,7 +145,10 @@ def test_watching_a_dead_run(project):
         terminal.see("loud")
         with Terminal([*AGENTTEAM, "watch"], project.folder) as watcher:
             watcher.see("running", "1 at work")
+            screen = screen_process(terminal)
             terminal.child.kill(signal.SIGKILL)
+            eventually(lambda: has_ended(screen))
+            terminal.until(lambda: terminal.restored)
             watcher.see("interrupted", "1 cut short", "cost unknown", "agentteam resume", "notes.md")
             watcher.send(DOWN + "f")
             watcher.see("first thoughts")
@@ -166,26 +184,49 @@ def test_a_background_job_and_a_dumb_terminal_get_plain_lines(project):
 
 
 def test_a_bug_in_the_view_leaves_the_run_going(project):
-    program = """if True:
+    bug = """
         import sys
-        from agentteam import cli
-        from agentteam.tui import app
-        def broken(self, keys):
-            if keys:
+        if "agentteam.tui" in sys.orig_argv:
+            from agentteam.tui import app
+            def broken(self, key):
+                secret = "made-up-" + "key"
                 print("a library's warning", file=sys.stderr)
                 raise ZeroDivisionError
-        app.App.press = broken
-        cli.main()
+            app.RunApp._command = broken
     """
-    with Terminal([sys.executable, "-c", program, "run", "flow.yaml"], project.folder) as terminal:
+    project.write("patch/sitecustomize.py", bug)
+    with Terminal(RUN, project.folder, PYTHONPATH=str(project.folder / "patch")) as terminal:
         terminal.see("loud")
         terminal.send("x")
         terminal.until(lambda: "goes on without it" in terminal.afterwards)
         assert terminal.restored and "ZeroDivisionError" in terminal.afterwards
-        assert "a library's warning" in terminal.afterwards
+        assert "a library's warning" in terminal.afterwards and "made-up-key" not in terminal.afterwards
         let_agents_finish()
         assert terminal.exit_code() == 0
         assert "draft (worker): ok" in terminal.afterwards
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_screen_leaves_the_terminal_and_the_run_intact(project, number):
+    with Terminal(RUN, project.folder) as terminal:
+        terminal.see("loud")
+        os.kill(screen_process(terminal), number)
+        terminal.until(lambda: terminal.restored)
+        assert record().status == "running"
+        if number == signal.SIGKILL:
+            terminal.until(lambda: "The screen was killed. The run goes on" in terminal.afterwards)
+        let_agents_finish()
+        assert terminal.exit_code() == 0 and "the result" in terminal.afterwards
+        switched_on = set(re.findall(rb"\x1b\[\?(\d+)h", terminal.raw)) - {b"7", b"25"}  # on is usual for these
+        assert all(terminal.raw.rfind(b"[?%bl" % mode) > terminal.raw.rfind(b"[?%bh" % mode) for mode in switched_on)
+
+
+def test_ctrl_c_needs_no_help_from_the_screen(project):
+    with Terminal(RUN, project.folder, LC_ALL="C", PYTHONUTF8="0") as terminal:
+        terminal.see("loud", "^v pick")  # in a terminal that has only ASCII
+        os.kill(screen := screen_process(terminal), signal.SIGSTOP)
+        terminal.send("\x03")
+        assert terminal.exit_code() == 130 and terminal.restored and has_ended(screen)
 
 
 def test_a_terminal_that_takes_no_output_holds_nothing_up(project):
@@ -203,7 +244,9 @@ def test_a_run_that_ignores_hang_ups_outlives_its_terminal(project):
     line = f"trap '' HUP; exec {shlex.join(RUN)} > result.txt"
     with Terminal(["sh", "-c", line], project.folder) as terminal:
         terminal.see("loud")
+        screen = screen_process(terminal)
         terminal.child.ptyproc.fileobj.close()
+        eventually(lambda: has_ended(screen))
         let_agents_finish()
         assert terminal.child.wait() == 0
     assert (project.folder / "result.txt").read_text() == "the result\n"

@@ -4,15 +4,15 @@ import re
 import pytest
 
 from agentteam.rehearsal import Script, StandIn
-from agentteam.tui import pager
-from agentteam.tui.documents import Note, Output
+from agentteam.tui import documents
+from agentteam.tui.documents import Output
 from tests.support.clis import attempt, pointed_at
 from tests.support.project import eventually
 
 
 def page(source, width=60, height=40):
     source.update()
-    return ["".join(segment.text for segment in line) for line in source.page(width, height)]
+    return ["".join(segment.text for segment in line) for line in source.tail(width, height)]
 
 
 def append(path, text):
@@ -20,35 +20,20 @@ def append(path, text):
         file.write(text if isinstance(text, bytes) else text.encode())
 
 
-def test_a_growing_transcript_is_followed_until_the_reader_scrolls_up(tmp_path):
+def test_a_character_may_arrive_in_halves(tmp_path):
     output = Output(path := tmp_path / "transcript.txt", narrated=True)
     assert page(output) == []
-    append(path, "".join(f"{number}\n" for number in range(10)).encode() + "é".encode()[:1])
-    assert page(output, height=3)[:2] == ["8", "9"]
+    append(path, b"8\n9\n" + "é".encode()[:1])
+    assert page(output)[:2] == ["8", "9"]
     append(path, "é\n".encode()[1:])
-    eventually(lambda: page(output, height=3) == ["8", "9", "é"])
-    output.move("up")
-    append(path, "more\n")
-    eventually(lambda: page(output, height=3) and output.paragraphs[-1].text == "more")
-    assert page(output, height=3) == ["7", "8", "9"]
-    output.move("pagedown")
-    assert output.following and page(output, height=3) == ["9", "é", "more"]
-
-
-def test_scrolling_passes_every_wrapped_line_once():
-    note = Note("one two three\n\n" + "x" * 20 + "\n漢字漢字漢字")
-    expected = ["one two", "three", "", "xxxxxxxx", "xxxxxxxx", "xxxx", "漢字漢字", "漢字"]
-    for key, lines in (("down", expected), ("up", expected[::-1])):
-        for line in lines:
-            assert page(note, 8, 1) == [line]
-            note.move(key)
+    eventually(lambda: page(output) == ["8", "9", "é"])
 
 
 def test_only_the_end_of_a_huge_transcript_is_held(tmp_path):
     append(path := tmp_path / "transcript.txt", "y\n" * 5_000_000 + "the end\n")
     output = Output(path, narrated=True)
     assert page(output)[-1] == "the end"
-    assert output.cut and len(output.paragraphs) == pager.MAX_PARAGRAPHS
+    assert output.cut and len(output.paragraphs) == documents.MAX_PARAGRAPHS
 
 
 def test_geminis_pieces_are_joined_and_odd_lines_kept(tmp_path):

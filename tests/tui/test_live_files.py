@@ -4,9 +4,9 @@ import pytest
 import watchfiles
 
 from agentteam import inputs
-from agentteam.tui import folders
+from agentteam.tui import watcher
 from agentteam.tui.documents import File
-from agentteam.tui.folders import Scout, Written, scan
+from agentteam.tui.watcher import FileList, FileWatcher, scan
 from tests.support.project import eventually
 
 
@@ -29,14 +29,14 @@ def test_only_what_the_agent_wrote_is_listed(work):
         inputs.place("text", work / name)
     for moment, name in enumerate(("repo/src/edited.py", "repo/.git/index", "inbox/task.txt", "repo/inbox/new.txt"), 1):
         os.utime(work / name, (moment, moment))
-    assert scan(work) == Written(("repo/inbox/new.txt", "repo/src/edited.py"))
+    assert scan(work) == FileList(("repo/inbox/new.txt", "repo/src/edited.py"))
 
 
 def test_links_and_pipes_are_neither_listed_nor_read(work):
     (work / "home").symlink_to("../home")
     (work / "login").symlink_to("../home/auth.json")
     os.mkfifo(work / "pipe")
-    assert scan(work) == scan(work / "home") == Written()
+    assert scan(work) == scan(work / "home") == FileList()
     os.link(work / "../home/auth.json", work / "twin")
     assert "leads out" in read(work, "login") and "leads out" in read(work, "home/auth.json")
     assert "a pipe" in read(work, "pipe") and "hard link" in read(work, "twin")
@@ -46,8 +46,8 @@ def test_listing_and_reading_are_capped(work, monkeypatch):
     deep = work.joinpath(*"d" * 30)
     deep.mkdir(parents=True)
     (deep / "lost").touch()
-    assert scan(work) == Written((), complete=False)
-    monkeypatch.setattr(folders, "MAX_ENTRIES", 20)
+    assert scan(work) == FileList((), complete=False)
+    monkeypatch.setattr(watcher, "MAX_ENTRIES", 20)
     for number in range(50):
         (work / str(number)).touch()
     assert len(scan(work).names) in (19, 20) and not scan(work).complete
@@ -63,12 +63,12 @@ def test_a_key_in_a_live_file_is_masked(work, monkeypatch, variable):
 
 
 def test_an_event_brings_a_scan_forward(work, monkeypatch):
-    monkeypatch.setattr(folders, "RESCAN_SECONDS", 1000)
+    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 1000)
     (work / "first").touch()
-    with Scout() as scout:
-        scout.want([work])
-        eventually(lambda: scout.written(work).names)
-        eventually(lambda: (work / "second").touch() or "second" in scout.written(work).names, 20)
+    with FileWatcher() as files:
+        files.want([work])
+        eventually(lambda: files.written(work).names)
+        eventually(lambda: (work / "second").touch() or "second" in files.written(work).names, 20)
 
 
 def test_files_show_without_inotify(work, monkeypatch):
@@ -76,9 +76,9 @@ def test_files_show_without_inotify(work, monkeypatch):
         raise OSError("OS file watch limit reached")
 
     monkeypatch.setattr(watchfiles, "watch", refuse)
-    monkeypatch.setattr(folders, "RESCAN_SECONDS", 0.1)
-    with Scout() as scout:
-        scout.want([work])
+    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 0.1)
+    with FileWatcher() as files:
+        files.want([work])
         for name in ("first", "second"):
             (work / name).touch()
-            eventually(lambda name=name: name in scout.written(work).names, 20)
+            eventually(lambda name=name: name in files.written(work).names, 20)

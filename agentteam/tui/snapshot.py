@@ -1,9 +1,9 @@
-"""The run as the screen knows it. Each look reads only what has changed, and only shown steps are loaded whole."""
+"""The run as the screen knows it. Each update reads only what has changed, and only shown steps are loaded whole."""
 
 import contextlib
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from agentteam import config
 from agentteam.agents.vendors import CLIS
@@ -12,22 +12,43 @@ from agentteam.store import RunReader, summaries
 from agentteam.store.reader import ArmProgress
 from agentteam.store.records import StepRecord
 from agentteam.store.summaries import StepSummary
-from agentteam.tui.pacing import Pace
 from agentteam.workflow import calls
 
 LIVE = ("running", "waiting")
 _KEPT_RECORDS = 1000
 
 
-class Glance:
+class Throttle:
+    """For work that is repeated: every `seconds`, or as much less often as keeps it to `share` of a core."""
+
+    def __init__(self, seconds: float, share: float) -> None:
+        self._seconds, self._share = seconds, share
+        self._next = self._cost = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def measure(self) -> Iterator[None]:
+        started, used = time.monotonic(), time.thread_time()
+        yield
+        before, self._cost = self._cost, time.thread_time() - used
+        cost = min(before, self._cost)  # one dear turn, such as the first, is no reason to slow down
+        self._next = started + min(max(self._seconds, cost / self._share), 20 * self._seconds)
+
+
+class RunSnapshot:
+    """A run's record, its arms' progress and a summary of each step, kept up to date by `update`."""
+
     def __init__(self, run: RunReader) -> None:
         self.run = run
         self.record = run.record()
         self.arms: dict[str, ArmProgress] = {}
-        self._looks, self._sums = Pace(0.4, 0.02), Pace(0.4, 0.01)
+        self._reads, self._sums = Throttle(0.4, 0.02), Throttle(0.4, 0.01)
         self._usual_models = _usual_models()
         self._start_over()
-        self.look()
+        self.update()
 
     def _start_over(self) -> None:
         self.live: dict[str, StepSummary] = {}  # the oldest first
@@ -45,14 +66,14 @@ class Glance:
     def going(self) -> bool:
         return self.record.status == "running"
 
-    def look(self) -> None:
-        if self._looks.due:
-            with self._looks.spending(), self.run.database:
+    def update(self) -> None:
+        if self._reads.due:
+            with self._reads.measure(), self.run.database:
                 self.run.database.execute("BEGIN")  # so that the run's totals and its steps are of one moment
                 self._read_changes()
         # A trial is saved just after its last step, and a rank later still, so this can't wait for a step.
         if self._sums.due and (self.going or not self._summed):
-            with self._sums.spending():
+            with self._sums.measure():
                 self.arms, self._summed = self.run.progress(), True
 
     def _read_changes(self) -> None:
@@ -64,29 +85,29 @@ class Glance:
             self._start_over()
         for step_id in self.live:  # what a step is doing changes without a save
             self._records.pop(step_id, None)
-        for mark in summaries.saved_after(self.run, self._position):
-            self._note(mark)
+        for summary in summaries.saved_after(self.run, self._position):
+            self._note(summary)
         self._position = latest
 
-    def _note(self, mark: StepSummary) -> None:
-        if not self.going and mark.status in LIVE:
-            mark = mark._replace(status="pending")
-        if old := self.live.get(mark.id) or self.ended.pop(mark.id, None):
+    def _note(self, summary: StepSummary) -> None:
+        if not self.going and summary.status in LIVE:
+            summary = summary._replace(status="pending")
+        if old := self.live.get(summary.id) or self.ended.pop(summary.id, None):
             self._count(old, -1)
-        self._count(mark, 1)
-        if mark.status in LIVE:
-            self.live[mark.id] = mark
+        self._count(summary, 1)
+        if summary.status in LIVE:
+            self.live[summary.id] = summary
         else:
-            self.live.pop(mark.id, None)
-            self.ended[mark.id] = mark
-        self.rounds[mark.arm, mark.phase] = mark.round
-        self._records.pop(mark.id, None)
+            self.live.pop(summary.id, None)
+            self.ended[summary.id] = summary
+        self.rounds[summary.arm, summary.phase] = summary.round
+        self._records.pop(summary.id, None)
         self._listing = None
 
-    def _count(self, mark: StepSummary, change: int) -> None:
-        self.counts[mark.arm, mark.phase][mark.status] += change
-        if mark.agent and mark.status in ("ok", "failed"):
-            self._answers[mark.started_at >= self.record.resumed_at] += change
+    def _count(self, summary: StepSummary, change: int) -> None:
+        self.counts[summary.arm, summary.phase][summary.status] += change
+        if summary.agent and summary.status in ("ok", "failed"):
+            self._answers[summary.started_at >= self.record.resumed_at] += change
 
     def listing(self, search: str) -> Sequence[str]:
         """The ids of the steps that fit: those at work, then the others with the latest first."""
@@ -109,7 +130,7 @@ class Glance:
         return self._records[step_id]
 
     def model(self, step: StepRecord) -> str:
-        return step.served_model or step.model or self._usual_models.get(step.agent or "", "")
+        return step.model or self._usual_models.get(step.agent or "", "")
 
     def total(self, status: str) -> int:
         return sum(counts[status] for counts in self.counts.values())
@@ -117,7 +138,7 @@ class Glance:
     @property
     def calls_in_flight(self) -> int:
         """Those whose cost will be known when they end, if ever."""
-        return sum(mark.status == "running" and mark.open_calls > 0 for mark in self.live.values())
+        return sum(summary.status == "running" and summary.open_calls > 0 for summary in self.live.values())
 
     @property
     def share(self) -> float:
@@ -139,8 +160,8 @@ class Glance:
         return (time.time() - self.record.resumed_at) * (1 - self.share) / recent_share
 
 
-def _fits(mark: StepSummary, words: Sequence[str]) -> bool:
-    text = f"{mark.row} {mark.arm} {mark.phase} {mark.agent} {mark.persona} {mark.status}".lower()
+def _fits(summary: StepSummary, words: Sequence[str]) -> bool:
+    text = f"{summary.row} {summary.arm} {summary.phase} {summary.agent} {summary.persona} {summary.status}".lower()
     return all(word in text for word in words)
 
 

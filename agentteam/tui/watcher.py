@@ -1,4 +1,4 @@
-"""The files that live agents have written. Their folders are hostile ground, and their homes are never looked at."""
+"""The files that live agents have written. Nothing in their folders is trusted, and their homes are never read."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from typing import Self
 from agentteam.executors.workdir import INBOX
 from agentteam.inputs.disk import NEUTRAL_TIME, OPEN_FOLDER
 from agentteam.store.records import StepRecord
-from agentteam.tui.pacing import Pace
+from agentteam.tui.snapshot import Throttle
 
 MAX_ENTRIES = 5000
 MAX_DEPTH = 10
@@ -23,7 +23,7 @@ _CLUTTER = frozenset({".git", ".venv", "node_modules", "__pycache__", ".pytest_c
 
 
 @dataclass(frozen=True)
-class Written:
+class FileList:
     names: tuple[str, ...] = ()  # the latest first
     complete: bool = True
 
@@ -32,7 +32,7 @@ def work_folder(root: Path, step: StepRecord) -> Path | None:
     return root / step.scratch / "work" if step.scratch else None
 
 
-def scan(work: Path) -> Written:
+def scan(work: Path) -> FileList:
     """The ordinary files that weren't put there for the agent. No link is followed, and no file opened."""
     found: list[tuple[float, str]] = []
     room, complete = MAX_ENTRIES, True
@@ -57,7 +57,7 @@ def scan(work: Path) -> Written:
                     complete = False
 
     descend(str(work), None, "")
-    return Written(tuple(name for _, name in sorted(found)[:MAX_NAMES]), complete and len(found) <= MAX_NAMES)
+    return FileList(tuple(name for _, name in sorted(found)[:MAX_NAMES]), complete and len(found) <= MAX_NAMES)
 
 
 def _changed_at(entry: os.DirEntry[str]) -> float | None:
@@ -76,7 +76,7 @@ def _opened(name: str, parent: int | None) -> Iterator[int]:
         os.close(folder)
 
 
-class Scout:
+class FileWatcher:
     """Keeps the listings of the folders on the screen fresh, from a thread of its own and with one watcher.
 
     The watcher isn't recursive, as a recursive one follows links wherever they lead. Its events only bring a
@@ -85,9 +85,9 @@ class Scout:
 
     def __init__(self) -> None:
         self._wanted: frozenset[Path] = frozenset()
-        self._listings: dict[Path, Written] = {}
+        self._listings: dict[Path, FileList] = {}
         self._scanned_at: dict[Path, float] = {}
-        self._pace = Pace(0.1, 0.02)
+        self._throttle = Throttle(0.1, 0.02)
         self._over = threading.Event()
         self._thread = threading.Thread(target=self._keep_scanning, daemon=True)
 
@@ -102,15 +102,15 @@ class Scout:
     def want(self, folders: Iterable[Path]) -> None:
         self._wanted = frozenset(folders)
 
-    def written(self, work: Path) -> Written:
-        return self._listings.get(work, Written())
+    def written(self, work: Path) -> FileList:
+        return self._listings.get(work, FileList())
 
     def _keep_scanning(self) -> None:
         while not self._over.wait(_TICK_SECONDS):
             self._scan_due()
             folders, since = self._present(), time.monotonic()
-            for hinted in self._hints(folders):
-                for folder in hinted:
+            for changed in self._events(folders):
+                for folder in changed:
                     self._scanned_at.pop(folder, None)
                 self._scan_due()
                 if time.monotonic() - since > RESCAN_SECONDS and self._present() != folders:
@@ -119,7 +119,7 @@ class Scout:
     def _present(self) -> set[Path]:
         return {folder for folder in self._wanted if os.path.isdir(folder) and not os.path.islink(folder)}
 
-    def _hints(self, folders: set[Path]) -> Iterator[set[Path]]:
+    def _events(self, folders: set[Path]) -> Iterator[set[Path]]:
         """The folders in which something has happened, a few times a second. Ends if they can't be watched."""
         if not folders:
             return
@@ -140,9 +140,9 @@ class Scout:
                 yield {Path(parent) for parent in {os.path.dirname(path) for _, path in changes}}
 
     def _scan_due(self) -> None:
-        if not self._pace.due:
+        if not self._throttle.due:
             return
-        with self._pace.spending():
+        with self._throttle.measure():
             wanted, started = self._wanted, time.thread_time()
             self._listings = {folder: it for folder, it in self._listings.items() if folder in wanted}
             self._scanned_at = {folder: it for folder, it in self._scanned_at.items() if folder in wanted}

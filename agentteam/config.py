@@ -1,104 +1,51 @@
 """The user's configuration: the only place for endpoints, keys, hosts and mounts."""
 
-import os
 import re
-import shlex
-from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from typing import Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import model_validator
 
 from agentteam import paths, yamlfile
+from agentteam.agents import KINDS
+from agentteam.agents.base import Agent, Capabilities
+from agentteam.agents.settings import AgentSettings, Grants, ImageTool
 from agentteam.errors import UsageError, did_you_mean
-from agentteam.model import Effort, Frozen, Member
+from agentteam.model import Frozen, Member
 
 BUILT_IN: dict[str, dict[str, Any]] = {
-    "claude": {"kind": "claude"},
-    "codex": {"kind": "codex"},
-    "gemini": {"kind": "gemini"},
-    "ollama": {"kind": "api", "base_url": "http://127.0.0.1:11434/v1"},
+    name: {"kind": kind.name, **settings} for kind in KINDS.values() for name, settings in kind.built_in().items()
 }
 AGENT_NAME = r"[A-Za-z0-9][\w.-]*"
 
 
-def _url(value: str) -> str:
-    parts = urlsplit(value)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError(f"'{value}' is no web address. Write it like http://127.0.0.1:8099/v1.")
-    return value.rstrip("/")
+class AgentConfig(AgentSettings):
+    kind: Literal[tuple(KINDS)]  # type: ignore[valid-type]
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return KINDS[self.kind].capabilities
 
-def _variable(value: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_]\w*", value):
-        # The value stays out of the message, because it may well be the key itself.
-        raise ValueError("give the name of an environment variable, such as MY_KEY, and not its value.")
-    return value
+    def create(self) -> Agent:
+        return KINDS[self.kind](self)
 
-
-def _host(value: str) -> str:
-    if not re.fullmatch(r"((\*\.)?[\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?", value):
-        raise ValueError(f"'{value}' is no host. Write example.com, example.com:8443 or *.example.com.")
-    return value.lower()
-
-
-def _mount(value: str) -> str:
-    if not os.path.isabs(os.path.expanduser(value)):
-        raise ValueError(f"the mount '{value}' must be an absolute path, or start with ~/.")
-    return os.path.expanduser(value)
-
-
-def _words(value: Any) -> Any:
-    if isinstance(value, list):
-        return [str(word).lower() if isinstance(word, bool) else str(word) for word in value]
-    return shlex.split(value) if isinstance(value, str) else value
-
-
-Url = Annotated[str, AfterValidator(_url)]
-Variable = Annotated[str, AfterValidator(_variable)]
-
-
-class Grants(Frozen):
-    """What the user adds to a sandbox."""
-
-    profile: str | None = None
-    hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
-    mounts: tuple[Annotated[str, AfterValidator(_mount)], ...] = ()
-    env: tuple[Variable, ...] = ()
-
-
-class AgentConfig(Grants):
-    kind: Literal["claude", "codex", "gemini", "command", "api"]
-    model: str | None = None
-    effort: Effort | None = None
-    auth: Literal["login", "key"] | None = None
-    base_url: Url | None = None
-    key_env: Variable | None = None
-    command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
-    tty: bool = False
-    cost_per_call: float | None = Field(None, ge=0, allow_inf_nan=False)
-    temperature: float | None = Field(None, ge=0, le=2)
-    max_parallel: int | None = Field(None, ge=1)
+    def redirected(self, url: str, key_env: str) -> Self:
+        """The same agent, calling the server at `url` with the key in `key_env`, if its kind can be told to."""
+        if not self.capabilities.redirectable:
+            return self
+        base_url = url + KINDS[self.kind].base_path
+        return self.model_copy(update={"auth": "key", "key_env": key_env, "base_url": base_url})
 
     @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if self.kind == "command" and not self.command:
-            raise ValueError("an agent of kind 'command' needs a command, as in command: [my-agent, --headless].")
-        if self.kind == "api" and not self.base_url:
-            raise ValueError("an agent of kind 'api' needs a base_url, as in http://127.0.0.1:8080/v1.")
-        if self.cost_per_call is not None and self.kind not in ("command", "api"):
-            raise ValueError("'cost_per_call' is for agents of kind 'command' or 'api'; a CLI counts its tokens.")
-        if self.temperature is not None and self.kind != "api":
-            raise ValueError("'temperature' is for agents of kind 'api'. Remove it.")
-        if self.tty and self.kind != "command":
-            raise ValueError("'tty' is for agents of kind 'command'. Remove it.")
+    def _fits_its_kind(self) -> Self:
+        given = self.model_dump(exclude_defaults=True)
+        for key, example in KINDS[self.kind].required_keys.items():
+            if not given.get(key):
+                raise ValueError(f"an agent of kind '{self.kind}' needs a {key}, as in {key}: {example}.")
+        for key in given:
+            owners = [name for name, kind in KINDS.items() if key in kind.own_keys]
+            if owners and self.kind not in owners:
+                raise ValueError(f"'{key}' is for agents of kind {' or '.join(map(repr, owners))}. Remove it.")
         return self
-
-
-class ImageTool(Frozen):
-    model: str = "gemini-3-pro-image"
-    base_url: Url | None = None
-    key_env: Variable = "GEMINI_API_KEY"
-    max_calls: int = Field(4, ge=1)  # per attempt
 
 
 class Config(Frozen):

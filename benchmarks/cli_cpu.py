@@ -13,8 +13,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from agentteam.agents import adapter_for, vendors
-from agentteam.agents.adapter import AgentRequest, Environ
+from agentteam.agents import CLIS
+from agentteam.agents.base import Environ
+from agentteam.agents.cli import CliRequest, host
 from agentteam.config import AgentConfig, Config
 from agentteam.contract.briefing import brief
 from agentteam.model import Access, Command, Contract, Step, StepDirs
@@ -30,7 +31,7 @@ TIMED = ("/bin/bash", "-c", '"$@"; times >&2', "bash")  # from inside, as a sand
 
 def at_defaults(agent: AgentConfig, environ: Environ) -> Command:
     """The command on PATH, with only what it needs to reach the stand-in and to work unattended."""
-    cli, url, files = vendors.CLIS[agent.kind], agent.base_url or "", {}
+    cli, url, files = CLIS[agent.kind], agent.base_url or "", {}
     if agent.kind == "claude":
         flags = "-p --output-format stream-json --verbose --allowedTools Bash,Read,Write,Edit"
         env = {"ANTHROPIC_API_KEY": "made-up", "ANTHROPIC_BASE_URL": url}
@@ -45,8 +46,8 @@ def at_defaults(agent: AgentConfig, environ: Environ) -> Command:
         settings = {"security": {"auth": {"selectedType": "gemini-api-key"}}}
         files[".gemini/settings.json"] = json.dumps(settings).encode()
     program = cli.program(environ)
-    access = program.access | Access(env=env, hosts=(vendors.host(url),))
-    return Command((*program.argv, *flags.split(), "--model", cli.model), PROMPT.encode(), files, access)
+    access = program.access | Access(env=env, hosts=(host(url),))
+    return Command((*program.argv, *flags.split(), "--model", cli.default_model), PROMPT.encode(), files, access)
 
 
 def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bool) -> float:
@@ -55,8 +56,8 @@ def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bo
         dirs.home.mkdir()
         (dirs.work / "inbox").mkdir(parents=True)
         (dirs.work / "inbox/question.txt").write_text("What is six times seven?")
-        request = AgentRequest(PROMPT, "", "medium", False, sandbox.sandbox_dirs(dirs))
-        command = adapter_for(agent).command(agent, request, environ) if ours else at_defaults(agent, environ)
+        request = CliRequest(PROMPT, "", "medium", False, sandbox.sandbox_dirs(dirs))
+        command = CLIS[agent.kind](agent).command(request, environ) if ours else at_defaults(agent, environ)
         timed, lines = replace(command, argv=TIMED + command.argv), []
 
         def keep(stream: str, line: bytes) -> bool:
@@ -74,7 +75,7 @@ def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bo
 def main(repeats: int) -> None:
     sandbox, rows = choose("auto"), {}
     with StandIn() as stand_in:
-        config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in vendors.CLIS}), stand_in.url)
+        config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in CLIS}), stand_in.url)
         for kind, agent in config.agents.items():
             pairs = [[cpu_seconds(sandbox, agent, environ, ours) for ours in (False, True)] for _ in range(repeats)]
             rows[kind] = [statistics.median(side) for side in zip(*pairs, strict=True)]

@@ -78,9 +78,9 @@ def shell_agent(script: str) -> dict[str, Any]:
 
 def find_the_clis() -> None:
     """A scratch home has no CLIs from `agentteam setup`, so put the user's on PATH."""
-    from agentteam.agents import vendors
+    from agentteam.agents.cli import bin_folder
 
-    os.environ["PATH"] = f"{vendors.bin_folder()}{os.pathsep}{os.environ['PATH']}"
+    os.environ["PATH"] = f"{bin_folder()}{os.pathsep}{os.environ['PATH']}"
 
 
 def argument(default: int) -> int:

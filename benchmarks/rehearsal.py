@@ -18,8 +18,8 @@ from pathlib import Path
 
 from harness import Home, argument, find_the_clis, scratch_home, verdict
 
-from agentteam.agents import adapter_for, vendors
-from agentteam.agents.adapter import AgentRequest
+from agentteam.agents import CLIS
+from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig, Config
 from agentteam.model import StepDirs
 from agentteam.rehearsal import StandIn, redirect
@@ -31,11 +31,11 @@ Start = Callable[[], None]
 
 
 def prepared(step: StepRecord, stored: Path, folder: Path, url: str) -> Start:
-    config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in vendors.CLIS}), url)
+    config, environ = redirect(Config(agents={kind: AgentConfig(kind=kind) for kind in CLIS}), url)
     agent, dirs = config.agents[step.agent], StepDirs(folder / "work", folder / "home")
     system = (stored / "system.md").read_text() if (stored / "system.md").exists() else ""
-    request = AgentRequest((stored / "prompt.md").read_text(), system, "medium", False, dirs)
-    command = adapter_for(agent).command(agent, request, environ)
+    request = CliRequest((stored / "prompt.md").read_text(), system, "medium", False, dirs)
+    command = CLIS[agent.kind](agent).command(request, environ)
     for path in (dirs.work / "inbox", dirs.home, folder / "tmp"):
         path.mkdir(parents=True)
     for name, content in command.home_files.items():

@@ -1,20 +1,34 @@
-"""One adapter for each kind of agent that is a program."""
+"""Everything that can take a step, behind one interface: `Agent` in `base.py`."""
 
-from agentteam.agents.adapter import Adapter
-from agentteam.agents.claude import Claude
-from agentteam.agents.codex import Codex
-from agentteam.agents.command import AnyCommand
-from agentteam.agents.gemini import Gemini
-from agentteam.config import AgentConfig
+from pkgutil import resolve_name
 
-_ADAPTERS: dict[str, Adapter] = {
-    "claude": Claude(),
-    "codex": Codex(),
-    "gemini": Gemini(),
-    "command": AnyCommand(),
-}
+from agentteam.agents.base import Agent
+from agentteam.agents.cli import Cli
+from agentteam.agents.events import Event, json_record
+
+# A new kind of agent is one module and one line here. The configuration's kinds and built-in agents, `setup`,
+# `doctor`, the default team of `ask`, rehearsals and the screen all follow from this list.
+_REGISTRY = (
+    "agentteam.agents.claude:Claude",
+    "agentteam.agents.codex:Codex",
+    "agentteam.agents.gemini:Gemini",
+    "agentteam.agents.command:CommandAgent",
+    "agentteam.agents.api.agent:ApiAgent",
+)
+KINDS: dict[str, type[Agent]] = {kind.name: kind for kind in map(resolve_name, _REGISTRY)}
+CLIS: dict[str, type[Cli]] = {name: kind for name, kind in KINDS.items() if issubclass(kind, Cli)}
+_REPEATS = tuple(prefix for cli in CLIS.values() for prefix in cli.repeats)
 
 
-def adapter_for(agent: AgentConfig) -> Adapter:
-    """For every kind but `api`, which is no program."""
-    return _ADAPTERS[agent.kind]
+def parse(line: str) -> list[Event]:
+    """The events in one line of any agent's transcript. A line that no CLI knows is plain text.
+
+    Every CLI is tried, since a stored step has its agent's name but not its kind.
+    """
+    if line.startswith(_REPEATS):
+        return []
+    if record := json_record(line):
+        for cli in CLIS.values():
+            if (events := cli.parse(record)) is not None:
+                return [event for event in events if event.kind != "status"]
+    return [Event("text", line)]

@@ -1,14 +1,21 @@
 """Claude Code."""
 
 import contextlib
+import hashlib
 import json
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
-from agentteam.agents import credentials, failures, logins, prices
-from agentteam.agents.adapter import AgentRequest, Environ, Readiness
-from agentteam.agents.events import Event, EventReader, describe, is_alias
-from agentteam.agents.vendors import CLAUDE, SHELL_SECONDS, host
-from agentteam.config import AgentConfig
-from agentteam.model import Access, Command, FailureKind, Tokens
+from agentteam.agents import credentials, prices
+from agentteam.agents.base import Environ
+from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
+from agentteam.agents.credentials import Login, Unreadable
+from agentteam.agents.events import Event, Record, tool_call, tool_output
+from agentteam.agents.reader import Reader, is_alias
+from agentteam.model import Access, Command, Failure, FailureKind, Tokens
 
 _TOOLS = ("Bash", "Read", "Write", "Edit")
 _WEB_TOOLS = ("WebSearch", "WebFetch")
@@ -47,66 +54,34 @@ _COUNTS = {
 }
 
 
-class Claude:
-    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
-        program = CLAUDE.program(environ)
-        credential = credentials.choose(CLAUDE, agent, environ, logins.claude)
-        return credentials.readiness(CLAUDE, agent, credential, program.file, environ)
-
-    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
-        program = CLAUDE.program(environ)
-        credential = credentials.choose(CLAUDE, agent, environ, logins.claude)
-        tools = ",".join(_TOOLS + _WEB_TOOLS if request.web else _TOOLS)
-        argv = [*program.argv, *_FLAGS, "--tools", tools, "--allowedTools", tools]
-        argv += ["--model", agent.model or CLAUDE.model, "--effort", request.effort]
-        files = {".claude/shell.sh": b"unset ANTHROPIC_API_KEY CLAUDE_CODE_OAUTH_TOKEN\n"}
-        if request.system:
-            files[".claude/persona.md"] = request.system.encode(errors="replace")
-            argv += ["--append-system-prompt-file", str(request.dirs.home / ".claude/persona.md")]
-        env = _ENV | {"CLAUDE_ENV_FILE": str(request.dirs.home / ".claude/shell.sh")}
-        if isinstance(credential, credentials.Login):
-            secret = env["CLAUDE_CODE_OAUTH_TOKEN"] = credential.token
-        else:
-            secret = env["ANTHROPIC_API_KEY"] = credential.value
-        if agent.base_url:
-            env["ANTHROPIC_BASE_URL"] = agent.base_url.removesuffix("/v1")  # the CLI adds that itself
-        hosts = (host(agent.base_url) if agent.base_url else "api.anthropic.com",)
-        # Without `client_composed`, an @path in the prompt is read from disk and a leading /command is run.
-        message = {"type": "user", "client_composed": True, "message": {"role": "user", "content": request.prompt}}
-        access = program.access | Access(env=env, hosts=hosts, secrets=(secret,))
-        return Command(tuple(argv), json.dumps(message).encode() + b"\n", files, access)
-
-    def reader(self, agent: AgentConfig) -> "ClaudeReader":
-        return ClaudeReader(agent)
-
-
-class ClaudeReader(EventReader):
-    cli = CLAUDE
-
-    def __init__(self, agent: AgentConfig) -> None:
-        super().__init__(agent)
-        self._messages: dict[str, tuple[str, Event]] = {}  # by id, since every block repeats its usage
+class ClaudeReader(Reader):
+    def __init__(self, cli: Cli, environ: Environ) -> None:
+        super().__init__(cli, environ)
+        self._messages: dict[str, tuple[str, Record]] = {}  # by id, since every block repeats its usage
         self._current = ""
-        self._totals: dict[str, Event] = {}  # by model, from the last result
+        self._totals: dict[str, Record] = {}  # by model, from the last result
         self._error = ""
         self._resets_at: float | None = None
 
-    def take(self, event: Event) -> str | None:
-        match event["type"], event.get("subtype"):
-            case "system", "init" if is_alias(self.model):
-                self.model = str(event["model"])
-            case "system", "api_retry":
-                return self._retry(event)
-            case "stream_event", _:
-                return self._partial(event["event"])
-            case "assistant", _:
-                return self._block(event)
-            case "rate_limit_event", _:
-                limit = event["rate_limit_info"]
+    def take(self, record: Record) -> None:
+        match record:
+            case {"type": "system", "subtype": "init"} if is_alias(self.model):
+                self.model = str(record["model"])
+            case {"type": "system", "subtype": "api_retry", "error_status": 401}:  # it would ask on with the same key
+                self.failure = self.explain("auth", "the key or login was refused (401)")
+                self.finished = True
+            case {"type": "stream_event", "event": {"type": "message_start", "message": message}}:
+                self._note(message)
+            case {"type": "stream_event", "event": {"type": "message_delta", "usage": usage}}:
+                self._messages[self._current][1].update({name: count for name, count in usage.items() if count})
+            case {"type": "assistant", "message": {"model": "<synthetic>"}}:
+                self._error = str(record.get("error", ""))
+            case {"type": "assistant", "message": message}:
+                self._note(message)
+            case {"type": "rate_limit_event", "rate_limit_info": limit}:
                 self._resets_at = limit.get("resetsAt") if limit["status"] == "rejected" else None
-            case "result", _:
-                self._result(event)
-        return None
+            case {"type": "result"}:
+                self._result(record)
 
     def usage(self) -> tuple[Tokens | None, float | None]:
         totals = self._totals or self._running_totals()
@@ -114,70 +89,40 @@ class ClaudeReader(EventReader):
         costs = [self._cost(model, counts) for model, counts in totals.items()]
         return tokens, None if None in costs else sum(filter(None, costs), 0.0)
 
-    def _retry(self, event: Event) -> str:
-        if event.get("error_status") == 401:  # the CLI would go on asking with the same key
-            self.failure = self.explain("auth", "the key or login was refused (401)")
-            self.finished = True
-        return f"retrying after {event.get('error_status') or 'a broken connection'}"
-
-    def _partial(self, event: Event) -> str | None:
-        if event["type"] == "message_start":
-            self._note(event["message"])
-        elif event["type"] == "message_delta":
-            self._messages[self._current][1].update({k: v for k, v in event["usage"].items() if v})
-        elif event["type"] == "content_block_start" and "thinking" in event["content_block"]["type"]:
-            return "thinking"
-        return None
-
-    def _note(self, message: Event) -> None:
+    def _note(self, message: Record) -> None:
         self._current = message["id"]
         self._messages.setdefault(message["id"], (str(message["model"]), dict(message["usage"])))
         self.answered_by(message["model"])
 
-    def _block(self, event: Event) -> str | None:
-        message = event["message"]
-        if message.get("model") == "<synthetic>":  # the CLI's own words about an error
-            self._error = event.get("error", "")
-            return None
-        doing = None
-        for block in message["content"]:
-            if block["type"] in ("tool_use", "server_tool_use"):
-                self.searched |= block["name"] in (*_WEB_TOOLS, "web_search", "web_fetch")
-                doing = describe(block["name"], block["input"])
-            elif block["type"] == "text":
-                doing = self.reply = block["text"]
-        with contextlib.suppress(KeyError):
-            self._note(message)
-        return doing
-
-    def _result(self, event: Event) -> None:
-        self._totals = dict(event.get("modelUsage") or {})
-        if "modelUsage" not in event and (usage := event.get("usage")):
+    def _result(self, record: Record) -> None:
+        self._totals = dict(record.get("modelUsage") or {})
+        if "modelUsage" not in record and (usage := record.get("usage")):
             self._totals = {self.model: {total: usage.get(name) for name, total in _COUNTS.items()}}
         self.searched |= any(counts.get("webSearchRequests") for counts in self._totals.values())
-        text = str(event.get("result") or "; ".join(event.get("errors") or []))
-        if event["is_error"]:  # `subtype` says "success" even then
-            kind = failures.kind_of(text, event.get("api_error_status"))
-            if self._error == "rate_limit" and self._resets_at:
-                kind = "quota"
-            elif kind != "quota":
-                kind = _ERRORS.get(self._error) or kind or ("overload" if self._error == "server_error" else None)
-            self.failure = self.explain(kind or "crash", text or event["subtype"])
-            if kind == "quota" and self._resets_at:
-                self.failure = self.failure.model_copy(update={"resets_at": float(self._resets_at)})
+        text = str(record.get("result") or "; ".join(record.get("errors") or []))
+        if record["is_error"]:  # `subtype` says "success" even then
+            self.failure = self._failure(text or record["subtype"], record.get("api_error_status"))
         else:
             self.reply, self.failure = text, None
         self.finished = True
 
-    def _running_totals(self) -> dict[str, Event]:
-        totals: dict[str, Event] = {}
+    def _failure(self, message: str, status: int | None) -> Failure:
+        if self._error == "rate_limit" and self._resets_at:
+            return self.explain("quota", message).model_copy(update={"resets_at": float(self._resets_at)})
+        by_words = self.classify(message, status, "overload" if self._error == "server_error" else "crash")
+        if by_words.kind == "quota" or self._error not in _ERRORS:
+            return by_words
+        return self.explain(_ERRORS[self._error], message)
+
+    def _running_totals(self) -> dict[str, Record]:
+        totals: dict[str, Record] = {}
         for model, usage in self._messages.values():
             counts = totals.setdefault(model, dict.fromkeys(_COUNTS.values(), 0))
             for name, total in _COUNTS.items():
                 counts[total] += usage.get(name) or 0
         return totals
 
-    def _cost(self, model: str, counts: Event) -> float | None:
+    def _cost(self, model: str, counts: Record) -> float | None:
         listed = prices.cost(
             model.partition("[")[0],
             _tokens(counts),
@@ -191,6 +136,113 @@ class ClaudeReader(EventReader):
         return counts.get("costUSD") if listed is None and counts.get("costBasis") == "list" else listed
 
 
-def _tokens(counts: Event) -> Tokens:
+class Claude(Cli):
+    name = "claude"
+    title = "Claude Code"
+    package = "@anthropic-ai/claude-code"
+    tested = "2.1.358"
+    install_scripts: ClassVar[Mapping[str, bool]] = {package: True}  # which puts its binary in place
+    default_model = "opus"
+    key_variables = ("ANTHROPIC_API_KEY",)
+    api = "Anthropic"
+    subscription = "Claude subscription"
+    log_in = "claude auth login"
+    lasting_login = "For long runs, export the token from `claude setup-token` as CLAUDE_CODE_OAUTH_TOKEN."
+    web_tools = (*_WEB_TOOLS, "web_search", "web_fetch")
+    repeats = ('{"type":"stream_event"',)
+    reader = ClaudeReader
+
+    def command(self, request: CliRequest, environ: Environ) -> Command:
+        program, credential, base_url = self.program(environ), self.credential(environ), self.settings.base_url
+        tools = ",".join(_TOOLS + _WEB_TOOLS if request.web else _TOOLS)
+        argv = [*program.argv, *_FLAGS, "--tools", tools, "--allowedTools", tools]
+        argv += ["--model", self.model, "--effort", request.effort]
+        files = {".claude/shell.sh": b"unset ANTHROPIC_API_KEY CLAUDE_CODE_OAUTH_TOKEN\n"}
+        if request.system:
+            files[".claude/persona.md"] = request.system.encode(errors="replace")
+            argv += ["--append-system-prompt-file", str(request.dirs.home / ".claude/persona.md")]
+        env = _ENV | {"CLAUDE_ENV_FILE": str(request.dirs.home / ".claude/shell.sh")}
+        if isinstance(credential, Login):
+            secret = env["CLAUDE_CODE_OAUTH_TOKEN"] = credential.token
+        else:
+            secret = env["ANTHROPIC_API_KEY"] = credential.value
+        if base_url:
+            env["ANTHROPIC_BASE_URL"] = base_url.removesuffix("/v1")  # the CLI adds that itself
+        hosts = (host(base_url) if base_url else "api.anthropic.com",)
+        # Without `client_composed`, an @path in the prompt is read from disk and a leading /command is run.
+        message = {"type": "user", "client_composed": True, "message": {"role": "user", "content": request.prompt}}
+        access = program.access | Access(env=env, hosts=hosts, secrets=(secret,))
+        return Command(tuple(argv), json.dumps(message).encode() + b"\n", files, access)
+
+    def saved_credential(self, environ: Environ) -> Login | None:
+        if token := environ.get("CLAUDE_CODE_OAUTH_TOKEN", "").strip():
+            return Login(token)
+        folder = credentials.folder(environ, "CLAUDE_CONFIG_DIR", ".claude")
+        if not folder:
+            return None
+        file = folder / ".credentials.json"
+        kept = _keychain(environ) if sys.platform == "darwin" else None
+        with credentials.reading("the Keychain" if kept else file):
+            login = (json.loads(kept) if kept else credentials.load(file)).get("claudeAiOauth")
+            if login is None:
+                return None
+            expires_at = login["expiresAt"] / 1000 if login.get("expiresAt") else None
+            return Login(credentials.token(login["accessToken"]), expires_at=expires_at)
+
+    @staticmethod
+    def events(record: Record) -> list[Event] | None:
+        match record:
+            case {"type": "assistant", "message": {"model": "<synthetic>", "content": blocks}}:  # the CLI's own words
+                return [Event("error", block["text"]) for block in blocks]
+            case {"type": "assistant", "message": {"content": list(blocks)}}:
+                return [event for block in blocks for event in _block_events(block)]
+            case {"type": "user", "message": {"content": list(blocks)}}:
+                return [_tool_result(block) for block in blocks if block["type"] == "tool_result"]
+            case {"type": "stream_event", "event": {"content_block": {"type": "thinking" | "redacted_thinking"}}}:
+                return [Event("status", "thinking")]
+            case {"type": "system", "subtype": "api_retry"}:
+                return [Event("error", f"Retrying after {record.get('error_status') or 'a broken connection'}")]
+            case {"type": "system" | "stream_event" | "rate_limit_event"} | {"type": "result", "is_error": _}:
+                return []
+        return None
+
+
+def _block_events(block: Record) -> Iterator[Event]:
+    match block["type"]:
+        case "text":
+            yield Event("message", block["text"])
+        case "thinking":
+            yield Event("reasoning", block["thinking"])
+        case "tool_use" | "server_tool_use":
+            yield tool_call(block["name"], block["input"])
+
+
+def _tool_result(block: Record) -> Event:
+    content = block.get("content") or ""
+    pieces = [content] if isinstance(content, str) else [part.get("text", f"({part['type']})") for part in content]
+    return tool_output("\n".join(pieces), failed=bool(block.get("is_error")))
+
+
+def _tokens(counts: Record) -> Tokens:
     fresh, cached, written, output = (counts.get(name) or 0 for name in _COUNTS.values())
     return Tokens(input=fresh + cached + written, cached=cached, output=output)
+
+
+def _keychain(environ: Environ) -> str | None:
+    security = shutil.which("security", path=environ.get("PATH", ""))
+    if not security:
+        return None
+    service = "Claude Code-credentials"
+    if folder := environ.get("CLAUDE_CONFIG_DIR"):
+        service += "-" + hashlib.sha256(folder.encode()).hexdigest()[:8]
+    with credentials.reading("the Keychain"), contextlib.suppress(subprocess.TimeoutExpired):
+        answer = subprocess.run(
+            [security, "find-generic-password", "-w", "-s", service],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        if answer.returncode in (0, 44):  # 44: no such item
+            return answer.stdout.strip() or None
+    raise Unreadable("the Keychain, which is locked or refused access,")

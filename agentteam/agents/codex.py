@@ -1,17 +1,20 @@
 """Codex CLI."""
 
+import base64
 import json
 import platform
 import re
+from datetime import UTC, datetime
 from typing import Any
 
-from agentteam.agents import credentials, failures, installation, logins, prices
-from agentteam.agents.adapter import AgentRequest, Environ, Readiness
-from agentteam.agents.events import Event, EventReader
+from agentteam.agents import credentials, installation, prices
+from agentteam.agents.base import Environ
+from agentteam.agents.cli import Cli, CliRequest, host
+from agentteam.agents.credentials import Key, Login
+from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.installation import Program
-from agentteam.agents.vendors import CODEX, host
-from agentteam.config import AgentConfig
-from agentteam.model import Access, Command, Tokens
+from agentteam.agents.reader import Reader
+from agentteam.model import Access, Command, FailureKind, Tokens
 
 _FLAGS = (
     *("exec", "--json", "--skip-git-repo-check", "--ephemeral", "--ignore-rules"),
@@ -44,17 +47,71 @@ _SETTINGS: dict[str, Any] = {
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
 
 
-class Codex:
-    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
-        program = _program(environ)
-        credential = credentials.choose(CODEX, agent, environ, logins.codex)
-        return credentials.readiness(CODEX, agent, credential, program.file, environ)
+class CodexReader(Reader):
+    def __init__(self, cli: Cli, environ: Environ) -> None:
+        super().__init__(cli, environ)
+        self._tokens: Tokens | None = None
+        self._cache_writes = 0
+        self._requests = 1  # an estimate, as no record counts them
+        self._answered = False  # a model has sent something
 
-    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
-        program = _program(environ)
-        credential = credentials.choose(CODEX, agent, environ, logins.codex)
-        model = agent.model or CODEX.model
-        tops_out = request.effort == "max" and re.match(r"gpt-5(\.[0-5])?(-|$)", model)
+    def take(self, record: Record) -> None:
+        match record:
+            case {"type": "item.completed", "item": {"type": "error", "message": message}}:
+                if rerouted := re.match(r"model rerouted: \S+ -> (\S+)", message):
+                    self.answered_by(rerouted[1])
+            case {"type": "item.started" | "item.completed" as stage, "item": item}:
+                self._answered = True
+                self._requests += stage == "item.completed" and item["type"] in _TOOL_ITEMS
+            case {"type": "error", "message": message}:  # also comes in attempts that end well
+                self._answered |= "stream disconnected" in message
+            case {"type": "turn.completed"}:
+                self.finished = True
+                usage = record["usage"]
+                self._tokens = Tokens(
+                    input=usage["input_tokens"],
+                    cached=usage.get("cached_input_tokens", 0),
+                    output=usage["output_tokens"],
+                )
+                self._cache_writes = usage.get("cache_write_input_tokens", 0)
+            case {"type": "turn.failed", "error": {"message": message}}:
+                self._fail(str(message))
+
+    def usage(self) -> tuple[Tokens | None, float | None]:
+        if self._tokens:
+            model = self.served_model or self.model
+            cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
+            return self._tokens, cost
+        # Only a completed turn has counts, so all that can be known of another is whether it was turned away.
+        return (Tokens(), 0.0) if self.failure and not self._answered else (None, None)
+
+    def _fail(self, message: str) -> None:
+        if "/oauth/token" in message:  # it tried to renew its copy of the login, which it can't
+            message = "the login was refused or has expired (status 401)"
+        status = re.search(r"status:? (\d{3})\b", message)
+        self._answered |= "stream disconnected" in message
+        otherwise: FailureKind = "refused" if message.startswith("{") else "crash"  # a 400's body comes as it is
+        self.failure = self.classify(message, int(status[1]) if status else None, otherwise)
+        self.finished = True
+
+
+class Codex(Cli):
+    name = "codex"
+    title = "Codex CLI"
+    package = "@openai/codex"
+    tested = "0.177.3"
+    default_model = "gpt-6.3-astra"
+    base_path = "/v1"
+    key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
+    api = "OpenAI"
+    subscription = "ChatGPT subscription"
+    log_in = "codex login"
+    web_tools = ("web_search",)
+    reader = CodexReader
+
+    def command(self, request: CliRequest, environ: Environ) -> Command:
+        program, credential = self.program(environ), self.credential(environ)
+        tops_out = request.effort == "max" and re.match(r"gpt-5(\.[0-5])?(-|$)", self.model)
         settings = _SETTINGS | {
             "model_reasoning_effort": "xhigh" if tops_out else request.effort,
             "web_search": "live" if request.web else "disabled",
@@ -65,38 +122,89 @@ class Codex:
             settings["developer_instructions"] = request.system
         # Codex gives the time at which a quota resets without its zone.
         env, files = {"CODEX_HOME": str(request.dirs.home / ".codex"), "TZ": "UTC"}, {}
-        if isinstance(credential, credentials.Login):
-            url, secrets = agent.base_url or "https://chatgpt.com/backend-api/codex", credential.secrets
+        if isinstance(credential, Login):
+            url, secrets = self.settings.base_url or "https://chatgpt.com/backend-api/codex", credential.secrets
             settings["model_providers.api.requires_openai_auth"] = True
             files[".codex/auth.json"] = credential.file
         else:
-            url, secrets = agent.base_url or "https://api.openai.com/v1", (credential.value,)
+            url, secrets = self.settings.base_url or "https://api.openai.com/v1", (credential.value,)
             settings["model_providers.api.env_key"] = "CODEX_API_KEY"
             env["CODEX_API_KEY"] = credential.value
         files[".codex/config.toml"] = _toml(settings | {"model_providers.api.base_url": url})
         access = program.access | Access(env=env, hosts=(host(url),), secrets=secrets)
-        argv = (*program.argv, *_FLAGS, "--model", model, "-")
+        argv = (*program.argv, *_FLAGS, "--model", self.model, "-")
         return Command(argv, request.prompt.encode(errors="replace"), files, access)
 
-    def reader(self, agent: AgentConfig) -> "CodexReader":
-        return CodexReader(agent)
+    @classmethod
+    def program(cls, environ: Environ) -> Program:
+        """The native binary rather than npm's Node script in front of it, with the helpers that lie beside it."""
+        file = cls.path(environ).resolve()
+        if package := installation.package_of(file):
+            machine = platform.machine().replace("arm64", "aarch64")
+            folders = [*installation.dependencies(package), package]
+            natives = (found for folder in folders for found in folder.glob(f"vendor/{machine}-*/*/codex"))
+            file = next(natives, file).resolve()
+        root = file.parent.parent
+        if (root / "codex-package.json").is_file() or root.parent.name == "vendor":
+            return Program((str(file),), file, Access(mounts=(root,)))
+        program = super().program(environ)
+        # Without this helper newer models can run no command, and Codex doesn't say so.
+        helpers = Access(mounts=tuple(file.parent.glob("codex-code-mode-host*")))
+        return Program(program.argv, program.file, program.access | helpers)
+
+    def saved_credential(self, environ: Environ) -> Login | Key | None:
+        folder = credentials.folder(environ, "CODEX_HOME", ".codex")
+        if not folder:
+            return None
+        file = folder / "auth.json"
+        with credentials.reading(file):
+            saved = credentials.load(file)
+            if not saved.get("tokens") or saved.get("auth_mode") == "apikey":
+                key = saved.get("OPENAI_API_KEY")
+                return Key(credentials.token(key), str(file)) if key else None
+            tokens = {name: saved["tokens"].get(name) for name in ("id_token", "access_token", "account_id")}
+            copy = {
+                "auth_mode": "chatgpt",
+                "tokens": tokens | {"refresh_token": ""},
+                "last_refresh": datetime.now(UTC).isoformat(),  # or Codex would try to renew an old login
+            }
+            token = credentials.token(tokens["access_token"])
+            return Login(token, json.dumps(copy).encode(), (tokens["id_token"],), _expiry(token))
+
+    @staticmethod
+    def events(record: Record) -> list[Event] | None:
+        match record:
+            case {"type": "item.started" | "item.completed" as stage, "item": item}:
+                return _item_events(item, completed=stage == "item.completed")
+            case {"type": "error", "message": message} | {"type": "turn.failed", "error": {"message": message}}:
+                return [Event("error", message)]
+            case {"type": "turn.started"}:
+                return [Event("status", "thinking")]
+            case {"type": "thread.started" | "item.updated" | "turn.completed"}:
+                return []
+        return None
 
 
-def _program(environ: Environ) -> Program:
-    """The native binary rather than npm's Node script in front of it, with the helpers that lie beside it."""
-    file = CODEX.path(environ).resolve()
-    if package := installation.package_of(file):
-        machine = platform.machine().replace("arm64", "aarch64")
-        folders = [*installation.dependencies(package), package]
-        natives = (found for folder in folders for found in folder.glob(f"vendor/{machine}-*/*/codex"))
-        file = next(natives, file).resolve()
-    root = file.parent.parent
-    if (root / "codex-package.json").is_file() or root.parent.name == "vendor":
-        return Program((str(file),), file, Access(mounts=(root,)))
-    program = CODEX.program(environ)
-    # Without this helper newer models can run no command, and Codex doesn't say so.
-    helpers = Access(mounts=tuple(file.parent.glob("codex-code-mode-host*")))
-    return Program(program.argv, program.file, program.access | helpers)
+def _item_events(item: Record, *, completed: bool) -> list[Event]:
+    match item["type"], completed:
+        case "command_execution", False:  # without the `bash -lc` that Codex wraps it in
+            return [tool_call("shell", {"command": re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item["command"])})]
+        case "command_execution", True:
+            status = f"(exit status {item['exit_code']})" if item.get("exit_code") else ""
+            return [tool_output(f"{item['aggregated_output'].rstrip()}\n{status}", failed=bool(status))]
+        case "agent_message", True:
+            return [Event("message", item["text"])]
+        case "reasoning", True:
+            return [Event("reasoning", item["text"])]
+        case "file_change", True:
+            return [tool_call("edit", {"file_path": ", ".join(change["path"] for change in item["changes"])})]
+        case "error", True:
+            return [Event("error", item["message"])]
+        case "web_search", False:
+            return [Event("status", "searching the web", tool="web_search")]
+        case tool, True:
+            return [tool_call(tool, item)]
+    return []
 
 
 def _toml(settings: dict[str, Any]) -> bytes:
@@ -105,80 +213,8 @@ def _toml(settings: dict[str, Any]) -> bytes:
     return "".join(lines).replace("\x7f", "\\u007f").encode(errors="replace")
 
 
-def describe_command(item: Event) -> str:
-    """Without the `bash -lc` that Codex wraps it in."""
-    return "shell " + re.sub(r"(?s)^\S+ -l?c (['\"]?)(.*)\1$", r"\2", item["command"])
-
-
-class CodexReader(EventReader):
-    cli = CODEX
-
-    def __init__(self, agent: AgentConfig) -> None:
-        super().__init__(agent)
-        self._tokens: Tokens | None = None
-        self._cache_writes = 0
-        self._requests = 1  # an estimate, as no event counts them
-        self._answered = False  # a model has sent something
-
-    def take(self, event: Event) -> str | None:
-        match event["type"]:
-            case "turn.started":
-                return "thinking"
-            case "item.started" | "item.completed":
-                return self._item(event["item"], completed=event["type"] == "item.completed")
-            case "error":  # also comes in attempts that end well
-                self._answered |= "stream disconnected" in event["message"]
-                return str(event["message"])
-            case "turn.completed":
-                self.finished = True
-                usage = event["usage"]
-                self._tokens = Tokens(
-                    input=usage["input_tokens"],
-                    cached=usage.get("cached_input_tokens", 0),
-                    output=usage["output_tokens"],
-                )
-                self._cache_writes = usage.get("cache_write_input_tokens", 0)
-            case "turn.failed":
-                self._fail(str(event["error"]["message"]))
+def _expiry(jwt: str) -> float | None:
+    try:
+        return float(json.loads(base64.urlsafe_b64decode(jwt.split(".")[1] + "=="))["exp"])
+    except (ValueError, LookupError, TypeError):
         return None
-
-    def usage(self) -> tuple[Tokens | None, float | None]:
-        if self._tokens:
-            model = self.served_model or self.model
-            cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
-            return self._tokens, cost
-        # Only a completed turn has counts, so all that can be known of another is whether it was turned away.
-        return (Tokens(), 0.0) if self.failure and not self._answered else (None, None)
-
-    def _item(self, item: Event, completed: bool) -> str | None:
-        kind = item["type"]
-        if kind == "error":
-            if rerouted := re.match(r"model rerouted: \S+ -> (\S+)", item["message"]):
-                self.answered_by(rerouted[1])
-            return None
-        self._answered = True
-        self._requests += completed and kind in _TOOL_ITEMS
-        match kind:
-            case "agent_message":
-                self.reply = str(item["text"])
-                return self.reply
-            case "reasoning":
-                return f"thinking: {item['text'].replace('**', '')}"
-            case "web_search":
-                self.searched = True
-                return f"search {item.get('query', '')}"
-            case "command_execution" if not completed:
-                return describe_command(item)
-            case "file_change" if not completed:
-                return "edit " + ", ".join(change["path"].rpartition("/")[2] for change in item["changes"])
-        return None
-
-    def _fail(self, message: str) -> None:
-        if "/oauth/token" in message:  # it tried to renew its copy of the login, which it can't
-            message = "the login was refused or has expired (status 401)"
-        status = re.search(r"status:? (\d{3})\b", message)
-        kind = failures.kind_of(message, int(status[1]) if status else None)
-        self._answered |= "stream disconnected" in message
-        # The body of a 400 is passed on as it came.
-        self.failure = self.explain(kind or ("refused" if message.startswith("{") else "crash"), message)
-        self.finished = True

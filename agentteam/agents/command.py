@@ -1,38 +1,60 @@
 """Any other program: persona and prompt on stdin, the step's folder as its working directory."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import ClassVar
 
 from agentteam import paths
 from agentteam.agents import failures, installation
-from agentteam.agents.adapter import AgentRequest, Environ, NotReady, Readiness
-from agentteam.config import AgentConfig
-from agentteam.model import Access, AgentResult, Command, Failure
-from agentteam.text import one_line
+from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, ProcessEnd, Readiness
+from agentteam.agents.events import Event
+from agentteam.agents.settings import AgentSettings
+from agentteam.model import Access, AgentResult, Command, Failure, Step
 
 _KEPT = 1_000_000  # bytes of its output, as its last words
 
 
-class AnyCommand:
-    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
-        _resolve(agent, environ)
-        price = "cost unknown" if agent.cost_per_call is None else f"${agent.cost_per_call:g} a call"
-        pays = f"whoever pays for `{Path(agent.command[0]).name}` ({price})"
-        return Readiness(agent.model, pays, free=agent.cost_per_call == 0)
+class CommandAgent(Agent):
+    name = "command"
+    capabilities = Capabilities(tools=True, redirectable=False)
+    own_keys = ("cost_per_call", "tty")
+    required_keys: ClassVar[Mapping[str, str]] = {"command": "[my-agent, --headless]"}
 
-    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
-        argv, access = _resolve(agent, environ)
-        if agent.model:
-            access |= Access(env={"AGENTTEAM_MODEL": agent.model})
-        text = f"{request.system.rstrip()}\n\n{request.prompt}" if request.system.strip() else request.prompt
-        return Command(argv, text.encode(errors="replace"), access=access, tty=agent.tty)
+    def preflight(self, environ: Environ) -> Readiness:
+        settings = self.settings
+        _resolve(settings, environ)
+        price = "cost unknown" if settings.cost_per_call is None else f"${settings.cost_per_call:g} a call"
+        pays = f"whoever pays for `{Path(settings.command[0]).name}` ({price})"
+        return Readiness(settings.model, pays, free=settings.cost_per_call == 0)
 
-    def reader(self, agent: AgentConfig) -> "CommandReader":
-        return CommandReader(agent)
+    async def run(self, step: Step, context: Context) -> AgentResult:
+        settings, kept = self.settings, bytearray()
+
+        def on_line(line: str) -> bool:
+            kept.extend(line[-_KEPT:].rstrip("\r\n").encode(errors="replace") + b"\n")
+            del kept[:-_KEPT]
+            context.emit(Event("text", line))
+            return False  # only its exit tells
+
+        prompt = context.briefing()
+        context.record_prompt(prompt)
+        argv, access = _resolve(settings, context.environ)
+        if settings.model:
+            access |= Access(env={"AGENTTEAM_MODEL": settings.model})
+        stdin = f"{step.system.rstrip()}\n\n{prompt}" if step.system.strip() else prompt
+        end = await context.spawn(Command(argv, stdin.encode(errors="replace"), {}, access, settings.tty), on_line)
+        output = kept.decode(errors="replace")
+        return AgentResult(
+            failure=None if end.code == 0 else _failure(Path(settings.command[0]).name, end, output),
+            reply=output.strip(),
+            model=settings.model,
+            cost_usd=settings.cost_per_call,
+        )
 
 
-def _resolve(agent: AgentConfig, environ: Environ) -> tuple[tuple[str, ...], Access]:
-    name, search_path = agent.command[0], environ.get("PATH", "")
+def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...], Access]:
+    name, search_path = settings.command[0], environ.get("PATH", "")
     found = installation.which(str(_file(name) or name) if "/" in name else name, search_path)
     if not found:
         cause = "is not executable. Run `chmod +x` on it" if _file(name) else "was not found. Install it"
@@ -44,7 +66,7 @@ def _resolve(agent: AgentConfig, environ: Environ) -> tuple[tuple[str, ...], Acc
         message = f"The program '{name}' needs `{error}`, which was not found. Install it, and try again."
         raise NotReady(Failure(kind="startup", message=message)) from None
     argv, access = list(program.argv), program.access
-    for word in agent.command[1:]:
+    for word in settings.command[1:]:
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         file = _file(value)
         argv.append(f"{flag}{equals}{file}" if file else word)
@@ -60,37 +82,12 @@ def _file(word: str) -> Path | None:
     return Path(path).resolve()
 
 
-class CommandReader:
-    finished = False  # only its exit tells
-
-    def __init__(self, agent: AgentConfig) -> None:
-        self._agent = agent
-        self._kept = bytearray()
-
-    def feed(self, line: str) -> str | None:
-        self._kept += line[-_KEPT:].rstrip("\r\n").encode(errors="replace") + b"\n"
-        del self._kept[:-_KEPT]
-        return one_line(line) or None
-
-    @property
-    def _output(self) -> str:
-        return self._kept.decode(errors="replace")
-
-    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
-        return AgentResult(
-            failure=None if exit_code == 0 else self._failure(exit_code, stderr),
-            reply=self._output.strip(),
-            model=self._agent.model,
-            cost_usd=self._agent.cost_per_call,
-        )
-
-    def _failure(self, exit_code: int | None, stderr: str) -> Failure:
-        name = Path(self._agent.command[0]).name
-        if exit_code is None:
-            return failures.explain("crash", name, "it was ended before it finished")
-        last_words = failures.last_words(stderr) or failures.last_words(self._output)
-        # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
-        kind = failures.kind_of(last_words)
-        fix = "Wait until the allowance resets, or add credit." if kind == "quota" else ""
-        message = f"it exited with status {exit_code}" + (f": {last_words}" if last_words else "")
-        return failures.explain(kind if kind in ("quota", "overload") else "crash", name, message, fix)
+def _failure(program: str, end: ProcessEnd, output: str) -> Failure:
+    if end.code is None:
+        return failures.explain("crash", program, "it was ended before it finished")
+    last_words = failures.last_words(end.stderr) or failures.last_words(output)
+    # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
+    cause = failures.classify(last_words)
+    kind = cause.kind if cause and cause.kind in ("quota", "overload") else "crash"
+    message = f"it exited with status {end.code}" + (f": {last_words}" if last_words else "")
+    return failures.explain(kind, program, message, failures.WAIT_OR_PAY if kind == "quota" else "")

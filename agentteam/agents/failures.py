@@ -1,35 +1,48 @@
-"""From a program's error message to a kind of failure. Only errors come here, never an agent's answer."""
+"""One classifier of errors, for CLIs, API agents and the image model. An agent's answer never comes here."""
 
 import re
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 from agentteam.model import Failure, FailureKind
 from agentteam.text import duration, one_line
 
+WAIT_OR_PAY = "Wait until the allowance resets, or add credit."
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: FailureKind
+    fix: str = ""  # where the usual advice for its kind wouldn't help
+
+
 # In order: the first match decides.
 _SIGNS: tuple[tuple[FailureKind, str], ...] = (
     (
         "quota",
         r"usage limit|hit your .{0,30}(limit|cap)|(hour|weekly|session) limit reached|credit balance|out of (extra "
-        r"usage|credits)|insufficient.(quota|credit)|daily quota|quota will reset|exhausted your capacity"
-        r"|^quota exceeded|credits are depleted|spend(ing)? (cap|limit)|limit: 0\b",
+        r"usage|credits)|insufficient.(quota|credit|balance|funds)|daily (quota|limit)|per.?day|quota will reset"
+        r"|exhausted your capacity|^quota exceeded(?!.*per.?min)|credits are depleted|spend(ing)?.(cap|limit)"
+        r"|limit: 0\b",
     ),
     ("dropped", r"ERR_PROXY_TUNNEL|tunnel|proxy response"),  # a proxy's 403 is not the vendor's
     (
         "auth",
-        r"(invalid|incorrect).{0,12}api.key|api.key (not valid|expired|was reported)|not logged in|unauthorized"
+        r"(invalid|incorrect).{0,12}api.key|api.key.(not.valid|invalid|expired|was reported)|not logged in|unauthorized"
         r"|unauthenticated|authentication.(failed|error)|invalid authentication|invalid_grant|(log|sign) in again"
-        r"|token.{0,30}(expired|revoked|could not be refreshed)|manual authorization|missing environment variable",
+        r"|token.{0,30}(expired|revoked|could not be refreshed)|manual authorization|missing environment variable"
+        r"|FAILED_PRECONDITION",
     ),
     (
         "model",
         r"model.{0,80}(not found|not exist|not supported)|model_not_found|issue with the selected model"
-        r"|unknown model|requested entity was not found",
+        r"|(invalid|unknown) model|not a valid model|requested entity was not found",
     ),
     (
         "refused",
-        r"too long|context.(window|length)|exceeds the maximum|usage polic|safety|prohibited|was blocked|flagged",
+        r"too long|context.(window|length)|exceeds the maximum|usage polic|safety|prohibited|was blocked|flagged"
+        r"|moderat",
     ),
     (
         "overload",
@@ -48,19 +61,20 @@ _BY_STATUS: dict[int, FailureKind] = {
     403: "auth",
     404: "model",
     408: "dropped",
+    409: "overload",
     429: "overload",
 }
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
-def kind_of(message: str, status: int | None = None) -> FailureKind | None:
+def classify(message: str, status: int | None = None) -> Cause | None:
     """By the words, then by the HTTP status. None if neither tells."""
     by_words = next((kind for kind, sign in _SIGNS if re.search(sign, message[:4000], re.IGNORECASE)), None)
     if status and (status == 429 or status >= 500):  # passing by nature, whatever its text mentions
-        return "quota" if by_words == "quota" else "overload"
-    if by_words or not status:
-        return by_words
-    return _BY_STATUS.get(status, "refused")
+        return Cause("quota" if by_words == "quota" else "overload")
+    if by_words:
+        return Cause(by_words)
+    return Cause(_BY_STATUS.get(status, "refused")) if status else None
 
 
 def last_words(output: str, lines: int = 3) -> str:
@@ -79,6 +93,10 @@ def explain(kind: FailureKind, who: str, message: str, fix: str = "") -> Failure
 
 def timed_out(seconds: float) -> Failure:
     return Failure(kind="timeout", message=f"It timed out after {duration(seconds)}, and was ended.")
+
+
+def fell_silent(seconds: float) -> Failure:
+    return Failure(kind="silence", message=f"It timed out after {duration(seconds)} without any output, and was ended.")
 
 
 def reset_time(message: str, now: datetime) -> float | None:

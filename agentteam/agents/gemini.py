@@ -2,14 +2,16 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from agentteam.agents import credentials, failures, logins, prices
-from agentteam.agents.adapter import AgentRequest, Environ, NotReady, Readiness
-from agentteam.agents.events import Event, EventReader, describe, is_alias
-from agentteam.agents.vendors import GEMINI, SHELL_SECONDS, host
-from agentteam.config import AgentConfig
+from agentteam.agents import credentials, failures, prices
+from agentteam.agents.base import Environ, NotReady, ProcessEnd
+from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
+from agentteam.agents.credentials import Key, Login
+from agentteam.agents.events import Event, Record, tool_call, tool_output
+from agentteam.agents.reader import Reader, is_alias
 from agentteam.model import Access, AgentResult, Command, Failure, Tokens
 
 _TOOLS = ("read_file", "write_file", "replace", "list_directory", "glob", "grep_search", "run_shell_command")
@@ -27,16 +29,87 @@ _WAYS_ON = (
 )
 
 
-class Gemini:
-    def ready(self, agent: AgentConfig, environ: Environ) -> Readiness:
-        program = GEMINI.program(environ)
-        credential = credentials.choose(GEMINI, agent, environ, logins.gemini)
-        return credentials.readiness(GEMINI, agent, credential, program.file, environ)
+class GeminiReader(Reader):
+    def __init__(self, cli: Cli, environ: Environ) -> None:
+        super().__init__(cli, environ)
+        self._models: dict[str, Tokens] | None = None
+        self._requests = 1
+        self._previous = ""
+        self._last_error = ""  # from an `error` event, as the result may give no reason
+        self._error: str | None = None
 
-    def command(self, agent: AgentConfig, request: AgentRequest, environ: Environ) -> Command:
-        program = GEMINI.program(environ)
-        credential = credentials.choose(GEMINI, agent, environ, logins.gemini)
-        model = agent.model or GEMINI.model
+    def take(self, record: Record) -> None:
+        previous, self._previous = self._previous, record["type"]
+        match record:
+            case {"type": "tool_result"}:
+                self.reply = ""
+                self._requests += previous != "tool_result"
+            case {"type": "error", "message": str(message)}:
+                self._last_error = message
+                if message.startswith("Loop detected"):  # it stops halfway, and calls that a success
+                    self._error = message
+            case {"type": "result"}:
+                self._result(record)
+
+    def result(self, end: ProcessEnd) -> AgentResult:
+        if self._error is not None:
+            self.failure = self.classify(_bare(self._error), _STATUS_BY_EXIT.get(end.code or 0))
+        if (self.failure or not self.started) and re.search(_TURNED_AWAY, f"{self._error} {end.stderr}"):
+            self.failure = self.explain("auth", "Google doesn't serve this account through it", _WAYS_ON)
+        return super().result(end)
+
+    def bad_end(self, end: ProcessEnd) -> Failure:
+        if end.code == 41 or (end.code and "setting the GOOGLE_CLOUD_PROJECT" in end.stderr):
+            return self.explain("auth", failures.last_words(end.stderr, 2) or "it could not authenticate")
+        return super().bad_end(end)
+
+    def usage(self) -> tuple[Tokens | None, float | None]:
+        if self._models is None:
+            return None, None
+        costs = [
+            prices.cost(model, tokens, provider="google", requests=self._requests)
+            for model, tokens in self._models.items()
+        ]
+        return sum(self._models.values(), Tokens()), None if None in costs else sum(filter(None, costs), 0.0)
+
+    def _result(self, record: Record) -> None:
+        if record["status"] != "success":
+            self._error = (record.get("error") or {}).get("message") or self._last_error or "it gave no reason"
+        self.finished = True
+        # `output_tokens` leaves out thinking, which is paid for as output.
+        self._models = {
+            model: Tokens(
+                input=counts["input_tokens"],
+                cached=counts["cached"],
+                output=max(counts["total_tokens"] - counts["input_tokens"], counts["output_tokens"]),
+            )
+            for model, counts in (record["stats"].get("models") or {self.model: record["stats"]}).items()
+            if counts["total_tokens"]
+        }
+        if self._models:
+            # Small models do chores on the side, so the one that read most is the one that answered.
+            main, _ = max(reversed(self._models.items()), key=lambda entry: entry[1].input)
+            if is_alias(self.model):
+                self.model = main
+            self.answered_by(main)
+
+
+class Gemini(Cli):
+    name = "gemini"
+    title = "Gemini CLI"
+    package = "@google/gemini-cli"
+    tested = "0.72.0"
+    install_scripts: ClassVar[Mapping[str, bool]] = {"@github/keytar": False}  # a keyring is of no use in a sandbox
+    default_model = "gemini-3.1-pro-preview"
+    key_variables = ("GEMINI_API_KEY",)
+    api = "Gemini"
+    subscription = "Google account"
+    log_in = "gemini"
+    web_tools = _WEB_TOOLS
+    reader = GeminiReader
+
+    def command(self, request: CliRequest, environ: Environ) -> Command:
+        program, credential = self.program(environ), self.credential(environ)
         preload = request.dirs.home / ".gemini/preload.cjs"
         env = {
             "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, at half as much CPU again
@@ -44,40 +117,68 @@ class Gemini:
             "NO_BROWSER": "true",
             "NO_COLOR": "1",
         }
-        login = isinstance(credential, credentials.Login)
+        login = isinstance(credential, Login)
         files = {
             ".gemini/preload.cjs": Path(__file__).with_name("gemini_preload.cjs").read_bytes(),
             ".gemini/settings.json": json.dumps(_settings(request, login)).encode(),
         }
         if request.system:
             files[".gemini/GEMINI.md"] = request.system.encode(errors="replace")
-        if isinstance(credential, credentials.Login):
+        if isinstance(credential, Login):
             files[".gemini/oauth_creds.json"] = credential.file
             # Knowing no account's name, it would ask another host for one.
             files[".gemini/google_accounts.json"] = b'{"active": "user", "old": []}'
-            paying = _by_login(agent, credential, environ)
+            paying = _by_login(self.settings.base_url, credential, environ)
         else:
-            paying = _by_key(agent, credential)
-        argv = (*program.argv, *_FLAGS, "--model", model)
+            paying = _by_key(self.settings.base_url, credential)
+        argv = (*program.argv, *_FLAGS, "--model", self.model)
         return Command(argv, _stdin(request.prompt), files, program.access | Access(env=env) | paying)
 
-    def reader(self, agent: AgentConfig) -> "GeminiReader":
-        return GeminiReader(agent)
+    def saved_credential(self, environ: Environ) -> Login | None:
+        """Google's refresh token can be used again and again, and its access token lasts an hour, so both go."""
+        home = environ.get("GEMINI_CLI_HOME") or environ.get("HOME")
+        file = Path(home or "", ".gemini", "oauth_creds.json")
+        with credentials.reading(file):
+            saved = credentials.load(file) if home else None
+            if not saved:
+                return None
+            renews = saved.get("refresh_token")
+            expires_at = saved["expiry_date"] / 1000 if saved.get("expiry_date") and not renews else None
+            others = (saved.get("access_token") or "", saved.get("id_token") or "")
+            return Login(credentials.token(renews or others[0]), json.dumps(saved).encode(), others, expires_at)
+
+    @staticmethod
+    def events(record: Record) -> list[Event] | None:
+        match record:
+            case {"type": "message", "role": "assistant", "content": text}:
+                return [Event("message", text, partial=True)]
+            case {"type": "message", "role": "user"}:
+                return [Event("status", "thinking")]
+            case {"type": "tool_use", "tool_name": tool, "parameters": arguments}:
+                return [tool_call(tool, arguments)]
+            case {"type": "tool_result", "status": status}:
+                output = record.get("output") or (record.get("error") or {}).get("message", "")
+                return [tool_output(output, failed=status != "success")]
+            case {"type": "error", "message": message} | {"type": "result", "error": {"message": message}}:
+                return [Event("error", message)]
+            case {"type": "init"} | {"type": "result", "stats": _}:
+                return []
+        return None
 
 
-def _by_key(agent: AgentConfig, key: credentials.Key) -> Access:
+def _by_key(base_url: str | None, key: Key) -> Access:
     env = {"GEMINI_API_KEY": key.value}
-    if agent.base_url:
-        env["GOOGLE_GEMINI_BASE_URL"] = re.sub(r"/v1(beta)?$", "", agent.base_url)  # the CLI adds that itself
-    hosts = (host(agent.base_url) if agent.base_url else "generativelanguage.googleapis.com",)
+    if base_url:
+        env["GOOGLE_GEMINI_BASE_URL"] = re.sub(r"/v1(beta)?$", "", base_url)  # the CLI adds that itself
+    hosts = (host(base_url) if base_url else "generativelanguage.googleapis.com",)
     return Access(env=env, hosts=hosts, secrets=(key.value,))
 
 
-def _by_login(agent: AgentConfig, login: credentials.Login, environ: Environ) -> Access:
+def _by_login(base_url: str | None, login: Login, environ: Environ) -> Access:
     env = {name: environ[name] for name in ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_PROJECT_ID") if name in environ}
-    if agent.base_url:
-        env["CODE_ASSIST_ENDPOINT"] = agent.base_url
-    api = host(agent.base_url) if agent.base_url else "cloudcode-pa.googleapis.com"
+    if base_url:
+        env["CODE_ASSIST_ENDPOINT"] = base_url
+    api = host(base_url) if base_url else "cloudcode-pa.googleapis.com"
     return Access(env=env, hosts=(api, "oauth2.googleapis.com"), secrets=login.secrets)
 
 
@@ -89,7 +190,7 @@ def _stdin(prompt: str) -> bytes:
     return data
 
 
-def _settings(request: AgentRequest, login: bool) -> dict[str, Any]:
+def _settings(request: CliRequest, login: bool) -> dict[str, Any]:
     level, budget = _THINKING.get(request.effort, ("HIGH", 24576))
     thinking = {"chat-base-3": {"thinkingLevel": level}, "chat-base-2.5": {"thinkingBudget": budget}}
     return {
@@ -124,87 +225,6 @@ def _settings(request: AgentRequest, login: bool) -> dict[str, Any]:
             ]
         },
     }
-
-
-class GeminiReader(EventReader):
-    cli = GEMINI
-
-    def __init__(self, agent: AgentConfig) -> None:
-        super().__init__(agent)
-        self._models: dict[str, Tokens] | None = None
-        self._requests = 1
-        self._previous = ""
-        self._complaint = ""  # from an `error` event, as the result may give no reason
-        self._error: str | None = None
-
-    def take(self, event: Event) -> str | None:
-        previous, self._previous = self._previous, event["type"]
-        match event["type"]:
-            case "message" if event["role"] == "assistant":
-                self.reply = (self.reply + str(event["content"]))[-1_000_000:]
-                return self.reply[-200:].strip().rpartition("\n")[2]
-            case "message":
-                return "thinking"
-            case "tool_use":
-                self.searched |= event["tool_name"] in _WEB_TOOLS
-                return describe(event["tool_name"], event["parameters"])
-            case "tool_result":
-                self.reply = ""
-                self._requests += previous != "tool_result"
-            case "error":
-                return self._complain(str(event["message"]))
-            case "result":
-                self._result(event)
-        return None
-
-    def report(self, exit_code: int | None, stderr: str) -> AgentResult:
-        if self._error is not None:
-            kind = failures.kind_of(self._error, _STATUS_BY_EXIT.get(exit_code or 0))
-            self.failure = self.explain(kind or "crash", _bare(self._error))
-        if (self.failure or not self._previous) and re.search(_TURNED_AWAY, f"{self._error} {stderr}"):
-            self.failure = self.explain("auth", "Google doesn't serve this account through it", _WAYS_ON)
-        return super().report(exit_code, stderr)
-
-    def bad_end(self, exit_code: int | None, stderr: str) -> Failure:
-        if exit_code == 41 or (exit_code and "setting the GOOGLE_CLOUD_PROJECT" in stderr):
-            return self.explain("auth", failures.last_words(stderr, 2) or "it could not authenticate")
-        return super().bad_end(exit_code, stderr)
-
-    def usage(self) -> tuple[Tokens | None, float | None]:
-        if self._models is None:
-            return None, None
-        costs = [
-            prices.cost(model, tokens, provider="google", requests=self._requests)
-            for model, tokens in self._models.items()
-        ]
-        return sum(self._models.values(), Tokens()), None if None in costs else sum(filter(None, costs), 0.0)
-
-    def _complain(self, message: str) -> str:
-        self._complaint = message
-        if message.startswith("Loop detected"):  # it stops halfway, and calls that a success
-            self._error = message
-        return message
-
-    def _result(self, event: Event) -> None:
-        if event["status"] != "success":
-            self._error = (event.get("error") or {}).get("message") or self._complaint or "it gave no reason"
-        self.finished = True
-        # `output_tokens` leaves out thinking, which is paid for as output.
-        self._models = {
-            model: Tokens(
-                input=counts["input_tokens"],
-                cached=counts["cached"],
-                output=max(counts["total_tokens"] - counts["input_tokens"], counts["output_tokens"]),
-            )
-            for model, counts in (event["stats"].get("models") or {self.model: event["stats"]}).items()
-            if counts["total_tokens"]
-        }
-        if self._models:
-            # Small models do chores on the side, so the one that read most is the one that answered.
-            main, _ = max(reversed(self._models.items()), key=lambda entry: entry[1].input)
-            if is_alias(self.model):
-                self.model = main
-            self.answered_by(main)
 
 
 def _bare(error: str) -> str:

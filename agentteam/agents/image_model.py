@@ -7,18 +7,19 @@ import importlib
 import json
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from agentteam import paths
-from agentteam.agents import prices
-from agentteam.agents.adapter import Environ, NotReady, Readiness
-from agentteam.config import ImageTool
+from agentteam.agents import failures, prices
+from agentteam.agents.base import Environ, NotReady, Readiness
+from agentteam.agents.settings import ImageTool
 from agentteam.loopback import is_loopback
 from agentteam.model import Failure, Tokens
 from agentteam.text import one_line
 
 if TYPE_CHECKING:
+    import httpx2
     from google.genai import errors, types
 
 RATIOS = ((1, 1), (2, 3), (3, 2), (3, 4), (4, 3), (4, 5), (5, 4), (9, 16), (16, 9), (21, 9))
@@ -26,7 +27,6 @@ LONGEST_SIDE = 4096
 INLINE_BYTES = 7_000_000
 _URL = "https://generativelanguage.googleapis.com"
 _TIMEOUT_SECONDS = 240
-_USED_UP = re.compile(r"per.?day|daily|limit: 0\b|depleted|spend(ing)?.cap", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,24 +65,29 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
 async def draw(settings: ImageTool, environ: Environ, instruction: str, source: SourceImage | None) -> ImageResult:
     """Edit `source`, or without one draw afresh. The request is sent once."""
     await asyncio.to_thread(importlib.import_module, "google.genai")  # slow enough to stall other steps
+    import httpx2
     from google import genai
     from google.genai import errors, types
 
+    url = re.sub(r"/v1(beta)?$", "", settings.base_url or _URL)
     parts = [types.Part(text=instruction)]
     if source:
         kind = "image/png" if source.data.startswith(b"\x89PNG") else "image/jpeg"
         parts.append(types.Part.from_bytes(data=source.data, mime_type=kind))
     try:
-        client = genai.Client(api_key=key(settings, environ), vertexai=False, http_options=_http(settings))
-        async with client.aio as api:
+        # A client of our own: with aiohttp installed the SDK would use that, and a proxy even for loopback.
+        async with (
+            httpx2.AsyncClient(trust_env=not is_loopback(urlsplit(url).hostname)) as http,
+            genai.Client(api_key=key(settings, environ), vertexai=False, http_options=_options(url, http)).aio as api,
+        ):
             response = await api.models.generate_content(
                 model=settings.model,
                 contents=types.Content(role="user", parts=parts),
-                config=_wishes(settings.model, source),
+                config=_generation_config(settings.model, source),
             )
     except errors.APIError as error:
-        return ImageResult(failure=_refusal(error, settings))
-    except Exception as error:  # the SDK passes on the errors of whichever HTTP library is installed
+        return ImageResult(failure=_failure(error, settings))
+    except Exception as error:  # the HTTP library's, or the SDK's own at a reply that it can't read
         name = type(error).__name__
         message = f"The image model gave no usable answer ({name}: {one_line(str(error))}). Try again."
         never_sent = "Connect" in name and "Disconnect" not in name
@@ -90,24 +95,20 @@ async def draw(settings: ImageTool, environ: Environ, instruction: str, source: 
     return await asyncio.to_thread(_read, response, settings.model)
 
 
-def _http(settings: ImageTool) -> types.HttpOptions:
+def _options(url: str, http: httpx2.AsyncClient) -> types.HttpOptions:
     """Spelled out in full, so that no stray variable of the SDK's sends the key elsewhere."""
     from google.genai import types
 
-    url = re.sub(r"/v1(beta)?$", "", settings.base_url or _URL)
-    local = is_loopback(urlsplit(url).hostname)
-    transport: dict[str, Any] = {"trust_env": not local, "follow_redirects": False}
     return types.HttpOptions(
         base_url=url,
         api_version="v1beta",
         timeout=_TIMEOUT_SECONDS * 1000,
-        client_args=transport,
-        async_client_args=transport,
+        httpx_async_client=http,
         retry_options=types.HttpRetryOptions(attempts=1),
     )
 
 
-def _wishes(model: str, source: SourceImage | None) -> types.GenerateContentConfig:
+def _generation_config(model: str, source: SourceImage | None) -> types.GenerateContentConfig:
     from google.genai import types
 
     shape = None
@@ -159,21 +160,24 @@ def _cost(usage: types.GenerateContentResponseUsageMetadata | None, model: str, 
     return None if drawn and cost == prices.cost(model, tokens, provider="google") else cost
 
 
-def _refusal(error: errors.APIError, settings: ImageTool) -> Failure:
+def _failure(error: errors.APIError, settings: ImageTool) -> Failure:
     details = json.dumps(error.details, default=str)
     said = f"HTTP {error.code}: {one_line(str(error.message or error.status), 400)}"
-    if error.code in (401, 403) or re.search("API.key|FAILED_PRECONDITION", details, re.IGNORECASE):
-        fix = f"Put a working Gemini API key, with billing on, in {settings.key_env}."
-        return Failure(kind="auth", message=f"The image model's key was refused ({said}). {fix}")
-    if error.code == 404:
-        fix = f"Name another under image_tool.model in {paths.config_file()}."
-        return Failure(kind="model", message=f"There is no image model '{settings.model}' ({said}). {fix}")
-    if error.code == 402 or (error.code == 429 and _USED_UP.search(details)):
-        fix = f"Wait for it to reset, or add billing to the key in {settings.key_env}."
-        return Failure(kind="quota", message=f"The image model's quota is used up ({said}). {fix}")
-    if error.code == 429 or error.code >= 500:
-        delay = re.search(r'"retryDelay": "(\d+)', details)
-        state = "rate-limited" if error.code == 429 else "unavailable"
-        fix = f"Wait {delay[1] if delay else 30} seconds, then try again."
-        return Failure(kind="overload", message=f"The image model is {state} ({said}). {fix}")
-    return Failure(kind="refused", message=f"The image model refused the request ({said}).")
+    cause = failures.classify(f"{error.message} {details}", error.code) or failures.Cause("refused")
+    match cause.kind:
+        case "auth":
+            problem = "The image model's key was refused"
+            fix = f"Put a working Gemini API key, with billing on, in {settings.key_env}."
+        case "model":
+            problem = f"The image model '{settings.model}' can't be used"
+            fix = f"Name another under image_tool.model in {paths.config_file()}."
+        case "quota":
+            problem = "The image model's quota is used up"
+            fix = f"Wait for it to reset, or add billing to the key in {settings.key_env}."
+        case "refused":
+            problem, fix = "The image model refused the request", ""
+        case _:
+            delay = re.search(r'"retryDelay": "(\d+)', details)
+            problem = f"The image model is {'rate-limited' if error.code == 429 else 'unavailable'}"
+            fix = f"Wait {delay[1] if delay else 30} seconds, then try again."
+    return Failure(kind=cause.kind, message=f"{problem} ({said}). {cause.fix or fix}".strip())

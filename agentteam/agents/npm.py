@@ -11,15 +11,15 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from agentteam.agents import installation
-from agentteam.agents.vendors import CLAUDE, CLIS, Cli, bin_folder, setup_folder
+from agentteam.agents import CLIS, installation
+from agentteam.agents.cli import Cli, bin_folder, setup_folder
 from agentteam.errors import UsageError
 
 OLDEST_NODE = 20
 
 
 def install(say: Callable[[str], None]) -> None:
-    """Does nothing if all three are there and start. Raises UsageError."""
+    """Does nothing if they are all there and start. Raises UsageError."""
     folder = setup_folder()
     _check_node()
     try:
@@ -57,8 +57,7 @@ def _npm_install(folder: Path) -> None:
     wanted = {
         "private": True,
         "dependencies": {cli.package: cli.tested for cli in CLIS.values()},
-        # Claude Code's script puts its binary in place. Gemini CLI's keyring module is of no use in a sandbox.
-        "allowScripts": {CLAUDE.package: True, "@github/keytar": False},
+        "allowScripts": {name: may for cli in CLIS.values() for name, may in cli.install_scripts.items()},
     }
     (folder / "package.json").write_text(json.dumps(wanted, indent=2))
     # The native binaries are optional dependencies, whatever the user's settings say about those.
@@ -71,10 +70,10 @@ def _npm_install(folder: Path) -> None:
         )
 
 
-def _unfit() -> list[Cli]:
+def _unfit() -> list[type[Cli]]:
     """Each is asked for its version in a scratch home, since even that makes a CLI write there."""
     with tempfile.TemporaryDirectory() as home:
-        env = {"PATH": os.environ.get("PATH", ""), "HOME": home, "GEMINI_CLI_NO_RELAUNCH": "true"}
+        env = {"PATH": os.environ.get("PATH", ""), "HOME": home}
         # A version manager's shim for Node finds nothing without the real home.
         if node := installation.which("node", env["PATH"]):
             env["PATH"] = f"{node.parent}{os.pathsep}{env['PATH']}"

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentteam import agents
-from agentteam.agents.adapter import NotReady
+from agentteam.agents.base import NotReady
 from agentteam.ask import attachments
 from agentteam.ask.answer import Answer
 from agentteam.ask.teams import Team, spell
@@ -99,9 +98,9 @@ def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str,
 
         config, environ = redirect(config, "http://stand-in.invalid")  # being ready takes no request
     ready, missing = [], {}
-    for name in (name for name in BUILT_IN if config.agents[name].kind != "api"):
+    for name in (name for name in BUILT_IN if config.agents[name].capabilities.tools):
         try:
-            agents.adapter_for(config.agents[name]).ready(config.agents[name], environ)
+            config.agents[name].create().preflight(environ)
             ready.append(name)
         except NotReady as error:
             missing[name] = str(error)

@@ -9,18 +9,19 @@ def setup() -> None:
 
     $ agentteam setup
     """
-    from agentteam.agents import installation, npm, vendors
+    from agentteam.agents import CLIS, installation, npm
+    from agentteam.agents.cli import bin_folder, version
     from agentteam.text import printable
 
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)
 
     npm.install(say)
-    for cli in vendors.CLIS.values():
+    for cli in CLIS.values():
         own = installation.which(cli.name, os.environ.get("PATH", ""))
-        if own and (version := vendors.version(own.resolve())) != cli.tested:
+        if own and (found := version(own.resolve())) != cli.tested:
             say(
-                f"Your own {cli.title} ({own}, version {version or 'unknown'}) comes first. "
+                f"Your own {cli.title} ({own}, version {found or 'unknown'}) comes first. "
                 "To use the tested one, put the folder below ahead of it on PATH."
             )
-    print(vendors.bin_folder())
+    print(bin_folder())

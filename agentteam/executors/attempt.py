@@ -3,32 +3,45 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agentteam import agents, inputs
-from agentteam.agents import api
-from agentteam.agents.adapter import AgentRequest, NotReady, Reader
-from agentteam.agents.failures import timed_out
-from agentteam.config import AgentConfig
+from agentteam import inputs
+from agentteam.agents import failures
+from agentteam.agents.base import NotReady, ProcessEnd
+from agentteam.agents.events import Activity, Event
+from agentteam.agents.shell import Shell
 from agentteam.contract.briefing import brief
 from agentteam.errors import Rejected
-from agentteam.executors import image_tool, shell, workdir
+from agentteam.executors import image_tool, workdir
 from agentteam.executors.transcript import HEAD_BYTES, Transcript
-from agentteam.model import Access, AgentResult, AttemptResult, Command, Failure, Step, StepDirs
+from agentteam.model import Access, AgentResult, AttemptResult, Command, Failure, InputVersion, Step, StepDirs
 from agentteam.sandboxes.launcher import Exit, launch
-from agentteam.text import duration, well_formed
+from agentteam.text import well_formed
 
 if TYPE_CHECKING:
     from agentteam.executors.local import LocalExecutor
 
 T = TypeVar("T")
 PROMPT_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, STDERR_FILE = "prompt.md", "system.md", "transcript.txt", "stderr.txt"
+OUTPUT_FILE = "output.txt"  # a `run` phase's transcript, as later phases know it
+OUTPUT_BYTES = 800_000  # of its start; agents read it, and the transcript adds the end
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    files: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    version: InputVersion | None = None
+    failure: Failure | None = None
 
 
 class Attempt:
-    """`stored` is where its records go and `scratch` where it works, both relative to `root`."""
+    """Fills a step's folder, runs its agent and collects the outputs. It is that agent's `Context`.
+
+    `stored` is where its records go and `scratch` where it works, both relative to `root`.
+    """
 
     def __init__(
         self,
@@ -39,152 +52,134 @@ class Attempt:
         scratch: str,
         on_activity: Callable[[str], None],
     ) -> None:
-        self._executor, self._step, self._root, self._stored, self._on_activity = (
-            executor,
-            step,
-            root,
-            stored,
-            on_activity,
-        )
-        self._scratch = root / scratch
-        self._dirs = StepDirs(self._scratch / "work", self._scratch / "home")
-        self._sandbox_dirs = executor.sandbox.sandbox_dirs(self._dirs)
-        self._agent = executor.config.agent(step.member) if step.member else None
+        self._executor, self._step, self._on_activity = executor, step, on_activity
+        self._root, self._stored, self._scratch = root, stored, root / scratch
+        self.environ = executor.environ
+        self.dirs = StepDirs(self._scratch / "work", self._scratch / "home")
+        self.sandbox_dirs = executor.sandbox.sandbox_dirs(self.dirs)
+        self._settings = executor.config.agent(step.member) if step.member else None
+        self._images = None
+        if "image" in step.tools:
+            self._images = image_tool.ImageService(executor.config.image_tool, executor.environ)
+        self._activity = Activity()
+        self._access = Access()  # that the inputs need
         self._secrets: tuple[str, ...] = ()
-        self._exit: Exit | None = None
+        self._exit = Exit(None, "exit")  # stays so for an agent that spawns nothing
         self._prompt = ""
-        self._outage: Failure | None = None  # of the image model
 
     async def run(self) -> AttemptResult:
         started = time.monotonic()
+        agent = self._settings.create() if self._settings else Shell()
         try:
-            access = await off_loop(self._stage)
+            self._access = await off_loop(self._stage)
             try:
-                report = await self._perform(access)
+                result = await agent.run(self._step, self)
             except NotReady as error:
-                report = AgentResult(failure=error.failure, cost_usd=0)
-            handed_back = await off_loop(self._collect, self._masked(report))
+                result = AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
+            reply = self._mask(result.reply)
+            failure = self._own_failure() or result.failure
+            outputs = _Outputs(failure=failure) if failure else await off_loop(self._collect, reply)
         finally:
             await off_loop(inputs.remove, self._scratch)
-        refused = self._exit.refused_hosts if self._exit else ()
+        failure, image_cost = outputs.failure, self._images.cost_usd if self._images else 0
         return AttemptResult(
-            **handed_back, prompt=self._prompt, refused_hosts=refused, seconds=time.monotonic() - started
+            failure=failure and failure.model_copy(update={"message": self._mask(failure.message)}),
+            reply=reply,
+            model=result.model,
+            served_model=result.served_model,
+            tokens=result.tokens,
+            cost_usd=None if result.cost_usd is None or image_cost is None else result.cost_usd + image_cost,
+            searched=result.searched,
+            prompt=self._prompt,
+            files=outputs.files,
+            fields=outputs.fields,
+            version=outputs.version,
+            refused_hosts=self._exit.refused_hosts,
+            seconds=time.monotonic() - started,
         )
+
+    def briefing(self) -> str:
+        return brief(self._step, workdir.listing(self._step))
+
+    def record_prompt(self, prompt: str) -> None:
+        self._prompt = well_formed(prompt)
+        (self._root / self._stored / PROMPT_FILE).write_bytes(self._prompt.encode())
+
+    def record_reply(self, reply: str, secret: str) -> None:
+        self._secrets += (secret,)
+        with Transcript(self._root / self._stored / TRANSCRIPT_FILE, self._secrets) as transcript:
+            transcript.write(reply.encode(errors="replace"))
+
+    def emit(self, event: Event) -> None:
+        if activity := self._activity.after(event):
+            self._on_activity(activity)
+
+    async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
+        executor, stored = self._executor, self._root / self._stored
+        access = executor.grants(self._settings) | self._access
+        if self._images:
+            command = image_tool.equip(command, self.sandbox_dirs)
+            access |= Access(secrets=self._images.secrets)
+        access |= command.access
+        self._secrets += access.secrets
+        with (
+            Transcript(stored / TRANSCRIPT_FILE, self._secrets, HEAD_BYTES if self._settings else OUTPUT_BYTES) as out,
+            Transcript(stored / STDERR_FILE, self._secrets) as errors,
+        ):
+
+            def on_output(stream: str, line: bytes) -> bool:
+                (out if stream == "stdout" else errors).write(line)
+                return stream == "stdout" and on_line(inputs.mask(line, self._secrets).decode(errors="replace"))
+
+            self._exit = await launch(
+                executor.sandbox,
+                executor.profile(self._settings),
+                self.dirs,
+                replace(command, access=access),
+                timeout=self._step.timeout,
+                silence=self._step.silence,
+                on_output=on_output,
+                service=self._images,
+                environ=executor.environ,
+                hidden=executor.hidden,
+            )
+        return ProcessEnd(self._exit.code, errors.tail())
 
     def _stage(self) -> Access:
         (self._root / self._stored).mkdir(parents=True, exist_ok=True)
         if self._step.system:
             inputs.place(self._step.system, self._root / self._stored / SYSTEM_FILE)
-        return workdir.stage(self._step, self._root, self._dirs, self._sandbox_dirs)
+        return workdir.stage(self._step, self._root, self.dirs, self.sandbox_dirs)
 
-    async def _perform(self, access: Access) -> AgentResult:
-        step, agent = self._step, self._agent
-        if agent is None:
-            self._record_prompt(step.prompt)
-            return await self._launch(shell.command(step, self._sandbox_dirs), access, shell.ShellReader())
-        if agent.kind == "api":
-            return await self._call(agent)
-        prompt = brief(step, workdir.listing(step))
-        self._record_prompt(prompt)
-        request = AgentRequest(
-            prompt, step.system, step.effort or agent.effort or "medium", "web" in step.tools, self._sandbox_dirs
-        )
-        adapter = agents.adapter_for(agent)
-        command = adapter.command(agent, request, self._executor.environ)
-        if "image" not in step.tools:
-            return await self._launch(command, access, adapter.reader(agent))
-        images = image_tool.ImageService(self._executor.config.image_tool, self._executor.environ)
-        access |= Access(secrets=images.secrets)
-        report = await self._launch(
-            image_tool.equip(command, self._sandbox_dirs), access, adapter.reader(agent), images
-        )
-        self._outage = None if images.edits else images.outage
-        cost = None if report.cost_usd is None or images.cost_usd is None else report.cost_usd + images.cost_usd
-        return report.model_copy(update={"cost_usd": cost, "failure": images.failure or report.failure})
-
-    async def _launch(
-        self, command: Command, access: Access, reader: Reader, service: image_tool.ImageService | None = None
-    ) -> AgentResult:
-        executor, step, stored = self._executor, self._step, self._root / self._stored
-        access = executor.grants(self._agent) | access | command.access
-        self._secrets = access.secrets
-        head = HEAD_BYTES if self._agent else shell.OUTPUT_BYTES
-        with (
-            Transcript(stored / TRANSCRIPT_FILE, self._secrets, head) as stdout,
-            Transcript(stored / STDERR_FILE, self._secrets) as stderr,
-        ):
-
-            def on_output(stream: str, line: bytes) -> bool:
-                (stdout if stream == "stdout" else stderr).write(line)
-                if stream == "stdout" and (activity := reader.feed(self._mask(line))):
-                    self._on_activity(activity)
-                return reader.finished
-
-            self._exit = await launch(
-                executor.sandbox,
-                executor.profile(self._agent),
-                self._dirs,
-                replace(command, access=access),
-                timeout=step.timeout,
-                silence=step.silence,
-                on_output=on_output,
-                service=service,
-                environ=executor.environ,
-                hidden=executor.hidden,
-            )
-        report = reader.report(self._exit.code, stderr.tail())
+    def _own_failure(self) -> Failure | None:
+        """What went wrong around the agent. It comes before the agent's account."""
+        if self._images and self._images.failure:
+            return self._images.failure
         if self._exit.ended == "timeout":
-            return report.model_copy(update={"failure": timed_out(step.timeout)})
-        if self._exit.ended == "silence":
-            message = f"It timed out after {duration(step.silence)} without any output, and was ended."
-            return report.model_copy(update={"failure": Failure(kind="silence", message=message)})
-        return report
+            return failures.timed_out(self._step.timeout)
+        return failures.fell_silent(self._step.silence) if self._exit.ended == "silence" else None
 
-    async def _call(self, agent: AgentConfig) -> AgentResult:
-        step, environ = self._step, self._executor.environ
-        self._secrets = (environ.get(agent.key_env or "", "").strip(),)
-        prompt, report = await api.answer(
-            agent, step, self._dirs.work, environ, effort=step.effort or agent.effort, on_activity=self._on_activity
-        )
-        self._record_prompt(prompt)
-        with Transcript(self._root / self._stored / TRANSCRIPT_FILE, self._secrets) as transcript:
-            transcript.write(well_formed(report.reply).encode())
-        return report
-
-    def _collect(self, report: AgentResult) -> dict[str, Any]:
+    def _collect(self, reply: str) -> _Outputs:
         step, root, stored = self._step, self._root, self._stored
-        found = dict(report)
-        if report.failure:
-            return found
-        passed = self._exit is not None and self._exit.code == 0
+        outage = self._images.outage if self._images and not self._images.edits else None
+        passed = self._exit.code == 0
         try:
-            files, fields, version = workdir.collect(step, self._dirs.work, root, stored, self._secrets)
-            if self._agent and not (files or fields or version):
-                files = workdir.keep_reply(report.reply, root, stored)
+            files, fields, version = workdir.collect(step, self.dirs.work, root, stored, self._secrets)
+            if step.member and not (files or fields or version):
+                files = workdir.keep_reply(reply, root, stored)
         except Rejected as error:
-            if self._agent or passed:
-                return found | {"failure": self._outage or Failure(kind="contract", message=str(error))}
+            if step.member or passed:
+                return _Outputs(failure=outage or Failure(kind="contract", message=str(error)))
             files, fields, version = {}, {}, None  # a command that failed owes nothing more
-        if self._outage and step.works_on and version and version.fingerprint == step.works_on.version.fingerprint:
-            return found | {"failure": self._outage}  # not to be taken for a choice to leave it alone
-        if self._agent is None:
+        if outage and step.works_on and version and version.fingerprint == step.works_on.version.fingerprint:
+            return _Outputs(failure=outage)  # not to be taken for a choice to leave it alone
+        if step.member is None:
             (root / stored / TRANSCRIPT_FILE).touch()
-            files, fields = files | {shell.OUTPUT_FILE: f"{stored}/{TRANSCRIPT_FILE}"}, fields | {"passed": passed}
-        return found | {"files": files, "fields": fields, "version": version}
+            files, fields = files | {OUTPUT_FILE: f"{stored}/{TRANSCRIPT_FILE}"}, fields | {"passed": passed}
+        return _Outputs(files, fields, version)
 
-    def _record_prompt(self, prompt: str) -> None:
-        self._prompt = well_formed(prompt)
-        (self._root / self._stored / PROMPT_FILE).write_bytes(self._prompt.encode())
-
-    def _mask(self, data: bytes) -> str:
-        return inputs.mask(data, self._secrets).decode(errors="replace")
-
-    def _masked(self, report: AgentResult) -> AgentResult:
-        def clean(text: str) -> str:
-            return self._mask(text.encode(errors="replace"))
-
-        failure = report.failure and report.failure.model_copy(update={"message": clean(report.failure.message)})
-        return report.model_copy(update={"reply": clean(report.reply), "failure": failure})
+    def _mask(self, text: str) -> str:
+        return inputs.mask(text.encode(errors="replace"), self._secrets).decode(errors="replace")
 
 
 async def off_loop(work: Callable[..., T], *arguments: Any) -> T:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentteam.agents import adapter_for, api, vendors
-from agentteam.agents.adapter import NotReady
+from agentteam.agents import CLIS, image_model
+from agentteam.agents.base import NotReady
+from agentteam.agents.cli import bin_folder, version
 from agentteam.config import BUILT_IN, AgentConfig, Config
 from agentteam.errors import UsageError
-from agentteam.executors import image_tool
 from agentteam.executors.attempt import Attempt
 from agentteam.executors.local import LocalExecutor
 from agentteam.model import Contract, Member, Step
@@ -38,12 +38,12 @@ def examine(config: Config, back_end: str) -> Iterator[Finding]:
         yield replace(passed if sandbox.confines else Finding("note", sandbox.name), heading="Sandbox")
         yield from (Finding("note", lack) for lack in sandbox.lacks)
     for name, agent in config.agents.items():
-        if agent.kind == "api" and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
+        if agent.kind not in CLIS and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
             continue  # most people don't have that server, and nothing about it can be checked unasked
         for place, finding in enumerate(_agent(config, name, sandbox)):
             yield replace(finding, heading="" if place else f"Agent {name}")
     try:
-        ready = image_tool.ready(config.image_tool, os.environ)
+        ready = image_model.ready(config.image_tool, os.environ)
     except NotReady as error:
         yield Finding("note", str(error), "Image tool")
     else:
@@ -52,27 +52,25 @@ def examine(config: Config, back_end: str) -> Iterator[Finding]:
 
 def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Finding]:
     agent = config.agents[name]
-    if cli := vendors.CLIS.get(agent.kind):
+    if cli := CLIS.get(agent.kind):
         try:
             cli.program(os.environ)
         except NotReady as error:
             yield Finding("fault", str(error))
             return
         path = cli.path(os.environ)
-        version = vendors.version(path.resolve()) or "of unknown version"
-        verdict: Literal["ok", "note"] = "ok" if version == cli.tested else "note"
-        yield Finding(verdict, f"{cli.title} {version} (tested: {cli.tested}) at {path}")
+        found = version(path.resolve()) or "of unknown version"
+        verdict: Literal["ok", "note"] = "ok" if found == cli.tested else "note"
+        yield Finding(verdict, f"{cli.title} {found} (tested: {cli.tested}) at {path}")
     yield from _paying(agent)
     if cli and sandbox:
         yield _rehearse(config, name, sandbox)
 
 
 def _paying(agent: AgentConfig) -> Iterator[Finding]:
+    with_model = agent.model_copy(update={"model": agent.model or "any"})  # a team may name it
     try:
-        if agent.kind == "api":  # a team may name its model
-            ready = api.ready(agent.model_copy(update={"model": agent.model or "any"}), os.environ)
-        else:
-            ready = adapter_for(agent).ready(agent, os.environ)
+        ready = with_model.create().preflight(os.environ)
     except NotReady as error:
         yield Finding("fault", str(error))
     else:
@@ -102,5 +100,5 @@ def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
             return Finding("fault", str(error))
     if not failure:
         return Finding("ok", f"starts in the sandbox ({sandbox.name}), and completes a rehearsed step")
-    fix = f"Run `agentteam setup`, and put {vendors.bin_folder()} first on PATH to use the tested version."
+    fix = f"Run `agentteam setup`, and put {bin_folder()} first on PATH to use the tested version."
     return Finding("fault", f"It fails a rehearsed step in the sandbox. {failure.message} {fix}")

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 from agentteam import paths, sandboxes
 from agentteam.agents import image_model
-from agentteam.agents.adapter import Environ
-from agentteam.agents.image_model import ready
-from agentteam.config import ImageTool
+from agentteam.agents.base import Environ
+from agentteam.agents.settings import ImageTool
 from agentteam.errors import Rejected
 from agentteam.inputs import images
 from agentteam.model import Access, Command, Failure, StepDirs
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from agentteam.executors.framing import Frame
-
-__all__ = ["ImageService", "equip", "ready"]
 
 MAX_INSTRUCTION = 20_000
 _MARGIN = "\n\nThe plain margin at two sides of the picture will be cut off. Leave it as it is, and empty."

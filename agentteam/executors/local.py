@@ -7,11 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agentteam import agents
-from agentteam.agents import api
-from agentteam.agents.adapter import Environ, NotReady, Readiness
-from agentteam.config import AgentConfig, Config, Grants
-from agentteam.executors import image_tool
+from agentteam.agents import image_model
+from agentteam.agents.base import Environ, NotReady, Readiness
+from agentteam.agents.settings import Grants
+from agentteam.config import AgentConfig, Config
 from agentteam.executors.attempt import Attempt, off_loop
 from agentteam.model import Access, AttemptResult, Member, Step
 from agentteam.sandboxes import Sandbox, descriptors, profiles, selftest, view
@@ -24,7 +23,7 @@ SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE
 
 @dataclass(frozen=True)
 class Preflight:
-    """What a site says of itself before a run."""
+    """What an executor finds out before a run, without spending anything."""
 
     sandbox: str
     lacks: tuple[str, ...]
@@ -71,13 +70,12 @@ class LocalExecutor:
             agent = self.config.agent(member)
             self._check(agent)
             try:
-                check = api.ready if agent.kind == "api" else agents.adapter_for(agent).ready
-                ready[str(member)] = check(agent, self.environ)
+                ready[str(member)] = agent.create().preflight(self.environ)
             except NotReady as error:
                 missing[str(member)] = str(error)
         try:
             if images:
-                ready[IMAGE_TOOL] = image_tool.ready(self.config.image_tool, self.environ)
+                ready[IMAGE_TOOL] = image_model.ready(self.config.image_tool, self.environ)
         except NotReady as error:
             missing[IMAGE_TOOL] = str(error)
         return Preflight(self.sandbox.name, self.sandbox.lacks, ready, missing)
@@ -102,7 +100,7 @@ class LocalExecutor:
 def open_local(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
 ) -> Iterator[LocalExecutor]:
-    """In a rehearsal the site has a stand-in for the vendors, and none of the user's credentials."""
+    """In a rehearsal the executor has a stand-in for the vendors, and none of the user's credentials."""
     descriptors.raise_limit()
     sandbox = selftest.choose(options.sandbox)
     if not rehearsal:

@@ -10,7 +10,8 @@ from rich.color import Color
 from rich.segment import Segment
 from rich.style import Style
 
-from agentteam import inputs
+from agentteam import agents, inputs
+from agentteam.agents.events import Event
 from agentteam.errors import Rejected
 from agentteam.executors.local import SECRET_NAME
 from agentteam.image_formats import is_image
@@ -18,19 +19,19 @@ from agentteam.inputs import images
 from agentteam.inputs.collection import fetch
 from agentteam.text import decode
 from agentteam.tui.lines import ACCENT, BAD, FAINT, GOOD, WARN, Line, Paragraph, part, split, wrap
-from agentteam.tui.narration import Passage, narrate
 from agentteam.tui.snapshot import Throttle
 
 MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
 BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
 MAX_PARAGRAPHS = 20_000
-_VOICES = {
-    "plain": Paragraph(""),
-    "says": Paragraph("", "", "● ", "", "  "),
-    "thinks": Paragraph("", f"italic {FAINT}", "○ ", FAINT, "  "),
-    "does": Paragraph("", ACCENT, "→ ", ACCENT, "  "),
-    "output": Paragraph("", FAINT, "  │ ", FAINT, "  │ "),
-    "trouble": Paragraph("", BAD, "  │ ", BAD, "  │ "),
+_LOOKS = {
+    "text": Paragraph(""),
+    "message": Paragraph("", "", "● ", "", "  "),
+    "reasoning": Paragraph("", f"italic {FAINT}", "○ ", FAINT, "  "),
+    "tool_call": Paragraph("", ACCENT, "→ ", ACCENT, "  "),
+    "tool_output": Paragraph("", FAINT, "  │ ", FAINT, "  │ "),
+    "tool_error": Paragraph("", BAD, "  │ ", BAD, "  │ "),
+    "error": Paragraph("", BAD, "  │ ", BAD, "  │ "),
 }
 _PATCH_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "d": "bold"}
 
@@ -106,24 +107,24 @@ class Output(Document):
             self.cut = True
         for line in lines:
             text = line.decode(errors="replace").removesuffix("\r")
-            for passage in narrate(text) if self._narrated else [Passage("plain", text)]:
-                self._tell(passage)
+            for event in agents.parse(text) if self._narrated else [Event("text", text)]:
+                self._tell(event)
         # A line without its end yet is shown for now, unless it may be half an event.
         self._rest = rest[-self._reach :]
         self._shown_rest = bool(rest) and not (self._narrated and rest.startswith(b'{"type"'))
         if self._shown_rest:
             self.extend([Paragraph(rest[-20_000:].decode(errors="replace"))])
 
-    def _tell(self, passage: Passage) -> None:
-        look, text = _VOICES[passage.voice], passage.text
+    def _tell(self, event: Event) -> None:
+        look, text = _LOOKS[event.kind], event.text
         lead = look.lead
-        if passage.piece and self._in_pieces:
+        if event.partial and self._in_pieces:
             last = self.paragraphs.pop()
             text, lead = last.text + text, last.lead
-        elif passage.voice in ("says", "thinks", "does") and self.paragraphs and not self._brief:
+        elif event.kind in ("message", "reasoning", "tool_call") and self.paragraphs and not self._brief:
             self.extend([Paragraph("")])
-        self._in_pieces = passage.piece
-        for line in split(text if passage.piece else text.rstrip("\n")):
+        self._in_pieces = event.partial
+        for line in split(text if event.partial else text.rstrip("\n")):
             self.extend([look._replace(text=line, lead=lead)])
             lead = look.margin
 

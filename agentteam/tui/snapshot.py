@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from agentteam import config
-from agentteam.agents.vendors import CLIS
+from agentteam.agents import CLIS
 from agentteam.errors import UsageError
 from agentteam.store import RunReader, summaries
 from agentteam.store.reader import ArmProgress
@@ -169,5 +169,5 @@ def _usual_models() -> dict[str, str]:
     """What each agent asks for if no model is named. The store learns that only when a step ends."""
     with contextlib.suppress(UsageError):  # a run can be watched whatever has become of the configuration
         agents = config.load().agents
-        return {name: CLIS[it.kind].model for name, it in agents.items() if it.kind in CLIS and not it.model}
+        return {name: CLIS[it.kind].default_model for name, it in agents.items() if it.kind in CLIS and not it.model}
     return {}

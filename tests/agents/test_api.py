@@ -1,4 +1,3 @@
-import asyncio
 import base64
 import io
 import json
@@ -8,22 +7,22 @@ import time
 import pytest
 from PIL import Image
 
-from agentteam.agents import api
-from agentteam.agents.adapter import NotReady
 from agentteam.agents.api import call as api_call
 from agentteam.agents.api import prompt as api_prompt
+from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from agentteam.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
+from tests.support import clis
 from tests.support.chat_server import USAGE, Raw, delta, error, events, says, serve
 
 ANSWER = Contract(writes=("answer.md",), returns={"answer": "text"})
 GOOD = '{"answer.md": "Six sevens.", "answer": "42"}'
 
 
-def call(url, work, agent=None, environ=None, effort=None, **step):
+def call(url, work, agent=None, environ=None, **step):
     agent = AgentConfig(**{"kind": "api", "base_url": url, "model": "tiny", **(agent or {})})
     step = Step(**{"member": Member(agent="x"), "prompt": "6 x 7?", "contract": ANSWER, **step})
-    return asyncio.run(api.answer(agent, step, work, environ or {}, effort=effort, on_activity=lambda _: None))
+    return clis.api_call(agent, step, work, environ)
 
 
 def reply_with(reply, work, **more):
@@ -105,12 +104,13 @@ def test_images_stand_where_their_names_do(tmp_path):
 def test_what_cannot_be_done_is_refused_unsent(tmp_path):
     (tmp_path / "book.xlsx").write_bytes(bytes(range(256)))
     copy = WorkingCopy(version=InputVersion(name="book", kind="file", entry="book.xlsx"), keep=True)
-    server, _, report = reply_with(GOOD, tmp_path, works_on=copy)
-    assert (report.failure.kind, report.cost_usd, server.requests) == ("refused", 0, [])
-    put(tmp_path, "big.txt", "\u20ac" * api_prompt.MAX_TEXT_BYTES)
-    server, _, report = reply_with(GOOD, tmp_path)
-    assert "1,000,000 bytes" in report.failure.message
-    assert server.requests == []
+    with serve(lambda _: GOOD) as server:
+        with pytest.raises(NotReady, match="only text") as caught:
+            call(server.url, tmp_path, works_on=copy)
+        put(tmp_path, "big.txt", "\u20ac" * api_prompt.MAX_TEXT_BYTES)
+        with pytest.raises(NotReady, match="1,000,000 bytes"):
+            call(server.url, tmp_path)
+    assert (caught.value.failure.kind, server.requests) == ("refused", [])
 
 
 @pytest.mark.parametrize(
@@ -235,9 +235,9 @@ def test_another_model_is_flagged(tmp_path, served, flagged):
 
 def test_readiness():
     router = AgentConfig(kind="api", base_url="https://router.example/v1", key_env="KEY", model="m")
-    assert "router.example" in api.ready(router, {"KEY": "made-up"}).pays
+    assert "router.example" in router.create().preflight({"KEY": "made-up"}).pays
     for environ in ({}, {"KEY": "k\u00e9y"}):
         with pytest.raises(NotReady, match="KEY"):
-            api.ready(router, environ)
+            router.create().preflight(environ)
     with pytest.raises(NotReady, match="needs a model"):
-        api.ready(router.model_copy(update={"model": None}), {"KEY": "made-up"})
+        router.model_copy(update={"model": None}).create().preflight({"KEY": "made-up"})

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.agents import adapter_for
-from agentteam.agents.adapter import NotReady
+from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from tests.support.clis import attempt
 
@@ -54,4 +53,4 @@ def test_a_program_that_cannot_start_is_explained():
     for name, fix in (("no-such-agent", "Install it"), ("~/plain.sh", "chmod")):
         agent = AgentConfig(kind="command", command=[name])
         with pytest.raises(NotReady, match=fix):
-            adapter_for(agent).ready(agent, os.environ)
+            agent.create().preflight(os.environ)

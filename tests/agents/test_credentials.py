@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.agents import adapter_for
-from agentteam.agents.adapter import AgentRequest, NotReady
+from agentteam.agents.base import NotReady
+from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig
 from agentteam.model import StepDirs
 from tests.support.clis import KEY, KEYS, KINDS
 from tests.support.vendor_proxy import CLAUDE_TOKEN, SINGLE_USE, log_in
 
-REQUEST = AgentRequest("Hello.", "", "medium", False, StepDirs(Path("/w"), Path("/h")))
+REQUEST = CliRequest("Hello.", "", "medium", False, StepDirs(Path("/w"), Path("/h")))
 FILES = {"claude": ".claude/.credentials.json", "codex": ".codex/auth.json", "gemini": ".gemini/oauth_creds.json"}
 
 
@@ -33,12 +33,12 @@ def environ(tmp_path):
 
 def ready(kind, environ, **keys):
     agent = AgentConfig(kind=kind, **keys)
-    return adapter_for(agent).ready(agent, environ)
+    return agent.create().preflight(environ)
 
 
 def command(kind, environ, **keys):
     agent = AgentConfig(kind=kind, **keys)
-    return adapter_for(agent).command(agent, REQUEST, environ)
+    return agent.create().command(REQUEST, environ)
 
 
 def refusal(kind, environ, **keys):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.agents import adapter_for
+from agentteam.agents.base import ProcessEnd
+from agentteam.agents.events import Activity
 from agentteam.config import AgentConfig
 from agentteam.model import Tokens
 from tests.support.clis import KINDS
@@ -21,10 +22,10 @@ def captured(name, suffix=".jsonl"):
 
 
 def read(kind, text, code=0, stderr="", model=None):
-    agent = AgentConfig(kind=kind, model=model)
-    reader = adapter_for(agent).reader(agent)
-    activity = [doing for line in text.split("\n") if (doing := reader.feed(line))]
-    return reader.report(code, stderr), activity
+    cli = AgentConfig(kind=kind, model=model).create()
+    reader, activity = cli.reader(cli, {}), Activity()
+    doing = [activity.after(event) for line in text.split("\n") for event in reader.feed(line)]
+    return reader.result(ProcessEnd(code, stderr)), doing
 
 
 def replay(name, code=0, model=None, swap=("", "")):
@@ -217,7 +218,7 @@ def test_an_answer_about_limits_is_no_failure(name, words):
     ("name", "lines"),
     [
         ("claude/partial", ["hi", "Bash true"]),
-        ("codex/success_tools", ["edit n.md", "shell exit 3"]),
+        ("codex/success_tools", ["edit /workspace/n.md", "shell exit 3"]),
         ("gemini/success", ["Writing it now.", "write_file analysis.md"]),
     ],
 )

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from agentteam.agents.failures import kind_of, reset_time
+from agentteam.agents.failures import classify, reset_time
 
 NOW = datetime(2026, 12, 30, 10, 0, tzinfo=UTC)
 
@@ -43,4 +43,5 @@ def test_reset_times(notice, expected):
     ],
 )
 def test_kinds(message, status, kind):
-    assert kind_of(message, status) == kind
+    cause = classify(message, status)
+    assert (cause and cause.kind) == kind

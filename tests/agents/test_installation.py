@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.agents import adapter_for, installation, vendors
-from agentteam.agents.adapter import NotReady
+from agentteam.agents import CLIS, cli, installation
+from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from tests.support.clis import KEYS, attempt
 from tests.support.tools import require
@@ -99,26 +99,26 @@ def test_a_binary_in_a_home_brings_its_libraries_but_not_the_home(home):
 
 
 def test_a_cli_is_found_on_path_and_else_where_setup_put_it(home):
-    from_setup = put(package(vendors.setup_folder() / "node_modules/@openai/codex", "0.177.3") / "bin/codex", "")
-    link(vendors.bin_folder() / "codex", from_setup)
+    from_setup = put(package(cli.setup_folder() / "node_modules/@openai/codex", "0.177.3") / "bin/codex", "")
+    link(cli.bin_folder() / "codex", from_setup)
     link(home / "bin/claude", put(home / ".local/share/claude/versions/2.0.1", ""))
-    link(vendors.bin_folder() / "claude", from_setup)
+    link(cli.bin_folder() / "claude", from_setup)
     environ = KEYS | {"PATH": str(home / "bin")}
     codex, claude = (
-        adapter_for(agent).ready(agent, environ) for agent in (AgentConfig(kind="codex"), AgentConfig(kind="claude"))
+        agent.create().preflight(environ) for agent in (AgentConfig(kind="codex"), AgentConfig(kind="claude"))
     )
     assert (codex.version, codex.warnings) == ("0.177.3", ())
     assert claude.version == "2.0.1"
-    assert vendors.CLAUDE.tested in claude.warnings[0]
+    assert CLIS["claude"].tested in claude.warnings[0]
     with pytest.raises(NotReady) as caught:
-        adapter_for(AgentConfig(kind="codex")).ready(AgentConfig(kind="codex"), {"PATH": ""})
-    assert f"`{vendors.bin_folder()}/codex login`" in str(caught.value)
+        AgentConfig(kind="codex").create().preflight({"PATH": ""})
+    assert f"`{cli.bin_folder()}/codex login`" in str(caught.value)
 
 
 def test_a_missing_cli_or_interpreter_is_named(home):
     agent = AgentConfig(kind="gemini")
     with pytest.raises(NotReady, match="agentteam setup"):
-        adapter_for(agent).ready(agent, KEYS | {"PATH": str(home / "bin")})
+        agent.create().preflight(KEYS | {"PATH": str(home / "bin")})
     put(home / "bin/gemini", "#!/usr/bin/env node\n")
     with pytest.raises(NotReady, match="needs `node`"):
-        adapter_for(agent).ready(agent, KEYS | {"PATH": str(home / "bin")})
+        agent.create().preflight(KEYS | {"PATH": str(home / "bin")})

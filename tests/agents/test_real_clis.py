@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from agentteam.agents import adapter_for
-from agentteam.agents.adapter import AgentRequest, NotReady
+from agentteam.agents.base import NotReady
+from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig
 from agentteam.model import StepDirs, Tokens
 from agentteam.rehearsal import Script, StandIn
@@ -137,7 +137,7 @@ def test_a_prompt_that_gemini_would_cut_short_is_refused(tmp_path):
     require("gemini")
     agent, request = (
         AgentConfig(kind="gemini"),
-        AgentRequest("x" * 9_000_000, "", "low", False, StepDirs(tmp_path, tmp_path)),
+        CliRequest("x" * 9_000_000, "", "low", False, StepDirs(tmp_path, tmp_path)),
     )
     with pytest.raises(NotReady, match="at most"):
-        adapter_for(agent).command(agent, request, KEYS | dict(os.environ))
+        agent.create().command(request, KEYS | dict(os.environ))

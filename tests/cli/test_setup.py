@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from agentteam import paths
-from agentteam.agents.vendors import CLIS
+from agentteam.agents import CLIS
 
 NPM = f"""#!{sys.executable}
 import json, pathlib

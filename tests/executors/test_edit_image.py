@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from agentteam.config import ImageTool
+from agentteam.agents.settings import ImageTool
 from agentteam.executors.image_tool import ImageService, equip
 from agentteam.model import Command, StepDirs
 from agentteam.sandboxes import profiles

@@ -7,9 +7,10 @@ import threading
 import pytest
 from PIL import ImageChops, ImageDraw
 
-from agentteam.agents.adapter import NotReady
-from agentteam.config import ImageTool
-from agentteam.executors.image_tool import ImageService, ready
+from agentteam.agents.base import NotReady
+from agentteam.agents.image_model import ready
+from agentteam.agents.settings import ImageTool
+from agentteam.executors.image_tool import ImageService
 from agentteam.rehearsal import images as rehearsed
 from tests.support.pictures import answer, http_error, image_model, inline, near, opened, picture, saved
 

@@ -1,14 +1,13 @@
-import asyncio
 import json
 
 import pytest
 
-from agentteam.agents import api
 from agentteam.config import AgentConfig
 from agentteam.model import Contract, Member, Step
 from agentteam.rehearsal import StandIn
 from agentteam.rehearsal.examples import NOTICE
 from agentteam.rehearsal.exchange import USAGE
+from tests.support.clis import api_call
 
 CONTRACT = Contract(writes=("a.md", "b.md"), returns={"votes": "ballot"}, labels=("A", "B"))
 
@@ -17,7 +16,7 @@ def rehearse(work, fault=None):
     with StandIn(faults=lambda request: fault) as stand_in:
         agent = AgentConfig(kind="api", base_url=f"{stand_in.url}/v1", model="tiny")
         step = Step(member=Member(agent="x"), prompt="Vote.", contract=CONTRACT)
-        return asyncio.run(api.answer(agent, step, work, {}, effort=None, on_activity=lambda _: None))[1]
+        return api_call(agent, step, work)[1]
 
 
 def test_an_api_agent_meets_its_contract_and_is_labelled(tmp_path):

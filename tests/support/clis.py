@@ -9,10 +9,11 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentteam.agents import adapter_for
-from agentteam.agents.adapter import AgentRequest
+from agentteam.agents import KINDS as REGISTERED
+from agentteam.agents.base import ProcessEnd
+from agentteam.agents.events import Activity
 from agentteam.config import AgentConfig
-from agentteam.model import AgentResult, StepDirs
+from agentteam.model import AgentResult, Member, Step, StepDirs
 from agentteam.sandboxes import profiles
 from agentteam.sandboxes.launcher import launch
 from agentteam.sandboxes.selftest import choose
@@ -36,7 +37,7 @@ class Attempt:
 
 def pointed_at(stand_in, kind, **keys):
     require(kind)
-    return AgentConfig(kind=kind, base_url=stand_in.url + ("/v1" if kind == "codex" else ""), **keys)
+    return AgentConfig(kind=kind, base_url=stand_in.url + REGISTERED[kind].base_path, **keys)
 
 
 def effort_of(request):
@@ -53,7 +54,7 @@ def has_web_tool(request):
     return bool(re.search("WebSearch|WebFetch|web_search|web_fetch|web__run|googleSearch", tools))
 
 
-def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, **options):
+def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, system="", effort=None, web=False):
     """`files` are put in the working directory first."""
     root = Path(tempfile.mkdtemp(dir=folder))
     dirs = StepDirs(root / "work", root / "home")
@@ -63,22 +64,50 @@ def attempt(folder, agent, prompt="Say hello.", *, files=None, environ=None, **o
         (dirs.work / name).parent.mkdir(parents=True, exist_ok=True)
         (dirs.work / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     environ = {"PATH": os.environ["PATH"]} | (KEYS if environ is None else environ)
-    return asyncio.run(_launch(dirs, agent, prompt, environ, **options))
+    step = Step(member=Member(agent="x"), prompt=prompt, system=system, effort=effort, tools=("web",) if web else ())
+    context = BareContext(step, dirs, environ)
+    report = asyncio.run(agent.create().run(step, context))
+    return Attempt(report, dirs.work, context.activity, "".join(context.output.values()), context.refused_hosts)
 
 
-async def _launch(dirs, agent, prompt, environ, system="", effort="medium", web=False):
-    box, adapter = sandbox("auto"), adapter_for(agent)
-    command = adapter.command(agent, AgentRequest(prompt, system, effort, web, box.sandbox_dirs(dirs)), environ)
-    reader, activity, output = adapter.reader(agent), [], {"stdout": "", "stderr": ""}
+def api_call(agent, step, work, environ=None):
+    """The prompt as sent, and the result."""
+    context = BareContext(step, StepDirs(work, work), environ or {})
+    report = asyncio.run(agent.create().run(step, context))
+    return context.prompt, report
 
-    def on_output(stream, data):
-        line = data.decode(errors="replace")
-        output[stream] += line
-        if stream == "stdout" and (doing := reader.feed(line)):
-            activity.append(doing)
-        return reader.finished
 
-    limits = {"timeout": 200, "silence": 200}
-    end = await launch(box, profiles.load("default"), dirs, command, on_output=on_output, environ=environ, **limits)
-    report = reader.report(end.code, output["stderr"][-4000:])
-    return Attempt(report, dirs.work, activity, "".join(output.values()), end.refused_hosts)
+class BareContext:
+    """Gives an agent the prompt as written, and stores nothing."""
+
+    def __init__(self, step, dirs, environ):
+        self.prompt, self.dirs, self.environ = step.prompt, dirs, environ
+        self.activity, self.output, self.refused_hosts = [], {"stdout": "", "stderr": ""}, ()
+        self._activity = Activity()
+
+    @property
+    def sandbox_dirs(self):
+        return sandbox("auto").sandbox_dirs(self.dirs)
+
+    def briefing(self):
+        return self.prompt
+
+    def record_prompt(self, prompt):
+        self.prompt = prompt
+
+    def record_reply(self, reply, secret):
+        self.output["stdout"] = reply
+
+    def emit(self, event):
+        self.activity += filter(None, [self._activity.after(event)])
+
+    async def spawn(self, command, on_line):
+        def on_output(stream, data):
+            line = data.decode(errors="replace")
+            self.output[stream] += line
+            return stream == "stdout" and on_line(line)
+
+        options = {"timeout": 200, "silence": 200, "on_output": on_output, "environ": self.environ}
+        end = await launch(sandbox("auto"), profiles.load("default"), self.dirs, command, **options)
+        self.refused_hosts = end.refused_hosts
+        return ProcessEnd(end.code, self.output["stderr"][-4000:])

@@ -4,20 +4,21 @@ import asyncio
 import importlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from agentteam import paths
 from agentteam.agents import prices
-from agentteam.agents.adapter import Environ, NotReady, Readiness
 from agentteam.agents.api.prompt import NeedsTools, Prompt, build
 from agentteam.agents.api.reply import unpack
-from agentteam.config import AgentConfig
+from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
+from agentteam.agents.events import Event
+from agentteam.agents.settings import AgentSettings
 from agentteam.errors import Rejected
 from agentteam.loopback import is_loopback
-from agentteam.model import AgentResult, Effort, Failure, FailureKind, Step, Tokens
+from agentteam.model import AgentResult, Failure, Step, Tokens
 from agentteam.text import one_line, well_formed
 
 if TYPE_CHECKING:
@@ -27,97 +28,103 @@ _OLLAMA_PORT = 11434
 _SMALLEST_CONTEXT = 2000  # tokens; no server cuts a prompt shorter than this
 
 
-def ready(agent: AgentConfig, environ: Environ) -> Readiness:
-    """Raises NotReady. The server isn't contacted."""
-    if not agent.model:
-        fix = f"Name one after a slash, as in ollama/qwen3:8b, or as its 'model' in {paths.config_file()}."
-        raise NotReady(Failure(kind="model", message=f"An API agent needs a model. {fix}"))
-    url = urlsplit(agent.base_url or "")
-    warnings: tuple[str, ...] = ()
-    free = agent.cost_per_call == 0
-    if _key(agent, environ):
-        pays = f"your account at {url.hostname} (the key in {agent.key_env})"
-        if url.scheme == "http" and not _is_local(agent):
-            warnings = (f"The key in {agent.key_env} travels to {url.hostname} unencrypted.",)
-    elif is_free(agent):
-        pays, free = "nobody (Ollama on this machine)", True
-    else:
-        pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
-    return Readiness(model=agent.model, pays=pays, warnings=warnings, free=free)
+class ApiAgent(Agent):
+    name = "api"
+    capabilities = Capabilities(tools=False, redirectable=True)
+    base_path = "/v1"
+    own_keys = ("cost_per_call", "temperature")
+    required_keys: ClassVar[Mapping[str, str]] = {"base_url": "http://127.0.0.1:8080/v1"}
+
+    @classmethod
+    def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
+        return {"ollama": {"base_url": f"http://127.0.0.1:{_OLLAMA_PORT}/v1"}}
+
+    @property
+    def is_free(self) -> bool:
+        return _is_free(self.settings)
+
+    def list_price(self, tokens: Tokens) -> float | None:
+        return prices.cost(self.settings.model, tokens, url=self.settings.base_url) if self.settings.model else None
+
+    def preflight(self, environ: Environ) -> Readiness:
+        settings = self.settings
+        if not settings.model:
+            fix = f"Name one after a slash, as in ollama/qwen3:8b, or as its 'model' in {paths.config_file()}."
+            raise NotReady(Failure(kind="model", message=f"An API agent needs a model. {fix}"))
+        url = urlsplit(settings.base_url or "")
+        warnings: tuple[str, ...] = ()
+        free = settings.cost_per_call == 0
+        if _key(settings, environ):
+            pays = f"your account at {url.hostname} (the key in {settings.key_env})"
+            if url.scheme == "http" and not _is_local(settings):
+                warnings = (f"The key in {settings.key_env} travels to {url.hostname} unencrypted.",)
+        elif self.is_free:
+            pays, free = "nobody (Ollama on this machine)", True
+        else:
+            pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
+        return Readiness(model=settings.model, pays=pays, warnings=warnings, free=free)
+
+    async def run(self, step: Step, context: Context) -> AgentResult:
+        settings, work = self.settings, context.dirs.work
+        context.record_prompt(step.prompt)  # until there is a fuller one
+        self.preflight(context.environ)
+        try:
+            prompt = await asyncio.to_thread(build, step, work)
+        except NeedsTools as error:
+            raise NotReady(Failure(kind="refused", message=str(error))) from None
+        context.record_prompt(prompt.text)
+
+        await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
+        from agentteam.agents.api.call import complete
+
+        context.emit(Event("status", "waiting for the model"))
+        key, request = _key(settings, context.environ), _request(settings, step, prompt)
+        completion = await complete(settings, key, step, request, local=_is_local(settings), emit=context.emit)
+        reply, tokens = well_formed(completion.text), _tokens(completion.usage)
+        context.record_reply(reply, secret=key or "")
+        failure = completion.failure or _incomplete(completion, prompt, tokens)
+        return AgentResult(
+            failure=failure or await asyncio.to_thread(_write, reply, prompt, step, work),
+            reply=reply,
+            model=settings.model,
+            served_model=_other_model(settings.model or "", completion.model),
+            tokens=tokens,
+            cost_usd=await asyncio.to_thread(_cost, settings, completion, tokens),
+        )
 
 
-async def answer(
-    agent: AgentConfig,
-    step: Step,
-    work: Path,
-    environ: Environ,
-    *,
-    effort: Effort | None,
-    on_activity: Callable[[str], None],
-) -> tuple[str, AgentResult]:
-    """Ask once, and write what was promised into `work`. Returns the prompt as sent, and the report."""
-    try:
-        ready(agent, environ)
-        prompt = await asyncio.to_thread(build, step, work)
-    except NotReady as error:
-        return step.prompt, _unsent(agent, error.failure.kind, error.failure.message)
-    except NeedsTools as error:
-        return step.prompt, _unsent(agent, "refused", str(error))
-
-    await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
-    from agentteam.agents.api.call import complete
-
-    on_activity("waiting for the model")
-    key, request = _key(agent, environ), _request(agent, step, prompt, effort)
-    completion = await complete(agent, key, step, request, local=_is_local(agent), on_activity=on_activity)
-    tokens = _tokens(completion.usage)
-    failure = completion.failure or _incomplete(completion, prompt, tokens)
-    return prompt.text, AgentResult(
-        failure=failure or await asyncio.to_thread(_write, completion.text, prompt, step, work),
-        reply=well_formed(completion.text),
-        model=agent.model,
-        served_model=_other_model(agent.model or "", completion.model),
-        tokens=tokens,
-        cost_usd=await asyncio.to_thread(_cost, agent, completion, tokens),
-    )
-
-
-def _key(agent: AgentConfig, environ: Environ) -> str | None:
-    if not agent.key_env:
+def _key(settings: AgentSettings, environ: Environ) -> str | None:
+    if not settings.key_env:
         return None
-    key = environ.get(agent.key_env, "").strip()
+    key = environ.get(settings.key_env, "").strip()
     if not re.fullmatch("[ -~]+", key):
         problem = "holds characters that no key has" if key else "is not set"
-        raise NotReady(Failure(kind="auth", message=f"{agent.key_env} {problem}. Export the key in it."))
+        raise NotReady(Failure(kind="auth", message=f"{settings.key_env} {problem}. Export the key in it."))
     return key
 
 
-def _is_local(agent: AgentConfig) -> bool:
-    return is_loopback(urlsplit(agent.base_url or "").hostname)
+def _is_local(settings: AgentSettings) -> bool:
+    return is_loopback(urlsplit(settings.base_url or "").hostname)
 
 
-def is_free(agent: AgentConfig, fingerprint: str | None = None) -> bool:
+def _is_free(settings: AgentSettings, fingerprint: str | None = None) -> bool:
     """Any other local server may be a gateway to a paid one, as Ollama is for its cloud models."""
-    ollama = urlsplit(agent.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
-    return ollama and _is_local(agent) and not (agent.model or "").endswith("cloud")
+    ollama = urlsplit(settings.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
+    return ollama and _is_local(settings) and not (settings.model or "").endswith("cloud")
 
 
-def _unsent(agent: AgentConfig, kind: FailureKind, message: str) -> AgentResult:
-    return AgentResult(failure=Failure(kind=kind, message=message), model=agent.model, cost_usd=0)
-
-
-def _request(agent: AgentConfig, step: Step, prompt: Prompt, effort: Effort | None) -> dict[str, Any]:
+def _request(settings: AgentSettings, step: Step, prompt: Prompt) -> dict[str, Any]:
     system = [{"role": "system", "content": well_formed(step.system)}] if step.system.strip() else []
     request: dict[str, Any] = {
-        "model": agent.model,
+        "model": settings.model,
         "messages": [*system, {"role": "user", "content": prompt.content}],
     }
     if prompt.schema:
         schema = {"name": "reply", "strict": True, "schema": prompt.schema}
         request["response_format"] = {"type": "json_schema", "json_schema": schema}
-    if agent.temperature is not None:
-        request["temperature"] = agent.temperature
-    if effort:
+    if settings.temperature is not None:
+        request["temperature"] = settings.temperature
+    if effort := step.effort or settings.effort:
         request["reasoning_effort"] = "xhigh" if effort == "max" else effort
     return request
 
@@ -142,7 +149,7 @@ def _incomplete(completion: "Completion", prompt: Prompt, tokens: Tokens | None)
 
 def _write(reply: str, prompt: Prompt, step: Step, work: Path) -> Failure | None:
     try:
-        written = unpack(well_formed(reply), prompt.files, step.contract)
+        written = unpack(reply, prompt.files, step.contract)
     except Rejected as error:
         return Failure(kind="contract", message=str(error))
     for name, text in written.items():
@@ -163,17 +170,17 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
     return Tokens(input=read, cached=cached, output=output) if read or output else None
 
 
-def _cost(agent: AgentConfig, completion: "Completion", tokens: Tokens | None) -> float | None:
+def _cost(settings: AgentSettings, completion: "Completion", tokens: Tokens | None) -> float | None:
     if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
-        return None if completion.failure.kind == "dropped" and not is_free(agent) else 0
-    if agent.cost_per_call is not None:
-        return agent.cost_per_call
+        return None if completion.failure.kind == "dropped" and not _is_free(settings) else 0
+    if settings.cost_per_call is not None:
+        return settings.cost_per_call
     billed = completion.usage.get("cost")  # OpenRouter says what it charged
     if isinstance(billed, int | float) and 0 <= billed < math.inf:
         return billed
-    if is_free(agent, completion.fingerprint):
+    if _is_free(settings, completion.fingerprint):
         return 0
-    return prices.cost(completion.model or agent.model or "", tokens, url=agent.base_url) if tokens else None
+    return prices.cost(completion.model or settings.model or "", tokens, url=settings.base_url) if tokens else None
 
 
 def _other_model(asked: str, served: str | None) -> str | None:

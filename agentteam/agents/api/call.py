@@ -12,10 +12,11 @@ from urllib.parse import urlsplit
 
 import openai
 
-from agentteam.agents.failures import timed_out
-from agentteam.config import AgentConfig
-from agentteam.model import Failure, FailureKind, Step
-from agentteam.text import duration, one_line
+from agentteam.agents import failures
+from agentteam.agents.events import Event
+from agentteam.agents.settings import AgentSettings
+from agentteam.model import Failure, Step
+from agentteam.text import one_line
 
 MAX_REPLY = 2_000_000  # characters, reasoning included: a local model can loop for ever
 # Parameters that a server may not know, and the words by which it then complains of them.
@@ -25,7 +26,6 @@ _OPTIONAL = {
     "stream_options": "stream_options|include_usage",
     "stream": "stream",
 }
-_NO_CREDIT = "insufficient.(quota|credit|balance|funds)|credit balance|usage limit|per.?day|daily limit"
 
 
 @dataclass
@@ -74,17 +74,17 @@ def _record(value: Any) -> dict[str, Any]:
 
 
 async def complete(
-    agent: AgentConfig,
+    settings: AgentSettings,
     key: str | None,
     step: Step,
     request: dict[str, Any],
     *,
     local: bool,
-    on_activity: Callable[[str], None],
+    emit: Callable[[Event], None],
 ) -> Completion:
     completion = Completion()
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
-    client = await asyncio.to_thread(_client, agent, key, local)
+    client = await asyncio.to_thread(_client, settings, key, local)
     doing, deadline = None, asyncio.timeout(step.timeout)
     try:
         async with (
@@ -96,30 +96,31 @@ async def complete(
             async for chunk in chunks:
                 quiet.reschedule(asyncio.get_running_loop().time() + step.silence)
                 if (now := completion.add(chunk)) and now != doing:
-                    on_activity(doing := now)
+                    doing = now
+                    emit(Event("status", now))
                 if completion.size > MAX_REPLY:
                     completion.finish = "length"
                     break
     except TimeoutError:
-        silent = Failure(kind="silence", message=f"It timed out after {duration(step.silence)} without any output.")
-        completion.failure = timed_out(step.timeout) if deadline.expired() else silent
+        late = deadline.expired()
+        completion.failure = failures.timed_out(step.timeout) if late else failures.fell_silent(step.silence)
     except openai.APIError as error:
-        completion.failure = _failure(error, agent)
+        completion.failure = _failure(error, settings)
     except (ValueError, RecursionError) as error:
         message = f"The reply is no chat completion ({one_line(str(error))}). Check the base_url."
         completion.failure = Failure(kind="crash", message=message)
     return completion
 
 
-def _client(agent: AgentConfig, key: str | None, local: bool) -> openai.AsyncOpenAI:
+def _client(settings: AgentSettings, key: str | None, local: bool) -> openai.AsyncOpenAI:
     # The package adds headers from OPENAI_* variables, which are not meant for other servers.
     ambient = [line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-    foreign = urlsplit(agent.base_url or "").hostname != "api.openai.com"
+    foreign = urlsplit(settings.base_url or "").hostname != "api.openai.com"
     unwanted = ["OpenAI-Organization", "OpenAI-Project", *filter(None, ambient)] if foreign else []
     headers: dict[str, Any] = {name: openai.Omit() for name in unwanted if name.lower() != "authorization"}
-    uses_tls = not local or urlsplit(agent.base_url or "").scheme == "https"  # loading certificates is slow
+    uses_tls = not local or urlsplit(settings.base_url or "").scheme == "https"  # loading certificates is slow
     return openai.AsyncOpenAI(
-        base_url=agent.base_url,
+        base_url=settings.base_url,
         api_key=key or "none",
         default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
         max_retries=0,  # every attempt is the engine's to count
@@ -162,7 +163,8 @@ async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
         except openai.APIStatusError as error:
             present = [name for name in _OPTIONAL if name in request]
             named = [name for name in present if re.search(_OPTIONAL[name], _said(error), re.IGNORECASE)]
-            if _kind(error) == "refused" and error.status_code in (400, 422):
+            kind = _cause(error).kind
+            if error.status_code in (400, 422) and (kind == "refused" or (named and kind not in ("auth", "quota"))):
                 unwanted = named[:1] or [name for name in present if name != "stream"]
             else:
                 unwanted = [name for name in named[:1] if name != "stream" and error.status_code == 500]
@@ -181,34 +183,25 @@ def _said(error: openai.APIError) -> str:
     return str(body.get("message") or body) + (f" ({', '.join(details)})" if details else "")
 
 
-def _kind(error: openai.APIError) -> FailureKind:
-    if isinstance(error, openai.APIConnectionError):
-        return "dropped"
-    said = _said(error).lower()
+def _cause(error: openai.APIError) -> failures.Cause:
     code = getattr(error, "status_code", None) or _record(error.body).get("code")  # mid-stream, only a code
-    status = code if isinstance(code, int) else 500
-    if status == 402 or re.search(_NO_CREDIT, said):
-        return "quota"
-    if status in (401, 403) or re.search("api.key.(not.valid|invalid)|(invalid|incorrect).api.key", said):
-        return "refused" if re.search("moderat|flagged", said) else "auth"
-    if status == 404 or re.search("model_not_found|not a valid model|(invalid|unknown) model", said):
-        return "model"
-    return "overload" if status in (408, 409, 429) or status >= 500 else "refused"
+    return failures.classify(_said(error), code if isinstance(code, int) else 500) or failures.Cause("crash")
 
 
-def _failure(error: openai.APIError, agent: AgentConfig) -> Failure:
-    kind = _kind(error)
-    server = urlsplit(agent.base_url or "").netloc.rpartition("@")[2]
-    if kind == "dropped":
-        cause = one_line(str(error.__cause__ or "")).rstrip(".") or "no reason given"
-        return Failure(kind=kind, message=f"The connection to {server} failed: {cause}. Is the server up?")
+def _failure(error: openai.APIError, settings: AgentSettings) -> Failure:
+    server = urlsplit(settings.base_url or "").netloc.rpartition("@")[2]
+    if isinstance(error, openai.APIConnectionError):
+        reason = one_line(str(error.__cause__ or "")).rstrip(".") or "no reason given"
+        return Failure(kind="dropped", message=f"The connection to {server} failed: {reason}. Is the server up?")
     fixes = {
-        "auth": f"Check the key in {agent.key_env}." if agent.key_env else "Give the agent a key_env.",
-        "model": f"Check the base_url, and that the server has the model '{agent.model}'.",
-        "quota": "Add credit, or wait until the allowance is renewed.",
+        "auth": f"Check the key in {settings.key_env}." if settings.key_env else "Give the agent a key_env.",
+        "model": f"Check the base_url, and that the server has the model '{settings.model}'.",
+        "quota": failures.WAIT_OR_PAY,
     }
+    cause = _cause(error)
     status = f" {error.status_code}" if isinstance(error, openai.APIStatusError) else ""
-    message = f"{server} answered{status}: {one_line(_said(error), 600).rstrip('.')}. {fixes.get(kind, '')}"
+    fix = cause.fix or fixes.get(cause.kind, "")
+    message = f"{server} answered{status}: {one_line(_said(error), 600).rstrip('.')}. {fix}"
     wait = error.response.headers.get("retry-after", "") if isinstance(error, openai.APIStatusError) else ""
     resets_at = time.time() + float(wait) if re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", wait) else None
-    return Failure(kind=kind, message=message.strip(), resets_at=resets_at)
+    return Failure(kind=cause.kind, message=message.strip(), resets_at=resets_at)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mappin
 from dataclasses import replace
 from typing import Any
 
-from agentteam.agents.adapter import Readiness
+from agentteam.agents.base import Readiness
 from agentteam.errors import UsageError
 from agentteam.executors.cluster.worker_client import WorkerClient, WorkerLost
 from agentteam.executors.cluster.worker_service import WorkerConfig

@@ -1,0 +1,104 @@
+"""What an agent is, and what the executor gives it for one attempt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from agentteam.agents import prices
+from agentteam.agents.events import Event
+from agentteam.agents.settings import AgentSettings
+from agentteam.model import AgentResult, Command, Failure, Step, StepDirs, Tokens
+
+Environ = Mapping[str, str]  # the user's variables, or made-up ones in a rehearsal
+
+
+class NotReady(Exception):
+    """The agent can't start: it isn't installed, or has no usable key or login."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What code outside this package may ask about a kind of agent, in place of its name."""
+
+    tools: bool  # it works on files itself, in a sandbox; otherwise it can only reply with text
+    redirectable: bool  # `base_url` and `key_env` decide where its calls go
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """What the plan says about an agent that can start."""
+
+    model: str | None  # the one that will be asked for
+    pays: str  # who pays, such as "your Claude subscription (login)"
+    version: str | None = None
+    warnings: tuple[str, ...] = ()
+    login: bool = False  # it runs on a subscription
+    free: bool = False  # its calls are known to cost nothing
+
+
+@dataclass(frozen=True)
+class ProcessEnd:
+    code: int | None  # None if the launcher ended the process
+    stderr: str = ""  # its last few kilobytes
+
+
+class Context(Protocol):
+    """One attempt, as its agent sees it. Agents start no process and store nothing except through this."""
+
+    environ: Environ
+    dirs: StepDirs  # on this machine
+    sandbox_dirs: StepDirs  # as a spawned process sees them
+
+    def briefing(self) -> str:
+        """The step's prompt with its inbox and contract, for an agent with tools."""
+
+    def record_prompt(self, prompt: str) -> None: ...
+
+    def record_reply(self, reply: str, secret: str) -> None:
+        """The transcript of an agent that spawns nothing. `secret` is masked in all that the attempt stores."""
+
+    def emit(self, event: Event) -> None: ...
+
+    async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
+        """Run a process in the sandbox. `on_line` gets its stdout, and returns True once all has been said."""
+
+
+class Agent(ABC):
+    """A configured agent. A subclass is a `kind` in the configuration."""
+
+    name: ClassVar[str]
+    capabilities: ClassVar[Capabilities]
+    default_model: ClassVar[str | None] = None
+    base_path: ClassVar[str] = ""  # what its `base_url` has after a server's address, such as /v1
+    own_keys: ClassVar[tuple[str, ...]] = ()  # settings that a kind may have only if it lists them here
+    required_keys: ClassVar[Mapping[str, str]] = {}  # each with an example
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self.settings = settings
+
+    @classmethod
+    def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
+        """The agents of this kind that exist without any configuration, with their settings."""
+        return {}
+
+    @abstractmethod
+    def preflight(self, environ: Environ) -> Readiness:
+        """Raises NotReady. Spends nothing and changes nothing."""
+
+    @abstractmethod
+    async def run(self, step: Step, context: Context) -> AgentResult:
+        """Make one attempt, leaving what the step asks for in its folder. Raises NotReady if nothing was sent."""
+
+    @property
+    def is_free(self) -> bool:
+        """Its model runs on this machine."""
+        return False
+
+    def list_price(self, tokens: Tokens) -> float | None:
+        """In dollars, for the model that the settings name."""
+        return prices.cost(self.settings.model, tokens) if self.settings.model else None

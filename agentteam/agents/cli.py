@@ -1,0 +1,239 @@
+"""What the vendors' CLIs have in common: being found, paid for and run. A vendor's module has the rest."""
+
+import re
+import shlex
+import shutil
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
+from urllib.parse import urlsplit
+
+from agentteam import paths
+from agentteam.agents import failures, installation
+from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
+from agentteam.agents.credentials import Credential, Key, Login, Unreadable
+from agentteam.agents.events import Event, Record
+from agentteam.agents.reader import MISSHAPEN, Reader
+from agentteam.model import AgentResult, Command, Effort, Failure, FailureKind, Step, StepDirs
+from agentteam.text import duration
+
+# How long a CLI lets one shell command run or stay silent. Their own limits would cut off an image edit.
+SHELL_SECONDS = 900
+_A_NIGHT = 12 * 3600
+_MARGIN = 60  # seconds; a login with less left would not see a step through its first request
+# Where a login has been used, so that logging out halfway through a run doesn't switch the run to a key.
+_logged_in: set[tuple[str, int]] = set()
+
+
+@dataclass(frozen=True)
+class CliRequest:
+    prompt: str
+    system: str
+    effort: Effort
+    web: bool
+    dirs: StepDirs  # as the process will see them
+
+
+class Cli(Agent):
+    """A program from npm that prints one JSON record a line. Its `name` is also its command."""
+
+    capabilities = Capabilities(tools=True, redirectable=True)
+    title: ClassVar[str]
+    package: ClassVar[str]
+    tested: ClassVar[str]  # the version that `setup` installs
+    install_scripts: ClassVar[Mapping[str, bool]] = {}  # by package, whether npm may run them
+    default_model: ClassVar[str]  # always asked for by name, since a CLI's own default changes without notice
+    key_variables: ClassVar[tuple[str, ...]]
+    api: ClassVar[str]  # as in "your OpenAI API account"
+    subscription: ClassVar[str]
+    log_in: ClassVar[str]  # a command
+    lasting_login: ClassVar[str] = ""  # advice on getting one that doesn't expire overnight
+    web_tools: ClassVar[tuple[str, ...]] = ()
+    repeats: ClassVar[tuple[str, ...]] = ()  # the starts of lines that a later line says again in full
+    reader: ClassVar[type[Reader]]
+
+    @classmethod
+    def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
+        return {cls.name: {}}
+
+    @abstractmethod
+    def command(self, request: CliRequest, environ: Environ) -> Command:
+        """Raises NotReady."""
+
+    @staticmethod
+    @abstractmethod
+    def events(record: Record) -> list[Event] | None:
+        """None for a record that isn't this CLI's. It may raise at one that is misshapen."""
+
+    def saved_credential(self, environ: Environ) -> Credential | None:
+        """What the CLI's own sign-in has saved. It never writes or renews anything. Raises Unreadable."""
+        return None
+
+    @classmethod
+    def parse(cls, record: Record) -> list[Event] | None:
+        try:
+            events = cls.events(record)
+        except MISSHAPEN:
+            return None
+        return events and [event for event in events if event.partial or event.text.strip()]
+
+    @property
+    def model(self) -> str:
+        return self.settings.model or self.default_model
+
+    @property
+    def key_variable(self) -> str:
+        """The one to name in advice."""
+        return self.settings.key_env or self.key_variables[-1]
+
+    def preflight(self, environ: Environ) -> Readiness:
+        found = version(self.program(environ).file)
+        credential = self.credential(environ)
+        warnings = []
+        if found and found != self.tested:
+            warnings.append(
+                f"{self.title} is version {found}, and agentteam is tested with {self.tested}. "
+                "If it fails, `agentteam setup` installs that one."
+            )
+        if isinstance(credential, Login):
+            pays = f"your {self.subscription} (login)"
+            warnings += self.login_warnings(credential, environ)
+        else:
+            url = self.settings.base_url
+            account = f"account at {host(url)}" if url else f"{self.api} API account"
+            pays = f"your {account}, by the token (key in {credential.source})"
+        return Readiness(self.model, pays, found, tuple(warnings), login=isinstance(credential, Login))
+
+    async def run(self, step: Step, context: Context) -> AgentResult:
+        reader = self.reader(self, context.environ)
+
+        def on_line(line: str) -> bool:
+            for event in reader.feed(line):
+                context.emit(event)
+            return reader.finished
+
+        prompt = context.briefing()
+        context.record_prompt(prompt)
+        effort = step.effort or self.settings.effort or "medium"
+        request = CliRequest(prompt, step.system, effort, "web" in step.tools, context.sandbox_dirs)
+        return reader.result(await context.spawn(self.command(request, context.environ), on_line))
+
+    def fix(self, kind: FailureKind, environ: Environ) -> str:
+        """What the user can do about a failure of this kind."""
+        fixes = {
+            "auth": f"Log in again with `{self.log_in}`, or, if it uses a key, check {self.key_variable}.",
+            "model": f"Check that your account has '{self.model}', or name another as {self.name}/MODEL.",
+            "quota": failures.WAIT_OR_PAY,
+        }
+        return fixes.get(kind, "")
+
+    @classmethod
+    def path(cls, environ: Environ) -> Path:
+        """Raises NotReady."""
+        found = installation.which(cls.name, environ.get("PATH", ""))
+        found = found or installation.which(cls.name, str(bin_folder()))
+        if not found:
+            message = f"{cls.title} is not installed: there is no `{cls.name}` on PATH. Run `agentteam setup`."
+            raise NotReady(Failure(kind="startup", message=message))
+        return found
+
+    @classmethod
+    def program(cls, environ: Environ) -> installation.Program:
+        """Raises NotReady."""
+        try:
+            return installation.program(cls.path(environ), environ.get("PATH", ""))
+        except installation.Missing as error:
+            message = f"{cls.title} needs `{error}`, which is not on PATH. Install it, and try again."
+            raise NotReady(Failure(kind="startup", message=message)) from None
+
+    def credential(self, environ: Environ) -> Credential:
+        """A login before a key. A broken login never falls back on a key, which would be a surprise bill."""
+        auth, key_env = self.settings.auth, self.settings.key_env
+        wants_key = auth == "key" or (auth is None and key_env is not None)
+        exported = self.exported_key(environ)
+        if wants_key and (exported or key_env):
+            return exported or _refuse(self._no_credential(environ, wants_key))
+        try:
+            saved = self.saved_credential(environ)
+        except Unreadable as error:
+            if not wants_key:
+                _refuse(f"The {self.title} login in {error} can't be used. {self.login_fix(environ)}")
+            saved = None
+        place = (self.name, hash(frozenset(environ.items())))
+        if isinstance(saved, Login) and not wants_key:
+            _logged_in.add(place)
+            if saved.expires_at is not None and saved.expires_at < time.time() + _MARGIN:
+                _refuse(f"Your {self.title} login has expired. {self.renewal(environ)}")
+            return saved
+        if place in _logged_in and not wants_key:
+            _refuse(f"You have been logged out of {self.title}. {self.login_fix(environ)}")
+        key = exported or (saved if isinstance(saved, Key) else None)
+        if key and auth != "login":
+            return key
+        return _refuse(self._no_credential(environ, wants_key))
+
+    def exported_key(self, environ: Environ) -> Key | None:
+        for name in (self.settings.key_env,) if self.settings.key_env else self.key_variables:
+            if value := environ.get(name, "").strip():
+                return Key(value, name)
+        return None
+
+    def login_warnings(self, login: Login, environ: Environ) -> list[str]:
+        if login.expires_at and (left := login.expires_at - time.time()) < _A_NIGHT:
+            expires = f"Your {self.title} login expires in {duration(left)}, and a run that is still going then pauses."
+            return [f"{expires} {self.renewal(environ)}"]
+        return []
+
+    def login_fix(self, environ: Environ) -> str:
+        return f"Log in again with `{self._typed(self.log_in, environ)}`, or set `auth: key` for this agent."
+
+    def renewal(self, environ: Environ) -> str:
+        renewed = f"An expired login is renewed when you next use `{self._typed(self.name, environ)}` yourself."
+        by_key = "To pay by the token instead, set `auth: key` for this agent."
+        return " ".join(filter(None, (renewed, self.lasting_login, by_key)))
+
+    def _no_credential(self, environ: Environ, wants_key: bool) -> str:
+        if wants_key:
+            return f"{self.title} is set to use a key, but {self.key_variable} is not set. Export it."
+        log_in = self._typed(self.log_in, environ)
+        if self.settings.auth == "login":
+            return f"{self.title} is to use a login, but you are not logged in. Run `{log_in}`, or set `auth: key`."
+        return f"{self.title} has no login and no key. Log in with `{log_in}`, or export {self.key_variable}."
+
+    def _typed(self, command: str, environ: Environ) -> str:
+        """A command as the user has to type it: a CLI from `agentteam setup` is not on their PATH."""
+        if shutil.which(self.name, path=environ.get("PATH", "")):
+            return command
+        return shlex.quote(str(bin_folder() / self.name)) + command.removeprefix(self.name)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise NotReady(Failure(kind="auth", message=message))
+
+
+def setup_folder() -> Path:
+    return paths.data_folder() / "clis"
+
+
+def bin_folder() -> Path:
+    return setup_folder() / "node_modules" / ".bin"
+
+
+def version(file: Path) -> str | None:
+    """From the package, else from the folder that an installer named after it. Asking the CLI is slow."""
+    if package := installation.package_of(file):
+        written = installation.manifest(package).get("version", "")
+    else:
+        written = "".join(re.findall(r"/(?:versions|releases|Caskroom/[^/]+|Cellar/[^/]+)/(\d[^/]*)", str(file)))
+    found = re.match(r"\d+\.\d+\.\d+", str(written))
+    return found[0] if found else None
+
+
+def host(url: str) -> str:
+    """An address as an entry of the allow-list."""
+    parts = urlsplit(url)
+    name = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
+    return f"{name}:{parts.port or (443 if parts.scheme == 'https' else 80)}"

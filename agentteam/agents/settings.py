@@ -1,0 +1,79 @@
+"""What the configuration can say about an agent, its sandbox and the image model."""
+
+import os
+import re
+import shlex
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from agentteam.model import Effort, Frozen
+
+
+def _url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"'{value}' is no web address. Write it like http://127.0.0.1:8099/v1.")
+    return value.rstrip("/")
+
+
+def _variable(value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", value):
+        # The value stays out of the message, because it may well be the key itself.
+        raise ValueError("give the name of an environment variable, such as MY_KEY, and not its value.")
+    return value
+
+
+def _host(value: str) -> str:
+    if not re.fullmatch(r"((\*\.)?[\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?", value):
+        raise ValueError(f"'{value}' is no host. Write example.com, example.com:8443 or *.example.com.")
+    return value.lower()
+
+
+def _mount(value: str) -> str:
+    if not os.path.isabs(os.path.expanduser(value)):
+        raise ValueError(f"the mount '{value}' must be an absolute path, or start with ~/.")
+    return os.path.expanduser(value)
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, list):
+        return [str(word).lower() if isinstance(word, bool) else str(word) for word in value]
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+Url = Annotated[str, AfterValidator(_url)]
+Variable = Annotated[str, AfterValidator(_variable)]
+
+
+class Grants(Frozen):
+    """What the user adds to a sandbox."""
+
+    profile: str | None = None
+    hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
+    mounts: tuple[Annotated[str, AfterValidator(_mount)], ...] = ()
+    env: tuple[Variable, ...] = ()
+
+
+class AgentSettings(Grants):
+    """The keys of every kind of agent. `config.AgentConfig` checks them against the kind."""
+
+    kind: str
+    model: str | None = None
+    effort: Effort | None = None
+    auth: Literal["login", "key"] | None = None
+    base_url: Url | None = None
+    key_env: Variable | None = None
+    command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    tty: bool = False
+    cost_per_call: float | None = Field(None, ge=0, allow_inf_nan=False)
+    temperature: float | None = Field(None, ge=0, le=2)
+    max_parallel: int | None = Field(None, ge=1)
+
+
+class ImageTool(Frozen):
+    model: str = "gemini-3-pro-image"
+    base_url: Url | None = None
+    key_env: Variable = "GEMINI_API_KEY"
+    max_calls: int = Field(4, ge=1)  # per attempt

@@ -127,7 +127,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return Response({"ineligibleTiers": [tier], "allowedTiers": [], "currentTier": {"id": "free"}})
             return Response({"currentTier": {"id": "standard-tier"}, "cloudaicompanionProject": "project-1"})
         if self.server.fault and request.path.endswith(("/messages", "/responses", "GenerateContent")):
-            return refusal(self.server.fault, request)
+            fault = self.server.fault
+            return fault if isinstance(fault, Response) else refusal(fault, request)
         if request.path == "/v1internal:streamGenerateContent":  # the API for keys, in an envelope
             path = f"/models/{request.model}:streamGenerateContent"
             inner = self.server.stand_in.answer(Request(path, {}, request.body["request"]))

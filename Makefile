@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: .venv/installed
 	$(BIN)/agentteam setup
 	$(BIN)/agentteam run hle.yaml --rehearse
+
+# The tests that start no other program.
+quick: .venv/installed-dev
+	$(BIN)/pytest --quick -q
 
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
 test: .venv/installed-dev

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
 from agentteam.ask.answer import Answer
 from agentteam.ask.question import Question
 from agentteam.ask.teams import Team
-from agentteam.runs import api
-from agentteam.store import Store
+from agentteam.runs import api, startup
+from agentteam.runs.request import RunRequest
 
 Files = Sequence[str | os.PathLike[str]]
 
@@ -35,11 +35,11 @@ class Consortium:
     async def aorchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
         paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
         with Question(prompt, self.team, paths).request() as request:
-            flagged = api.request(request.workflow, request.values, self.flags)
-            run = await api.carry_out(replace(flagged, command=request.command, delivery=request.delivery))
-        with Store() as store:
-            answer = Answer(store.find(run.run))
-            result = answer.document(prompt)
+            async with startup.new(api.with_flags(request, self.flags)) as handle:
+                await handle.start()
+                await handle.wait()
+                answer = Answer(handle.reader)
+                result = answer.document(prompt)
         if answer.error:
             raise Unfinished(answer.error, result)
         return result
@@ -61,7 +61,7 @@ def create_consortium(
     By default the first member arbitrates, and 1 to 3 iterations run until its confidence reaches 0.8.
     `minimum_iterations` is another name for `min_iterations`.
     """
-    api.request("consortium", {}, flags)  # a wrong flag shows now
+    api.with_flags(RunRequest("consortium"), flags)  # a wrong flag shows now
     team = Team(method="consortium").but(
         members=[f"{name}:{count}" for name, count in models.items()] if isinstance(models, Mapping) else models,
         arbiter=arbiter,

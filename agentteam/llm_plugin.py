@@ -4,7 +4,6 @@ import mimetypes
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +13,7 @@ from pydantic import Field
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
+    from agentteam.ask.answer import Answer
     from agentteam.ask.question import Question
 
 _ROLES = ("user", "assistant", "system")
@@ -48,20 +48,16 @@ class TeamModel(llm.Model):
     def execute(
         self, prompt: llm.Prompt, stream: bool, response: llm.Response, conversation: llm.Conversation | None
     ) -> Iterator[str]:
-        from agentteam.ask.answer import Answer
         from agentteam.runs.api import block_on
-        from agentteam.store import Store
         from agentteam.text import printable
         from agentteam.views import answer as wording
 
         try:
             with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
                 question = _question(self.model_id, prompt, conversation, Path(scratch))
-                run_id = block_on(_ask(question, TeamOptions.model_validate(dict(prompt.options))))
+                answer = block_on(_ask(question, TeamOptions.model_validate(dict(prompt.options))))
         except UsageError as error:
             raise llm.ModelError(printable(str(error))) from None
-        with Store() as store:
-            answer = Answer(store.find(run_id))
         if answer.error:
             raise llm.ModelError(printable(answer.error))
         response.response_json = answer.document(question.prompt)
@@ -101,16 +97,15 @@ def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]
     yield "user", prompt.prompt, prompt.attachments
 
 
-async def _ask(question: "Question", options: TeamOptions) -> str:
-    from agentteam.runs import session
+async def _ask(question: "Question", options: TeamOptions) -> "Answer":
+    from agentteam.ask.answer import Answer
+    from agentteam.runs import startup
     from agentteam.runs.plan import FREE_CALLS
-    from agentteam.store import records
 
-    limits = records.Options(budget=options.budget, max_calls=options.max_calls, sandbox=options.sandbox)
     with question.request() as request:
-        async with session.start(replace(request, rehearse=options.rehearse, options=limits)) as begun:
-            if begun.plan.needs_consent and not options.yes:
+        async with startup.new(request.with_flags(**options.model_dump(exclude={"yes"}))) as handle:
+            if handle.plan.needs_consent and not options.yes:
                 raise UsageError(f"This team may make more than {FREE_CALLS} paid calls. Add: -o yes 1")
-            begun.begin()
-            await begun.carry_out()
-            return begun.writer.run.id
+            await handle.start()
+            await handle.wait()
+            return Answer(handle.reader)

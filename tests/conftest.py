@@ -5,6 +5,8 @@ import pytest
 from tests.support.project import Project
 from tests.support.tools import PATH
 
+pytest_plugins = ["tests.support.quick", "tests.support.scripted"]
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(tmp_path_factory, monkeypatch):

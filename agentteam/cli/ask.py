@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from agentteam.ask.answer import Answer
     from agentteam.ask.question import Question
     from agentteam.ask.teams import Team
+    from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
 
@@ -74,7 +75,7 @@ def ask(
         run_command.start(request, flags)
 
 
-def deliver(run: "RunReader", *, quiet: bool) -> int | None:
+def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.ask.answer import Answer
     from agentteam.views import answer as wording
     from agentteam.views.terminal import REHEARSAL, emit, say

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote
 
 import typer
 
@@ -15,6 +15,7 @@ from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
+    from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
 OUTPUT_LINES = 15
@@ -65,21 +66,19 @@ def _program(check: str) -> str | None:
     return plain[1] if plain else None
 
 
-def deliver(run: "RunReader", *, quiet: bool) -> int | None:
-    """However the run ended, the user gets the latest patch. Only one that was accepted is ever applied."""
+def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
+    """However the run ended, the user gets the latest patch."""
+    from agentteam.runs.delivery import latest_patch
     from agentteam.views.terminal import say
 
-    record = run.record()
-    patches = [run.folder / path for path in run.trials()[0].files.values()]
-    if not patches or not patches[0].stat().st_size:
+    record, patch = run.record(), latest_patch(run)
+    if patch is None:
         say("There is no patch.", "red")
         return 1 if record.status == "done" else None
     if not quiet:
-        _print(patches[0], record.rehearsal)
+        _print(patch, record.rehearsal)
     _account(run)
-    say(f"{'The patch' if record.status == 'done' else 'The patch so far, which was not accepted'}: {patches[0]}")
-    if "apply_in" in record.delivery:
-        _apply(run, patches[0])
+    say(f"{'The patch' if record.status == 'done' else 'The patch so far, which was not accepted'}: {patch}")
     return None
 
 
@@ -112,19 +111,3 @@ def _account(run: "RunReader") -> None:
         elif step.phase == "verify":
             verdict = "approved" if step.fields["approved"] else "did not approve"
             say(f"{step.agent} {verdict}:\n{textwrap.indent(step.fields['reasons'].strip(), '    ')}")
-
-
-def _apply(run: "RunReader", patch: Path) -> None:
-    from agentteam import inputs
-    from agentteam.store.writer import RunWriter
-    from agentteam.views.terminal import say
-
-    record = run.record()
-    if record.rehearsal or record.status != "done":
-        why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
-        say(f"The patch was not applied, because {why}.", "yellow")
-        return
-    with RunWriter(run) as writer:
-        inputs.apply(patch, Path(os.fsdecode(unquote_to_bytes(record.delivery["apply_in"]))))
-        writer.update(delivery={})  # or `resume` would apply it again
-    say("Applied to your working tree. Nothing is staged or committed.", "green")

@@ -56,17 +56,15 @@ class ResumeFlags:
     ] = False
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.", rich_help_panel=OUTPUT)] = False
 
-    def options(self) -> dict[str, Any]:
-        """The run's options, as far as the user gave them."""
+    def given(self) -> dict[str, Any]:
+        """The flags that the user gave, without the two that concern only the terminal."""
         from agentteam import paths
 
         if self.budget is not None and not self.budget < float("inf"):
             raise UsageError("--budget needs an amount in US dollars, such as 2.50.")
-        given = {
-            name: getattr(self, name) for name in ("jobs", "budget", "max_calls", "sandbox", "profile", "scheduler")
-        }
-        given |= {"wait": self.wait or None, "copy_to": self.copy_to and str(paths.expand(self.copy_to).absolute())}
-        return {name: value for name, value in given.items() if value is not None}
+        given = vars(self) | {"copy_to": self.copy_to and str(paths.expand(self.copy_to).absolute())}
+        del given["yes"], given["json"]
+        return {name: value for name, value in given.items() if value is not None and value is not False}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """`refine`: fills in refine.yaml or refine-panel.yaml, and puts the result beside the original."""
 
-import contextlib
-import hashlib
 import itertools
 import os
 import tempfile
@@ -12,9 +10,10 @@ import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
-from agentteam.errors import Rejected, UsageError
+from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
+    from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
 EXAMPLE = "infographic.png"
@@ -82,6 +81,7 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
     """Where the result goes, and the digest of the one file that it may replace there."""
     from agentteam import paths
     from agentteam.inputs.images import SUFFIXES
+    from agentteam.runs.delivery import file_digest
 
     suffix = original.suffix if original.suffix.lower() in SUFFIXES else ".png"
     name = original.stem if original.suffix.lower() in (*SUFFIXES, *_OTHER_SUFFIXES) else original.name
@@ -97,23 +97,22 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
     except OSError as error:
         raise UsageError(f"Can't write {target}: {error.strerror}. Choose another place with -o.") from None
     # As a URI, because a file's name needn't be valid text.
-    return {"output": target.as_uri(), "replaces": _digest(target) if force else None}
+    return {"output": target.as_uri(), "replaces": file_digest(target) if force else None}
 
 
-def deliver(run: "RunReader", *, quiet: bool) -> int | None:
+def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     """However the run ended, the user gets the last good version."""
+    from agentteam.runs.delivery import finished_edits, latest_image, write_whole
     from agentteam.text import one_line
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import REHEARSAL, emit, say
 
-    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"].path
-    edits = [step for step in run.steps(run.trials()[0]) if step.version and step.status == "ok"]
-    if record.status not in ("done", "failed") and not edits:
+    if (target := delivery.image) is None:
         return None
+    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"].path
+    edits, result = finished_edits(run), latest_image(run)
     for tile in itertools.chain(*made):
         say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
-    result = run.folder / (edits[-1].version.path if edits and edits[-1].version else original)
-    target = _hand_over(run, result)
     if _is_see_through(run.folder / original) and not _is_see_through(result):
         say("The image model draws no transparency, so the result has a solid background.", "yellow")
     if record.status != "done":
@@ -126,7 +125,8 @@ def deliver(run: "RunReader", *, quiet: bool) -> int | None:
     if not quiet:
         emit(f"{REHEARSAL}\n{target}" if record.rehearsal else str(target))
     heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
-    _write(run.folder / SHEET_FILE, contact_sheet.draw(contact_sheet.arrange(run.folder / original, made), heading))
+    sheet = contact_sheet.draw(contact_sheet.arrange(run.folder / original, made), heading)
+    write_whole(run.folder / SHEET_FILE, sheet)
     say(f"All versions side by side: {run.folder / SHEET_FILE}")
     return None
 
@@ -136,46 +136,3 @@ def _is_see_through(path: Path) -> bool:
 
     picture = images.decode(path.read_bytes())
     return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)
-
-
-def _hand_over(run: "RunReader", result: Path) -> Path:
-    """Replaces only what this run put there or was told to replace; else it takes the next free name."""
-    from urllib.parse import unquote_to_bytes
-
-    from agentteam import paths
-    from agentteam.inputs import images
-    from agentteam.store.writer import RunWriter
-
-    notes = run.record().delivery
-    wanted = Path(os.fsdecode(unquote_to_bytes(notes["output"].removeprefix("file://"))))
-    try:
-        data = images.conform(result.read_bytes(), wanted.suffix)
-        digest = hashlib.sha256(data).hexdigest()
-        names = paths.numbered(wanted)
-        ours = {notes["replaces"]} - {None}
-        target = next(path for path in names if not os.path.lexists(path) or (path == wanted and _digest(path) in ours))
-        if _digest(target) != digest:
-            _write(target, data)
-    except (UsageError, Rejected) as error:
-        raise UsageError(f"{error} The result is kept as {result}.") from None
-    with RunWriter(run) as writer:
-        writer.update(delivery={"output": target.as_uri(), "replaces": digest})
-    return target
-
-
-def _write(target: Path, data: bytes) -> None:
-    draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
-    try:
-        draft.write_bytes(data)
-        draft.replace(target)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"Can't write {target}: {error.strerror}.") from None
-
-
-def _digest(path: Path) -> str | None:
-    try:
-        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-    except OSError:
-        return None

@@ -11,6 +11,7 @@ from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
+    from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
 SEVERITIES = ("critical", "high", "medium", "low")
@@ -63,7 +64,7 @@ def review(
     )
 
 
-def deliver(run: "RunReader", *, quiet: bool) -> int | None:
+def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.text import plural
     from agentteam.views.terminal import REHEARSAL, emit, say
 

@@ -8,6 +8,7 @@ from agentteam.cli.flags import Assignments, ResumeFlags, RunFlags, RunId, assig
 from agentteam.cli.help import EXPERIMENT
 
 if TYPE_CHECKING:
+    from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
 Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A workflow file, or a built-in's name.")]
@@ -59,14 +60,14 @@ def resume(
     $ agentteam resume --retry-failed
     """
     from agentteam.cli import run_command
-    from agentteam.runs import session
+    from agentteam.runs import delivery, startup
     from agentteam.store import Store
 
     with Store() as store:
         stored = store.find(run_id)
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
-            run_command.finish(stored, flags)
-    run_command.drive(session.resume(stored.id, flags.options(), retry_failed=retry_failed), flags)
+            run_command.finish(stored, delivery.deliver(stored, flags.given().get("copy_to")), flags)
+    run_command.start(startup.resumed(stored.id, flags.given(), retry_failed=retry_failed), flags)
 
 
 @with_flags
@@ -83,15 +84,13 @@ def regrade(
     $ agentteam regrade --workflow stricter.yaml
     """
     from agentteam.cli import run_command
-    from agentteam.runs import regrading, session
+    from agentteam.runs import regrading, startup
 
-    run_command.drive(
-        session.regrade(run_id, flags.options(), regrading.RegradeRequest(workflow, assignments(values))), flags
-    )
+    request = regrading.RegradeRequest(workflow, assignments(values))
+    run_command.start(startup.regraded(run_id, flags.given(), request), flags)
 
 
-def deliver(run: "RunReader", *, quiet: bool) -> int | None:
-    """Hand over a run's result. With `quiet`, stdout is for JSON. May give an exit code of its own."""
+def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.views import outcome
 
     if not quiet:

@@ -1,73 +1,77 @@
 """What every command that starts or resumes a run does: plan, ask, follow, deliver, exit."""
 
 import asyncio
-import contextlib
-import importlib
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from agentteam.cli.flags import ResumeFlags, RunFlags
+from agentteam.cli import ask, build, refine, review
+from agentteam.cli import run as plain
+from agentteam.cli.flags import ResumeFlags
 from agentteam.errors import UsageError
-from agentteam.runs import copying, document, session
+from agentteam.runs import document, startup
+from agentteam.runs.delivery import Delivery, check_target
+from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import FREE_CALLS, Plan
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader, Store
-from agentteam.store.records import Options
 from agentteam.views import outcome, progress
 from agentteam.views import plan as plan_view
 from agentteam.views.terminal import say
 
 EXIT_CODES = {"done": 0, "failed": 1, "unmet": 3, "paused": 4, "interrupted": 130, "running": 130}
 
+# By the command that started a run. The last argument says that stdout is for JSON. Each may give an exit code.
+PRESENTERS: dict[str, Callable[[RunReader, Delivery, bool], int | None]] = {
+    "run": plain.present,
+    "ask": ask.present,
+    "build": build.present,
+    "refine": refine.present,
+    "review": review.present,
+}
 
-def start(request: RunRequest, flags: RunFlags) -> NoReturn:
-    """`order.command` names the module here whose `deliver` presents the result, also after a resume."""
-    request = replace(request, seed=flags.seed, rehearse=flags.rehearse, options=Options(**flags.options()))
-    drive(session.start(request), flags)
 
-
-def drive(planned: AbstractAsyncContextManager[session.Session], flags: ResumeFlags) -> NoReturn:
+def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> NoReturn:
+    """Carry out a new run, or a stored one that `startup` reopens."""
+    opening = startup.new(wanted.with_flags(**flags.given())) if isinstance(wanted, RunRequest) else wanted
     # Handlers of our own keep asyncio from deferring Ctrl-C, which must work at once while nothing runs.
     for number in _ending_signals():
         signal.signal(number, _interrupt)
-    run_id = asyncio.run(_carry_out(planned, flags))
+    run_id, delivery = asyncio.run(_carry_out(opening, flags))
     with Store() as store:
-        finish(store.find(run_id), flags)
+        finish(store.find(run_id), delivery, flags)
 
 
-def finish(run: RunReader, flags: ResumeFlags) -> NoReturn:
+def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
     record, code = run.record(), None
     try:
-        code = importlib.import_module(f"agentteam.cli.{record.command}").deliver(run, quiet=flags.json)
-        if target := flags.options().get("copy_to") or record.options.copy_to:
-            say(copying.copy_results(run, Path(target)))
+        code = PRESENTERS[record.command](run, delivery, flags.json)
     except UsageError as error:  # money is spent by now, so this is no mere bad usage
-        say(str(error), "red")
-        code = 1
+        delivery.errors.append(str(error))
+    for lines, style in ((delivery.done, "green"), (delivery.skipped, "yellow"), (delivery.errors, "red")):
+        for line in lines:
+            say(line, style)
     if flags.json:
         sys.stdout.writelines(document.stream(run))
     outcome.verdict(run)
-    sys.exit(code or EXIT_CODES[record.status])
+    sys.exit(1 if delivery.errors else code or EXIT_CODES[record.status])
 
 
-async def _carry_out(planned: AbstractAsyncContextManager[session.Session], flags: ResumeFlags) -> str:
-    async with planned as begun:
-        if target := begun.plan.record.options.copy_to:
-            copying.check_target(Path(target))
-        plan_view.show(begun.plan)
-        _get_consent(begun.plan, flags)
-        begun.begin()
-        work, loop = asyncio.create_task(begun.carry_out()), asyncio.get_running_loop()
+async def _carry_out(opening: AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> tuple[str, Delivery]:
+    async with opening as handle:
+        if target := handle.plan.record.options.copy_to:
+            check_target(Path(target))
+        plan_view.show(handle.plan)
+        _get_consent(handle.plan, flags)
+        await handle.start()
         for number in _ending_signals():
-            # Only the first one cancels: a second would cut short the ending of the agents.
-            loop.add_signal_handler(number, lambda: work.cancelling() or work.cancel())
-        with _follow(begun.writer.run.id), contextlib.suppress(asyncio.CancelledError):
-            await work
-        return begun.writer.run.id
+            asyncio.get_running_loop().add_signal_handler(number, handle.cancel)
+        with _follow(handle.id):
+            await handle.wait()
+        return handle.id, handle.deliver()
 
 
 def _follow(run_id: str) -> AbstractContextManager[None]:

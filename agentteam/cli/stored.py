@@ -46,7 +46,8 @@ def runs(
 
 
 def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:
-    from agentteam.runs import session
+    from agentteam import inputs
+    from agentteam.store.writer import RunWriter
     from agentteam.text import plural
     from agentteam.views import listing
     from agentteam.views.terminal import say
@@ -63,7 +64,10 @@ def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) 
         if not sys.stdin.isatty() or not typer.confirm("Delete these, with all their files?", err=True):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
     for run in doomed.values():
-        session.delete(run)
+        run.folder.mkdir(exist_ok=True)  # someone may have removed it by hand
+        with RunWriter(run) as writer:  # which refuses a live run
+            writer.erase()
+        inputs.remove(run.folder)
     say(f"Deleted {plural(len(doomed), 'run')}.")
 
 

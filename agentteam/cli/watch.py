@@ -13,6 +13,7 @@ def watch(run_id: RunId = None) -> None:
     $ agentteam watch
     """
     from agentteam import tui
+    from agentteam.runs.events import POLL_SECONDS
     from agentteam.store import Store
     from agentteam.views import outcome, progress
     from agentteam.views.terminal import say
@@ -27,7 +28,7 @@ def watch(run_id: RunId = None) -> None:
             lines = progress.Progress(run, 0)
             while run.record().status == "running":
                 lines.tell()
-                time.sleep(progress.POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
             lines.tell()
         if run.record().status == "running":
             say(f"Run {run.id} goes on. To see it again: agentteam watch {run.id}")

@@ -26,7 +26,7 @@ class Runner:
         self._trials = asyncio.Semaphore(self._writer.record.options.jobs)
 
     async def run(self) -> None:
-        """Returns when every trial has ended, or the brake is pulled and the attempts in flight are in."""
+        """Returns when every trial has ended, or the run is paused and the attempts in flight are in."""
         async with asyncio.TaskGroup() as background:
             polling = background.create_task(self._step_runner.poll())
             async with asyncio.TaskGroup() as group:
@@ -84,7 +84,7 @@ class Runner:
                 return inputs.text(name, decode((root / step.files[file]).read_bytes()))
             except UnicodeDecodeError:
                 raise PhaseFailed(f"prepare wrote {file}, which is no text.") from None
-        inputs.remove(root / folder)  # left by an earlier walk
+        inputs.remove(root / folder)  # left by an earlier replay
         return inputs.freeze(name, kind, root / step.files[file], root, folder)
 
     async def _rank(self, row: Row, trials: Sequence[TrialRecord]) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from agentteam.config import Config
@@ -23,7 +24,7 @@ TRANSIENT = ("startup", "overload", "dropped")
 REFUSALS = ("auth", "model", "quota")
 FINAL = ("refused", "stopped")
 TICK_SECONDS = 0.5
-LONGEST_BACKOFF = 300
+FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
 
 
 class StepRunner:
@@ -88,36 +89,39 @@ class StepRunner:
             activity="",
         )
         self.writer.save_step(running, before)
-        result = await self._perform(running, step)
-        if result.cost_usd is None and price is not None and "image" not in step.tools:
-            result = result.model_copy(update={"cost_usd": price})
-        self.limits.note(before.agent or "", result)
-        ended = _ended(before, running, step, result, self._verdict(before, result.failure, phase, failures))
-        exchange = {
-            name: getattr(result, name) for name in ("prompt", "reply", "failure", "tokens", "cost_usd", "seconds")
-        }
-        self.writer.save_step(
-            ended, running, AttemptRecord(step=ended.id, number=ended.attempts, ended_at=time.time(), **exchange)
-        )
-        return ended
-
-    async def _perform(self, record: StepRecord, step: Step) -> AttemptResult:
-        def on_activity(text: str) -> None:
-            self._activity[record.id] = text
-
-        stopper = self._stoppers[record.id] = asyncio.timeout(None)
+        stopper = self._stoppers[running.id] = asyncio.timeout(None)
         try:
             async with stopper:
-                return await self._executor.attempt(
-                    step, self.writer.run.folder, record.folder, record.scratch, on_activity
+                result = await self._executor.attempt(
+                    step, self.writer.run.folder, running.folder, running.scratch, partial(self._note, running.id)
                 )
         except TimeoutError:
             if not stopper.expired():
                 raise
             stopped = Failure(kind="stopped", message="It was stopped from the screen.")
-            return AttemptResult(failure=stopped, seconds=time.time() - (record.started_at or 0))
+            result = AttemptResult(failure=stopped, seconds=time.time() - (running.started_at or 0))
         finally:
-            del self._stoppers[record.id]
+            del self._stoppers[running.id]
+        if result.cost_usd is None and price is not None and "image" not in step.tools:
+            result = result.model_copy(update={"cost_usd": price})
+        self.limits.note(before.agent or "", result)
+        ended = _ended(before, running, step, result, self._verdict(before, result.failure, phase, failures))
+        attempt = AttemptRecord(
+            step=ended.id,
+            number=ended.attempts,
+            prompt=result.prompt,
+            reply=result.reply,
+            failure=result.failure,
+            tokens=result.tokens,
+            cost_usd=result.cost_usd,
+            seconds=result.seconds,
+            ended_at=time.time(),
+        )
+        self.writer.save_step(ended, running, attempt)
+        return ended
+
+    def _note(self, step_id: str, activity: str) -> None:
+        self._activity[step_id] = activity
 
     def _verdict(self, record: StepRecord, failure: Failure | None, phase: Phase, failures: Counter[bool]) -> str:
         if failure is None:
@@ -154,7 +158,11 @@ def _ended(before: StepRecord, running: StepRecord, step: Step, result: AttemptR
     booked = running if result.cost_usd is None else before
     return _changed(
         running,
-        **{name: getattr(result, name) for name in ("failure", "files", "fields", "version", "served_model")},
+        failure=result.failure,
+        files=result.files,
+        fields=result.fields,
+        version=result.version,
+        served_model=result.served_model,
         status=status,
         model=result.model or before.model,
         changed=edited,
@@ -170,6 +178,8 @@ def _ended(before: StepRecord, running: StepRecord, step: Step, result: AttemptR
 
 
 def _backoff(record: StepRecord, failure: Failure, count: int) -> float:
-    """Doubles from a second, spread out so that steps that failed together don't return together."""
+    """Doubles each time, spread out so that steps that failed together don't return together."""
     spread = 0.75 + int(digest(record.id, count)[:2], 16) / 512
-    return min(max(2.0 ** (count - 1) * spread, (failure.resets_at or 0) - time.time()), LONGEST_BACKOFF)
+    return min(
+        max(FIRST_BACKOFF * 2 ** min(count - 1, 30) * spread, (failure.resets_at or 0) - time.time()), LONGEST_BACKOFF
+    )

@@ -1,1 +1,1 @@
-"""Start, resume and load a run."""
+"""Start, resume and load a run. Every front end gets a `RunHandle` from `startup`, and works with that."""

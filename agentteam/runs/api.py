@@ -6,14 +6,10 @@ import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar, Unpack
 
-from pydantic import ValidationError
-
-from agentteam.errors import UsageError
-from agentteam.runs import document, session
+from agentteam.runs import document, startup
 from agentteam.runs.document import Run
 from agentteam.runs.request import RunRequest
 from agentteam.store import Store
-from agentteam.store.records import Options
 
 T = TypeVar("T")
 
@@ -38,7 +34,10 @@ async def arun(
     workflow: str | os.PathLike[str], values: Mapping[str, Any] | None = None, **flags: Unpack[Flags]
 ) -> Run:
     """Run a workflow on `values`, its inputs and settings. A failure is a status; bad usage raises UsageError."""
-    return await carry_out(request(workflow, values or {}, flags))
+    async with startup.new(with_flags(RunRequest(os.fspath(workflow), values or {}), flags)) as handle:
+        await handle.start()
+        await handle.wait()
+        return document.build(handle.reader)
 
 
 def run(workflow: str | os.PathLike[str], values: Mapping[str, Any] | None = None, **flags: Unpack[Flags]) -> Run:
@@ -52,25 +51,10 @@ def load(run_id: str | None = None) -> Run:
         return document.build(store.find(run_id))
 
 
-def request(workflow: str | os.PathLike[str], values: Mapping[str, Any], flags: Flags) -> RunRequest:
+def with_flags(request: RunRequest, flags: Flags) -> RunRequest:
     if unknown := flags.keys() - Flags.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
-    given: dict[str, Any] = {key: os.fspath(it) if isinstance(it, os.PathLike) else it for key, it in flags.items()}
-    for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
-        if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
-            raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
-    try:
-        options = Options(**{key: given.pop(key) for key in Options.model_fields if key in given})
-    except ValidationError as error:
-        raise UsageError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from None
-    return RunRequest(os.fspath(workflow), values, options=options, **given)
-
-
-async def carry_out(wanted: RunRequest) -> Run:
-    async with session.start(wanted) as begun:
-        begun.begin()
-        await begun.carry_out()
-        return document.build(begun.writer.run)
+    return request.with_flags(**flags)
 
 
 def block_on(job: Coroutine[Any, Any, T]) -> T:

@@ -87,13 +87,22 @@ def stream(run: RunReader) -> Iterator[str]:
 
 def _head(run: RunReader) -> Run:
     record = run.record()
-    shared = ("workflow", "status", "seed", "rehearsal", "sandbox", "versions", "calls", "cost_usd", "known_cost_usd")
+    analysed = analysis.to_json(analysis.analyse(run))
     return Run(
         run=run.id,
+        workflow=record.workflow,
+        status=record.status,
         reason=record.reason or None,
+        seed=record.seed,
+        rehearsal=record.rehearsal,
+        sandbox=record.sandbox,
+        versions=record.versions,
         folder=run.folder,
-        **{name: getattr(record, name) for name in shared},
-        **analysis.to_json(analysis.analyse(run)),
+        calls=record.calls,
+        cost_usd=record.cost_usd,
+        known_cost_usd=record.known_cost_usd,
+        arms=analysed["arms"],
+        comparisons=analysed["comparisons"],
     )
 
 
@@ -101,26 +110,43 @@ def _trials(run: RunReader) -> Iterator[RunTrial]:
     live = run.record().status == "running"
     for trial in run.trials():
         yield RunTrial(
-            **{name: getattr(trial, name) for name in ("row", "arm", "repetition", "error", "score", "notes")},
+            row=trial.row,
+            arm=trial.arm,
+            repetition=trial.repetition,
             status=_status(trial.status, live),
+            error=trial.error,
+            score=trial.score,
+            notes=trial.notes,
             result=RunResult(files=_absolute(run, trial.files), fields=trial.fields),
             steps=tuple(_step(run, trial, step, live) for step in run.steps(trial)),
         )
 
 
 def _step(run: RunReader, trial: TrialRecord, step: StepRecord, live: bool) -> RunStep:
-    values = {name: getattr(step, name) for name in RunStep.model_fields if hasattr(step, name)}
-    return RunStep.model_validate(
-        values
-        | {
-            "status": _status(step.status, live),
-            "error": step.failure and step.failure.message,
-            "error_kind": step.failure and step.failure.kind,
-            "files": _absolute(run, stored_files(step)),
-            "score": trial.also_scores.get(step.id),
-            "seconds": round(step.seconds, 3),
-            "folder": run.folder / step.folder if step.folder else None,
-        }
+    return RunStep(
+        id=step.id,
+        stage=step.stage,
+        phase=step.phase,
+        round=step.round,
+        agent=step.agent,
+        model=step.model,
+        served_model=step.served_model,
+        persona=step.persona,
+        status=_status(step.status, live),
+        error=step.failure.message if step.failure else None,
+        error_kind=step.failure.kind if step.failure else None,
+        attempts=step.attempts,
+        inbox=step.inbox,
+        files=_absolute(run, stored_files(step)),
+        fields=step.fields,
+        changed=step.changed,
+        score=trial.also_scores.get(step.id),
+        tokens=step.tokens,
+        cost_usd=step.cost_usd,
+        seconds=round(step.seconds, 3),
+        refused_hosts=step.refused_hosts,
+        searched=step.searched,
+        folder=run.folder / step.folder if step.folder else None,
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from agentteam import inputs, paths
@@ -25,12 +26,18 @@ FREE_CALLS = 25  # more paid calls than this need the user's yes
 @dataclass(frozen=True)
 class Plan:
     record: RunRecord
-    workflow: ResolvedWorkflow
-    rows: int
-    calls: Calls | None  # None for a run that merely goes on
-    paid_calls: int  # if no attempt fails
+    workflow: ResolvedWorkflow  # the part that may make calls
+    row_ids: Sequence[str]
     preflight: Preflight
     config: Config
+    calls: Calls | None = None  # None for a run that merely goes on
+    paid_calls: int = 0  # if no attempt fails
+    new_workflow: ResolvedWorkflow | None = None  # to be stored, with every trial still to do
+    retry_failed: bool = False
+
+    @property
+    def rows(self) -> int:
+        return len(self.row_ids)
 
     @property
     def needs_consent(self) -> bool:

@@ -42,8 +42,8 @@ def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedW
     scored = new.score.field if isinstance(new.score, Match) else new.score
     if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
         raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
-    keys = ("score", "also_score", "ranker", "compare", "overrides", "source")
-    return old.model_copy(update={"arms": arms, **{key: getattr(new, key) for key in keys}})
+    scoring = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
+    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **scoring})
 
 
 def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:

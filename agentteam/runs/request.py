@@ -3,10 +3,12 @@
 import os
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+from pydantic import ValidationError
 
 from agentteam import inputs, paths
 from agentteam.config import Config
@@ -29,9 +31,21 @@ class RunRequest:
     seed: int | None = None
     rehearse: bool = False
     options: Options = field(default_factory=Options)
-    command: str = "run"
+    command: str = "run"  # which decides how the result is delivered and shown, also after a resume
     delivery: Mapping[str, Any] = field(default_factory=dict)
     program: str | None = None  # that the sandbox must have
+
+    def with_flags(self, **flags: Any) -> Self:
+        """Sorts any front end's flags into the fields above and the run's options, and checks them."""
+        given = {name: os.fspath(it) if isinstance(it, os.PathLike) else it for name, it in flags.items()}
+        for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
+            if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
+                raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
+        try:
+            options = Options(**{name: given.pop(name) for name in Options.model_fields if name in given})
+        except ValidationError as error:
+            raise UsageError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from None
+        return replace(self, options=options, **given)
 
 
 def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, rows.RowSource | None]:

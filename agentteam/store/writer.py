@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import product
 from typing import Any, Self
 
 from agentteam.model import Address, Tokens
@@ -33,13 +34,15 @@ class RunWriter:
     def registered(self) -> bool:
         return hasattr(self, "record")
 
-    def register(self, record: RunRecord, workflow: ResolvedWorkflow, trials: Iterable[TrialRecord]) -> None:
+    def register(self, record: RunRecord, workflow: ResolvedWorkflow, row_ids: Iterable[str]) -> None:
         """Also replaces the resolved workflow and the trials of a run that is graded anew."""
         with self._database:
             record.save(self._database)
             frozen = workflow.model_dump_json(by_alias=True, exclude_unset=True)
             self._database.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?)", (self.run.id, frozen))
-            for trial in trials:
+            trials = product(row_ids, range(1, workflow.repeats + 1), workflow.arms)
+            for position, (row, repetition, arm) in enumerate(trials):
+                trial = TrialRecord(row=row, arm=arm, repetition=repetition, position=position)
                 trial.save(self._database, run=self.run.id)
         self.record, self.run.workflow = record, workflow
 
@@ -79,7 +82,7 @@ class RunWriter:
             trial.save(self._database, run=self.run.id)
 
     def supersede(self, where: Address, stages: Collection[str], visited: Collection[str]) -> None:
-        """Of a trial's steps, hide those that its latest walk didn't pass. What they cost stays in the run's total."""
+        """Of a trial's steps, hide those that its latest replay didn't pass. Their cost stays in the run's total."""
         query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
         with self._database:
             found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
@@ -112,7 +115,7 @@ class RunWriter:
                 self._database.execute(query, (self.run.id,))
 
     def release_failures(self) -> None:
-        """Make failed steps run again. Their trials are walked anew, which reruns whatever then sees something new."""
+        """Make failed steps run again. Their trials are replayed, which reruns whatever then sees something new."""
         with self._database:
             self._database.execute(
                 """UPDATE trials SET status = 'pending', score = NULL, error = NULL WHERE run = ?1

@@ -5,12 +5,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from agentteam.runs.events import POLL_SECONDS, AttemptEnded, EventReader
 from agentteam.store import RunReader, Store
 from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.text import dollars, duration, one_line
 from agentteam.views.terminal import say
 
-POLL_SECONDS = 0.5
 SUMMARY_SECONDS = 30
 
 
@@ -18,19 +18,17 @@ class Progress:
     """Tells what has happened since it last looked."""
 
     def __init__(self, run: RunReader, serial: int) -> None:
-        self._run, self._serial = run, serial
+        self._run, self._events = run, EventReader(run, serial)
         self._mark = "[rehearsal] " if run.record().rehearsal else ""
-        self._summed_at, self._reason = time.monotonic(), ""
+        self._summed_at = time.monotonic()
 
     def tell(self) -> None:
-        for serial, attempt in self._run.attempts_after(self._serial):
-            self._serial = serial
-            if step := self._run.step(attempt.step):
-                say(self._mark + describe(step, attempt, experiment=self._run.workflow.experiment))
+        for event in self._events.new_events():
+            if isinstance(event, AttemptEnded):
+                say(self._mark + describe(event.step, event.attempt, experiment=self._run.workflow.experiment))
+            else:
+                say(self._mark + event.reason, "yellow")
         record = self._run.record()
-        if record.status == "running" and record.reason not in ("", self._reason):
-            say(self._mark + record.reason, "yellow")
-        self._reason = record.reason
         if record.status == "running" and time.monotonic() - self._summed_at > SUMMARY_SECONDS:
             self._summed_at, arms = time.monotonic(), self._run.progress().values()
             done = f"{sum(arm.finished for arm in arms):,} of {sum(arm.trials for arm in arms):,} trials finished"

@@ -13,7 +13,7 @@ from agentteam.rehearsal.examples import NOTICE
 from tests.cli.test_setup import NPM
 from tests.support.clis import KINDS
 
-MODULE = '''
+MODULE = """
 from agentteam.agents.cli import Cli, host
 from agentteam.agents.events import Event
 from agentteam.agents.reader import Reader
@@ -42,7 +42,7 @@ class Acme(Cli):
     @staticmethod
     def events(record):
         return [Event("message", record["words"])] if record["type"] == "acme.end" else None
-'''
+"""
 PROGRAM = """#!/usr/bin/env python3
 import json, pathlib, subprocess, sys, urllib.request
 url, model = sys.argv[1:]

@@ -8,11 +8,10 @@ import pytest
 from PIL import Image
 
 from tests.support.checkouts import checkout
-from tests.support.panel import REFUSAL, command, panel  # noqa: F401
+from tests.support.panel import REFUSAL, panel
 from tests.support.project import steps
 from tests.support.tools import require
 
-# ruff: noqa: F811
 TRIO = ("-m", "m/ann", "-m", "m/bob", "-m", "m/cyd")
 CONSORTIUM = ("--arbiter", "m/judge")
 DELIBERATE = ("--method", "deliberate")

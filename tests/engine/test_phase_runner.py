@@ -86,13 +86,15 @@ def draws(run):
     }
 
 
-def test_over_300_rows_each_explorer_is_a_as_often_and_the_seed_repeats_it(project):
+def test_over_300_rows_each_explorer_is_a_as_often_and_the_seed_repeats_it(project, scripted):
     experiment(project, 300)
-    whole = draws(project.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 7))
+    for name in ("x", "y", "z", "snoop"):
+        scripted.agent(name, cost_per_call=0)
+    whole = draws(scripted.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 7))
     firsts = Counter(order[0][0] for order in whole.values())
     assert all(75 <= firsts[name] <= 125 for name in "xyz")
-    again = draws(project.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 7, "--sample", 12, "--jobs", 1))
-    other = draws(project.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 8, "--sample", 12))
+    again = draws(scripted.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 7, "--sample", 12, "--jobs", 1))
+    other = draws(scripted.json("run", "w.yaml", "--dataset", "rows.jsonl", "--seed", 8, "--sample", 12))
     assert again == {row: whole[row] for row in again}
     assert other != {row: whole[row] for row in other}
 

@@ -75,28 +75,6 @@ def test_a_key_is_masked_everywhere_and_never_reaches_a_command(project, monkeyp
     assert not any(b"made-up-key" in path.read_bytes() for path in stored)
 
 
-def test_a_budget_pauses_and_a_higher_one_goes_on(project):
-    ten_rows(project, "cat > out.md", cost_per_call=0.3)
-    paused = project.json(*ROWS, "--budget", 1, code=4)
-    assert (paused["status"], paused["calls"], paused["cost_usd"]) == ("paused", 3, 0.9)
-    assert project.json("resume", code=4)["calls"] == 3
-    assert project.json("resume", "--budget", 3)["cost_usd"] == 3
-
-
-def test_a_budget_does_not_run_blind_on_an_unknown_price(project):
-    ten_rows(project, "cat > out.md")
-    paused = project.json(*ROWS, "--budget", 100, "--jobs", 1, code=4)
-    assert (paused["calls"], paused["cost_usd"]) == (1, None) and "unknown" in paused["reason"]
-    assert project.json("resume", "--max-calls", 4, "--jobs", 8, code=4)["calls"] == 4
-
-
-def test_more_than_25_paid_calls_need_a_yes(project):
-    ten_rows(project, "cat > out.md", rows=26)
-    assert "--yes" in project.cli(*ROWS, code=2).stderr
-    assert project.json("runs") == []
-    assert project.json(*ROWS, "--yes")["calls"] == 26
-
-
 def test_max_parallel_holds_one_agent_back(project):
     one_step(project, "date +%s.%N > out.md; sleep 0.1; date +%s.%N >> out.md", team="mine:4", max_parallel=1)
     spans = sorted(tuple(map(float, text_of(step, "out.md").split())) for step in steps(project.json("run", "w.yaml")))
@@ -162,15 +140,6 @@ def test_wait_sleeps_until_the_quota_resets(project):
     assert times[1] >= times[0] + 1
 
 
-def test_a_budget_reckons_with_attempts_whose_cost_was_lost(project):
-    project.agent("priced", "cat > out.md", cost_per_call=1)
-    project.agent("lost", "exit 1")
-    phases = "{name: a, ask: priced, prompt: x, writes: [out.md]}, {name: b, ask: lost, prompt: x, retries: 50}"
-    project.write("w.yaml", f"phases: [{phases}]")
-    paused = project.json("run", "w.yaml", "--budget", 3, code=4)
-    assert (paused["calls"], paused["known_cost_usd"], paused["cost_usd"]) == (3, 1, None)
-
-
 def test_resume_does_not_slip_from_a_login_to_a_key(project, monkeypatch):
     monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", "made-up-login")
     with StandIn(record=True) as stand_in:
@@ -181,19 +150,3 @@ def test_resume_does_not_slip_from_a_login_to_a_key(project, monkeypatch):
         assert not stand_in.requests
         project.agent("mine", kind="claude", base_url=stand_in.url, auth="key")
         project.cli("resume", "--max-calls", 9)
-
-
-def test_a_resume_gives_no_new_retries_unless_asked(project):
-    project.agent("broken", "exit 1")
-    project.write("w.yaml", "phases: [{name: a, ask: broken, prompt: x}]")
-    project.cli("run", "w.yaml", "--max-calls", 2, code=4)
-    assert project.json("resume", "--max-calls", 99, code=1)["calls"] == 3
-    assert project.json("resume", "--retry-failed", code=1)["calls"] == 6
-
-
-def test_free_calls_do_not_count_towards_the_25(project):
-    project.agent("local", "echo hi", cost_per_call=0)
-    project.agent("dear", "echo hi", cost_per_call=1)
-    project.write("w.yaml", "{settings: {team: []}, phases: [{name: a, ask: $team, prompt: x}]}")
-    project.cli("run", "w.yaml", "--set", "team=local:30,dear:25", "--budget", 0, code=4)
-    assert "--yes" in project.cli("run", "w.yaml", "--set", "team=local,dear:26", code=2).stderr

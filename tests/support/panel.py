@@ -1,14 +1,9 @@
 """Scripted models behind one loopback endpoint, configured as the agent `m`."""
 
 import re
-import signal
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import pytest
-
-from agentteam import cli
 from tests.support.chat_server import says, serve
 
 REFUSAL = says("", finish="content_filter")  # a failure that isn't retried
@@ -55,23 +50,3 @@ def panel(project, script=agreeable, **keys):
     with serve(respond) as server:
         project.agent("m", kind="api", base_url=server.url, **keys)
         yield calls
-
-
-@pytest.fixture
-def command(project, monkeypatch, capsys):
-    """The command line in this process, which spares each test the import of the openai package."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    monkeypatch.chdir(project.folder)
-    monkeypatch.setattr(sys, "stdin", None)
-
-    def run(*arguments, code=0):
-        monkeypatch.setattr(sys, "argv", ["agentteam", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        printed = capsys.readouterr()
-        assert ended.value.code == code, printed.err
-        return printed
-
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)

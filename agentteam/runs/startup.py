@@ -1,30 +1,25 @@
-"""A run in this process's hands: first planned, which spends nothing, then carried out."""
+"""The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing."""
 
-import contextlib
 import secrets
-import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from agentteam import config as configuration
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.engine.runner import Runner
-from agentteam.engine.step_runner import StepRunner
 from agentteam.errors import UsageError
 from agentteam.executors.executor import Executor, open_executor
 from agentteam.executors.local import Preflight
 from agentteam.runs import disk, regrading
+from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_program, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
 from agentteam.store import RunReader, Store
-from agentteam.store.reader import ROWS_FILE, SCRATCH
-from agentteam.store.records import Options, Row, RunRecord, RunStatus, TrialRecord
+from agentteam.store.reader import ROWS_FILE
+from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
 from agentteam.text import one_line
 from agentteam.workflow import calls
@@ -33,43 +28,9 @@ from agentteam.workflow.resolved import ResolvedWorkflow
 MAX_TRIALS = 1_000_000
 
 
-@dataclass(frozen=True)
-class Session:
-    plan: Plan
-    writer: RunWriter
-    executor: Executor
-    commit: Callable[[], None]  # writes the plan into the store
-
-    def begin(self) -> None:
-        """From here on the run is listed as running."""
-        with disk.explained(self.writer.run.folder):
-            self.commit()
-            inputs.remove(self.writer.run.folder / SCRATCH)  # what a killed coordinator left
-            (self.writer.run.folder / SCRATCH).mkdir()
-            self.writer.begin(options=self.plan.record.options, sandbox=self.plan.record.sandbox)
-
-    async def carry_out(self) -> None:
-        """Cancelling it ends every agent, and leaves the run `interrupted`."""
-        step_runner = StepRunner(self.writer, self.executor, self.plan.config)
-        try:
-            await Runner(step_runner).run()
-        except ExceptionGroup as group:
-            if (fault := disk.fault(group)) is None:
-                raise
-            step_runner.limits.pause(f"Can't write to {self.writer.run.folder}: {fault}. Free some space.")
-        finally:
-            # If even this can't be written, the freed lock tells readers that the run was interrupted.
-            with contextlib.suppress(OSError, sqlite3.OperationalError):
-                inputs.remove(self.writer.run.folder / SCRATCH)
-                self.writer.release_unfinished()
-                status = _status(self.writer.run, paused=bool(step_runner.limits.reason))
-                reason = step_runner.limits.reason if status == "paused" else ""
-                self.writer.update(status=status, reason=reason, ended_at=time.time())
-
-
 @asynccontextmanager
-async def start(request: RunRequest) -> AsyncIterator[Session]:
-    """A new run. If it is never begun, nothing of it stays."""
+async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
+    """If the run is never started, nothing of it stays."""
     config = configuration.load()
     workflow, source = interpret(request, config)
     async with _executor(config, request.options, request.rehearse, workflow) as executor:
@@ -77,11 +38,10 @@ async def start(request: RunRequest) -> AsyncIterator[Session]:
         with Store() as store, _reserved(store) as writer:
             check_requests(store, config, workflow)
             seed = secrets.randbelow(2**31) if request.seed is None else request.seed
-            with disk.explained(writer.run.folder):
-                workflow = freeze_files(workflow, writer.run.folder)
-                ids, title = _write_rows(
-                    frozen_rows(request, workflow, source, seed, writer.run.folder), writer.run.folder
-                )
+            folder = writer.run.folder
+            with disk.explained(folder):
+                workflow = freeze_files(workflow, folder)
+                ids, title = _write_rows(frozen_rows(request, workflow, source, seed, folder), folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
             # Workers differ, and get no work until the user has agreed to the plan.
@@ -103,32 +63,37 @@ async def start(request: RunRequest) -> AsyncIterator[Session]:
                 resumed_at=time.time(),
             )
             worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
-            plan = Plan(record, workflow, len(ids), worst, paid.first, found, config)
-            yield Session(plan, writer, executor, lambda: writer.register(record, workflow, _trials(workflow, ids)))
+            plan = Plan(record, workflow, ids, found, config, worst, paid.first, new_workflow=workflow)
+            async with RunHandle(plan, writer, executor) as handle:
+                yield handle
 
 
 @asynccontextmanager
-async def resume(prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool) -> AsyncIterator[Session]:
+async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool) -> AsyncIterator[RunHandle]:
     """A stored run. `changes` are to its options."""
     async with _reopened(prefix, changes) as (writer, record, config, executor):
-        found = await preflight(executor, writer.run.workflow)
-        plan = Plan(_on(record, found), writer.run.workflow, len(_row_ids(writer.run)), None, 0, found, config)
-        yield Session(plan, writer, executor, writer.release_failures if retry_failed else lambda: None)
+        workflow = writer.run.workflow
+        found = await preflight(executor, workflow)
+        record = _with_sandbox(record, found)
+        plan = Plan(record, workflow, _row_ids(writer.run), found, config, retry_failed=retry_failed)
+        async with RunHandle(plan, writer, executor) as handle:
+            yield handle
 
 
 @asynccontextmanager
-async def regrade(
+async def regraded(
     prefix: str | None, changes: Mapping[str, Any], request: regrading.RegradeRequest
-) -> AsyncIterator[Session]:
-    """A finished run, with every trial to be walked again under other judges."""
+) -> AsyncIterator[RunHandle]:
+    """A finished run, with every trial to be replayed under other judges."""
     async with _reopened(prefix, changes) as (writer, record, config, executor):
         workflow, ids = regrading.revise(writer.run, request, config), _row_ids(writer.run)
         judges = regrading.judges_only(workflow)
         found = await preflight(executor, judges)
-        record = _on(record, found).model_copy(update={"gradings": record.gradings + 1})
+        record = _with_sandbox(record, found).model_copy(update={"gradings": record.gradings + 1})
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
-        plan = Plan(record, judges, len(ids), worst, paid.first, found, config)
-        yield Session(plan, writer, executor, lambda: writer.register(record, workflow, _trials(workflow, ids)))
+        plan = Plan(record, judges, ids, found, config, worst, paid.first, new_workflow=workflow)
+        async with RunHandle(plan, writer, executor) as handle:
+            yield handle
 
 
 @asynccontextmanager
@@ -143,20 +108,12 @@ async def _reopened(
             yield writer, record, config, executor
 
 
-def _on(record: RunRecord, executor: Preflight) -> RunRecord:
-    return record if record.sandbox == "none" else record.model_copy(update={"sandbox": executor.sandbox})
+def _with_sandbox(record: RunRecord, found: Preflight) -> RunRecord:
+    return record if record.sandbox == "none" else record.model_copy(update={"sandbox": found.sandbox})
 
 
 def _row_ids(run: RunReader) -> list[str]:
     return list(dict.fromkeys(trial.row for trial in run.trials()))
-
-
-def delete(run: RunReader) -> None:
-    """Raises UsageError if the run is live."""
-    run.folder.mkdir(exist_ok=True)  # someone may have removed it by hand
-    with RunWriter(run) as writer:
-        writer.erase()
-        inputs.remove(run.folder)
 
 
 def _executor(
@@ -168,7 +125,7 @@ def _executor(
     )
 
 
-@contextlib.contextmanager
+@contextmanager
 def _reserved(store: Store) -> Iterator[RunWriter]:
     with disk.explained(store.folder):
         run = store.reserve()
@@ -189,17 +146,3 @@ def _write_rows(rows: Iterator[Row], root: Path) -> tuple[list[str], str]:
             ids.append(row.id)
             title = next((version.text for version in row.inputs.values() if version.text), "")
     return ids, one_line(title, 100)
-
-
-def _trials(workflow: ResolvedWorkflow, ids: list[str]) -> Iterator[TrialRecord]:
-    for position, (row, repetition, arm) in enumerate(product(ids, range(1, workflow.repeats + 1), workflow.arms)):
-        yield TrialRecord(row=row, arm=arm, repetition=repetition, position=position)
-
-
-def _status(run: RunReader, *, paused: bool) -> RunStatus:
-    trials = run.trials()
-    if any(trial.status == "pending" for trial in trials):
-        return "paused" if paused else "interrupted"
-    if any(trial.error for trial in trials):
-        return "failed"
-    return "unmet" if not run.workflow.experiment and any(trial.status == "unmet" for trial in trials) else "done"

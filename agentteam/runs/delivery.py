@@ -1,0 +1,158 @@
+"""Putting a run's result into the user's own files: a patch applied, an image placed, results copied."""
+
+import contextlib
+import filecmp
+import hashlib
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote_to_bytes
+
+from agentteam import inputs, paths
+from agentteam.errors import Rejected, UsageError
+from agentteam.store import RunReader
+from agentteam.store.records import StepRecord
+from agentteam.store.writer import RunWriter
+from agentteam.text import plural, slug
+
+
+@dataclass
+class Delivery:
+    """What became of a result, in sentences for the user."""
+
+    done: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    image: Path | None = None  # where `refine` put its result
+
+
+def deliver(run: RunReader, copy_to: str | None = None) -> Delivery:
+    """Money is spent by now, so an error is reported, and keeps nothing else from being delivered."""
+    record, delivery = run.record(), Delivery()
+    try:
+        if own := _BY_COMMAND.get(record.command):
+            own(run, delivery)
+    except UsageError as error:
+        delivery.errors.append(str(error))
+    try:
+        if target := copy_to or record.options.copy_to:
+            delivery.done.append(_copy_results(run, Path(target)))
+    except UsageError as error:
+        delivery.errors.append(str(error))
+    return delivery
+
+
+def latest_patch(run: RunReader) -> Path | None:
+    """Of a build, however it ended."""
+    patch = next((run.folder / path for path in run.trials()[0].files.values()), None)
+    return patch if patch and patch.stat().st_size else None
+
+
+def _apply_patch(run: RunReader, delivery: Delivery) -> None:
+    """Only a patch that was accepted is ever applied."""
+    record, patch = run.record(), latest_patch(run)
+    if patch is None or "apply_in" not in record.delivery:
+        return
+    if record.rehearsal or record.status != "done":
+        why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
+        delivery.skipped.append(f"The patch was not applied, because {why}.")
+        return
+    with RunWriter(run) as writer:
+        inputs.apply(patch, _unquoted(record.delivery["apply_in"]))
+        writer.update(delivery={})  # or `resume` would apply it again
+    delivery.done.append("Applied to your working tree. Nothing is staged or committed.")
+
+
+def finished_edits(run: RunReader) -> list[StepRecord]:
+    return [step for step in run.steps(run.trials()[0]) if step.version and step.status == "ok"]
+
+
+def latest_image(run: RunReader) -> Path:
+    """The last good version, which may be the original."""
+    versions = [next(run.rows()).inputs["image"], *(step.version for step in finished_edits(run) if step.version)]
+    return run.folder / versions[-1].path
+
+
+def _place_image(run: RunReader, delivery: Delivery) -> None:
+    """Replaces only what this run put there or was told to replace; else it takes the next free name."""
+    from agentteam.inputs import images
+
+    record, result = run.record(), latest_image(run)
+    if record.status not in ("done", "failed") and not finished_edits(run):
+        return
+    wanted = _unquoted(record.delivery["output"].removeprefix("file://"))
+    ours = {record.delivery["replaces"]} - {None}
+    try:
+        data = images.conform(result.read_bytes(), wanted.suffix)
+        digest = hashlib.sha256(data).hexdigest()
+        names = paths.numbered(wanted)
+        target = next(it for it in names if not os.path.lexists(it) or (it == wanted and file_digest(it) in ours))
+        if file_digest(target) != digest:
+            write_whole(target, data)
+    except (UsageError, Rejected) as error:
+        raise UsageError(f"{error} The result is kept as {result}.") from None
+    with RunWriter(run) as writer:
+        writer.update(delivery={"output": target.as_uri(), "replaces": digest})
+    delivery.image = target
+
+
+_BY_COMMAND: dict[str, Callable[[RunReader, Delivery], None]] = {"build": _apply_patch, "refine": _place_image}
+
+
+def _unquoted(path: str) -> Path:
+    return Path(os.fsdecode(unquote_to_bytes(path)))
+
+
+def write_whole(target: Path, data: bytes) -> None:
+    """Nobody ever sees half of the file."""
+    draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
+    try:
+        draft.write_bytes(data)
+        draft.replace(target)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise UsageError(f"Can't write {target}: {error.strerror}.") from None
+
+
+def file_digest(path: Path) -> str | None:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+    except OSError:
+        return None
+
+
+def check_target(folder: Path) -> None:
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"Can't copy to {folder}: {existing} is no folder that you can write to. Choose another.")
+
+
+def _copy_results(run: RunReader, folder: Path) -> str:
+    """Gives a line that says what was done. No file there is ever replaced."""
+    workflow, copied, renamed = run.workflow, 0, []
+    try:
+        for trial in run.trials():
+            parts = [trial.row] * workflow.experiment + [trial.arm] * (workflow.experiment or len(workflow.arms) > 1)
+            place = folder.joinpath(*map(slug, parts + [str(trial.repetition)] * (workflow.repeats > 1)))
+            for name, path in trial.files.items():
+                copied += 1
+                if (made := _copy(run.folder / path, place / name)) != place / name:
+                    renamed.append(made)
+    except OSError as error:
+        raise UsageError(f"Can't copy to {folder}: {error.strerror}. The results are in {run.folder}.") from None
+    taken = f" {plural(len(renamed), 'name')} existed already, so see {renamed[0]} instead." if renamed else ""
+    return f"Copied {plural(copied, 'result')} to {folder}.{taken}"
+
+
+def _copy(source: Path, wanted: Path) -> Path:
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    names = paths.numbered(wanted)
+    target = next(path for path in names if not os.path.lexists(path) or filecmp.cmp(source, path, shallow=False))
+    if source.is_dir():
+        shutil.copytree(source, target, symlinks=True, copy_function=shutil.copy)
+    elif not target.exists():
+        shutil.copy(source, target)
+    return target

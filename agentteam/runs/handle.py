@@ -1,0 +1,109 @@
+"""A run that this process carries out, as every front end sees it."""
+
+import asyncio
+import contextlib
+import sqlite3
+import time
+from collections.abc import AsyncIterator
+from typing import Self
+
+from agentteam import inputs
+from agentteam.engine.runner import Runner
+from agentteam.engine.step_runner import StepRunner
+from agentteam.executors.executor import Executor
+from agentteam.runs import disk
+from agentteam.runs.delivery import Delivery, deliver
+from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
+from agentteam.runs.plan import Plan
+from agentteam.store import RunReader
+from agentteam.store.reader import SCRATCH
+from agentteam.store.records import RunStatus
+from agentteam.store.writer import RunWriter
+
+
+class RunHandle:
+    """Nothing is spent before `start`. Leaving its `async with` block cancels the run, and waits for its end."""
+
+    def __init__(self, plan: Plan, writer: RunWriter, executor: Executor) -> None:
+        self.id, self.plan, self.reader = writer.run.id, plan, writer.run
+        self._writer, self._executor = writer, executor
+        self._serial = writer.run.latest_serial()
+        self._task: asyncio.Task[None] | None = None
+        self._cancelled = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._task and not self._task.done():
+            self.cancel()
+            await self.wait()
+
+    async def start(self) -> None:
+        """From here on the run is listed as running, and goes on in the background."""
+        plan, writer = self.plan, self._writer
+        with disk.explained(self.reader.folder):
+            if plan.new_workflow:
+                writer.register(plan.record, plan.new_workflow, plan.row_ids)
+            if plan.retry_failed:
+                writer.release_failures()
+            inputs.remove(self.reader.folder / SCRATCH)  # what a killed coordinator left
+            (self.reader.folder / SCRATCH).mkdir()
+            writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
+        self._task = asyncio.create_task(self._run())
+
+    def cancel(self) -> None:
+        """End every agent, and leave the run `interrupted`."""
+        if self._task and not self._cancelled:  # a second time would cut short the ending of the agents
+            self._cancelled = True
+            self._task.get_loop().call_soon(self._task.cancel)  # once it has begun, so that it records its end
+
+    async def wait(self) -> RunStatus:
+        """How the run ended. Giving up the wait, as at a timeout, leaves the run going."""
+        assert self._task, "the run was never started"
+        await asyncio.wait([self._task])
+        if not self._task.cancelled():
+            self._task.result()
+        return self.reader.record().status
+
+    async def events(self) -> AsyncIterator[RunEvent]:
+        """All that has happened since `start`, and then what follows, until the run ends."""
+        assert self._task, "the run was never started"
+        reader, ended = EventReader(self.reader, self._serial), False
+        while not ended:
+            await asyncio.wait([self._task], timeout=POLL_SECONDS)
+            ended = self._task.done()
+            for event in reader.new_events():
+                yield event
+
+    def deliver(self) -> Delivery:
+        """After `wait`: put the result where the user asked for it."""
+        return deliver(self.reader)
+
+    async def _run(self) -> None:
+        step_runner = StepRunner(self._writer, self._executor, self.plan.config)
+        try:
+            await Runner(step_runner).run()
+        except ExceptionGroup as group:
+            if (fault := disk.fault(group)) is None:
+                raise
+            step_runner.limits.pause(f"Can't write to {self.reader.folder}: {fault}. Free some space.")
+        finally:
+            self._end(step_runner.limits.reason)
+
+    def _end(self, pause_reason: str) -> None:
+        # If even this can't be written, the freed lock tells readers that the run was interrupted.
+        with self._writer, contextlib.suppress(OSError, sqlite3.OperationalError):
+            inputs.remove(self.reader.folder / SCRATCH)
+            self._writer.release_unfinished()
+            status = _status(self.reader, paused=bool(pause_reason))
+            self._writer.update(status=status, reason=pause_reason if status == "paused" else "", ended_at=time.time())
+
+
+def _status(run: RunReader, *, paused: bool) -> RunStatus:
+    trials = run.trials()
+    if any(trial.status == "pending" for trial in trials):
+        return "paused" if paused else "interrupted"
+    if any(trial.error for trial in trials):
+        return "failed"
+    return "unmet" if not run.workflow.experiment and any(trial.status == "unmet" for trial in trials) else "done"

@@ -70,6 +70,7 @@ class Contract(Frozen):
     writes: tuple[str, ...] = ()
     returns: dict[str, FieldType] = {}
     labels: tuple[str, ...] = ()  # the candidates on a ballot
+    longest: dict[str, int] = {}  # the most records that each of these lists may hold
 
 
 class InputVersion(Frozen):
@@ -130,6 +131,24 @@ class Step(Frozen):
     def versions(self) -> list[InputVersion]:
         """Of the inputs that it reads, and the one that it works on."""
         return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
+
+
+class StepOutput(Frozen):
+    """What later phases can know of a step that succeeded. Paths are relative to the run's folder."""
+
+    id: str
+    phase: str = ""
+    round: int = 1
+    seat: str = ""  # such as `codex#2`: the same member in every phase and round of a trial
+    inbox: dict[str, str] = {}  # `phase/LABEL` -> step id
+    files: dict[str, str] = {}
+    fields: dict[str, Any] = {}
+    version: InputVersion | None = None  # of the input it edits
+
+    @property
+    def member_name(self) -> str:
+        """As a team names it: the seat without its number."""
+        return self.seat.rpartition("#")[0]
 
 
 class Tokens(Frozen):

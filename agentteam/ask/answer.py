@@ -7,9 +7,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from agentteam.answers.agreement import agree
-from agentteam.engine import voting
+from agentteam.model import StepOutput
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
+from agentteam.workflow.phases import SandboxedPhase, TallyPhase
+from agentteam.workflow.phases.tally import voting
 
 _MENTION = re.compile(r"\[([A-Z]{1,3})\]|\b(?i:response|analysis|member) ([A-Z]{1,3})\b")
 _NOTHING = re.compile(r"\W*(none|n/a|no dissent|nothing|empty)?\W*", re.IGNORECASE)
@@ -35,7 +37,7 @@ class Round:
         others = [step for step in self.responses if step.status == "ok" and step.id != self.author.id]
         return [step for step in others if not agree(step.fields.get("answer"), answer)]
 
-    def name(self, step: StepRecord) -> str:
+    def name(self, step: StepOutput) -> str:
         member = step.member_name
         return step.seat if any(each.seat == f"{member}#2" for each in self.responses) else member
 
@@ -72,18 +74,21 @@ class Answer:
         return f"Run {run} {status}: {self.trial.error or self.record.reason} To go on: {way_on}"
 
     def _rounds(self, steps: list[StepRecord]) -> Iterator[Round]:
-        method = self._method
-        deciding = method.phase(method.result or "")
-        assert deciding, "an answer is the work of a phase"
-        read = next(filter(None, map(method.phase, deciding.reads)), None)
-        answering = method.candidates(deciding) or read
+        method, decided = self._method, {step.phase for step in steps if step.status == "ok"}
+        deciding = method.phase(next((name for name in method.result if name in decided), ""))
+        if deciding is None:
+            return
+        reads = deciding.reads if isinstance(deciding, SandboxedPhase) else ()
+        sources = deciding.chooses_from(method) or [*filter(None, map(method.phase, reads))][:1] or [deciding]
+        answering = {phase.name for phase in sources}
         for decision in (step for step in steps if step.phase == deciding.name and step.status == "ok"):
             same_round = [step for step in steps if step.round == decision.round]
-            responses = [step for step in same_round if answering and step.phase == answering.name]
+            responses = [step for step in same_round if step.phase in answering]
             ballots = []
-            if counted := deciding.tally:
-                voters = [step for step in same_round if step.phase == counted.phase and step.status == "ok"]
-                ballots = voting.ballots([it for it in voters if it not in responses], counted.field, responses)
+            if isinstance(deciding, TallyPhase):
+                voting_phases = {phase.name for phase in deciding.voters(method)} - answering
+                voters = [step for step in same_round if step.phase in voting_phases and step.status == "ok"]
+                ballots = voting.ballots(voters, deciding.field, responses)
             yield Round(decision, tuple(responses), tuple(ballots))
 
     def read(self, step: StepRecord) -> str:

@@ -12,7 +12,7 @@ import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
-from agentteam.cli.teams import Arbiter, Least, Models, Most, Pipeline, System, Threshold
+from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Threshold
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def ask(
     team: Annotated[
         str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.", rich_help_panel=TEAM)
     ] = None,
-    method: Pipeline = None,
+    method: Method = None,
     arbiter: Arbiter = None,
     confidence_threshold: Threshold = None,
     min_iterations: Least = None,

@@ -18,7 +18,7 @@ Models = Annotated[
         rich_help_panel=TEAM,
     ),
 ]
-Pipeline = Annotated[
+Method = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.", rich_help_panel=TEAM),
 ]
@@ -63,7 +63,7 @@ def _list_by_default(context: typer.Context) -> None:
 def save(
     name: Name,
     model: Models = None,
-    method: Pipeline = None,
+    method: Method = None,
     arbiter: Arbiter = None,
     confidence_threshold: Threshold = None,
     min_iterations: Least = None,

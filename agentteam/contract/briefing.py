@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentteam.contract.fields import RESULT_FILE, json_schema
+from agentteam.contract.fields import RESULT_FILE, result_schema
 from agentteam.model import Step
 
 BALLOT_RULE = (
@@ -44,7 +44,7 @@ def _duties(step: Step) -> list[str]:
             lines.append(f"- Use `{entry}` freely: it is your own copy, and is thrown away.")
     lines += [f"- Write `{name}`. It must not be empty." for name in step.contract.writes]
     if step.contract.returns:
-        schema = json.dumps(json_schema(step.contract.returns, step.contract.labels), ensure_ascii=False)
+        schema = json.dumps(result_schema(step.contract), ensure_ascii=False)
         lines.append(f"- Write `{RESULT_FILE}`, one JSON object that fits this schema: {schema}")
     if len(lines) == 1 + bool(copy and not copy.keep):
         lines.append("- Give your answer as your last message.")

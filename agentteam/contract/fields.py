@@ -17,17 +17,20 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "fraction": {"type": "number", "minimum": 0, "maximum": 1},
     "text": {"type": "string"},
 }
+_ON_LABELS = ("ballot", "letter")  # they speak of the work in the inbox
 _VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
 
 
 def check_type(written: Any) -> FieldType:
     """Raise ValueError unless `written` is a type that `returns` allows."""
     if isinstance(written, list) and len(written) == 1 and isinstance(written[0], dict) and written[0]:
+        if "letter" in written[0].values():
+            raise ValueError("a letter can't stand in a list. Make it a field of its own.")
         return [{name: check_type(inner) for name, inner in written[0].items()}]
-    if isinstance(written, str) and (written in (*_SCHEMAS, "ballot") or len(_choices(written)) > 1):
+    if isinstance(written, str) and (written in (*_SCHEMAS, *_ON_LABELS) or len(_choices(written)) > 1):
         return written
     raise ValueError(
-        f"'{one_line(str(written), 40)}' is no field type. {did_you_mean(str(written), [*_SCHEMAS, 'ballot'])} "
+        f"'{one_line(str(written), 40)}' is no field type. {did_you_mean(str(written), [*_SCHEMAS, *_ON_LABELS])} "
         "A choice is written 'low | high', and a list of records '[{name: text}]'."
     )
 
@@ -49,7 +52,19 @@ def parse(text: str, contract: Contract) -> dict[str, Any]:
         record = json.loads(fenced[1] if fenced else text, strict=False, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise Rejected(f"{RESULT_FILE} is not valid JSON: {error}.") from None
-    return _record(record, contract.returns, contract.labels, RESULT_FILE)
+    found = _record(record, contract.returns, contract.labels, RESULT_FILE)
+    for name, most in contract.longest.items():
+        if len(found[name]) > most:
+            raise Rejected(f"'{name}' in {RESULT_FILE} has {len(found[name]):,} entries, and may have at most {most}.")
+    return found
+
+
+def result_schema(contract: Contract) -> dict[str, Any]:
+    """Of the whole file."""
+    schema = json_schema(contract.returns, contract.labels)
+    for name, most in contract.longest.items():
+        schema["properties"][name]["maxItems"] = most
+    return schema
 
 
 def _choices(kind: str) -> list[str]:

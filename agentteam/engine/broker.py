@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from agentteam.agents import api, prices
 from agentteam.config import AgentConfig, Config
 from agentteam.engine import knapsack
 from agentteam.errors import Rejected
@@ -16,7 +15,7 @@ from agentteam.model import Member, Tokens
 from agentteam.store import agent_stats
 from agentteam.store.records import ChosenTeam
 from agentteam.text import plural
-from agentteam.workflow.schema import TeamRequest
+from agentteam.workflow.phases import TeamRequest
 
 MAX_CHOICES = 64
 TYPICAL_CALL = Tokens(input=4000, output=1500)  # priced for a known model without a record
@@ -97,10 +96,9 @@ def _cost_per_call(agent: AgentConfig, stats: agent_stats.AgentStats) -> tuple[f
         return agent.cost_per_call, "as configured"
     if stats.cost_usd is not None:
         return stats.cost_usd, "by its record"
-    if agent.kind == "api" and api.is_free(agent):
+    if agent.create().is_free:
         return 0, "on this machine"
-    url = agent.base_url if agent.kind == "api" else None
-    listed = prices.cost(agent.model, TYPICAL_CALL, url=url) if agent.model else None
+    listed = agent.create().list_price(TYPICAL_CALL)
     return (PRIOR_COST, "assumed") if listed is None else (listed, "by list price")
 
 

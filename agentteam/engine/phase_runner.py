@@ -1,31 +1,32 @@
-"""Walking a list of phases. Resume is replay: the same walk meets the same steps, and finds them recorded."""
+"""Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from agentteam import inputs
-from agentteam.draws import digest, shuffled
-from agentteam.engine import broker, inbox, tally
-from agentteam.engine.assignment import Assignment, assign
-from agentteam.engine.inbox import TrialState
+from agentteam.draws import digest
+from agentteam.engine import broker, steps
 from agentteam.engine.limits import Paused
 from agentteam.engine.step_runner import StepRunner, step_folder
 from agentteam.errors import Rejected
-from agentteam.model import Address, Contract, Failure, Member, Step, WorkingCopy
+from agentteam.model import Address, Failure, Member
 from agentteam.store.records import Stage, StepRecord
 from agentteam.text import one_line, plural
-from agentteam.workflow import template
-from agentteam.workflow.resolved import STANDINGS_FILE, Pipeline
-from agentteam.workflow.schema import Phase, Repeat, TeamRequest, flatten
-from agentteam.workflow.values import Condition
+from agentteam.workflow.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
+from agentteam.workflow.phases.context import Decision, PhaseContext
+from agentteam.workflow.phases.sandboxed import ITEM_FILE
+from agentteam.workflow.phases.state import TrialState
+from agentteam.workflow.resolved import Pipeline
+from agentteam.workflow.schema import Repeat, flatten
 
 T = TypeVar("T")
 
 
 class PhaseFailed(Exception):
-    """A phase fell short, and the trial can't go on."""
+    """Too few of a phase's steps succeeded, and the trial can't go on."""
 
 
 class PhaseRunner:
@@ -35,173 +36,167 @@ class PhaseRunner:
         self.state = state
         self.steps: list[StepRecord] = []
         self.notes: dict[object, str] = {}
-        self.unmet = False
+        self.out_of_rounds = False
         self._step_runner, self._pipeline, self._at, self._stage = step_runner, pipeline, at, stage
-        self._writer, self._seed = step_runner.writer, step_runner.writer.record.seed
-        self._earlier: dict[str, tuple[str, ...]] = {}  # the fingerprints that each edited input has had
-        self._polls: dict[str, list[tally.VotingRound]] = {}
-        self._absent: dict[str, int] = {}
+        self._writer = step_runner.writer
+        self._memory: defaultdict[str, list[Any]] = defaultdict(list)
 
     async def run(self) -> None:
-        """Raises Failed or Paused. The state holds the latest values either way."""
+        """Raises PhaseFailed or Paused. The state holds the latest values either way."""
+        phases = [phase for phase, _ in flatten(self._pipeline.phases)]
+        self.state.off |= {phase.name for phase in phases if phase.is_off(self._pipeline, self._values())}
         for block in self._pipeline.phases:
             await (self._repeat(block) if isinstance(block, Repeat) else self._phase(block, 1))
 
     async def _repeat(self, block: Repeat) -> None:
+        if self.state.unmet(block.when):
+            self.state.skipped |= {phase.name for phase in block.phases}
+            return
         for number in range(1, block.repeat.max + 1):
-            ran = {phase.name for phase in block.phases if await self._phase(phase, number)}
-            open_conditions = [each for each in block.until if each.phase in ran and not self._holds(each)]
+            for phase in block.phases:
+                await self._phase(phase, number)
+            open_conditions = self.state.unmet(block.until)
             if block.until and not open_conditions and number >= block.repeat.min:
                 return
             if open_conditions and number == block.repeat.max:
-                self.unmet = True
+                self.out_of_rounds = True
                 missed = " and ".join(map(str, open_conditions))
                 self.notes[id(block)] = f"Stopped at the limit of {plural(number, 'round')}: {missed} did not hold."
 
-    def _holds(self, condition: Condition) -> bool:
-        values = [output.fields.get(condition.field) for output in self.state.outputs.get(condition.phase, ())]
-        least = condition.at_least
-        return bool(values) and all(
-            value is not None and (value if least is None else value >= least) for value in values
-        )
-
-    async def _phase(self, phase: Phase, number: int) -> bool:
-        """Says whether the phase ran, or was skipped."""
-        at = self._at.model_copy(update={"phase": phase.name, "round": number})
-        if self._pipeline.skips(phase) or (phase.verb == "run" and not self._command(phase).strip()):
-            return False
-        if phase.tally:
-            steps = [self._tally(phase, at)]
+    async def _phase(self, phase: Phase, number: int) -> None:
+        state, context = self.state, self._context(phase, number)
+        if phase.is_off(self._pipeline, context.values):
+            state.off.add(phase.name)
+            return
+        state.off.discard(phase.name)  # an edit may have filled the input that holds its command
+        plan = None if state.unmet(phase.when) else await phase.plan(context)
+        about = steps.focuses(phase, context) if isinstance(phase, SandboxedPhase) else []
+        if plan is None or about is None:
+            state.skipped.add(phase.name)
+            return
+        if isinstance(plan, Decision):
+            records = [self._decide(phase, context.at, plan)]
         else:
-            planned = [self._plan(phase, at, assignment) for assignment in self._assignments(phase, at)]
-            steps = await together(self._step_runner.run(*each, phase) for each in planned if each)
-        self.steps += steps
-        self._take(phase, number, steps)
-        return True
-
-    def _take(self, phase: Phase, number: int, steps: Sequence[StepRecord]) -> None:
-        good = [step for step in steps if step.status == "ok"]
-        if len(good) < len(steps):
-            where = phase.name + (f", round {number}" if number > 1 else "")
-            count = f"{len(good)} of {len(steps)} members succeeded. " if len(steps) > 1 else ""
-            causes = (
-                f"{step.member_name or 'It'} failed: {one_line(step.failure.message, 400)}"
-                for step in steps
-                if step.failure
-            )
-            account = f"{where}: {count}{' '.join(dict.fromkeys(causes))}"
-            if len(good) < min(phase.need or len(steps), len(steps)):
-                raise PhaseFailed(account)
-            self.notes[phase.name, number] = account
-        self.state.outputs[phase.name], self._absent[phase.name] = good, len(steps) - len(good)
-        for version in (step.version for step in good if step.version):
-            before = self.state.inputs[version.name]
-            self._earlier[version.name] = (*self._earlier.get(version.name, ()), before.fingerprint)
-            self.state.inputs[version.name] = version
-
-    def _assignments(self, phase: Phase, at: Address) -> list[Assignment]:
-        if phase.verb == "run":
-            return [Assignment()]
-        team, bound = self._chosen_team(phase, phase.ask) if isinstance(phase.ask, TeamRequest) else (phase.ask, ())
-        return assign(phase, team, self._seed, at, bound)
-
-    def _chosen_team(self, phase: Phase, request: TeamRequest) -> tuple[Sequence[Member], Sequence[str]]:
-        """Phases that make the same request share one team."""
-        calls, deck = calls_and_personas(self._pipeline, request)
-        key = digest(self._at.key(), self._stage, request.key())
-        database, config = self._writer.run.database, self._step_runner.config
-        try:
-            chosen_team = self._writer.chosen_team(
-                key, lambda: broker.choose(database, config, request, calls=calls, personas=deck)
-            )
-        except Rejected as error:
-            raise PhaseFailed(f"{phase.name}: {error}") from None
-        self.notes[key] = chosen_team.explanation
-        return chosen_team.members, chosen_team.personas if phase.personas == deck else ()
+            assert isinstance(phase, SandboxedPhase), "its keys say what a task reads and hands back"
+            planned = list(steps.build(phase, context, plan, about))
+            ended = await together(self._step_runner.run(self._pending(phase, it), it.step, phase) for it in planned)
+            records = [self._with_focus(phase, record, it.focus) for record, it in zip(ended, planned, strict=True)]
+        self.steps += records
+        self._check_enough(phase, number, records)
+        good = [record for record in records if record.status == "ok"]
+        state.take(phase.name, good, len(records), several=phase.most_steps(self._pipeline) > 1)
 
     def _values(self) -> dict[str, Any]:
         texts = {name: version.text for name, version in self.state.inputs.items()}
         return {**self.state.columns, **self._pipeline.settings, **dict.fromkeys(self._pipeline.inputs), **texts}
 
-    def _command(self, phase: Phase) -> str:
-        return template.render(phase.run, self._values()) if template.whole_name(phase.run) else phase.run
-
-    def _plan(self, phase: Phase, at: Address, assignment: Assignment) -> tuple[StepRecord, Step] | None:
-        at = at.model_copy(update={"member": assignment.index})
-        reading = inbox.fill(phase, self._pipeline, self.state, self._seed, at, assignment.seat)
-        votes, outputs = "ballot" in phase.returns.values(), self.state.outputs
-        unopposed = phase.hide_own and next((len(outputs[it]) for it in phase.reads if it in outputs), 0) == 1
-        if votes and (unopposed or not reading.candidates):
-            return None  # nobody else's work to vote on, or a lone proposal, which wins whoever else fails
-        values = self._values()
-        parts = (
-            self._pipeline.personas.get(assignment.persona or "", ""),
-            template.render(phase.system, values).strip(),
+    def _context(self, phase: Phase, number: int) -> PhaseContext:
+        pipeline, state, root = self._pipeline, self.state, self._writer.run.folder
+        at = self._at.model_copy(update={"phase": phase.name, "round": number})
+        return PhaseContext(
+            pipeline,
+            state,
+            at,
+            self._writer.record.seed,
+            values=self._values(),
+            memory=self._memory[phase.name],
+            read=lambda path: (root / path).read_text("utf-8", "replace"),
+            recorded=partial(self._recorded, at),
+            broker=self._brokered_team,
         )
-        version = self.state.inputs.get(phase.edits or phase.works_in or "")
-        earlier = self._earlier.get(phase.edits or "", ())
-        step = Step(
-            member=assignment.member,
-            prompt=template.render(phase.prompt, values) if assignment.member else self._command(phase),
-            system="\n\n".join(filter(None, parts)),
-            inputs=tuple(reading.inputs),
-            items=tuple(reading.items),
-            works_on=version
-            and WorkingCopy(version=version, keep=bool(phase.edits), must_change=phase.must_change, earlier=earlier),
-            contract=Contract(writes=phase.writes, returns=phase.returns, labels=(votes and reading.candidates) or ()),
-            **{name: getattr(phase, name) for name in ("tools", "effort", "timeout", "silence")},
-        )
-        content = [each.fingerprint for each in (*reading.inputs, version) if each]
-        record = self._record(phase, at, [assignment.seat, step.prompt, step.system, content, reading.authors])
-        model = self._step_runner.config.agent(assignment.member).model if assignment.member else None
-        who = {
-            "agent": assignment.member and assignment.member.agent,
-            "seat": assignment.seat,
-            "persona": assignment.persona,
-            "model": model,
-        }
-        return record.model_copy(update=who | {"inbox": reading.authors}), step
 
-    def _record(self, phase: Phase, at: Address, sees: object) -> StepRecord:
-        """A step's id is its address and what it sees, so a step that would see something new runs anew."""
-        grading = self._writer.record.gradings if self._stage == "judge" else 0
-        step_id = digest(at.key(), grading, sees)[:16]
-        return StepRecord(id=step_id, **dict(at), stage=self._stage, sequence=len(self.steps), verb=phase.verb)
-
-    def _tally(self, phase: Phase, at: Address) -> StepRecord:
-        counted, among = phase.tally, self._pipeline.candidates(phase)
-        assert counted and among, "the checker lets no other tally through"
-        candidates, voters = (tuple(self.state.outputs.get(name, ())) for name in (among.name, counted.phase))
-        poll = tally.VotingRound(candidates, voters, self._absent.get(counted.phase, 0), None)
-        polls = self._polls.setdefault(phase.name, [])
-        sees = [[step.id for step in (*each.candidates, *each.voters)] for each in (*polls, poll)]
-        planned, root = self._record(phase, at, sees), self._writer.run.folder
-        order = shuffled(
-            [step.id for step in candidates], self._seed, "ties", at.row, at.repetition, at.phase, at.round
+    def _pending(self, phase: Phase, planned: steps.PlannedStep) -> StepRecord:
+        task = planned.task
+        return self._record(
+            phase,
+            planned.at,
+            planned.basis,
+            agent=task.member and task.member.agent,
+            model=task.member and self._step_runner.config.agent(task.member).model,
+            seat=task.seat,
+            persona=task.persona,
+            inbox=planned.authors,
         )
-        try:
-            if not candidates:
-                raise Rejected(f"'{among.name}' has yielded nothing to choose from.")
-            count = tally.count(phase, [*polls, poll], lambda path: (root / path).read_text("utf-8", "replace"), order)
-        except Rejected as error:
-            outcome: dict[str, Any] = {"status": "failed", "failure": Failure(kind="contract", message=str(error))}
+
+    def _with_focus(self, phase: SandboxedPhase, record: StepRecord, focus: steps.Focus) -> StepRecord:
+        """Whoever reads the work of a `for_each` step must be able to tell what it was about."""
+        if phase.for_each and focus.edits and not phase.edits:
+            self.state.subjects[record.id] = focus.edits[0]
+        if not focus.item:
+            return record
+        return record.model_copy(update={"files": record.files | self._write(record, {ITEM_FILE: focus.item})})
+
+    def _decide(self, phase: Phase, at: Address, decision: Decision) -> StepRecord:
+        planned = self._record(phase, at, decision.basis)
+        if decision.error:
+            outcome: dict[str, Any] = {"status": "failed", "failure": Failure(kind="contract", message=decision.error)}
         else:
-            standings = f"{step_folder(planned)}/{STANDINGS_FILE}"
-            inputs.remove(root / standings)
-            inputs.place(count.standings, root / standings)
-            files, fields = count.winner.files | {STANDINGS_FILE: standings}, count.winner.fields | count.fields
-            outcome = {"status": "ok", "files": files, "fields": fields, "folder": step_folder(planned)}
-            self.notes[phase.name] = count.note
+            outcome = {
+                "status": "pending" if decision.waiting else "ok",
+                "files": {**decision.files, **self._write(planned, decision.texts)},
+                "fields": dict(decision.fields),
+                "version": decision.version,
+                "folder": step_folder(planned) if decision.texts else "",
+            }
         record = planned.model_copy(update=outcome)
         self._writer.save_step(record, planned)
-        polls.append(replace(poll, result=record))
+        if decision.waiting:  # the only question of this trial that is still open
+            self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
+            raise Paused
+        self.notes[phase.name] = decision.note
+        self.state.refused |= {decision.refuses} if decision.refuses else set()
         return record
 
+    def _write(self, record: StepRecord, texts: Mapping[str, str]) -> dict[str, str]:
+        paths = {name: f"{step_folder(record)}/{name}" for name in texts}
+        for name, path in paths.items():
+            inputs.remove(self._writer.run.folder / path)
+            inputs.place(texts[name], self._writer.run.folder / path)
+        return paths
 
-def calls_and_personas(pipeline: Pipeline, request: TeamRequest) -> tuple[int, tuple[str, ...]]:
-    """The most calls that one member of the requested team makes, and the personas to bind to the team."""
-    phases = [(phase, rounds) for phase, rounds in flatten(pipeline.phases) if phase.ask == request]
-    return sum(rounds for _, rounds in phases), next((phase.personas for phase, _ in phases if phase.personas), ())
+    def _record(self, phase: Phase, at: Address, basis: object, **more: Any) -> StepRecord:
+        step_id, sequence = self._step_id(at, basis), len(self.steps)
+        return StepRecord(id=step_id, **dict(at), stage=self._stage, sequence=sequence, verb=phase.verb, **more)
+
+    def _step_id(self, at: Address, basis: object) -> str:
+        """A hash of the address and of what the step sees, so a step that would see something new runs anew."""
+        return digest(at.key(), self._writer.record.gradings if self._stage == "judge" else 0, basis)[:16]
+
+    def _recorded(self, at: Address, basis: object) -> StepRecord | None:
+        record = self._writer.run.step(self._step_id(at, basis))
+        return record if record and record.status == "ok" else None
+
+    def _check_enough(self, phase: Phase, number: int, records: Sequence[StepRecord]) -> None:
+        good = sum(record.status == "ok" for record in records)
+        if good == len(records):
+            return
+        where = phase.name + (f", round {number}" if number > 1 else "")
+        count = f"{good} of {len(records)} members succeeded. " if len(records) > 1 else ""
+        causes = (
+            f"{record.member_name or 'It'} failed: {one_line(record.failure.message, 400)}"
+            for record in records
+            if record.failure
+        )
+        account = f"{where}: {count}{' '.join(dict.fromkeys(causes))}"
+        if good < phase.needed(len(records)):
+            raise PhaseFailed(account)
+        self.notes[phase.name, number] = account
+
+    def _brokered_team(self, phase: AskPhase) -> tuple[Sequence[Member], Sequence[str]]:
+        """Phases that make the same request share one team."""
+        request = phase.ask
+        assert isinstance(request, TeamRequest)
+        calls, personas = self._pipeline.calls_and_personas(request)
+        key = digest(self._at.key(), self._stage, request.key())
+        database, config = self._writer.run.database, self._step_runner.config
+        try:
+            team = self._writer.chosen_team(
+                key, lambda: broker.choose(database, config, request, calls=calls, personas=personas)
+            )
+        except Rejected as error:
+            raise PhaseFailed(f"{phase.name}: {error}") from None
+        self.notes[key] = team.explanation
+        return team.members, team.personas if phase.personas == personas else ()
 
 
 async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

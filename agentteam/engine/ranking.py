@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from agentteam.draws import digest, shuffled
-from agentteam.engine.inbox import label, stand_in
-from agentteam.model import InputVersion, Member
+from agentteam.model import InputVersion, Member, StepOutput
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
 from agentteam.text import one_line
+from agentteam.workflow.phases.inbox import label
 from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 
 K = TypeVar("K")
-PhaseRunner = Callable[[Pipeline, Mapping[str, Sequence[StepRecord]]], Awaitable[StepRecord | None]]
+RunPipeline = Callable[[Pipeline, Mapping[str, Sequence[StepOutput]]], Awaitable[StepRecord | None]]
 
 _RESULTS = "results"
 _PROMPT = """\
@@ -50,13 +50,13 @@ def contests(run: RunReader) -> Iterator[Ranking]:
         for repetition in range(1, run.workflow.repeats + 1):
             trials = [trial for trial in every if trial.repetition == repetition and trial.status != "failed"]
             if len(trials) > 1 and all(trial.status in ("done", "unmet") for trial in trials):
-                dealt = shuffled(trials, seed, "rank", row.id, repetition)
-                yield Ranking(row, {label(index): trial for index, trial in enumerate(dealt)})
+                ordered = shuffled(trials, seed, "rank", row.id, repetition)
+                yield Ranking(row, {label(index): trial for index, trial in enumerate(ordered)})
 
 
 def task(row: Row, workflow: ResolvedWorkflow) -> dict[str, InputVersion]:
     """The inputs that a ranker may see. One that the arms edit would give away which result is untouched."""
-    edited = {arm.method.result for arm in workflow.arms.values()}
+    edited = {name for arm in workflow.arms.values() for name in arm.method.result}
     return {name: version for name, version in row.inputs.items() if name not in edited}
 
 
@@ -90,7 +90,7 @@ def result_id(shown: TrialRecord) -> str:
 
 
 async def rank(
-    row: Row, trials: Sequence[TrialRecord], walk: PhaseRunner, ranker: Member, workflow: ResolvedWorkflow
+    row: Row, trials: Sequence[TrialRecord], run: RunPipeline, ranker: Member, workflow: ResolvedWorkflow
 ) -> Mapping[int, float] | None:
     """A model's ranks by the trials' positions, or None if it failed."""
     by_id = {result_id(trial): trial for trial in trials}
@@ -103,8 +103,8 @@ async def rank(
         "prompt": _PROMPT,
         "returns": {"reasons": "text", **dict.fromkeys(letters, place)},
     }
-    outputs = [stand_in(work_id, trial.files, trial.fields) for work_id, trial in by_id.items()]
-    step = await walk(Pipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
+    outputs = [StepOutput(id=name, files=trial.files, fields=trial.fields) for name, trial in by_id.items()]
+    step = await run(Pipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
     if step is None:
         return None
     return ranks({by_id[step.inbox[f"{_RESULTS}/{each}"]].position: int(step.fields[each]) for each in letters})

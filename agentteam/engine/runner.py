@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from agentteam import inputs
 from agentteam.engine import ranking
-from agentteam.engine.inbox import TrialState
 from agentteam.engine.limits import Paused
 from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
 from agentteam.engine.trial import TrialRunner
 from agentteam.errors import UsageError
-from agentteam.model import Address, InputVersion
+from agentteam.model import Address, InputVersion, StepOutput
 from agentteam.store.records import Row, StepRecord, TrialRecord
 from agentteam.text import decode
+from agentteam.workflow.phases.state import TrialState
 from agentteam.workflow.resolved import Pipeline
 
 
@@ -90,7 +90,7 @@ class Runner:
     async def _rank(self, row: Row, trials: Sequence[TrialRecord]) -> None:
         at = Address(row=row.id, arm="", repetition=trials[0].repetition)
 
-        async def ask(pipeline: Pipeline, outputs: Mapping[str, Sequence[StepRecord]]) -> StepRecord | None:
+        async def ask(pipeline: Pipeline, outputs: Mapping[str, Sequence[StepOutput]]) -> StepRecord | None:
             runner = PhaseRunner(
                 self._step_runner, pipeline, TrialState(dict(row.inputs), dict(outputs), row.columns), at, "judge"
             )

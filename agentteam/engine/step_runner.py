@@ -17,8 +17,7 @@ from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.store.writer import RunWriter
 from agentteam.text import one_line, slug
-from agentteam.workflow.calls import retries
-from agentteam.workflow.schema import Phase
+from agentteam.workflow.phases import SandboxedPhase
 
 TRANSIENT = ("startup", "overload", "dropped")
 REFUSALS = ("auth", "model", "quota")
@@ -48,7 +47,7 @@ class StepRunner:
                 if (stopper := self._stoppers.get(step_id)) and not stopper.expired():
                     stopper.reschedule(0)
 
-    async def run(self, planned: StepRecord, step: Step, phase: Phase) -> StepRecord:
+    async def run(self, planned: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
         """The step's final record, good or failed. Raises Paused if it can't be had yet."""
         record = self.writer.run.step(planned.id) or planned
         failures = self._failures_so_far(record, phase)
@@ -64,7 +63,7 @@ class StepRunner:
                 await self.limits.sleep(_backoff(record, record.failure, failures[True]))
         return record
 
-    def _failures_so_far(self, record: StepRecord, phase: Phase) -> Counter[bool]:
+    def _failures_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Counter[bool]:
         """Retries that were used before a resume stay used."""
         failures: Counter[bool] = Counter()
         for failure in self.writer.run.failures(record.id) if record.failure else ():
@@ -72,7 +71,9 @@ class StepRunner:
                 failures.clear()  # only --retry-failed leads past it, and starts afresh
         return failures
 
-    async def _attempt(self, before: StepRecord, step: Step, phase: Phase, failures: Counter[bool]) -> StepRecord:
+    async def _attempt(
+        self, before: StepRecord, step: Step, phase: SandboxedPhase, failures: Counter[bool]
+    ) -> StepRecord:
         agent = self.config.agent(step.member) if step.member else None
         price = agent.cost_per_call if agent else 0
         self.limits.check(price, call=agent is not None)
@@ -123,7 +124,9 @@ class StepRunner:
     def _note(self, step_id: str, activity: str) -> None:
         self._activity[step_id] = activity
 
-    def _verdict(self, record: StepRecord, failure: Failure | None, phase: Phase, failures: Counter[bool]) -> str:
+    def _verdict(
+        self, record: StepRecord, failure: Failure | None, phase: SandboxedPhase, failures: Counter[bool]
+    ) -> str:
         if failure is None:
             return "ok"
         if self.limits.check_disk():
@@ -137,11 +140,11 @@ class StepRunner:
         return "failed" if _is_the_last(failure, phase, failures) else "waiting"
 
 
-def _is_the_last(failure: Failure, phase: Phase, failures: Counter[bool]) -> bool:
+def _is_the_last(failure: Failure, phase: SandboxedPhase, failures: Counter[bool]) -> bool:
     """Adds it to `failures`, which are counted by whether they are transient."""
     failures[failure.kind in TRANSIENT] += 1
-    spent = failures[False] > retries(phase, transient=False) or failures.total() > retries(phase, transient=True)
-    return spent or failure.kind in FINAL
+    own, every = phase.most_retries(transient=False), phase.most_retries(transient=True)
+    return failures[False] > own or failures.total() > every or failure.kind in FINAL
 
 
 def step_folder(record: StepRecord) -> str:

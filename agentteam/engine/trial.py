@@ -1,18 +1,19 @@
-"""One trial: walk the arm, deliver its result, and score it."""
+"""One trial: run the arm, deliver its result, and score it."""
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from agentteam import inputs
 from agentteam.answers import matching
 from agentteam.draws import digest
-from agentteam.engine import inbox
-from agentteam.engine.inbox import TrialState
 from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
-from agentteam.model import Address, InputVersion
+from agentteam.model import Address, InputVersion, StepOutput
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
+from agentteam.workflow.phases import SandboxedPhase, inbox
+from agentteam.workflow.phases.state import TrialState
 from agentteam.workflow.resolved import RESULT
 from agentteam.workflow.schema import Match
 from agentteam.workflow.values import Reference
@@ -36,20 +37,24 @@ class TrialRunner:
         self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
         if isinstance(self._shared, PhaseFailed):
             return self._ended(status="failed", error=str(self._shared), score=self._score_of_failure())
-        state = TrialState(dict(self._shared.inputs), dict(self._shared.outputs), notes=self._shared.notes)
+        state = self._shared.branch()
         runner = PhaseRunner(self._step_runner, self._arm.method, state, self._at, "solve")
         self._runners.append(runner)
+        names = " or ".join(f"'{name}'" for name in self._arm.method.result)
         try:
             await runner.run()
-            if not self._result(state):
-                raise PhaseFailed(f"'{self._arm.method.result}' never ran, so there is no result.")
+            if not self._result_name(state) and state.off.issuperset(self._arm.method.result):
+                raise PhaseFailed(f"{names} never ran, so there is no result.")
         except PhaseFailed as error:
             return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
+        if not (name := self._result_name(state)):
+            runner.notes[RESULT] = f"There is no result, because no work on {names} was done or picked."
+            also_scores = await self._also_score(runner, None)
+            return self._ended(state, status="unmet", score=self._score_of_failure(), also_scores=also_scores)
         score, why_not = await self._grade(state, self._result(state), self._at)
         also_scores = await self._also_score(runner, score)
-        return self._ended(
-            state, status="unmet" if runner.unmet else "done", score=score, error=why_not, also_scores=also_scores
-        )
+        status = "unmet" if runner.out_of_rounds or state.refused or name in state.candidates else "done"
+        return self._ended(state, status=status, score=score, error=why_not, also_scores=also_scores)
 
     def _score_of_failure(self) -> ScoreValue:
         return False if self._workflow.score_kind == "boolean" else None
@@ -64,10 +69,25 @@ class TrialRunner:
         blank = {"also_scores": {}, "files": files, "fields": fields, "notes": notes, "ended_at": time.time()}
         return self._record.model_copy(update=blank | outcome)
 
-    def _result(self, state: TrialState) -> Sequence[StepRecord]:
-        name = self._arm.method.result or ""
+    def _result_name(self, state: TrialState) -> str:
+        """The first result that ran, if any. An input counts unless every edit of it was skipped or left unpicked."""
+
+        def ran(name: str) -> bool:
+            if name not in state.inputs:
+                return bool(state.outputs.get(name))
+            editing = [
+                it.name
+                for it in self._arm.method.active_phases()
+                if isinstance(it, SandboxedPhase) and it.edits == name
+            ]
+            return name in state.earlier or not any(it in state.skipped or it in state.outputs for it in editing)
+
+        return next(filter(ran, self._arm.method.result), "")
+
+    def _result(self, state: TrialState) -> Sequence[StepOutput]:
+        name = self._result_name(state)
         if version := state.inputs.get(name):
-            return [inbox.stand_in(digest(version.fingerprint)[:16], self._files(version), {})]
+            return [StepOutput(id=digest(version.fingerprint)[:16], files=self._files(version))]
         return [
             output.model_copy(update={"files": output.files | self._files(output.version)})
             if output.version
@@ -84,15 +104,16 @@ class TrialRunner:
         return {version.entry: path}
 
     async def _grade(
-        self, state: TrialState, result: Sequence[StepRecord], at: Address
+        self, state: TrialState, result: Sequence[StepOutput], at: Address
     ) -> tuple[ScoreValue, str | None]:
         """The score, or else why there is none. Only here do the other columns come into play."""
         score = self._workflow.score
         if score is None or score == "rank":
             return None, None
-        graded = {self._arm.method.result or "": result} if at.subject else {}
+        graded = dict.fromkeys(self._arm.method.result, result) if at.subject else {}
         blinded = [output.model_copy(update=self._arm.blind(output.files, output.fields)) for output in result]
-        judging = TrialState(dict(state.inputs), {**state.outputs, **graded, RESULT: blinded}, self._row.columns)
+        judging = replace(state.branch(), columns=self._row.columns, notes=(), earlier={})
+        judging.outputs |= {**graded, RESULT: blinded}
         self._runners.append(PhaseRunner(self._step_runner, self._arm.judge, judging, at, "judge"))
         try:
             await self._runners[-1].run()
@@ -115,20 +136,19 @@ class TrialRunner:
                 return step.id, self._match(score, value) if isinstance(score, Match) else value
             if step.id in delivered and len(delivered) == 1:
                 return step.id, own_score
-            return step.id, (await self._grade(runner.state, [step], self._at.model_copy(update={"subject": step.id})))[
-                0
-            ]
+            judged, _ = await self._grade(runner.state, [step], self._at.model_copy(update={"subject": step.id}))
+            return step.id, judged
 
         fields = {reference.phase: reference.field for reference in self._workflow.also_score}
         steps = [step for step in runner.steps if step.phase in fields and step.status == "ok"]
         return dict(await together(grade(step, fields[step.phase]) for step in steps))
 
 
-def _field(outputs: Mapping[str, Sequence[StepRecord]], reference: Reference) -> Any:
+def _field(outputs: Mapping[str, Sequence[StepOutput]], reference: Reference) -> Any:
     return next((output.fields.get(reference.field) for output in outputs.get(reference.phase, ())), None)
 
 
-def _merged(outputs: Sequence[StepRecord]) -> tuple[dict[str, str], dict[str, Any]]:
+def _merged(outputs: Sequence[StepOutput]) -> tuple[dict[str, str], dict[str, Any]]:
     """The work of several members is delivered under a letter each."""
     if len(outputs) == 1:
         return outputs[0].files, outputs[0].fields

@@ -7,6 +7,7 @@ from typing import Any
 from agentteam import inputs
 from agentteam.contract import fields
 from agentteam.errors import Rejected
+from agentteam.inputs import trees
 from agentteam.model import Access, InputVersion, Step, StepDirs
 
 INBOX = "inbox"
@@ -22,7 +23,10 @@ def stage(step: Step, root: Path, dirs: StepDirs, sandbox_dirs: StepDirs) -> Acc
     for version in step.inputs:
         access |= inputs.stage(version, root, inbox / version.entry, inbox, sandbox_dirs.work / INBOX / version.entry)
     for item in step.items:
-        inputs.place(root / item.source if item.source else item.text, inbox / item.path)
+        if item.source and (root / item.source).is_dir():  # an edited folder
+            trees.copy(root / item.source, inbox / item.path)
+        else:
+            inputs.place(root / item.source if item.source else item.text, inbox / item.path)
     if step.works_on:
         version = step.works_on.version
         access |= inputs.stage(version, root, dirs.work / version.entry, inbox, sandbox_dirs.work / version.entry)

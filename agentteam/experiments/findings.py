@@ -67,7 +67,7 @@ def _support(right: int, members: int) -> str:
     return "minority" if right * 2 < members else "half" if right * 2 == members else "majority"
 
 
-def _label(step_id: str, steps: Sequence[StepRecord], result: str | None) -> str | None:
-    solver = next((step for step in reversed(steps) if step.phase == result and step.agent), None)
+def _label(step_id: str, steps: Sequence[StepRecord], result: Sequence[str]) -> str | None:
+    solver = next((step for step in reversed(steps) if step.phase in result and step.agent), None)
     places = (place for place, seen in solver.inbox.items() if seen == step_id) if solver else ()
     return next((place.rpartition("/")[2] for place in places), None)

@@ -14,6 +14,7 @@ from agentteam.model import InputVersion
 from agentteam.store.records import Row
 from agentteam.text import one_line
 from agentteam.workflow import lookup
+from agentteam.workflow.phases import SandboxedPhase
 from agentteam.workflow.resolved import ResolvedWorkflow
 from agentteam.workflow.schema import Match
 
@@ -125,7 +126,7 @@ def _freeze(
     kind = workflow.inputs[name].kind
     if kind != "text":
         # An edited repository's patch must fit the working tree; one that is only read shows what is uncommitted.
-        edited = any(phase.edits == name for phase in workflow.active_phases())
+        edited = any(isinstance(phase, SandboxedPhase) and phase.edits == name for phase in workflow.active_phases())
         return inputs.freeze(name, kind, value, root, folder, base=base or (None if edited else "HEAD"))
     if len(text := _text(name, value)) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")

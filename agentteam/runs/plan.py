@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.engine import broker
-from agentteam.engine.phase_runner import calls_and_personas
 from agentteam.errors import Rejected, UsageError
 from agentteam.executors.executor import Executor
 from agentteam.executors.local import Preflight
@@ -17,8 +16,9 @@ from agentteam.store import RunReader, Store
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunRecord
 from agentteam.workflow.calls import Calls
+from agentteam.workflow.phases import AskPhase, TeamRequest
 from agentteam.workflow.resolved import ResolvedWorkflow
-from agentteam.workflow.schema import TeamRequest, flatten
+from agentteam.workflow.schema import flatten
 
 FREE_CALLS = 25  # more paid calls than this need the user's yes
 
@@ -57,7 +57,7 @@ class Plan:
 
 async def preflight(executor: Executor, workflow: ResolvedWorkflow) -> Preflight:
     """Raises UsageError with everything that is missing."""
-    images = any("image" in phase.tools for phase in workflow.active_phases())
+    images = any(tool == "image" for tool, _ in workflow.tools())
     found = await executor.preflight(workflow.members(), images=images)
     if found.missing:
         raise UsageError("\n".join(f"{name}: {problem}" for name, problem in found.missing.items()))
@@ -83,8 +83,8 @@ def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> 
     """A team that the broker can't supply today is the user's to mend."""
     for pipeline in workflow.pipelines():
         for phase, _ in flatten(pipeline.phases):
-            if isinstance(phase.ask, TeamRequest):
-                calls, personas = calls_and_personas(pipeline, phase.ask)
+            if isinstance(phase, AskPhase) and isinstance(phase.ask, TeamRequest):
+                calls, personas = pipeline.calls_and_personas(phase.ask)
                 try:
                     broker.choose(store.database, config, phase.ask, calls=calls, personas=personas)
                 except Rejected as error:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from agentteam.model import Failure, Frozen, InputVersion, Member, Tokens
+from agentteam.model import Failure, Frozen, InputVersion, Member, StepOutput, Tokens
 from agentteam.workflow.lookup import PLAIN
-from agentteam.workflow.schema import Verb
+from agentteam.workflow.phases import KINDS, SandboxedPhase
 
 RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
 Stage = Literal["prepare", "solve", "judge"]
@@ -112,34 +112,26 @@ class TrialRecord(Record):
     ended_at: float | None = None
 
 
-class StepRecord(Record):
+class StepRecord(Record, StepOutput):
     table = "steps"
     json_columns = ("failure", "inbox", "files", "fields", "version", "tokens", "refused_hosts")
 
-    id: str
     row: str
     arm: str
     repetition: int
-    phase: str
-    round: int
     member: int
     subject: str
     stage: Stage
-    sequence: int  # its place in the walk of its trial
-    verb: Verb
-    agent: str | None = None  # None for `run` and `tally`
-    seat: str = ""  # such as `codex#2`: the same member in every phase and round of a trial
+    sequence: int  # its place among the steps of its trial
+    verb: str  # the kind of its phase
+    agent: str | None = None  # None unless its phase is an `ask`
     persona: str | None = None
     model: str | None = None
     served_model: str | None = None
     status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # waiting: for a retry
     failure: Failure | None = None  # of the latest attempt
     attempts: int = 0
-    inbox: dict[str, str] = {}  # `phase/LABEL` -> step id
-    files: dict[str, str] = {}
-    fields: dict[str, Any] = {}
-    version: InputVersion | None = None  # of the input it edits
-    changed: bool | None = None  # whether that differs from the version before
+    changed: bool | None = None  # whether `version` differs from the version before
     tokens: Tokens | None = None  # this and the next three are sums over all attempts
     known_cost_usd: float = 0
     open_calls: int = 0
@@ -156,9 +148,14 @@ class StepRecord(Record):
         return None if self.open_calls else self.known_cost_usd
 
     @property
-    def member_name(self) -> str:
-        """As a team names it: the seat without its number."""
-        return self.seat.rpartition("#")[0]
+    def outcome(self) -> tuple[bool, str]:
+        """Whether it ended with good news, and a word or two on that if its kind has any, such as "passed"."""
+        return KINDS[self.verb].outcome(self.fields) if self.status == "ok" else (False, "")
+
+    @property
+    def is_decision(self) -> bool:
+        """It started no process, and its fields and most of its files come from other steps."""
+        return not issubclass(KINDS[self.verb], SandboxedPhase)
 
     @property
     def who(self) -> str:

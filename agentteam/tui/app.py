@@ -232,7 +232,7 @@ class RunApp(App[None], inherit_bindings=False):
     def _preview_lines(self, step: StepRecord, width: int, height: int) -> list[Line]:
         if self._preview is None or self._preview[0] != step.folder:
             path = self.snapshot.run.folder / step.folder / TRANSCRIPT_FILE
-            self._preview = step.folder, Output(path, narrated=step.verb == "ask", brief=True)
+            self._preview = step.folder, Output(path, narrated=bool(step.agent), brief=True)
         output = self._preview[1]
         output.update()
         notes = []

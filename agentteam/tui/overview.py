@@ -176,7 +176,7 @@ def _pipeline(snapshot: RunSnapshot, arm: str, pipelines: list[Pipeline], width:
 
 def _stages(snapshot: RunSnapshot, arm: str, pipeline: Pipeline) -> Iterator[tuple[Line, bool]]:
     for block in pipeline.phases:
-        names = [phase.name for phase, rounds in flatten((block,)) if rounds and not pipeline.skips(phase)]
+        names = [phase.name for phase, rounds in flatten((block,)) if rounds and not pipeline.is_off(phase)]
         stages = [_phase(snapshot, arm, name) for name in names]
         if isinstance(block, Repeat) and block.repeat.max > 1 and stages:
             number = max(snapshot.rounds.get((arm, name), 0) for name in names)
@@ -272,7 +272,7 @@ class StepTable:
     def sign(self, step: StepRecord) -> Line:
         if step.status == "running":
             return [part(_SPINNER[int(time.time() / FRAME_SECONDS) % len(_SPINNER)], ACCENT)]
-        return [part(*_SIGNS["failed" if _did_not_pass(step) else step.status])]
+        return [part(*_SIGNS["failed" if step.status == "ok" and not step.outcome[0] else step.status])]
 
     def elapsed(self, step: StepRecord) -> str:
         if step.status == "running" and step.started_at:
@@ -287,13 +287,14 @@ class StepTable:
             retry = [part(f"attempt {step.attempts}", WARN)] * (step.attempts > 1)
             return joined([notes, retry, [part(step.activity) if step.activity else part("starting", FAINT)]])
         if step.status == "pending":
-            return [part("cut short; still to do", WARN)]
+            return [part("waits for a person" if step.is_decision else "cut short; still to do", WARN)]
         if step.failure and step.status != "ok":
             prefix, style = ("will retry; ", WARN) if step.status == "waiting" else ("", BAD)
             return [part(f"{prefix}{step.failure.kind}: {one_line(step.failure.message, 1000)}", style)]
-        if step.verb == "run":
-            return [part("did not pass", BAD) if _did_not_pass(step) else part("passed", FAINT)]
-        hidden = ("winner", "scores") if step.verb == "tally" else ()  # they are in terms of ids
+        good, words = step.outcome
+        if words:
+            return [part(words, FAINT if good else BAD)]
+        hidden = ("winner", "scores") if step.is_decision else ()  # they are in terms of ids
         told = [f"{name}: {_brief(value)}" for name, value in step.fields.items() if name not in hidden]
         told += [] if step.changed is None else ["edited" if step.changed else "unchanged"]
         return [part(", ".join(told) or "done", FAINT)]
@@ -323,10 +324,6 @@ class StepTable:
             with contextlib.suppress(OSError):
                 return now - (self._snapshot.run.folder / step.folder / TRANSCRIPT_FILE).stat().st_mtime
         return age
-
-
-def _did_not_pass(step: StepRecord) -> bool:
-    return step.verb == "run" and step.status == "ok" and not step.fields.get("passed")
 
 
 def _brief(value: object) -> str:

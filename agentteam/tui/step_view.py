@@ -120,8 +120,8 @@ class StepView:
         remote = self._snapshot.record.options.scheduler
         folder, file = root / step.folder, partial(File, colourful=self._colourful)
         tabs: dict[Tab, Callable[[], Document]] = {}
-        if step.verb != "tally":
-            tabs[TRANSCRIPT] = partial(Output, folder / TRANSCRIPT_FILE, narrated=step.verb == "ask")
+        if not step.is_decision:
+            tabs[TRANSCRIPT] = partial(Output, folder / TRANSCRIPT_FILE, narrated=bool(step.agent))
         if work := work_folder(root, step):
             # The one being read stays, even if the agent deletes it or the listing overflows.
             names = {*self._table.written(step).names, *([self._tab[1]] if self._tab[0] else [])}
@@ -135,7 +135,7 @@ class StepView:
             if step.folder and os.path.exists(folder / name):
                 tabs[False, label] = partial(file, folder, name, live=False)
         for label, name in (("stderr", STDERR_FILE), ("raw", TRANSCRIPT_FILE)):
-            if step.verb == "ask" and os.path.exists(folder / name):
+            if step.agent and os.path.exists(folder / name):
                 tabs[False, label] = partial(Output, folder / name, narrated=False)
         return tabs or {TRANSCRIPT: partial(Note, "This step left nothing to read.")}
 

@@ -35,7 +35,7 @@ def _verdict(answer: Answer, last: Round) -> Iterator[str]:
     heads = {"done": "Answer", "unmet": f"No consensus after {rounds}. Last answer"}
     head = heads.get(answer.trial.status, f"The run did not finish. Answer after {rounds}")
     yield f"{head}: {one_line(str(fields.get('answer', '')), 300)}"
-    how = "Proposed" if last.decision.verb == "tally" else "Written"
+    how = "Proposed" if last.decision.is_decision else "Written"
     confidence = f", with confidence {fields['confidence']:g}" if "confidence" in fields else ""
     asked, heard = len(last.responses), sum(step.status == "ok" for step in last.responses)
     lost = f" Only {heard} of {asked} members answered." if heard < asked else ""

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from agentteam.engine import voting
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
 from agentteam.text import one_line
+from agentteam.workflow.phases.tally import TallyPhase, voting
 from agentteam.workflow.resolved import Pipeline
-from agentteam.workflow.schema import Phase, flatten
+from agentteam.workflow.schema import flatten
 
 _CELL = 7  # columns of the terminal
 
@@ -25,14 +25,14 @@ class Influence:
     votes: defaultdict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     wins: Counter[str] = field(default_factory=Counter)
 
-    def add(self, tally: StepRecord, phase: Phase, steps: list[StepRecord]) -> None:
-        assert phase.tally
+    def add(self, tally: StepRecord, phase: TallyPhase, steps: list[StepRecord]) -> None:
         candidates = {step.id: step for step in steps if step.id in tally.fields["scores"]}
-        cast = [step for step in steps[: steps.index(tally)] if step.phase == phase.tally.phase]
+        counted = {each.phase for each in phase.tally}
+        cast = [step for step in steps[: steps.index(tally)] if step.phase in counted]
         voters = [step for step in cast if step.round == cast[-1].round and step.status == "ok"]
         self.seats |= dict.fromkeys(step.seat for step in (*candidates.values(), *voters))
         self.wins[candidates[tally.fields["winner"]].seat] += 1
-        for ballot in voting.ballots(voters, phase.tally.field, list(candidates.values())):
+        for ballot in voting.ballots(voters, phase.field, list(candidates.values())):
             for candidate, vote in voting.quadratic(ballot.credits).items():
                 self.votes[ballot.voter.seat, candidates[candidate].seat].append(vote)
 
@@ -58,9 +58,9 @@ def matrices(run: RunReader) -> dict[tuple[str, str], Influence]:
     return {key: influence for key, influence in found.items() if influence.votes}
 
 
-def _ballot_tallies(pipeline: Pipeline) -> dict[str, Phase]:
+def _ballot_tallies(pipeline: Pipeline) -> dict[str, TallyPhase]:
     phases = [phase for phase, _ in flatten(pipeline.phases)]
-    return {it.name: it for it in phases if it.tally and pipeline.candidates(it) != pipeline.phase(it.tally.phase)}
+    return {it.name: it for it in phases if isinstance(it, TallyPhase) and it.counts_ballots(pipeline)}
 
 
 def show(run: RunReader, console: Console) -> None:

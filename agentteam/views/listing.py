@@ -76,7 +76,7 @@ def _detail(step: StepRecord) -> str:
     parts = [
         step.attempts > 1 and f"{step.attempts} attempts",
         step.changed is not None and ("edited" if step.changed else "unchanged"),
-        step.verb == "run" and step.status == "ok" and ("passed" if step.fields["passed"] else "did not pass"),
+        step.outcome[1],
         step.refused_hosts and f"refused hosts: {', '.join(step.refused_hosts)}",
         step.failure and one_line(step.failure.message),
     ]

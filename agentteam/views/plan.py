@@ -1,15 +1,15 @@
 """The plan that a run shows before it starts, and the outline that `check` prints."""
 
 import sys
-from collections import Counter
 from collections.abc import Iterator
 
 from agentteam.runs.plan import Plan
 from agentteam.text import dollars, plural
 from agentteam.views.terminal import label_rehearsal, say
 from agentteam.workflow import calls
+from agentteam.workflow.phases import Phase
 from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Phase, Repeat, TeamRequest
+from agentteam.workflow.schema import Repeat
 
 
 def show(plan: Plan) -> None:
@@ -61,23 +61,15 @@ def outline(workflow: ResolvedWorkflow) -> Iterator[str]:
 def _pipeline(pipeline: Pipeline) -> str:
     def phases(block: Phase | Repeat) -> str:
         if isinstance(block, Phase):
-            return "" if pipeline.skips(block) else f"{block.name} ({_who(block)})"
+            return "" if pipeline.is_off(block) else f"{block.name} ({block.summary})"
         inner = " > ".join(filter(None, map(phases, block.phases)))
         return f"{'up to ' if block.until else ''}{plural(block.repeat.max, 'round')} of [{inner}]"
 
     return " > ".join(filter(None, map(phases, pipeline.phases)))
 
 
-def _who(phase: Phase) -> str:
-    if isinstance(phase.ask, TeamRequest):
-        return f"the broker's choice from {', '.join(map(str, phase.ask.choose_from))}"
-    team = ", ".join(f"{member}:{count}" if count > 1 else str(member) for member, count in Counter(phase.ask).items())
-    return (team + (" in turn" if phase.take_turns else "")) or phase.verb
-
-
 def _tools(workflow: ResolvedWorkflow) -> str:
-    used = (f"{tool} in {phase.name}" for phase in workflow.active_phases() for tool in phase.tools)
-    return ", ".join(dict.fromkeys(used))
+    return ", ".join(f"{tool} in {phase}" for tool, phase in workflow.tools())
 
 
 def _profiles(plan: Plan) -> str:

@@ -42,7 +42,7 @@ def describe(step: StepRecord, attempt: AttemptRecord, *, experiment: bool) -> s
     if attempt.failure:
         outcome = f"attempt {attempt.number} failed ({attempt.failure.kind}: {one_line(attempt.failure.message, 300)})"
     else:
-        outcome = "ok" if step.verb != "run" else "passed" if step.fields["passed"] else "did not pass"
+        outcome = step.outcome[1] or "ok"
     return f"{where} ({step.who}): {outcome}, {duration(attempt.seconds)}{cost}"
 
 

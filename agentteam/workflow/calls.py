@@ -1,20 +1,12 @@
-"""The most calls that a resolved workflow can make, known before any is made. A call is one attempt by one agent."""
+"""The most and the fewest calls that a workflow makes, known before any is made. A call is one attempt by one agent."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from agentteam.workflow.check import steps_per_round
+from agentteam.workflow.phases import AskPhase, Phase
+from agentteam.workflow.phases.sandboxed import TRANSIENT_RETRIES
 from agentteam.workflow.resolved import Arm, Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Phase, flatten
-
-RETRIES = 2
-PATIENT_RETRIES = 5  # when the vendor is at fault
-
-
-def retries(phase: Phase, *, transient: bool) -> int:
-    if phase.retries is not None:
-        return phase.retries
-    return 0 if phase.verb == "run" and not transient else PATIENT_RETRIES if transient else RETRIES
+from agentteam.workflow.schema import Repeat, flatten
 
 
 @dataclass(frozen=True)
@@ -40,22 +32,42 @@ def per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> Calls:
 
 
 def grading_per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> Calls:
-    ranker = Calls(1, 1 + PATIENT_RETRIES) * sum(str(member) not in free for member in workflow.ranker)
+    ranker = Calls(1, 1 + TRANSIENT_RETRIES) * sum(str(member) not in free for member in workflow.ranker)
     return sum((_grading(workflow, arm, free) for arm in workflow.arms.values()), ranker) * workflow.repeats
 
 
 def _grading(workflow: ResolvedWorkflow, arm: Arm, free: Collection[str]) -> Calls:
     also = {reference.phase for reference in workflow.also_score}
-    sides = sum(steps_per_round(phase) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also)
+    sides = sum(
+        phase.most_steps(arm.method) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also
+    )
     return _of(arm.judge, free) * (1 + sides)
 
 
+def fewest_per_row(workflow: ResolvedWorkflow) -> int:
+    """If nothing fails, every loop ends early and every phase is skipped that can be."""
+
+    def fewest(pipeline: Pipeline) -> int:
+        asking = [(phase, least) for phase, least, _ in _rounds(pipeline) if isinstance(phase, AskPhase)]
+        return sum(phase.fewest_steps(pipeline) * rounds for phase, rounds in asking)
+
+    arms = sum(fewest(arm.method) + fewest(arm.judge) for arm in workflow.arms.values())
+    return fewest(workflow.prepare) + (arms + len(workflow.ranker)) * workflow.repeats
+
+
 def _of(pipeline: Pipeline, free: Collection[str]) -> Calls:
-    asked = [(phase, rounds) for phase, rounds in flatten(pipeline.phases) if phase.verb == "ask"]
-    each = (Calls(1, 1 + retries(phase, transient=True)) * (_paid(phase, free) * rounds) for phase, rounds in asked)
-    return sum(each, Calls())
+    total = Calls()
+    for phase, _, rounds in _rounds(pipeline):
+        if isinstance(phase, AskPhase) and (team := phase.team_size[1]):
+            paid = sum("image" in phase.tools or str(member) not in free for member in phase.members)
+            steps = min(team, paid) * (phase.most_steps(pipeline) // team) * rounds
+            total += Calls(1, 1 + phase.most_retries(transient=True)) * steps
+    return total
 
 
-def _paid(phase: Phase, free: Collection[str]) -> int:
-    paid = sum("image" in phase.tools or str(member) not in free for member in phase.members)
-    return min(steps_per_round(phase), paid)
+def _rounds(pipeline: Pipeline) -> Iterator[tuple[Phase, int, int]]:
+    """Each phase, with the fewest and the most rounds in which it runs."""
+    for block in pipeline.phases:
+        least, most = pipeline.rounds(block) if isinstance(block, Repeat) else (1, 1)
+        for phase, _ in flatten((block,)):
+            yield phase, 0 if pipeline.can_fail((*block.when, *phase.when)) else least, most

@@ -9,9 +9,10 @@ from agentteam.errors import UsageError, did_you_mean
 from agentteam.text import well_formed
 from agentteam.workflow import lookup, scoring
 from agentteam.workflow.binding import Setting, Settings, bind, defaults, section
-from agentteam.workflow.check import Checker
+from agentteam.workflow.check import Scope
+from agentteam.workflow.phases import Phase, SandboxedPhase
 from agentteam.workflow.resolved import ONLY_ARM, Arm, Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Blocks, Experiment, Phase, Workflow, flatten
+from agentteam.workflow.schema import Blocks, Experiment, Workflow, flatten
 from agentteam.workflow.template import whole_name
 from agentteam.yamlfile import Document, Place
 
@@ -96,9 +97,10 @@ class Loader:
         earlier = _phases(prepare) | _phases(pipeline)
         judge = self._pipeline(judge_noted, judged, judges, ("experiment", "judge"), judge_settings, earlier)
         active = [phase.name for phase in pipeline.active_phases()]
-        result = workflow.result or next(reversed(active or _phases(pipeline)), None)
-        if result in _phases(pipeline) and result not in active:
-            message = f"'{result}' gives the result, but has no team, command or rounds. Give it one."
+        written = workflow.result or tuple(active or _phases(pipeline))[-1:]
+        result = tuple(name for name in written if name in active or name not in _phases(pipeline))
+        if written and not result:
+            message = f"'{written[0]}' gives the result, but has no team, command or rounds. Give it one."
             self._problems.append(noted.point(("result",) if workflow.result else ("phases",), message))
         return Arm(method=pipeline.model_copy(update={"result": result}), judge=judge)
 
@@ -128,13 +130,13 @@ class Loader:
             self._problems.append(document.point(place, message))
 
         phases = [phase for phase, _ in flatten(workflow.phases)]
-        results = [name for phase in phases for name in (phase.name, phase.edits) if name]
+        edited = [phase.edits for phase in phases if isinstance(phase, SandboxedPhase) and phase.edits]
+        results = [*(phase.name for phase in phases), *edited]
         if not phases:
             hint = f" Or choose an arm: {', '.join(self._experiment.arms)}." if arm not in self._experiment.arms else ""
             report(("phases",), f"there is nothing to run. Add 'phases'.{hint if self._experiment.arms else ''}")
-        elif workflow.result and workflow.result not in results:
-            hint = did_you_mean(workflow.result, results)
-            report(("result",), f"the result '{workflow.result}' is no phase or edited input. {hint}")
+        for result in (name for name in workflow.result if phases and name not in results):
+            report(("result",), f"the result '{result}' is no phase or edited input. {did_you_mean(result, results)}")
         if sum(kind.kind == "git" for kind in workflow.inputs.values()) > 1:
             report(("inputs",), "a workflow has at most one git input. Make the others 'folder'.")
         for name, kind in workflow.inputs.items():
@@ -158,14 +160,15 @@ class Loader:
         pipeline = Pipeline.model_validate(
             {
                 "phases": phases,
+                "result": workflow.result if at == ("phases",) else (),
                 "inputs": {name: str(kind) for name, kind in workflow.inputs.items()},
                 "settings": {name: setting.as_text for name, setting in settings.items()},
             }
         )
-        checker = Checker(document, pipeline, self._config, earlier, judging=at[-1] == "judge")
-        checked = checker.check(at)
-        self._problems += checker.problems
-        self._columns += checker.columns
+        scope = Scope(document, pipeline, self._config, earlier, judging=at[-1] == "judge")
+        checked = scope.check(at)
+        self._problems += scope.problems
+        self._columns += scope.columns
         return checked
 
 

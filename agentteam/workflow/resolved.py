@@ -1,29 +1,25 @@
 """What a run freezes of its workflow: everything but the rows, and nothing that needs a file outside the run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from agentteam.model import FieldType, Frozen, Member
-from agentteam.workflow.schema import Blocks, Dataset, Match, Phase, Score, flatten
-from agentteam.workflow.template import names, whole_name
-from agentteam.workflow.values import FieldName, InputType, Members, Reference
+from agentteam.workflow.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
+from agentteam.workflow.phases.pick import PickPhase
+from agentteam.workflow.schema import Blocks, Dataset, Match, Repeat, Score, flatten
+from agentteam.workflow.values import Condition, FieldName, InputType, Many, Members, Reference
 
 RESULT = "result"  # a judge's name for whatever the arm delivers
 ONLY_ARM = "default"
-STANDINGS_FILE = "standings.md"
-_OWN_FIELDS: dict[str, dict[str, FieldType]] = {
-    "ask": {},
-    "run": {"passed": "boolean"},
-    "tally": {"winner": "text", "scores": "scores", "support": "fraction", "settled": "boolean"},
-}
 
 
 class Pipeline(Frozen):
-    """Phases that are ready to walk."""
+    """A list of phases, with the settings, personas and files that they use."""
 
     phases: Blocks = ()
-    result: str | None = None
+    result: Annotated[tuple[str, ...], Many] = ()  # the first of these that ran
     inputs: dict[str, InputType] = {}
     settings: dict[str, Any] = {}
     personas: dict[str, str] = {}  # name -> text
@@ -32,51 +28,72 @@ class Pipeline(Frozen):
     def phase(self, name: str) -> Phase | None:
         return next((phase for phase, _ in flatten(self.phases) if phase.name == name), None)
 
-    def skips(self, phase: Phase) -> bool:
-        """Whether the phase has an empty team or command, or tallies one that has."""
-        if phase.tally:
-            counted = self.phase(phase.tally.phase)
-            return counted is not None and counted.verb != "tally" and self.skips(counted)
-        if name := whole_name(phase.run):
-            return name in self.settings and self.settings[name] in (None, "")
-        return not (phase.ask or phase.run.strip())
+    def before(self, phase: Phase, name: str) -> Phase | None:
+        """The phase of that name, if it stands before this one. Following these never leads in a circle."""
+        earlier = takewhile(lambda each: each.name != phase.name, (each for each, _ in flatten(self.phases)))
+        return next((each for each in earlier if each.name == name), None)
+
+    def can_fail(self, conditions: Iterable[Condition]) -> bool:
+        """Whether any of the conditions is left, once those on phases that are off have dropped out."""
+        return any(not (phase := self.phase(each.phase)) or not self.is_off(phase) for each in conditions)
+
+    def rounds(self, block: Repeat) -> tuple[int, int]:
+        """The fewest and the most."""
+        most = block.repeat.max
+        least = min(max(block.repeat.min, 1), most) if block.until else most
+        return least, most if self.can_fail(block.until) else least
+
+    def longest_lists(self, phase: Phase) -> dict[str, int]:
+        """For each of its lists that a `for_each` goes through, how many records it may hold."""
+        limits: dict[str, int] = {}
+        for each, _ in flatten(self.phases):
+            if not isinstance(each, SandboxedPhase) or not each.for_each or self.is_off(each):
+                continue
+            if each.for_each.phase == phase.name and each.max and (field := each.for_each.field):
+                limits[field] = min(each.max, limits.get(field, each.max))
+        return limits
+
+    def uses_candidates_of(self, phase: Phase) -> bool:
+        """Whether one of its edits is picked, or all of them are delivered."""
+        picks = (each for each, _ in flatten(self.phases) if isinstance(each, PickPhase))
+        return phase.name in self.result or any(each.pick == phase.name for each in picks)
+
+    def is_off(self, phase: Phase) -> bool:
+        """Whether the settings leave the phase nothing to do, such as by an empty team or command."""
+        return phase.is_off(self, self.settings)
 
     def active_phases(self) -> list[Phase]:
-        return [phase for phase, rounds in flatten(self.phases) if rounds and not self.skips(phase)]
+        return [phase for phase, rounds in flatten(self.phases) if rounds and not self.is_off(phase)]
 
-    def candidates(self, phase: Phase) -> Phase | None:
-        """The phase whose work a tally chooses from."""
-        counted = self.phase(phase.tally.phase) if phase.tally else None
-        if counted and phase.tally and counted.returns.get(phase.tally.field) == "ballot":
-            return next(filter(None, map(self.phase, counted.reads)), None)
-        return counted
-
-    def fields(self, phase: Phase) -> dict[str, FieldType]:
-        """The fields that a phase yields. A tally passes on the winner's."""
-        source = self.candidates(phase) if phase.tally else phase
-        return {**(source.returns if source else {}), **_OWN_FIELDS[phase.verb]}
+    def calls_and_personas(self, request: TeamRequest) -> tuple[int, tuple[str, ...]]:
+        """The most calls that one member of the requested team makes, and the personas to bind to the team."""
+        asking = [(it, rounds) for it, rounds in flatten(self.phases) if isinstance(it, AskPhase) and it.ask == request]
+        return sum(rounds for _, rounds in asking), next((it.personas for it, _ in asking if it.personas), ())
 
 
 class Arm(Frozen):
     method: Pipeline
     judge: Pipeline = Pipeline()
 
-    def phase(self, name: str) -> Phase | None:
-        name = (self.method.result or "") if name == RESULT else name
-        return self.judge.phase(name) or self.method.phase(name)
+    def phases(self, name: str) -> list[tuple[Phase, Pipeline]]:
+        """The phases that a name can stand for, each with its pipeline. Only `result` can stand for several."""
+        owner = self.judge if self.judge.phase(name) else self.method
+        found = map(owner.phase, self.method.result if name == RESULT else [name])
+        return [(phase, owner) for phase in found if phase]
 
     def blind(self, files: Mapping[str, str], fields: Mapping[str, Any]) -> dict[str, Any]:
-        """A result's files and fields without what a tally adds, which would tell a grader the arm."""
-        tallied = (phase := self.phase(RESULT)) and phase.tally
+        """A result's files and fields without what choosing a winner adds, which would tell a grader the arm."""
+        choosing = [phase for phase, owner in self.phases(RESULT) if phase.chooses_from(owner)]
+        added = {name for phase in choosing for name in (*phase.own_files, *phase.own_fields)}
         return {
-            "files": {name: it for name, it in files.items() if not (tallied and name == STANDINGS_FILE)},
-            "fields": {name: it for name, it in fields.items() if not (tallied and name in _OWN_FIELDS["tally"])},
+            "files": {name: it for name, it in files.items() if name not in added},
+            "fields": {name: it for name, it in fields.items() if name not in added},
         }
 
     def field_type(self, reference: Reference) -> FieldType | None:
-        phase = self.phase(reference.phase)
-        owner = self.judge if self.judge.phase(reference.phase) else self.method
-        return owner.fields(phase).get(reference.field) if phase else None
+        """None unless every phase that it can stand for has the field, with one type."""
+        kinds = [phase.fields(owner).get(reference.field) for phase, owner in self.phases(reference.phase)]
+        return kinds[0] if kinds and kinds.count(kinds[0]) == len(kinds) else None
 
 
 class ResolvedWorkflow(Frozen):
@@ -106,13 +123,16 @@ class ResolvedWorkflow(Frozen):
     @property
     def prepared(self) -> dict[str, str]:
         """The inputs that `prepare` fills, each with the file that fills it."""
-        written = (name for phase in self.prepare.active_phases() for name in phase.writes)
+        written = (name for phase in self._preparing() for name in phase.writes)
         return {PurePosixPath(name).stem: name for name in written if PurePosixPath(name).stem in self.inputs}
 
     @property
     def generated(self) -> set[str]:
         """Those among them that no task has to supply, because `prepare` makes them from nothing."""
-        return self.prepared.keys() - {name for phase in self.prepare.active_phases() for name in _uses(phase)}
+        return self.prepared.keys() - {name for phase in self._preparing() for name in phase.uses}
+
+    def _preparing(self) -> list[SandboxedPhase]:
+        return [phase for phase in self.prepare.active_phases() if isinstance(phase, SandboxedPhase)]
 
     def pipelines(self) -> list[Pipeline]:
         return [self.prepare, *(pipeline for arm in self.arms.values() for pipeline in (arm.method, arm.judge))]
@@ -120,12 +140,12 @@ class ResolvedWorkflow(Frozen):
     def active_phases(self) -> list[Phase]:
         return [phase for pipeline in self.pipelines() for phase in pipeline.active_phases()]
 
+    def tools(self) -> list[tuple[str, str]]:
+        """Each tool that may be used, with the name of the phase that has it."""
+        asking = (phase for phase in self.active_phases() if isinstance(phase, AskPhase))
+        return list(dict.fromkeys((tool, phase.name) for phase in asking for tool in phase.tools))
+
     def members(self) -> list[Member]:
         """Everyone who may be called."""
         teams = [phase.members for phase in self.active_phases()]
         return list(dict.fromkeys(member for team in [*teams, self.ranker] for member in team))
-
-
-def _uses(phase: Phase) -> list[str | None]:
-    texts = [*names(phase.prompt), *names(phase.system), whole_name(phase.run)]
-    return [*texts, *phase.reads, phase.edits, phase.works_in]

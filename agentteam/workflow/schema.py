@@ -1,116 +1,59 @@
 """The workflow language, once its settings are filled in."""
 
+import operator
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from agentteam.model import Effort, Frozen, Member, Tool
-from agentteam.workflow.values import Duration, FieldName, InputType, Many, Members, Name, Output, Returned, Until
+from agentteam.errors import did_you_mean
+from agentteam.model import Frozen
+from agentteam.workflow.phases import KINDS, Phase, PhaseKind
+from agentteam.workflow.values import Conditions, FieldName, InputType, Many, Members, Name, empty_if_null
 
 MAX_ROUNDS = 1000
-Verb = Literal["ask", "run", "tally"]
 ArmName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
-_SANDBOXED = {
-    "reads",
-    "hide_own",
-    "edits",
-    "in",
-    "must_change",
-    "writes",
-    "returns",
-    "timeout",
-    "silence",
-    "retries",
-}
-_KEYS: dict[Verb, set[str]] = {
-    "ask": _SANDBOXED | {"prompt", "system", "personas", "take_turns", "tools", "effort", "need"},
-    "run": _SANDBOXED - {"hide_own"},
-    "tally": {"rule", "same", "forget"},
-}
+
+def _keys(kind: PhaseKind) -> set[str]:
+    return {info.alias or name for name, info in kind.model_fields.items()}
 
 
-def _empty_if_null(empty: Any) -> BeforeValidator:
-    return BeforeValidator(lambda written: empty if written is None else written)
+def _one_verb(written: Any) -> Any:
+    """Says what is wrong with a phase whose kind is unclear, or that has another kind's keys."""
+    if not isinstance(written, dict) or _is_repeat(written):
+        return written
+    name, every = written.get("name", ""), set().union(*map(_keys, KINDS.values()))
+    verbs = [verb for verb in KINDS if verb in written]
+    if not verbs and (unknown := sorted(written.keys() - every)):
+        raise ValueError(f"unknown key '{unknown[0]}'. {did_you_mean(unknown[0], every)}")
+    if len(verbs) != 1:
+        *others, last = KINDS
+        raise ValueError(f"phase '{name}' needs exactly one of {', '.join(others)} and {last}.")
+    if stray := sorted(written.keys() & every - _keys(KINDS[verbs[0]])):
+        raise ValueError(f"'{stray[0]}' has no meaning beside '{verbs[0]}' in '{name}'. Remove it.")
+    return written
 
 
-class TeamRequest(Frozen):
-    """Asks the broker for a team."""
-
-    choose_from: Members = Field(min_length=1)
-    budget: float | None = Field(None, ge=0)  # US dollars per trial
-    time: Duration | None = None  # per trial
-    at_least: int = Field(1, ge=1)
-    at_most: int | None = Field(None, ge=1)
-
-    def key(self) -> dict[str, Any]:
-        """What a stored team is found by. With another key, a resumed run would be given a new team."""
-        return self.model_dump(include={"choose_from", "budget", "time", "at_least", "at_most"})
+def _class_of(block: Any) -> type[Frozen]:
+    if isinstance(block, Frozen):
+        return type(block)
+    if _is_repeat(block):
+        return Repeat
+    return next((kind for verb, kind in KINDS.items() if isinstance(block, dict) and verb in block), KINDS["ask"])
 
 
-Team = Annotated[
-    Annotated[Members, Tag("(Members)")] | Annotated[TeamRequest, Tag("(TeamRequest)")],
-    Discriminator(lambda team: "(TeamRequest)" if isinstance(team, dict | TeamRequest) else "(Members)"),
-]
+def _one_of(*classes: type[Frozen]) -> Any:
+    """Tags are in brackets, by which `yamlfile` tells them from keys."""
+    union = reduce(operator.or_, (Annotated[each, Tag(f"({each.__name__})")] for each in classes))
+    return Annotated[union, Discriminator(lambda block: f"({_class_of(block).__name__})"), BeforeValidator(_one_verb)]
 
 
-class Phase(Frozen):
-    name: Name
-    ask: Team = ()
-    run: Annotated[str, BeforeValidator(lambda text: "" if text is None else text)] = ""
-    tally: FieldName | None = None
-    prompt: str = ""
-    system: Annotated[str, _empty_if_null("")] = ""
-    personas: Annotated[tuple[str, ...], Many] = ()
-    take_turns: bool = False
-    rule: Literal["quadratic", "rank", "majority"] | None = None
-    same: FieldName | None = None
-    forget: float = Field(0.8, ge=0, lt=1)
-    reads: Annotated[tuple[str, ...], Many] = ()
-    hide_own: bool = False
-    edits: str | None = None
-    works_in: str | None = Field(None, alias="in")
-    must_change: bool = False
-    writes: Annotated[tuple[Output, ...], Many] = ()
-    returns: Annotated[dict[Name, Returned], _empty_if_null({})] = {}
-    tools: Annotated[tuple[Tool, ...], Many] = ()
-    effort: Effort | None = None
-    need: int | None = Field(None, ge=1)
-    timeout: Duration = 3600
-    silence: Duration = 1200
-    retries: int | None = Field(None, ge=0, le=100)
-
-    @property
-    def verb(self) -> Verb:
-        return next(verb for verb in _KEYS if verb in self.model_fields_set)
-
-    @property
-    def members(self) -> tuple[Member, ...]:
-        """Everyone who may be asked."""
-        return self.ask.choose_from if isinstance(self.ask, TeamRequest) else self.ask
-
-    @model_validator(mode="before")
-    @classmethod
-    def _true_is_a_command(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(data.get("run"), bool):
-            return data | {"run": str(data["run"]).lower()}
-        return data
-
-    @model_validator(mode="after")
-    def _one_verb(self) -> Self:
-        given = {"in" if key == "works_in" else key for key in self.model_fields_set} - {"name"}
-        if len(given & set(_KEYS)) != 1:
-            raise ValueError(f"phase '{self.name}' needs exactly one of ask, run and tally.")
-        if stray := sorted(given - _KEYS[self.verb] - {self.verb}):
-            raise ValueError(f"'{stray[0]}' has no meaning beside '{self.verb}' in '{self.name}'. Remove it.")
-        if self.verb == "ask" and not (self.prompt.strip() or self.system.strip() or self.personas or self.reads):
-            raise ValueError(f"phase '{self.name}' asks nothing. Add a prompt.")
-        if self.verb == "run" and "output.txt" in self.writes:
-            raise ValueError(f"output.txt holds what '{self.name}' prints. Write a file of another name.")
-        if self.verb == "tally" and not (self.tally and self.rule):
-            raise ValueError(f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority.")
-        return self
+if TYPE_CHECKING:
+    AnyPhase = Phase
+else:
+    AnyPhase = _one_of(*KINDS.values())
 
 
 class Rounds(Frozen):
@@ -131,8 +74,9 @@ class Rounds(Frozen):
 
 class Repeat(Frozen):
     repeat: Rounds
-    until: Annotated[tuple[Until, ...], Many] = ()
-    phases: tuple[Phase, ...] = Field(min_length=1)
+    when: Conditions = ()
+    until: Conditions = ()
+    phases: tuple[AnyPhase, ...] = Field(min_length=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -147,11 +91,11 @@ def _is_repeat(block: Any) -> bool:
     return isinstance(block, Repeat) or (isinstance(block, dict) and ("repeat" in block or "phases" in block))
 
 
-Block = Annotated[
-    Annotated[Phase, Tag("(Phase)")] | Annotated[Repeat, Tag("(Repeat)")],
-    Discriminator(lambda block: "(Repeat)" if _is_repeat(block) else "(Phase)"),
-]
-Blocks = Annotated[tuple[Block, ...], _empty_if_null(())]
+if TYPE_CHECKING:
+    Block = Phase | Repeat
+else:
+    Block = _one_of(*KINDS.values(), Repeat)
+Blocks = Annotated[tuple[Block, ...], empty_if_null(())]
 
 
 def flatten(blocks: tuple[Block, ...]) -> Iterator[tuple[Phase, int]]:
@@ -192,7 +136,7 @@ Score = Annotated[
 
 class Experiment(Frozen):
     dataset: Annotated[Dataset, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)] = Dataset()
-    arms: dict[str, Annotated[dict[str, Any], _empty_if_null({})]] = {}
+    arms: dict[str, Annotated[dict[str, Any], empty_if_null({})]] = {}
     prepare: Blocks = ()
     judge: Blocks = ()
     score: Score | None = None
@@ -202,9 +146,9 @@ class Experiment(Frozen):
 
 
 class Workflow(Frozen):
-    description: Annotated[str, _empty_if_null("")] = ""
-    inputs: Annotated[dict[Name, InputType], _empty_if_null({})] = {}
-    settings: Annotated[dict[Name, Any], _empty_if_null({})] = {}
+    description: Annotated[str, empty_if_null("")] = ""
+    inputs: Annotated[dict[Name, InputType], empty_if_null({})] = {}
+    settings: Annotated[dict[Name, Any], empty_if_null({})] = {}
     phases: Blocks = ()
-    result: str | None = None
+    result: Annotated[tuple[str, ...], Many] = ()
     experiment: Experiment | None = None

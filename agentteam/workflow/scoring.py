@@ -5,7 +5,7 @@ from typing import Any
 
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
-from agentteam.workflow.check import steps_per_round
+from agentteam.workflow.phases import SandboxedPhase
 from agentteam.workflow.resolved import RESULT, Arm
 from agentteam.workflow.schema import Experiment, Match, flatten
 from agentteam.workflow.values import Reference
@@ -37,7 +37,7 @@ def problems(document: Document, design: Experiment, arms: Mapping[str, Arm], co
 
 def _fields(arms: Mapping[str, Arm]) -> list[str]:
     pipelines = [pipeline for arm in arms.values() for pipeline in (arm.method, arm.judge)]
-    return [f"{phase.name}.{name}" for it in pipelines for phase, _ in flatten(it.phases) for name in it.fields(phase)]
+    return [f"{phase.name}.{name}" for it in pipelines for phase, _ in flatten(it.phases) for name in phase.fields(it)]
 
 
 def _score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
@@ -47,15 +47,14 @@ def _score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place,
     if not isinstance(scored, Reference):
         return
     for name, arm in arms.items():
-        kind, phase = arm.field_type(scored), arm.phase(scored.phase)
-        if kind is None or phase is None:
+        if (kind := arm.field_type(scored)) is None:
             yield ("score",), f"arm '{name}' has no field '{scored}'. {did_you_mean(str(scored), _fields({name: arm}))}"
         elif not isinstance(design.score, Match) and kind not in ("boolean", "number", "fraction"):
             yield (
                 ("score",),
                 f"'{scored}' is no boolean or number. To match it, write {{field: {scored}, equals: COLUMN}}.",
             )
-        elif steps_per_round(phase) > 1:
+        elif any(phase.most_steps(owner) > 1 for phase, owner in arm.phases(scored.phase)):
             yield ("score",), f"in arm '{name}' several members return '{scored}'. Score a tally of them instead."
 
 
@@ -75,8 +74,8 @@ def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[P
 def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | None:
     if arm.judge.phases:
         # The step to grade stands in for the result, so a judge that reads anything else would never see it.
-        read = (name for phase, _ in flatten(arm.judge.phases) for name in phase.reads)
-        if not any(name == RESULT or (name == arm.method.result and arm.method.phase(name)) for name in read):
+        read = (name for it, _ in flatten(arm.judge.phases) if isinstance(it, SandboxedPhase) for name in it.reads)
+        if not any(name == RESULT or (name in arm.method.result and arm.method.phase(name)) for name in read):
             return f"the judge would never see '{reference.phase}'. Let it read '{RESULT}'."
     elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):
         return f"without a judge '{reference}' is its own score, so it needs the type of '{scored}'."

@@ -28,6 +28,12 @@ def render(template: str, values: Mapping[str, Any]) -> str:
     return _MENTION.sub(lambda match: _as_text(values[match[1]]) if match[1] else "$", template)
 
 
+def is_blank(template: str, values: Mapping[str, Any]) -> bool:
+    """Whether it is empty, or one `$name` whose value is known to be."""
+    name = whole_name(template)
+    return not (_as_text(values[name]) if name and name in values else template).strip()
+
+
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_as_text, value))

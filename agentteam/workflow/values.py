@@ -37,9 +37,21 @@ class Reference(Frozen):
 
 class Condition(Reference):
     at_least: float | None = None  # without it, the field must be true
+    negated: bool = False
 
     def __str__(self) -> str:
-        return super().__str__() + ("" if self.at_least is None else f" >= {self.at_least}")
+        compared = "" if self.at_least is None else f" >= {self.at_least}"
+        return f"{'not ' * self.negated}{super().__str__()}{compared}"
+
+
+class Collection(Frozen):
+    """What `for_each` goes through: the records of a list or, without a field, a phase's edits."""
+
+    phase: str
+    field: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.phase}.{self.field}" if self.field else self.phase
 
 
 def parse_team(written: Any) -> tuple[Member, ...]:
@@ -85,10 +97,20 @@ def _reference(written: Any) -> Reference:
 
 
 def _condition(written: Any) -> Condition:
-    match = re.fullmatch(rf"({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e[+-]?\d+)?))?", str(written).strip())
+    match = re.fullmatch(rf"(not\s+)?({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e[+-]?\d+)?))?", str(written).strip())
     if not match:
-        raise ValueError(f"'{one_line(str(written), 60)}' must be 'phase.field' or 'phase.field >= number'.")
-    return Condition(phase=match[1], field=match[2], at_least=float(match[3]) if match[3] else None)
+        raise ValueError(
+            f"'{one_line(str(written), 60)}' must be 'phase.field' or 'phase.field >= number', perhaps after 'not'."
+        )
+    least = float(match[4]) if match[4] else None
+    return Condition(phase=match[2], field=match[3], at_least=least, negated=bool(match[1]))
+
+
+def _collection(written: Any) -> Collection:
+    match = re.fullmatch(rf"({NAME})(?:\.({NAME}))?", str(written))
+    if not match:
+        raise ValueError(f"'{one_line(str(written), 60)}' must be a list, as phase.field, or a phase that edits.")
+    return Collection(phase=match[1], field=match[2])
 
 
 def _duration(written: Any) -> float:
@@ -118,13 +140,18 @@ def listed(written: Any) -> Any:
     return written if isinstance(written, list | tuple) else [] if written in (None, "") else [written]
 
 
+def empty_if_null(empty: Any) -> BeforeValidator:
+    return BeforeValidator(lambda written: empty if written is None else written)
+
+
 Many = BeforeValidator(listed)
 Name = Annotated[str, AfterValidator(_name)]
 Output = Annotated[str, AfterValidator(_output)]
 Duration = Annotated[float, BeforeValidator(_duration), WithJsonSchema({"type": ["string", "number"]})]
 InputType = Annotated[Input, BeforeValidator(_input), PlainSerializer(str), _TEXT]
 FieldName = Annotated[Reference, BeforeValidator(_reference), PlainSerializer(str), _TEXT]
-Until = Annotated[Condition, BeforeValidator(_condition), PlainSerializer(str), _TEXT]
+Conditions = Annotated[tuple[Annotated[Condition, BeforeValidator(_condition), PlainSerializer(str), _TEXT], ...], Many]
+ForEach = Annotated[Collection, BeforeValidator(_collection), PlainSerializer(str), _TEXT]
 Returned = Annotated[FieldType, BeforeValidator(fields.check_type)]
 Members = Annotated[
     tuple[Member, ...],

@@ -1,17 +1,17 @@
 from collections import Counter
 
-from agentteam.engine import inbox
-from agentteam.engine.assignment import assign
-from agentteam.model import Address
+from agentteam.model import Address, StepOutput
+from agentteam.workflow.phases import AskPhase, inbox
+from agentteam.workflow.phases.assignment import assign
+from agentteam.workflow.phases.state import TrialState
 from agentteam.workflow.resolved import Pipeline
-from agentteam.workflow.schema import Phase
 from agentteam.workflow.values import parse_team
 
 TEAM = parse_team("x,y,z")
 
 
 def phase(**keys):
-    return Phase.model_validate({"name": "p", "ask": "x", "prompt": "?", **keys})
+    return AskPhase.model_validate({"name": "p", "ask": "x", "prompt": "?", **keys})
 
 
 def assignments(dealt, team=TEAM, seed=1, **where):
@@ -43,11 +43,11 @@ def test_turns_keep_the_personas_order_and_wrap_round():
 
 
 def test_labels_are_shuffled_anew_for_each_reader_and_round():
-    state = inbox.TrialState({}, {"earlier": [inbox.stand_in(name, {}, {}) for name in "xyz"]})
+    state = TrialState({}, {"earlier": [StepOutput(id=name) for name in "xyz"]})
 
     def first(**where):
         at = Address(row="1", arm="a", phase="p", **where)
-        return inbox.fill(phase(reads=["earlier"]), Pipeline(), state, 1, at, "").authors["earlier/A"]
+        return inbox.fill(["earlier"], Pipeline(), state, 1, at, None).authors["earlier/A"]
 
     assert {first(member=n) for n in range(30)} == {first(round=n) for n in range(30)} == set("xyz")
 

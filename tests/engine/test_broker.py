@@ -14,7 +14,7 @@ from agentteam.model import Failure
 from agentteam.store import agent_stats
 from agentteam.store.database import Store
 from agentteam.store.records import TrialRecord
-from agentteam.workflow.schema import TeamRequest
+from agentteam.workflow.phases import TeamRequest
 from tests.support.agent_stats import record
 from tests.support.polls import step
 

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentteam.answers.agreement import agree
-from agentteam.engine import standings, voting
 from agentteam.errors import Rejected
+from agentteam.workflow.phases.tally import standings, voting
 from tests.support.polls import poll, tally
 
 THREE = {"a": "1", "b": "2", "c": "3"}

@@ -1,8 +1,8 @@
 """Step records for a tally, made from a table of credits."""
 
-from agentteam.engine.tally import VotingRound, count
 from agentteam.store.records import StepRecord
-from agentteam.workflow.schema import Phase
+from agentteam.workflow.phases import TallyPhase
+from agentteam.workflow.phases.tally.counting import VotingRound, count
 
 
 def step(phase, seat, number=1, **more):
@@ -35,9 +35,9 @@ def poll(answers, credits=None, number=1, absent=0):
 def tally(*polls, rule="quadratic", **keys):
     """Count the rounds one after another, and return the last count. A file's path is its text."""
     written = {"tally": "review.votes", "same": "propose.answer"} if polls[0].by_ballot else {"tally": "propose.answer"}
-    phase = Phase.model_validate({"name": "elect", "rule": rule, **written, **keys})
+    phase = TallyPhase.model_validate({"name": "elect", "rule": rule, **written, **keys})
     rounds = []
     for each in polls:
         counted = count(phase, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
-        rounds.append(VotingRound(each.candidates, each.voters, each.absent, step("elect", "", fields=counted.fields)))
+        rounds.append(VotingRound(each.candidates, each.voters, each.absent, counted.winner))
     return counted

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from agentteam.contract.briefing import BALLOT_RULE
-from agentteam.contract.fields import json_schema
+from agentteam.contract.fields import result_schema
 from agentteam.errors import UsageError
 from agentteam.image_formats import STANDARD, is_image
 from agentteam.inputs import images
@@ -56,7 +56,7 @@ def build(step: Step, work: Path) -> Prompt:
             raise NeedsTools(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
     wanted: dict[str, FieldType] = {**dict.fromkeys(files, "text"), **step.contract.returns}
     plain = len(files) <= 1 and not step.contract.returns
-    schema = None if plain else json_schema(wanted, step.contract.labels)
+    schema = None if plain else result_schema(step.contract.model_copy(update={"returns": wanted}))
     pieces: list[str | Part] = [step.prompt.rstrip("\n")]
     if shown := list(_inlined(step, work)):
         pieces += ["\n\n## Your inbox\nEvery file is shown here, under its path.", *shown]

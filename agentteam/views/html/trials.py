@@ -67,18 +67,22 @@ class TrialView:
         self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
 
     def result(self) -> list[Shown]:
-        files = (self._files.file(name, path) for name, path in self.record.files.items() if not self._is_tallys(path))
+        files = (
+            self._files.file(name, path) for name, path in self.record.files.items() if not self._is_a_decisions(path)
+        )
         return list(files)
 
     def result_fields(self) -> list[Shown]:
         """Without the count, which the tally's own step shows."""
-        is_tally = any(step.verb == "tally" and step.fields == self.record.fields for step in self._steps)
-        fields = self._fields(self.record.fields, is_tally)
-        return [each for each in fields if not (is_tally and each.name in ("scores", "support", "settled"))]
+        decided = any(step.is_decision and step.fields == self.record.fields for step in self._steps)
+        fields = self._fields(self.record.fields, decided)
+        return [each for each in fields if not (decided and each.name in ("scores", "support", "settled"))]
 
     def steps(self) -> Iterator[StepView]:
         for step in self._steps:
-            own = {name: path for name, path in step.files.items() if step.verb != "tally" or self._is_tallys(path)}
+            own = {
+                name: path for name, path in step.files.items() if not step.is_decision or self._is_a_decisions(path)
+            }
             own |= inputs.delivered(step.version) if step.version and step.changed else {}
             files = [self._files.file(name, path) for name, path in own.items() if not is_image(path)]
             spent = [dollars(step.cost_usd)] if step.agent and step.cost_usd is not None else []
@@ -91,7 +95,7 @@ class TrialView:
                 step.model or "",
                 list(self._remarks(step)),
                 [(label, self._name(id)) for label, id in step.inbox.items()],
-                self._fields(step.fields, step.verb == "tally"),
+                self._fields(step.fields, step.is_decision),
                 files,
                 step.folder if step.attempts else "",
             )
@@ -101,7 +105,7 @@ class TrialView:
         edited = dict.fromkeys(step.version.name for step in self._steps if step.version)
         starts = [self._row.inputs[name] for name in edited if name in self._row.inputs]
         found = [Picture(self._files.version(each), "Original") for each in starts if each.kind == "image"]
-        for step in (step for step in self._steps if step.verb != "tally"):
+        for step in (step for step in self._steps if not step.is_decision):
             for name, path in step.files.items():
                 if is_image(path):
                     found.append(Picture(self._files.file(name, path), self._place(step), *self._caption(step)))
@@ -117,7 +121,7 @@ class TrialView:
     def matrices(self) -> list[Matrix]:
         polls: dict[tuple[str, int], list[StepRecord]] = defaultdict(list)
         for step in self._steps:
-            if step.verb != "tally" and any(map(_is_ballot, step.fields.values())):
+            if not step.is_decision and any(map(_is_ballot, step.fields.values())):
                 polls[step.phase, step.round].append(step)
         return [*self._rounds(), *map(self._ballots, polls.values())]
 
@@ -125,7 +129,7 @@ class TrialView:
         """Each member's answer and confidence, round by round."""
         lines: dict[str, dict[int, Cell]] = defaultdict(dict)
         for step in (step for step in self._steps if step.stage == "solve"):
-            key = "support" if step.verb == "tally" else "confidence"
+            key = "support" if step.is_decision else "confidence"
             share = step.fields.get(key) if type(step.fields.get(key)) in (int, float) else None
             share = share if share is not None and 0 <= share <= 1 else None
             if share is not None or "answer" in step.fields:
@@ -146,7 +150,7 @@ class TrialView:
             for label, vote in ballot.items():
                 cell = Cell(f"{vote['credits']:+g}", comment=f"As {label}. {one_line(vote['comment'], 400)}")
                 votes[voter.inbox.get(f"{voted_on}/{label}", label)][voter.id] = cell
-        winners = {step.fields.get("winner") for step in self._steps if step.verb == "tally"}
+        winners = {step.fields.get("winner") for step in self._steps if step.is_decision}
         rows = [
             (self._name(id) + ", the winner" * (id in winners), [votes[id].get(voter.id, Cell()) for voter in voters])
             for id in sorted(votes, key=self._name)
@@ -156,7 +160,7 @@ class TrialView:
 
     def _author(self, step: StepRecord) -> str:
         if step.agent is None:
-            return "tally" if step.verb == "tally" else "command"
+            return step.verb if step.is_decision else "command"
         return _seat(step) + (f" as {step.persona or PLAIN}" if step.phase in self._with_personas else "")
 
     def _place(self, step: StepRecord) -> str:
@@ -196,16 +200,17 @@ class TrialView:
         if step.refused_hosts:
             yield f"It was kept from reaching {one_line(', '.join(step.refused_hosts))}."
 
-    def _fields(self, fields: Mapping[str, Any], is_tally: bool) -> list[Shown]:
+    def _fields(self, fields: Mapping[str, Any], decided: bool) -> list[Shown]:
         shown = {name: value for name, value in fields.items() if not _is_ballot(value)}
-        if is_tally and isinstance(scores := shown.get("scores"), dict):
-            shown["winner"] = self._name(str(shown.get("winner")))
+        if decided and "winner" in shown:
+            shown["winner"] = self._name(str(shown["winner"]))
+        if decided and isinstance(scores := shown.get("scores"), dict):
             shown["scores"] = "\n".join(f"{self._name(id)}: {score:.3g}" for id, score in scores.items())
         return [self._files.text(name, _spell(value), "in `agentteam show --json`") for name, value in shown.items()]
 
-    def _is_tallys(self, path: str) -> bool:
-        """A tally hands on the winner's files, and adds standings of its own."""
-        return any(step.verb == "tally" and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
+    def _is_a_decisions(self, path: str) -> bool:
+        """A decision hands on other steps' files, and may add some of its own, such as a tally's standings."""
+        return any(step.is_decision and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
 
 
 def _seat(step: StepRecord) -> str:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from agentteam.contract.fields import RESULT_FILE
 from agentteam.inputs import images
-from agentteam.store.records import StepRecord
+from agentteam.model import StepOutput
 from agentteam.text import one_line
 
+STANDINGS_FILE = "standings.md"
 MAX_CHARACTERS = 60_000
 MAX_PROPOSAL = 4_000
 MAX_EARLIER = 1_000  # of an earlier winner's text
@@ -18,12 +19,12 @@ REMEMBERED = 0.5  # an earlier winner stays while forget ** age is at least this
 
 @dataclass(frozen=True)
 class Standing:
-    proposal: StepRecord
+    proposal: StepOutput
     score: float
     critiques: tuple[tuple[float, str], ...] = ()  # credits and comment
 
 
-def write(entries: Sequence[Standing], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]) -> str:
+def write(entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]) -> str:
     """`entries` has the winner first; `earlier` has one winner per round, the oldest first."""
     text = (
         "# Standings\n\nProposals are in order of score, and name no author. A letter in a critique means "
@@ -37,7 +38,7 @@ def write(entries: Sequence[Standing], earlier: Sequence[StepRecord], forget: fl
 
 
 def _sections(
-    entries: Sequence[Standing], earlier: Sequence[StepRecord], forget: float, read: Callable[[str], str]
+    entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]
 ) -> Iterator[str]:
     for place, entry in enumerate(entries, 1):
         title = f"Proposal {place}{' (the winner)' if place == 1 else ''}: score {entry.score:.2f}"
@@ -53,7 +54,7 @@ def _sections(
         yield f"\n## The winner of round {winner.round}\n\n{_quoted(winner, MAX_EARLIER, read)}"
 
 
-def _quoted(proposal: StepRecord, limit: int, read: Callable[[str], str]) -> str:
+def _quoted(proposal: StepOutput, limit: int, read: Callable[[str], str]) -> str:
     """As a quotation, so that a proposal can't forge a heading or a score."""
     texts = [
         f"({name} is an image)" if name.lower().endswith(tuple(images.SUFFIXES)) else read(path).strip()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from agentteam.store.records import StepRecord
+from agentteam.model import StepOutput
 
 BUDGET = 100
 TIE = 1e-9  # scores this close are equal; rounding alone must not pick a winner
@@ -14,12 +14,12 @@ Credits = Mapping[str, float]  # by candidate
 
 @dataclass(frozen=True)
 class Ballot:
-    voter: StepRecord
+    voter: StepOutput
     credits: dict[str, float]  # by step id, for each candidate that the voter was shown, except its own
     comments: dict[str, str]
 
 
-def ballots(voters: Sequence[StepRecord], field: str, candidates: Sequence[StepRecord]) -> list[Ballot]:
+def ballots(voters: Sequence[StepOutput], field: str, candidates: Sequence[StepOutput]) -> list[Ballot]:
     by_id = {candidate.id: candidate for candidate in candidates}
     cast = []
     for voter in voters:

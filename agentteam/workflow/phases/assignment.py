@@ -3,39 +3,45 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from agentteam.draws import shuffled
 from agentteam.model import Address, Member
 from agentteam.workflow.lookup import PLAIN
-from agentteam.workflow.schema import Phase
+
+if TYPE_CHECKING:
+    from agentteam.workflow.phases.ask import AskPhase
 
 
 @dataclass(frozen=True)
 class Assignment:
-    index: int = 0  # in the team
-    member: Member | None = None  # None in a phase that asks no one
-    seat: str = ""
-    persona: str | None = None
+    index: int  # in the team
+    member: Member
+    seat: str
+    persona: str
 
 
-def assign(phase: Phase, team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()) -> list[Assignment]:
+def assign(
+    phase: "AskPhase", team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()
+) -> list[Assignment]:
     """`bound` are personas that the broker has already given out, one per member."""
-    deck = phase.personas or (PLAIN,)
+    names = phase.personas or (PLAIN,)
     if phase.take_turns:
         order = shuffled(range(len(team)), seed, "turns", at.row, at.repetition, at.phase)
+        order = sorted(order) if phase.take_turns == "in_order" else order
         turn = at.round - 1
-        personas = {order[turn % len(team)]: deck[turn % len(deck)]}
+        personas = {order[turn % len(team)]: names[turn % len(names)]}
     else:
-        personas = dict(enumerate(bound or _shuffled_personas(deck, len(team), seed, at)))
+        personas = dict(enumerate(bound or _shuffled_personas(names, len(team), seed, at)))
     seats = _seats(team)
     return [Assignment(index, team[index], seats[index], persona) for index, persona in personas.items()]
 
 
-def _shuffled_personas(deck: Sequence[str], count: int, seed: int, at: Address) -> list[str]:
-    """Whole decks first, so that no persona comes twice while another is missing."""
+def _shuffled_personas(names: Sequence[str], count: int, seed: int, at: Address) -> list[str]:
+    """Whole sets first, so that no persona comes twice while another is missing."""
     where = (at.row, at.repetition, at.phase, at.round)
-    whole, rest = divmod(count, len(deck))
-    return shuffled([*deck] * whole + shuffled(deck, seed, "deck", *where)[:rest], seed, "personas", *where)
+    whole, rest = divmod(count, len(names))
+    return shuffled([*names] * whole + shuffled(names, seed, "deck", *where)[:rest], seed, "personas", *where)
 
 
 def _seats(team: Sequence[Member]) -> list[str]:

@@ -1,41 +1,38 @@
-"""A `tally` phase: who wins a round, and whether the matter is settled."""
+"""Who wins a round, and whether the matter is settled."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentteam.answers.agreement import normalise_answer
-from agentteam.engine import standings, voting
 from agentteam.errors import Rejected
-from agentteam.store.records import StepRecord
+from agentteam.model import StepOutput
 from agentteam.text import plural
-from agentteam.workflow.schema import Phase
+from agentteam.workflow.phases.tally import standings, voting
+
+if TYPE_CHECKING:
+    from agentteam.workflow.phases.tally import TallyPhase
 
 
 @dataclass(frozen=True)
 class VotingRound:
     """One round. Where the tallied field is no ballot, the candidates are their own voters."""
 
-    candidates: tuple[StepRecord, ...]  # in roster order
-    voters: tuple[StepRecord, ...]
+    candidates: tuple[StepOutput, ...]  # in the order of the team
+    voters: tuple[StepOutput, ...]
     absent: int  # voters that failed
-    result: StepRecord | None  # the tally step, once counted
+    winner: StepOutput | None = None  # once it is counted
 
     @property
     def by_ballot(self) -> bool:
         return not self.voters or self.voters[0].phase != self.candidates[0].phase
 
-    @property
-    def winner(self) -> StepRecord | None:
-        chosen = self.result.fields.get("winner") if self.result else None
-        return next((candidate for candidate in self.candidates if candidate.id == chosen), None)
-
 
 @dataclass(frozen=True)
 class TallyResult:
-    winner: StepRecord
+    winner: StepOutput
     fields: dict[str, Any]
     standings: str
     note: str  # why it is settled, or isn't
@@ -51,20 +48,21 @@ class _Vote:
 
 
 def count(
-    phase: Phase, rounds: Sequence[VotingRound], read: Callable[[str], str], tiebreak: Sequence[str]
+    phase: "TallyPhase", rounds: Sequence[VotingRound], read: Callable[[str], str], tiebreak: Sequence[str]
 ) -> TallyResult:
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
-    assert phase.tally and phase.rule
-    poll, field = rounds[-1], phase.tally.field
-    vote = _by_ballot(poll, field, phase.rule) if poll.by_ballot else _by_answer(poll, field, tiebreak)
-    by_id = {candidate.id: candidate for candidate in poll.candidates}
+    assert phase.rule
+    current, field = rounds[-1], phase.field
+    ties = [candidate.id for candidate in current.candidates] if phase.ties == "first" else tiebreak
+    vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties)
+    by_id = {candidate.id: candidate for candidate in current.candidates}
     winner = by_id[vote.leaders[0]]
-    # Never in roster order, which would tell the next round's readers who wrote what.
+    # Never in the order of the team, which would tell the next round's readers who wrote what.
     order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
     entries = [standings.Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
     earlier = [each.winner for each in rounds[:-1] if each.winner]
-    same = phase.same.field if phase.same else None if poll.by_ballot else field
-    settled, reason = _settled(poll, vote, rounds[-2].winner if len(rounds) > 1 else None, same)
+    same = phase.same.field if phase.same else None if current.by_ballot else field
+    settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same)
     support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
     abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
     return TallyResult(
@@ -80,25 +78,25 @@ def count(
     )
 
 
-def _by_ballot(poll: VotingRound, field: str, rule: str) -> _Vote:
-    ballots = voting.ballots(poll.voters, field, poll.candidates)
-    if not ballots and len(poll.candidates) > 1:
+def _by_ballot(current: VotingRound, field: str, rule: str) -> _Vote:
+    ballots = voting.ballots(current.voters, field, current.candidates)
+    if not ballots and len(current.candidates) > 1:
         raise Rejected("No ballot rates another member's proposal, so there is no winner.")
     cast = [ballot.credits for ballot in ballots]
-    scores = voting.scores(rule, cast, [candidate.id for candidate in poll.candidates])
-    empty = len(poll.voters) - len(ballots) if len(poll.candidates) > 1 else 0
+    scores = voting.scores(rule, cast, [candidate.id for candidate in current.candidates])
+    empty = len(current.voters) - len(ballots) if len(current.candidates) > 1 else 0
     total = math.fsum(map(abs, scores.values()))
-    return _Vote(scores, voting.leaders(scores, cast), total, ballots, poll.absent + empty)
+    return _Vote(scores, voting.leaders(scores, cast), total, ballots, current.absent + empty)
 
 
-def _by_answer(poll: VotingRound, field: str, tiebreak: Sequence[str]) -> _Vote:
-    answers = {candidate.id: normalise_answer(candidate.fields.get(field)) for candidate in poll.candidates}
+def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str]) -> _Vote:
+    answers = {candidate.id: normalise_answer(candidate.fields.get(field)) for candidate in current.candidates}
     votes = Counter(answer for answer in answers.values() if answer is not None)
     if not votes:
         raise Rejected(f"Every member left '{field}' blank, so there is no winner.")
     scores = {name: 0.0 if answer is None else float(votes[answer]) for name, answer in answers.items()}
     leaders = [name for name in tiebreak if scores[name] == max(votes.values())]
-    return _Vote(scores, leaders, votes.total(), (), poll.absent + len(answers) - votes.total())
+    return _Vote(scores, leaders, votes.total(), (), current.absent + len(answers) - votes.total())
 
 
 def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
@@ -106,15 +104,15 @@ def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
     return tuple((ballot.credits[candidate], ballot.comments[candidate]) for ballot in rated)
 
 
-def _settled(poll: VotingRound, vote: _Vote, before: StepRecord | None, same: str | None) -> tuple[bool, str]:
-    def position(step: StepRecord) -> Hashable:
+def _settled(current: VotingRound, vote: _Vote, before: StepOutput | None, same: str | None) -> tuple[bool, str]:
+    def position(step: StepOutput) -> Hashable:
         """With no field to compare, a member's proposals count as one position."""
         if same is None:
             return step.seat
         answer = normalise_answer(step.fields.get(same))
         return (step.id,) if answer is None else answer
 
-    positions = {candidate.id: position(candidate) for candidate in poll.candidates}
+    positions = {candidate.id: position(candidate) for candidate in current.candidates}
     winning, size = positions[vote.leaders[0]], len(positions)
     agreeing = list(positions.values()).count(winning)
     if agreeing == size > 1:

@@ -1,0 +1,114 @@
+"""From tasks to steps: one for each item of `for_each`, with its inbox, its working copy and its contract."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from agentteam.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
+from agentteam.workflow.phases import SandboxedPhase, inbox
+from agentteam.workflow.phases.context import PhaseContext, Task
+from agentteam.workflow.phases.sandboxed import ITEM_FILE
+from agentteam.workflow.phases.state import TrialState
+
+
+@dataclass(frozen=True)
+class Focus:
+    """What one step is about, where that is less than all the work so far."""
+
+    edits: Sequence[StepOutput] = ()  # the candidates that it sees
+    hidden: frozenset[str] = frozenset()  # the ids of those that it doesn't
+    item: str = ""  # a record of a list, as JSON
+    source: tuple[str, str] | None = None  # of that record: `phase/NUMBER`, and the id of the step that listed it
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    step: Step
+    task: Task
+    focus: Focus
+    at: Address
+    authors: dict[str, str]  # `phase/LABEL` -> the id of the step whose work stands there
+    basis: object  # hashed into the step's id: what stored runs hashed must stay as it is
+
+
+def focuses(phase: SandboxedPhase, context: PhaseContext) -> list[Focus] | None:
+    """One for each step of a member. None if `where` leaves no edit to work on."""
+    state = context.state
+    if phase.for_each and phase.for_each.field:
+        return list(_items(phase.for_each.phase, phase.for_each.field, state))
+    if not (editing := phase.examines(context.pipeline)):
+        return [Focus()]
+    edits = state.outputs.get(editing, ())
+    fit = [edit for edit in edits if not state.unmet(phase.where, edit)]
+    groups = [[edit] for edit in fit] if phase.for_each else [fit]
+    return [_on(group, edits) for group in groups] if fit else None
+
+
+def _items(phase: str, field: str, state: TrialState) -> Iterator[Focus]:
+    listed = [(output.id, record) for output in state.current(phase) for record in output.fields.get(field, ())]
+    for number, (step_id, record) in enumerate(listed, 1):
+        yield Focus(item=json.dumps(record, ensure_ascii=False, indent=2) + "\n", source=(f"{phase}/{number}", step_id))
+
+
+def _on(shown: Sequence[StepOutput], edits: Sequence[StepOutput]) -> Focus:
+    return Focus(shown, frozenset({edit.id for edit in edits} - {edit.id for edit in shown}))
+
+
+def build(
+    phase: SandboxedPhase, context: PhaseContext, tasks: Sequence[Task], about: Sequence[Focus]
+) -> Iterator[PlannedStep]:
+    open_edits = context.state.candidates.get(phase.edits or "", ())
+    for number, focus in enumerate(about):
+        for task in tasks:
+            own = focus
+            if focus == Focus() and open_edits:  # nothing was picked, so each editor goes on with its own edit
+                own = _on([edit for edit in open_edits if edit.seat == task.seat], open_edits)
+            at = context.at.model_copy(update={"member": number * max(1, len(phase.members)) + task.index})
+            if planned := _build(phase, context, task, own, at):
+                yield planned
+
+
+def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focus, at: Address) -> PlannedStep | None:
+    """None for a ballot that could decide nothing."""
+    state, seat = context.state, task.seat if phase.hides_own else None
+    reading = inbox.fill(phase.reads, context.pipeline, state, context.seed, at, seat, focus.hidden)
+    votes = "ballot" in phase.returns.values()
+    unopposed = phase.hides_own and next((len(state.outputs[it]) for it in phase.reads if it in state.outputs), 0) == 1
+    if votes and (unopposed or not reading.labels):
+        return None  # nobody else's work to vote on, or a lone proposal, which wins whoever else fails
+    versions = dict(state.inputs)
+    if len(focus.edits) == 1 and (edited := focus.edits[0].version):
+        versions[edited.name] = edited
+    version = versions.get(phase.edits or phase.works_in or "")
+    earlier = state.earlier.get(phase.edits or "", ())
+    step = Step(
+        member=task.member,
+        prompt=task.prompt,
+        system=task.system,
+        inputs=tuple(versions.get(each.name, each) for each in reading.inputs),
+        items=(*reading.items, *[InboxFile(path=ITEM_FILE, text=focus.item)] * bool(focus.item)),
+        works_on=version
+        and WorkingCopy(version=version, keep=bool(phase.edits), must_change=phase.must_change, earlier=earlier),
+        contract=Contract(
+            writes=phase.writes,
+            returns=_with_letters(phase.returns, reading.labels or ()),
+            labels=(votes and reading.labels) or (),
+            longest=context.pipeline.longest_lists(phase),
+        ),
+        tools=task.tools,
+        effort=task.effort,
+        timeout=phase.timeout,
+        silence=phase.silence,
+    )
+    authors = reading.authors | dict([focus.source] if focus.source else [])
+    basis = [task.seat, step.prompt, step.system, [each.fingerprint for each in step.versions], authors]
+    return PlannedStep(step, task, focus, at, authors, basis + [edit.id for edit in focus.edits])
+
+
+def _with_letters(returns: dict[str, FieldType], labels: Sequence[str]) -> dict[str, FieldType]:
+    """A `letter` is a choice among the labels. With fewer than two there is nothing to ask."""
+    return {
+        name: " | ".join(labels) if kind == "letter" else kind
+        for name, kind in returns.items()
+        if kind != "letter" or len(labels) > 1
+    }

@@ -1,0 +1,54 @@
+"""`approve`: a person says yes or no. Until then the trial waits."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from agentteam.workflow import template
+from agentteam.workflow.phases import inbox
+from agentteam.workflow.phases.base import Phase, Problem
+from agentteam.workflow.phases.context import Decision, PhaseContext
+from agentteam.workflow.phases.sandboxed import check_reads
+from agentteam.workflow.values import Many, empty_if_null
+
+if TYPE_CHECKING:
+    from agentteam.workflow.check import Scope
+    from agentteam.workflow.resolved import Pipeline
+
+QUESTION_FILE = "question.md"
+
+
+class ApprovePhase(Phase):
+    verb = "approve"
+    own_fields = {"approved": "boolean", "comment": "text", "revise": "boolean"}
+
+    approve: Annotated[str, empty_if_null("")]
+    reads: Annotated[tuple[str, ...], Many] = ()
+
+    @staticmethod
+    def answer(*, approved: bool, comment: str) -> dict[str, Any]:
+        """The fields for a person's answer. A rejection that says why asks for the work to be revised."""
+        return {"approved": approved, "comment": comment.strip(), "revise": not approved and bool(comment.strip())}
+
+    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+        return template.is_blank(self.approve, values)
+
+    @property
+    def summary(self) -> str:
+        return "a person"
+
+    @classmethod
+    def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
+        return (True, "approved") if fields.get("approved") else (False, "rejected")
+
+    def check(self, scope: "Scope") -> Iterator[Problem]:
+        yield from (("approve", problem) for problem in scope.check_template(self.approve))
+        yield from check_reads(self.reads, scope)
+
+    async def plan(self, context: PhaseContext) -> Decision:
+        question = template.render(self.approve, context.values)
+        shown = inbox.fill(self.reads, context.pipeline, context.state, context.seed, context.at)
+        basis = [question, [version.fingerprint for version in shown.inputs], shown.authors]
+        if answered := context.recorded(basis):
+            return Decision(basis, answered.fields)
+        files, texts = shown.as_files()
+        return Decision(basis, files=files, texts=texts | {QUESTION_FILE: question}, waiting=True)

@@ -1,0 +1,67 @@
+"""What a trial has produced so far, and whether a condition holds of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from agentteam.model import InputVersion, StepOutput
+from agentteam.workflow.values import Condition
+
+
+@dataclass
+class TrialState:
+    """The latest value of every name in a trial."""
+
+    inputs: dict[str, InputVersion]
+    outputs: dict[str, Sequence[StepOutput]] = field(default_factory=dict)  # by phase, of the steps that succeeded
+    columns: Mapping[str, str] = field(default_factory=dict)  # only judges get any
+    notes: tuple[str, ...] = ()  # from `prepare`
+    failures: dict[str, int] = field(default_factory=dict)  # by phase, how many steps failed
+    earlier: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by input, the fingerprints that it has had
+    candidates: dict[str, Sequence[StepOutput]] = field(default_factory=dict)  # by input, edits that await a pick
+    refused: set[str] = field(default_factory=set)  # inputs of whose latest edits none could be picked
+    subjects: dict[str, StepOutput] = field(default_factory=dict)  # by step id, the edit that a step examined
+    skipped: set[str] = field(default_factory=set)  # phases whose conditions didn't hold when they were last reached
+    off: set[str] = field(default_factory=set)  # phases with nothing to do, such as an empty team
+
+    def branch(self) -> Self:
+        """A copy to go on from, which leaves this one as it is."""
+        return replace(self, **{name: copy(value) for name, value in vars(self).items()})
+
+    def take(self, phase: str, outputs: Sequence[StepOutput], steps: int, *, several: bool) -> None:
+        """Note what a phase of so many `steps` has yielded. If it can have `several`, its edits are candidates."""
+        self.outputs[phase], self.failures[phase] = outputs, steps - len(outputs)
+        self.skipped.discard(phase)
+        for version in (output.version for output in outputs if output.version):
+            if several:
+                self.candidates[version.name] = outputs
+            else:
+                self._advance(version)
+
+    def _advance(self, version: InputVersion) -> None:
+        self.earlier[version.name] = (*self.earlier.get(version.name, ()), self.inputs[version.name].fingerprint)
+        self.inputs[version.name] = version
+        self.refused.discard(version.name)
+        candidates = self.candidates.pop(version.name, ())
+        if any(each.version == version for each in candidates):  # later phases read of the picked one only
+            losers = {each.id for each in candidates if each.version != version}
+            self.outputs = {name: self.without(losers, name) for name in self.outputs}
+
+    def without(self, edits: set[str], phase: str) -> list[StepOutput]:
+        """The phase's outputs, but for those that are one of these edits or concern one."""
+        return [each for each in self.outputs.get(phase, ()) if self.subjects.get(each.id, each).id not in edits]
+
+    def current(self, phase: str) -> Sequence[StepOutput]:
+        """The outputs that still count: none once the phase is skipped, since they were about earlier work."""
+        return () if phase in self.skipped else self.outputs.get(phase, ())
+
+    def unmet(self, conditions: Iterable[Condition], edit: StepOutput | None = None) -> list[Condition]:
+        """Those that don't hold, perhaps of one edit alone. One on a phase that is off drops out."""
+        return [each for each in conditions if each.phase not in self.off and not self._holds(each, edit)]
+
+    def _holds(self, condition: Condition, edit: StepOutput | None) -> bool:
+        outputs = [it for it in self.current(condition.phase) if not edit or self.subjects.get(it.id, it).id == edit.id]
+        values, least = [output.fields.get(condition.field) for output in outputs], condition.at_least
+        plain = bool(values) and all(it is not None and (it if least is None else it >= least) for it in values)
+        return plain != condition.negated

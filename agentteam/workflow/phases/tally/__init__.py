@@ -1,0 +1,112 @@
+"""`tally`: counts answers or ballots, and passes on the winner's work."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from agentteam.errors import Rejected
+from agentteam.model import FieldType
+from agentteam.workflow.phases.base import Phase, Problem
+from agentteam.workflow.phases.context import Decision, PhaseContext
+from agentteam.workflow.phases.sandboxed import SandboxedPhase
+from agentteam.workflow.phases.tally import counting
+from agentteam.workflow.phases.tally.standings import STANDINGS_FILE
+from agentteam.workflow.values import FieldName, Many
+
+if TYPE_CHECKING:
+    from agentteam.workflow.check import Scope
+    from agentteam.workflow.resolved import Pipeline
+
+
+class TallyPhase(Phase):
+    verb = "tally"
+    own_fields = {"winner": "text", "scores": "scores", "support": "fraction", "settled": "boolean"}
+    own_files = (STANDINGS_FILE,)
+
+    tally: Annotated[tuple[FieldName, ...], Many]
+    rule: Literal["quadratic", "rank", "majority"] | None = None
+    same: FieldName | None = None
+    forget: float = Field(0.8, ge=0, lt=1)
+    ties: Literal["first"] | None = None
+    need: int | None = Field(None, ge=0, le=1)
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> Self:
+        if not (self.tally and self.rule):
+            raise ValueError(f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority.")
+        return self
+
+    @property
+    def field(self) -> str:
+        return self.tally[0].field
+
+    def voters(self, pipeline: "Pipeline") -> list[SandboxedPhase]:
+        """The phases whose field is counted."""
+        counted = (pipeline.phase(each.phase) for each in self.tally)
+        return [phase for phase in counted if isinstance(phase, SandboxedPhase)]
+
+    def counts_ballots(self, pipeline: "Pipeline") -> bool:
+        return any(phase.returns.get(self.field) == "ballot" for phase in self.voters(pipeline))
+
+    def chooses_from(self, pipeline: "Pipeline") -> Sequence[SandboxedPhase]:
+        if not self.counts_ballots(pipeline):
+            return self.voters(pipeline)
+        among = next(filter(None, map(pipeline.phase, self.voters(pipeline)[0].reads)), None)
+        return [among] if isinstance(among, SandboxedPhase) else []
+
+    def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
+        first, *others = [phase.returns for phase in self.chooses_from(pipeline)] or [{}]
+        shared = {name: kind for name, kind in first.items() if all(each.get(name) == kind for each in others)}
+        return {**shared, **self.own_fields}
+
+    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+        voters = self.voters(pipeline)
+        return bool(voters) and all(pipeline.is_off(phase) for phase in voters)
+
+    def needed(self, steps: int) -> int:
+        return steps if self.need is None else self.need
+
+    def check(self, scope: "Scope") -> Iterator[Problem]:
+        countable, among = scope.sandboxed_before(), self.chooses_from(scope.pipeline)
+        kinds = [scope.field(each, countable, "earlier ask or run phase") for each in self.tally]
+        kind, phases = kinds[0][0], [each.phase for each in self.tally]
+        if problems := [problem for found, problem in kinds if found is None]:
+            yield "tally", problems[0]
+        elif any(each.field != self.field for each in self.tally) or any(found != kind for found, _ in kinds):
+            yield "tally", "phases are counted together by one field. Give it the same name and type in each."
+        elif len(set(phases)) < len(phases):
+            yield "tally", "a phase would be counted twice. List each once."
+        elif kind == "letter":
+            yield "tally", "every member sees other letters, so they can't be counted. Return a ballot."
+        elif kind != "ballot" and self.rule != "majority":
+            yield "rule", f"the rule '{self.rule}' counts ballots, and {self.tally[0]} is none. Use 'majority'."
+        elif not among:
+            yield "tally", f"'{phases[0]}' must read an ask or run phase of this list, to vote on."
+        elif kind == "ballot" and (first := {scope.first_read(countable[it]) for it in phases} - {among[0].name}):
+            yield "tally", f"the ballots would be on '{first.pop()}'. List '{among[0].name}' first under their 'reads'."
+        elif self.same:
+            kind, problem = scope.field(self.same, {it.name: it for it in among}, "phase that is voted on here")
+            if kind is None:
+                yield "same", problem
+
+    async def plan(self, context: PhaseContext) -> Decision | None:
+        state, among = context.state, self.chooses_from(context.pipeline)
+        if not (counted := [each.phase for each in self.tally if each.phase not in state.skipped | state.off]):
+            return None
+        voters = tuple(output for name in counted for output in state.current(name))
+        by_ballot = self.counts_ballots(context.pipeline)
+        candidates = tuple(state.outputs.get(among[0].name, ())) if by_ballot else voters
+        rounds: list[counting.VotingRound] = context.memory
+        rounds.append(counting.VotingRound(candidates, voters, sum(state.failures.get(name, 0) for name in counted)))
+        basis = [[step.id for step in (*each.candidates, *each.voters)] for each in rounds]
+        if not candidates:
+            return Decision(basis, error=f"'{among[0].name}' has yielded nothing to choose from.")
+        try:
+            result = counting.count(self, rounds, context.read, context.shuffled([it.id for it in candidates], "ties"))
+        except Rejected as error:
+            return Decision(basis, error=str(error))
+        rounds[-1] = replace(rounds[-1], winner=result.winner)
+        fields = result.winner.fields | result.fields
+        return Decision(basis, fields, result.winner.files, {STANDINGS_FILE: result.standings}, result.note)

@@ -69,9 +69,9 @@ def recording(arms=("solo", "team"), kind="boolean", record=None, **workflow):
     values = {"id": run.id, "workflow": "quiz", "title": "quiz.jsonl", "seed": 7, "rehearsal": False}
     values |= {"status": "done", "sandbox": "bubblewrap", "created_at": 1.79e9, "resumed_at": 1.79e9}
     with RunWriter(run) as writer:
-        writer.register(
-            RunRecord(**values | (record or {})), ResolvedWorkflow.model_validate(workflow), recorder.trials
-        )
+        writer.register(RunRecord(**values | (record or {})), ResolvedWorkflow.model_validate(workflow), ())
+        for trial in recorder.trials:
+            writer.save_trial(trial)
 
 
 def published(**options):

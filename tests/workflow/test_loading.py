@@ -66,7 +66,7 @@ def load(folder, text, **values):
         ("writes: [notes.md]", "edits: question", 9, "one writer at a time"),
         ("writes: [notes.md]", "need: 3", 9, "Lower 'need'"),
         ("writes: [notes.md]", "timeout: soon", 9, "90s, 30m"),
-        ("writes: [notes.md]", "run: ls", 6, "exactly one of ask, run and tally"),
+        ("writes: [notes.md]", "run: ls", 6, "exactly one of ask, run, tally, pick and approve"),
         ("writes: [notes.md]", "tools: [webb]", 9, "Did you mean 'web'?"),
         ("writes: [notes.md]", "profile: open", 9, "unknown key 'profile'"),
         ("sure: fraction", "sure: fractoin", 14, "Did you mean 'fraction'?"),

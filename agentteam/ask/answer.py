@@ -37,9 +37,16 @@ class Round:
         others = [step for step in self.responses if step.status == "ok" and step.id != self.author.id]
         return [step for step in others if not agree(step.fields.get("answer"), answer)]
 
+    @property
+    def heard(self) -> int:
+        return sum(step.status == "ok" for step in self.responses)
+
     def name(self, step: StepOutput) -> str:
-        member = step.member_name
-        return step.seat if any(each.seat == f"{member}#2" for each in self.responses) else member
+        """With a number, if its member answered more than once."""
+        twins = [each.id for each in self.responses if each.member_name == step.member_name]
+        if len(twins) < 2:
+            return step.member_name
+        return f"{step.member_name}#{twins.index(step.id) + 1}" if step.id in twins else step.seat
 
     def remark(self, field: str) -> str:
         """A text field of the decision, with members' names for the letters under which it saw them."""

@@ -1,4 +1,4 @@
-"""From a question and a team to an order for one of the built-in workflows."""
+"""From a question and a team to a request for one of the built-in workflows."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -70,12 +70,15 @@ def _settings(team: Team) -> dict[str, Any]:
     least = team.min_iterations or 1
     rounds = {"min_rounds": least, "rounds": team.max_iterations or max(least, _ROUNDS)}
     threshold = {} if team.confidence_threshold is None else {"threshold": team.confidence_threshold}
+    members = spell(team.members)
     own: dict[str, dict[str, Any]] = {
-        "explore": {"solver": lead},
-        "consortium": {"arbiter": lead, **rounds, **threshold},
-        "deliberate": dict(rounds),
+        "explore": {"members": members, "solver": lead},
+        "consortium": {"members": members, "arbiter": lead, **rounds, **threshold},
+        "deliberate": {"members": members, **rounds},
+        "cascade": {"first": spell(team.members[:2]), "then": spell(team.members[2:])},
+        "solo": {"solver": members},
     }
-    return {"members": spell(team.members), "system": team.system or "", **own[team.effective_method]}
+    return {"system": team.system or "", **own[team.effective_method]}
 
 
 def latest(store: Store, *, rehearsal: bool) -> tuple[str, Question]:

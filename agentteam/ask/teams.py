@@ -19,13 +19,15 @@ from agentteam.text import one_line, well_formed
 from agentteam.workflow.schema import MAX_ROUNDS
 from agentteam.workflow.values import Members
 
-AskMethod = Literal["explore", "consortium", "deliberate"]
+AskMethod = Literal["explore", "consortium", "deliberate", "cascade", "solo"]
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _ROUNDS = ("min_iterations", "max_iterations")
 _USES: dict[AskMethod, tuple[str, ...]] = {
     "explore": ("arbiter",),
     "consortium": ("arbiter", "confidence_threshold", *_ROUNDS),
     "deliberate": _ROUNDS,
+    "cascade": (),
+    "solo": (),
 }
 
 
@@ -85,6 +87,11 @@ class Team(Frozen):
         ]
         return [_flag(name) for name in idle]
 
+    def with_members_from(self, available: list[str]) -> "Team":
+        """As many of them as suit the method. A lone one is asked several times, where it takes a vote."""
+        times = {"deliberate": 2, "cascade": 3}.get(self.effective_method, 1) if len(available) == 1 else 1
+        return self.but(members=available[:1] if self.effective_method == "solo" else available * times)
+
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self.model_dump().items() if value not in (None, [])}
 
@@ -103,6 +110,10 @@ class Team(Frozen):
                 raise UsageError(f"{_flag(name)} is empty. Name an agent, such as claude or ollama/qwen3:8b.")
         if team.effective_method == "deliberate" and len(team.members) == 1:
             raise UsageError(f"One member can't deliberate. Add another, or write {team.members[0]}:3.")
+        if team.effective_method == "cascade" and len(team.members) == 1:
+            raise UsageError(f"A cascade starts with two members. Add some, or write {team.members[0]}:3.")
+        if team.effective_method == "solo" and len(team.members) > 1:
+            raise UsageError(f"The method solo takes one member, not {len(team.members)}. Name one with -m.")
         if "arbiter" in changes and team.effective_method == "deliberate":
             raise UsageError("In a deliberation the members vote, and there is no arbiter. Remove --arbiter.")
         if team.unused and not team.method:

@@ -22,6 +22,7 @@ COMMANDS = {
     "Work with a run": {
         "watch": "watch",
         "resume": "run",
+        "approve": "approve",
         "show": "stored",
         "report": "report",
         "rank": "rank",

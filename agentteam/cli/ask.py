@@ -78,15 +78,17 @@ def ask(
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.ask.answer import Answer
     from agentteam.views import answer as wording
-    from agentteam.views.terminal import REHEARSAL, emit, say
+    from agentteam.views.terminal import emit, label_rehearsal, say
 
     answer = Answer(run)
     notes = answer.record.delivery
     if answer.text is not None and not quiet:
         if answer.record.rehearsal:
-            emit(REHEARSAL)
+            label_rehearsal(sys.stdout)
         emit(wording.raw(answer) if notes.get("raw") else answer.text)
         say("\n" + "\n".join(wording.dissent(answer)))
+        if warning := wording.warning(answer):
+            say(warning, "yellow")
     if notes.get("output") and answer.text is not None:
         _save(answer, Path(notes["output"]))
     return None
@@ -130,7 +132,7 @@ def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: 
         reasons = [f"  {name}: {why}" for name, why in missing.items()]
         if not ready:
             raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
-        team = team.but(members=ready * 2 if team.effective_method == "deliberate" and len(ready) == 1 else ready)
+        team = team.with_members_from(ready)
         left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
         say(f"Asking the CLIs that are ready: {', '.join(teams.spell(team.members))}.{left_out}")
     for member in (*team.members, *team.arbiter):

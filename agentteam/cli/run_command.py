@@ -3,12 +3,12 @@
 import asyncio
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from agentteam.cli import ask, build, refine, review
+from agentteam.cli import approve, ask, build, refine, review
 from agentteam.cli import run as plain
 from agentteam.cli.flags import ResumeFlags
 from agentteam.errors import UsageError
@@ -37,10 +37,9 @@ PRESENTERS: dict[str, Callable[[RunReader, Delivery, bool], int | None]] = {
 def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> NoReturn:
     """Carry out a new run, or a stored one that `startup` reopens."""
     opening = startup.new(wanted.with_flags(**flags.given())) if isinstance(wanted, RunRequest) else wanted
-    # Handlers of our own keep asyncio from deferring Ctrl-C, which must work at once while nothing runs.
-    for number in _ending_signals():
-        signal.signal(number, _interrupt)
-    run_id, delivery = asyncio.run(_carry_out(opening, flags))
+    run_id, delivery = _run(_carry_out(opening, flags, announce=True))
+    while approve.ask_at_terminal(run_id):
+        run_id, delivery = _run(_carry_out(startup.resumed(run_id, {}, retry_failed=False), flags, announce=False))
     with Store() as store:
         finish(store.find(run_id), delivery, flags)
 
@@ -60,12 +59,22 @@ def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
     sys.exit(1 if delivery.errors else code or EXIT_CODES[record.status])
 
 
-async def _carry_out(opening: AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> tuple[str, Delivery]:
+def _run(job: Coroutine[Any, Any, tuple[str, Delivery]]) -> tuple[str, Delivery]:
+    # Handlers of our own keep asyncio from deferring Ctrl-C, which must work at once while nothing runs.
+    for number in _ending_signals():
+        signal.signal(number, _interrupt)
+    return asyncio.run(job)
+
+
+async def _carry_out(
+    opening: AbstractAsyncContextManager[RunHandle], flags: ResumeFlags, *, announce: bool
+) -> tuple[str, Delivery]:
     async with opening as handle:
         if target := handle.plan.record.options.copy_to:
             check_target(Path(target))
-        plan_view.show(handle.plan)
-        _get_consent(handle.plan, flags)
+        if announce:
+            plan_view.show(handle.plan)
+            _get_consent(handle.plan, flags)
         await handle.start()
         for number in _ending_signals():
             asyncio.get_running_loop().add_signal_handler(number, handle.cancel)

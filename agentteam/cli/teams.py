@@ -20,7 +20,9 @@ Models = Annotated[
 ]
 Method = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="explore (the default), consortium or deliberate.", rich_help_panel=TEAM),
+    typer.Option(
+        metavar="NAME", help="explore (default), cascade, consortium, deliberate or solo.", rich_help_panel=TEAM
+    ),
 ]
 Arbiter = Annotated[
     str | None,

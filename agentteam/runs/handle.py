@@ -11,7 +11,7 @@ from agentteam import inputs
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
 from agentteam.executors.executor import Executor
-from agentteam.runs import disk
+from agentteam.runs import approvals, disk
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
 from agentteam.runs.plan import Plan
@@ -19,6 +19,7 @@ from agentteam.store import RunReader
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunStatus
 from agentteam.store.writer import RunWriter
+from agentteam.text import plural
 
 
 class RunHandle:
@@ -84,6 +85,8 @@ class RunHandle:
         step_runner = StepRunner(self._writer, self._executor, self.plan.config)
         try:
             await Runner(step_runner).run()
+            if count := len(approvals.waiting(self.reader)):
+                step_runner.limits.pause(f"It waits for {plural(count, 'approval')}.")
         except ExceptionGroup as group:
             if (fault := disk.fault(group)) is None:
                 raise

@@ -82,6 +82,11 @@ class RunReader:
         query = "SELECT * FROM steps INDEXED BY live_steps WHERE run = ? AND status IN ('running', 'waiting')"
         return list(map(StepRecord.load, self.database.execute(query, (self.id,))))
 
+    def pending_steps(self, verb: str) -> list[StepRecord]:
+        query = """SELECT * FROM steps WHERE run = ? AND verb = ? AND status = 'pending' AND NOT superseded
+                   ORDER BY "row", arm, repetition, subject"""
+        return list(map(StepRecord.load, self.database.execute(query, (self.id, verb))))
+
     def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
         """The attempts that ended after the one with this serial number, each with its own."""
         query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"

@@ -17,7 +17,14 @@ def dissent(answer: Answer) -> list[str]:
     for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
         if remark := last.remark(field):
             lines.append(f"{field.capitalize()}, according to {last.name(last.decision)}: {one_line(remark, 2000)}")
-    return [*_verdict(answer, last), *(lines or ["Nobody dissented."])]
+    return [*_verdict(answer, last), *(lines or ["Nobody dissented."] * (len(last.responses) > 1))]
+
+
+def warning(answer: Answer) -> str | None:
+    last = answer.rounds[-1]
+    if len(last.responses) > 1 and last.heard - len(last.dissenters) < 2:
+        return "Warning: no two members agreed on this short answer. Check it before you rely on it."
+    return None
 
 
 def raw(answer: Answer) -> str:
@@ -37,10 +44,11 @@ def _verdict(answer: Answer, last: Round) -> Iterator[str]:
     yield f"{head}: {one_line(str(fields.get('answer', '')), 300)}"
     how = "Proposed" if last.decision.is_decision else "Written"
     confidence = f", with confidence {fields['confidence']:g}" if "confidence" in fields else ""
-    asked, heard = len(last.responses), sum(step.status == "ok" for step in last.responses)
+    asked, heard = len(last.responses), last.heard
     lost = f" Only {heard} of {asked} members answered." if heard < asked else ""
     same = f"{heard - len(last.dissenters)} of {plural(heard, 'member')} gave the same short answer."
-    yield f"{how} by {last.name(last.author)}{confidence}.{lost} {same}"
+    alone = last.responses == (last.decision,)
+    yield f"{how} by {last.name(last.author)}{confidence}" + (", alone." if alone else f".{lost} {same}")
 
 
 def _dissenters(answer: Answer, last: Round) -> Iterator[str]:

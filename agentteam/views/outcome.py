@@ -2,15 +2,14 @@
 
 import json
 import sys
-from pathlib import Path
 
+from agentteam.runs import approvals
 from agentteam.store import RunReader
 from agentteam.store.records import TrialRecord
-from agentteam.text import decode, dollars, duration, one_line, plural
-from agentteam.views import summary
-from agentteam.views.terminal import console, emit, label_rehearsal, say
+from agentteam.text import dollars, duration, one_line, plural
+from agentteam.views import approval, summary
+from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
 
-MAX_PRINTED_BYTES = 1_000_000
 MAX_LISTED = 10
 
 
@@ -30,24 +29,14 @@ def result(run: RunReader) -> None:
 
 def _print_trial(run: RunReader, trial: TrialRecord) -> None:
     paths = [run.folder / path for path in trial.files.values()]
-    if paths and (text := _text_of(paths[0])) is not None:
+    # A patch is given by its path, since printing it would alter control characters and line ends.
+    if paths and paths[0].suffix != ".patch" and (text := text_of(paths[0])) is not None:
         emit(text)
         paths = paths[1:]
     for path in paths:
         emit(str(path))
     for name, value in trial.fields.items():
         emit(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
-
-
-def _text_of(path: Path) -> str | None:
-    # A patch is given by its path, since printing it would alter control characters and line ends.
-    if not path.is_file() or path.stat().st_size > MAX_PRINTED_BYTES or path.suffix == ".patch":
-        return None
-    try:
-        text = decode(path.read_bytes())
-    except UnicodeDecodeError:
-        return None
-    return None if "\0" in text else text
 
 
 def verdict(run: RunReader) -> None:
@@ -60,6 +49,9 @@ def verdict(run: RunReader) -> None:
         say(f"... and {len(troubled) - MAX_LISTED:,} more, which `agentteam show {run.id}` lists.", "red")
     for remark in () if experiment else (remark for trial in trials for remark in remarks(run, trial)):
         say(remark, "yellow")
+    questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
+    if questions:
+        approval.show(run, questions[0])
     cost = dollars(record.known_cost_usd, complete=not record.open_calls)
     took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
@@ -70,7 +62,9 @@ def verdict(run: RunReader) -> None:
     )
     if record.reason:
         say(record.reason, "yellow")
-    if record.status in ("paused", "interrupted"):
+    if questions:
+        say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")
+    elif record.status in ("paused", "interrupted"):
         say(f"Finished steps are kept. To go on: agentteam resume {run.id}")
     elif record.status == "failed":
         say(f"To try the failures again: agentteam resume {run.id} --retry-failed")

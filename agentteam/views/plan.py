@@ -7,7 +7,7 @@ from agentteam.runs.plan import Plan
 from agentteam.text import dollars, plural
 from agentteam.views.terminal import label_rehearsal, say
 from agentteam.workflow import calls
-from agentteam.workflow.phases import Phase
+from agentteam.workflow.phases import Phase, SandboxedPhase
 from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import Repeat
 
@@ -53,6 +53,7 @@ def outline(workflow: ResolvedWorkflow) -> Iterator[str]:
             yield f"  at most {plural(calls.per_trial(workflow, arm).first, 'call')} per trial"
     if tools := _tools(workflow):
         yield f"Tools: {tools}"
+    yield f"Best case{' per row' if workflow.experiment else ''}: {plural(calls.fewest_per_row(workflow), 'call')}"
     yield f"Worst case{' per row' if workflow.experiment else ''}: {worst_case(calls.per_row(workflow))}"
     if sample := workflow.dataset.sample:
         yield f"Worst case for {plural(sample, 'row')}: {worst_case(calls.per_row(workflow) * sample)}"
@@ -60,10 +61,12 @@ def outline(workflow: ResolvedWorkflow) -> Iterator[str]:
 
 def _pipeline(pipeline: Pipeline) -> str:
     def phases(block: Phase | Repeat) -> str:
+        when = f" if {' and '.join(map(str, block.when))}" if pipeline.can_fail(block.when) else ""
         if isinstance(block, Phase):
-            return "" if pipeline.is_off(block) else f"{block.name} ({block.summary})"
-        inner = " > ".join(filter(None, map(phases, block.phases)))
-        return f"{'up to ' if block.until else ''}{plural(block.repeat.max, 'round')} of [{inner}]"
+            each = f" for each of {block.for_each}" if isinstance(block, SandboxedPhase) and block.for_each else ""
+            return "" if pipeline.is_off(block) else f"{block.name} ({block.summary}{each}){when}"
+        inner, (least, most) = " > ".join(filter(None, map(phases, block.phases))), pipeline.rounds(block)
+        return f"{'up to ' * (least < most)}{plural(most, 'round')} of [{inner}]{when}"
 
     return " > ".join(filter(None, map(phases, pipeline.phases)))
 

@@ -4,15 +4,17 @@ import contextlib
 import errno
 import os
 import sys
+from pathlib import Path
 from typing import IO
 from weakref import WeakSet
 
 from rich.console import Console
 from rich.text import Text
 
-from agentteam.text import printable
+from agentteam.text import decode, printable
 
 REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
+MAX_PRINTED_BYTES = 1_000_000
 _labelled: WeakSet[IO[str]] = WeakSet()
 
 
@@ -53,3 +55,14 @@ def _same_place(first: IO[str], second: IO[str]) -> bool:
 def emit(text: str) -> None:
     """A piece of the result, on stdout."""
     print(printable(text).rstrip("\n"), flush=True)
+
+
+def text_of(path: Path) -> str | None:
+    """None unless it is a text file that is short enough to print."""
+    if not path.is_file() or path.stat().st_size > MAX_PRINTED_BYTES:
+        return None
+    try:
+        text = decode(path.read_bytes())
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text

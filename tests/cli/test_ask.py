@@ -254,3 +254,30 @@ def test_each_method_rehearses_on_the_real_clis(project, command, method, team):
     assert (document["status"], document["rehearsal"]) == ("done", True)
     assert {step["status"] for step in steps(document)} == {"ok"}
     assert "rehearsal" in Path(document["trials"][0]["result"]["files"]["answer.md"]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("answers", "asked", "answer", "words"),
+    [
+        ("1 1 2", "ann bob", "1", "2 of 2 members gave the same"),
+        ("1 2 2", "ann bob cyd", "2", "2 of 3 members gave the same"),
+        ("1 2 3", "ann bob cyd", "1", "Warning: no two members agreed"),
+        ("- 2 2", "ann bob cyd", "2", "Only 2 of 3 members answered"),
+        ("- - 3", "ann bob cyd", "3", "Warning: no two members agreed"),
+    ],
+)
+def test_a_cascade_asks_the_rest_only_if_the_first_two_differ(project, command, answers, asked, answer, words):
+    given = dict(zip(("ann", "bob", "cyd"), answers.split(), strict=True))
+    with panel(project, lambda call: REFUSAL if given[call.model] == "-" else call.reply(given[call.model])) as calls:
+        printed = command("ask", "x?", *TRIO, "--method", "cascade")
+    assert sorted(call.model for call in calls) == asked.split()
+    assert printed.out == f"Reasons for {answer}.\n" and words in printed.err
+    assert ("Warning" in printed.err) == ("Warning" in words)
+
+
+def test_solo_asks_one_member_once(project, command):
+    with panel(project) as calls:
+        assert "takes one member" in command("ask", "x?", *TRIO, "--method", "solo", code=2).err
+        printed = command("ask", "x?", "-m", "m/bob", "--method", "solo")
+    assert (printed.out, len(calls)) == ("Reasons for 42.\n", 1)
+    assert "Written by m/bob, alone." in printed.err and "dissented" not in printed.err

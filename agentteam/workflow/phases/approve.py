@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
+from agentteam.text import one_line, well_formed
 from agentteam.workflow import template
 from agentteam.workflow.phases import inbox
 from agentteam.workflow.phases.base import Phase, Problem
@@ -27,7 +28,8 @@ class ApprovePhase(Phase):
     @staticmethod
     def answer(*, approved: bool, comment: str) -> dict[str, Any]:
         """The fields for a person's answer. A rejection that says why asks for the work to be revised."""
-        return {"approved": approved, "comment": comment.strip(), "revise": not approved and bool(comment.strip())}
+        comment = well_formed(comment).strip()
+        return {"approved": approved, "comment": comment, "revise": not approved and bool(comment)}
 
     def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
         return template.is_blank(self.approve, values)
@@ -49,6 +51,7 @@ class ApprovePhase(Phase):
         shown = inbox.fill(self.reads, context.pipeline, context.state, context.seed, context.at)
         basis = [question, [version.fingerprint for version in shown.inputs], shown.authors]
         if answered := context.recorded(basis):
-            return Decision(basis, answered.fields)
+            note = f"'{self.name}' was rejected. {one_line(answered.fields['comment'], 300)}".strip()
+            return Decision(basis, answered.fields, note="" if answered.fields["approved"] else note)
         files, texts = shown.as_files()
         return Decision(basis, files=files, texts=texts | {QUESTION_FILE: question}, waiting=True)

@@ -1,0 +1,24 @@
+"""An `approve` phase's question, with what there is to read, on stderr."""
+
+import textwrap
+
+from agentteam.store import RunReader
+from agentteam.store.records import StepRecord
+from agentteam.text import one_line, plural
+from agentteam.views.terminal import say, text_of
+from agentteam.workflow.phases.approve import QUESTION_FILE
+
+MAX_LINES = 300  # of each file
+
+
+def show(run: RunReader, step: StepRecord) -> None:
+    for name, path in step.files.items():
+        if name == QUESTION_FILE:
+            continue
+        say(f"\n{name} ({run.folder / path})", "bold")
+        lines = (text_of(run.folder / path) or "").splitlines()
+        say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
+        if len(lines) > MAX_LINES:
+            say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
+    trial = f"Row {one_line(step.row, 40)}, {step.arm or 'all arms'}: " if run.workflow.experiment else ""
+    say(f"\n{trial}{(text_of(run.folder / step.files[QUESTION_FILE]) or '').strip()}", "bold")

@@ -166,6 +166,15 @@ class Tokens(Frozen):
         )
 
 
+class Charge(Frozen):
+    """What one request to a model cost."""
+
+    model: str = ""
+    tokens: Tokens = Tokens()
+    cost_usd: float | None = 0.0  # None if the model's price is unknown
+    estimated: bool = False  # the vendor gave no final count, as when a stream is cut
+
+
 class Failure(Frozen):
     kind: FailureKind
     message: str  # the cause, and for `auth`, `model` and `quota` the fix too

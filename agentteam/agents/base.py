@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from agentteam.agents import prices
 from agentteam.agents.events import Event
+from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
 from agentteam.model import AgentResult, Command, Failure, Step, StepDirs, Tokens
 
@@ -47,6 +47,12 @@ class ProcessEnd:
     stderr: str = ""  # its last few kilobytes
 
 
+@dataclass(frozen=True)
+class GatewayAddress:
+    url: str
+    placeholder: str  # stands for the key there
+
+
 class Context(Protocol):
     """One attempt, as its agent sees it. Agents start no process and store nothing except through this."""
 
@@ -78,8 +84,8 @@ class Agent(ABC):
     own_keys: ClassVar[tuple[str, ...]] = ()  # settings that a kind may have only if it lists them here
     required_keys: ClassVar[Mapping[str, str]] = {}  # each with an example
 
-    def __init__(self, settings: AgentSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: AgentSettings, prices: PriceList | None = None) -> None:
+        self.settings, self.prices = settings, prices or PriceList()
 
     @classmethod
     def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
@@ -101,4 +107,4 @@ class Agent(ABC):
 
     def list_price(self, tokens: Tokens) -> float | None:
         """In dollars, for the model that the settings name."""
-        return prices.cost(self.settings.model, tokens) if self.settings.model else None
+        return self.prices.cost(self.settings.model, tokens) if self.settings.model else None

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from agentteam.agents import credentials, prices
+from agentteam.agents import credentials
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Login, Unreadable
 from agentteam.agents.events import Event, Record, tool_call, tool_output
+from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import Reader, is_alias
 from agentteam.model import Access, Command, Failure, FailureKind, Tokens
 
@@ -123,7 +124,7 @@ class ClaudeReader(Reader):
         return totals
 
     def _cost(self, model: str, counts: Record) -> float | None:
-        listed = prices.cost(
+        listed = self._cli.prices.cost(
             model.partition("[")[0],
             _tokens(counts),
             provider="anthropic",
@@ -134,6 +135,47 @@ class ClaudeReader(Reader):
         )
         # The CLI may know a newer model than the table does. For one it doesn't know either, it guesses.
         return counts.get("costUSD") if listed is None and counts.get("costBasis") == "list" else listed
+
+
+class AnthropicRequest(ModelRequest):
+    provider, url, key_header = "anthropic", "https://api.anthropic.com", "x-api-key"
+    paid_paths, free_paths = "/v1/messages", "/v1/messages/count_tokens"
+
+    @classmethod
+    def root(cls, base_url: str | None) -> str:
+        return (base_url or cls.url).removesuffix("/v1")
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        # At any other 400 the CLI asks again, with fewer features each time.
+        kind = "billing_error" if status == 400 else "api_error"
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def open(self, path: str, body: Record) -> None:
+        self.model, self.longest_output = str(body["model"]), int(body.get("max_tokens") or self.longest_output)
+        self.reads_more = any(tool.get("type", "").startswith("web_") for tool in body.get("tools") or ())
+        self._usage: Record = {}
+
+    def take(self, record: Record) -> None:
+        match record:
+            case {"type": "message_start", "message": {"usage": usage}}:
+                self._count(usage)
+            case {"type": "message_delta" | "message", "usage": usage}:
+                self._count(usage)
+                self.final = True
+            case {"type": "content_block_delta", "delta": delta}:
+                self.written += len(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
+            case {"type": "error"}:
+                self.failed = True
+
+    def _count(self, usage: Record) -> None:
+        counts = self._usage = self._usage | {name: count for name, count in usage.items() if count}
+        self.tokens = _tokens({total: counts.get(name) for name, total in _COUNTS.items()})
+        self.parts = {
+            "cache_write_tokens": counts.get("cache_creation_input_tokens", 0),
+            "cache_write_1h_tokens": counts.get("cache_creation", {}).get("ephemeral_1h_input_tokens", 0),
+            "web_searches": counts.get("server_tool_use", {}).get("web_search_requests", 0),
+        }
 
 
 class Claude(Cli):
@@ -150,7 +192,7 @@ class Claude(Cli):
     lasting_login = "For long runs, export the token from `claude setup-token` as CLAUDE_CODE_OAUTH_TOKEN."
     web_tools = (*_WEB_TOOLS, "web_search", "web_fetch")
     repeats = ('{"type":"stream_event"',)
-    reader = ClaudeReader
+    reader, model_request = ClaudeReader, AnthropicRequest
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential, base_url = self.program(environ), self.credential(environ), self.settings.base_url
@@ -167,7 +209,7 @@ class Claude(Cli):
         else:
             secret = env["ANTHROPIC_API_KEY"] = credential.value
         if base_url:
-            env["ANTHROPIC_BASE_URL"] = base_url.removesuffix("/v1")  # the CLI adds that itself
+            env["ANTHROPIC_BASE_URL"] = AnthropicRequest.root(base_url)
         hosts = (host(base_url) if base_url else "api.anthropic.com",)
         # Without `client_composed`, an @path in the prompt is read from disk and a leading /command is run.
         message = {"type": "user", "client_composed": True, "message": {"role": "user", "content": request.prompt}}

@@ -7,12 +7,13 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from agentteam.agents import credentials, installation, prices
+from agentteam.agents import credentials, installation
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import Cli, CliRequest, host
 from agentteam.agents.credentials import Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.installation import Program
+from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import Reader
 from agentteam.model import Access, Command, FailureKind, Tokens
 
@@ -79,7 +80,7 @@ class CodexReader(Reader):
 
     def usage(self) -> tuple[Tokens | None, float | None]:
         if self._tokens:
-            model = self.served_model or self.model
+            model, prices = self.served_model or self.model, self._cli.prices
             cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
             return self._tokens, cost
         # Only a completed turn has counts, so all that can be known of another is whether it was turned away.
@@ -95,6 +96,36 @@ class CodexReader(Reader):
         self.finished = True
 
 
+class OpenAiRequest(ModelRequest):
+    provider, url, key_header, key_prefix = "openai", "https://api.openai.com/v1", "authorization", "Bearer "
+    paid_paths = "/responses|/responses/compact|/alpha/search"
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        return {"error": {"type": "gateway_error", "message": message}}
+
+    def open(self, path: str, body: Record) -> None:
+        self.model = str(body["model"])
+        self.longest_output = int(body.get("max_output_tokens") or self.longest_output)
+        self.reads_more = any(tool.get("type", "").startswith("web_") for tool in body.get("tools") or ())
+        if path == "/alpha/search":  # its reply has no usage, so it is estimated at the price of a hosted search
+            self.tokens, self.parts, self.longest_output = Tokens(), {"web_searches": 1}, 0
+
+    def take(self, record: Record) -> None:
+        match record:
+            case {"response": {"usage": dict(usage)}} | {"usage": dict(usage)}:
+                details = usage.get("input_tokens_details") or {}
+                cached, written = (details.get(name) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+                self.tokens = Tokens(input=usage["input_tokens"], cached=cached, output=usage["output_tokens"])
+                self.parts["cache_write_tokens"], self.final = written, True
+            case {"type": "response.output_item.done", "item": {"type": "web_search_call"}}:
+                self.parts["web_searches"] = self.parts.get("web_searches", 0) + 1
+            case {"delta": str(text)}:
+                self.written += len(text)
+            case {"type": "error" | "response.failed"}:
+                self.failed = True
+
+
 class Codex(Cli):
     name = "codex"
     title = "Codex CLI"
@@ -107,7 +138,7 @@ class Codex(Cli):
     subscription = "ChatGPT subscription"
     log_in = "codex login"
     web_tools = ("web_search",)
-    reader = CodexReader
+    reader, model_request = CodexReader, OpenAiRequest
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential = self.program(environ), self.credential(environ)
@@ -127,7 +158,7 @@ class Codex(Cli):
             settings["model_providers.api.requires_openai_auth"] = True
             files[".codex/auth.json"] = credential.file
         else:
-            url, secrets = self.settings.base_url or "https://api.openai.com/v1", (credential.value,)
+            url, secrets = OpenAiRequest.root(self.settings.base_url), (credential.value,)
             settings["model_providers.api.env_key"] = "CODEX_API_KEY"
             env["CODEX_API_KEY"] = credential.value
         files[".codex/config.toml"] = _toml(settings | {"model_providers.api.base_url": url})

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from agentteam.agents import credentials, failures, prices
+from agentteam.agents import credentials, failures
 from agentteam.agents.base import Environ, NotReady, ProcessEnd
 from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
+from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import Reader, is_alias
 from agentteam.model import Access, AgentResult, Command, Failure, Tokens
 
@@ -67,7 +68,7 @@ class GeminiReader(Reader):
         if self._models is None:
             return None, None
         costs = [
-            prices.cost(model, tokens, provider="google", requests=self._requests)
+            self._cli.prices.cost(model, tokens, provider="google", requests=self._requests)
             for model, tokens in self._models.items()
         ]
         return sum(self._models.values(), Tokens()), None if None in costs else sum(filter(None, costs), 0.0)
@@ -94,6 +95,40 @@ class GeminiReader(Reader):
             self.answered_by(main)
 
 
+class GoogleRequest(ModelRequest):
+    provider, url, key_header = "google", "https://generativelanguage.googleapis.com", "x-goog-api-key"
+    paid_paths = r"/v1beta/models/[\w.-]+:(streamGenerateContent|generateContent)"
+    free_paths = r"/v1beta/models/[\w.-]+:countTokens"
+
+    @classmethod
+    def root(cls, base_url: str | None) -> str:
+        return re.sub(r"/v1(beta)?$", "", base_url or cls.url)
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        return {"error": {"code": status, "status": "UNAVAILABLE" if status > 500 else "ABORTED", "message": message}}
+
+    def open(self, path: str, body: Record) -> None:
+        self.model = path.rpartition("/")[2].partition(":")[0]
+        self.longest_output = int((body.get("generationConfig") or {}).get("maxOutputTokens") or 65_536)
+        self.reads_more = any("functionDeclarations" not in tool for tool in body.get("tools") or ())
+
+    def take(self, record: Record) -> None:
+        self.failed |= "error" in record
+        if usage := record.get("usageMetadata"):  # a running total
+            self.tokens = Tokens(
+                input=usage.get("promptTokenCount", 0) + usage.get("toolUsePromptTokenCount", 0),
+                cached=usage.get("cachedContentTokenCount", 0),
+                output=usage.get("candidatesTokenCount", 0) + usage.get("thoughtsTokenCount", 0),
+            )
+        self.final |= "blockReason" in record.get("promptFeedback", ())
+        for candidate in record.get("candidates", ()):
+            self.final |= "finishReason" in candidate
+            self.written += sum(len(part.get("text", "")) for part in candidate.get("content", {}).get("parts", ()))
+            if queries := candidate.get("groundingMetadata", {}).get("webSearchQueries"):
+                self.parts["web_searches"] = len(queries)
+
+
 class Gemini(Cli):
     name = "gemini"
     title = "Gemini CLI"
@@ -106,7 +141,7 @@ class Gemini(Cli):
     subscription = "Google account"
     log_in = "gemini"
     web_tools = _WEB_TOOLS
-    reader = GeminiReader
+    reader, model_request = GeminiReader, GoogleRequest
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential = self.program(environ), self.credential(environ)
@@ -169,9 +204,8 @@ class Gemini(Cli):
 def _by_key(base_url: str | None, key: Key) -> Access:
     env = {"GEMINI_API_KEY": key.value}
     if base_url:
-        env["GOOGLE_GEMINI_BASE_URL"] = re.sub(r"/v1(beta)?$", "", base_url)  # the CLI adds that itself
-    hosts = (host(base_url) if base_url else "generativelanguage.googleapis.com",)
-    return Access(env=env, hosts=hosts, secrets=(key.value,))
+        env["GOOGLE_GEMINI_BASE_URL"] = GoogleRequest.root(base_url)
+    return Access(env=env, hosts=(host(GoogleRequest.root(base_url)),), secrets=(key.value,))
 
 
 def _by_login(base_url: str | None, login: Login, environ: Environ) -> Access:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from agentteam import paths
-from agentteam.agents import failures, prices
+from agentteam.agents import failures
 from agentteam.agents.base import Environ, NotReady, Readiness
+from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
 from agentteam.loopback import is_loopback
 from agentteam.model import Failure, Tokens
@@ -27,6 +28,8 @@ LONGEST_SIDE = 4096
 INLINE_BYTES = 7_000_000
 _URL = "https://generativelanguage.googleapis.com"
 _TIMEOUT_SECONDS = 240
+_MOST_TOKENS = Tokens(input=32_768, output=32_768)
+_USUAL_IMAGE_TOKENS, _MOST_IMAGE_TOKENS = 1120, 10_000  # for one picture, and for several of the largest size
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,18 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
     return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})")
 
 
-async def draw(settings: ImageTool, environ: Environ, instruction: str, source: SourceImage | None) -> ImageResult:
+def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:
+    return prices.cost(settings.model, _MOST_TOKENS, provider="google", output_image_tokens=_MOST_IMAGE_TOKENS)
+
+
+def likely_usd(settings: ImageTool, prices: PriceList) -> float | None:
+    """Of a call whose answer was lost."""
+    return _drawing_cost(Tokens(input=1000, output=_USUAL_IMAGE_TOKENS), _USUAL_IMAGE_TOKENS, settings.model, prices)
+
+
+async def draw(
+    settings: ImageTool, environ: Environ, prices: PriceList, instruction: str, source: SourceImage | None
+) -> ImageResult:
     """Edit `source`, or without one draw afresh. The request is sent once."""
     await asyncio.to_thread(importlib.import_module, "google.genai")  # slow enough to stall other steps
     import httpx2
@@ -92,7 +106,7 @@ async def draw(settings: ImageTool, environ: Environ, instruction: str, source: 
         message = f"The image model gave no usable answer ({name}: {one_line(str(error))}). Try again."
         never_sent = "Connect" in name and "Disconnect" not in name
         return ImageResult(failure=Failure(kind="dropped", message=message), cost_usd=0.0 if never_sent else None)
-    return await asyncio.to_thread(_read, response, settings.model)
+    return await asyncio.to_thread(_read, response, settings.model, prices)
 
 
 def _options(url: str, http: httpx2.AsyncClient) -> types.HttpOptions:
@@ -125,10 +139,10 @@ def _generation_config(model: str, source: SourceImage | None) -> types.Generate
     )
 
 
-def _read(response: types.GenerateContentResponse, model: str) -> ImageResult:
+def _read(response: types.GenerateContentResponse, model: str, prices: PriceList) -> ImageResult:
     final = [part for part in response.parts or () if not part.thought]  # thoughts can hold draft images
     pictures = [part.inline_data.data for part in final if part.inline_data and part.inline_data.data]
-    cost = _cost(response.usage_metadata, model, drew=bool(pictures))
+    cost = _cost(response.usage_metadata, model, prices, drew=bool(pictures))
     if pictures:
         return ImageResult(image=pictures[-1], cost_usd=cost)
     blocked = response.prompt_feedback and response.prompt_feedback.block_reason
@@ -145,7 +159,9 @@ def _read(response: types.GenerateContentResponse, model: str) -> ImageResult:
     return ImageResult(failure=Failure(kind="refused", message=message), cost_usd=cost)
 
 
-def _cost(usage: types.GenerateContentResponseUsageMetadata | None, model: str, drew: bool) -> float | None:
+def _cost(
+    usage: types.GenerateContentResponseUsageMetadata | None, model: str, prices: PriceList, drew: bool
+) -> float | None:
     if usage is None:
         return None
     written = usage.candidates_token_count or 0
@@ -155,9 +171,14 @@ def _cost(usage: types.GenerateContentResponseUsageMetadata | None, model: str, 
     if drew and not drawn:
         return None
     tokens = Tokens(input=usage.prompt_token_count or 0, output=max(written, drawn) + (usage.thoughts_token_count or 0))
+    return _drawing_cost(tokens, drawn, model, prices)
+
+
+def _drawing_cost(tokens: Tokens, drawn: int, model: str, prices: PriceList) -> float | None:
     cost = prices.cost(model, tokens, provider="google", output_image_tokens=drawn)
     # A name that only matches a text model's entry would have its picture priced as words.
-    return None if drawn and cost == prices.cost(model, tokens, provider="google") else cost
+    as_words = drawn and not prices.own(model) and cost == prices.cost(model, tokens, provider="google")
+    return None if as_words else cost
 
 
 def _failure(error: errors.APIError, settings: ImageTool) -> Failure:

@@ -1,33 +1,94 @@
-"""List prices, from the table that ships with genai-prices. Nothing is fetched."""
+"""Prices: the user's own, else list prices from the table that ships with genai-prices. Nothing is fetched."""
 
-from agentteam.model import Tokens
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from agentteam.model import Frozen, Tokens
+
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+# Models that are newer than the table. Claude Code's own price list has each at its predecessor's rates.
+_PRICED_AS = {"claude-opus-5-6": "claude-opus-5-5", "claude-sonnet-5-6": "claude-sonnet-5-5"}
 
 
-def cost(
-    model: str,
-    tokens: Tokens,
-    *,
-    provider: str | None = None,
-    url: str | None = None,
-    requests: int = 1,
-    **parts: int,
+class Price(Frozen):
+    """Dollars for a million tokens. Cache reads and writes without a rate of their own cost as much as other input."""
+
+    input: Rate
+    cached: Rate | None = None
+    cache_write: Rate | None = None
+    output: Rate
+
+    def of(self, tokens: Tokens, cache_writes: int) -> float:
+        fresh = max(tokens.input - tokens.cached - cache_writes, 0)
+        parts = (
+            (fresh, self.input),
+            (tokens.cached, self.cached),
+            (cache_writes, self.cache_write),
+            (tokens.output, self.output),
+        )
+        return sum(count * (self.input if rate is None else rate) for count, rate in parts) / 1e6
+
+
+@dataclass(frozen=True)
+class PriceList:
+    configured: Mapping[str, Price] = field(default_factory=dict)  # by model
+
+    def own(self, model: str) -> Price | None:
+        """What the configuration gives, under this very name or under the name without its date or provider."""
+        alike = (price for name, price in self.configured.items() if name.lower() == plain_name(model))
+        return self.configured.get(model) or next(alike, None)
+
+    def cost(
+        self,
+        model: str,
+        tokens: Tokens,
+        *,
+        provider: str | None = None,
+        url: str | None = None,
+        requests: int = 1,
+        **parts: int,
+    ) -> float | None:
+        """US dollars, or None if the price is unknown.
+
+        `provider` (such as "google") or the API's `url` says whose list price applies; with neither, the model's name
+        does. `parts` are further counts under genai-prices' names, such as `output_image_tokens`.
+        """
+        if price := self.own(model):
+            return price.of(tokens, parts.get("cache_write_tokens", 0))
+        counts = {"input_tokens": tokens.input, "cache_read_tokens": tokens.cached, "output_tokens": tokens.output}
+        listed = _listed(model, counts | parts, provider, url, requests)
+        if listed is None and (older := _PRICED_AS.get(plain_name(model))):
+            return _listed(older, counts | parts, provider, url, requests)
+        return listed
+
+    def worst(self, model: str, tokens: Tokens, *, provider: str | None = None, url: str | None = None) -> float | None:
+        """The most that one request with these counts can cost: writing to a cache may be dearer than plain input."""
+        plain, written = (
+            self.cost(model, tokens, provider=provider, url=url, cache_write_tokens=count, cache_write_1h_tokens=count)
+            for count in (0, tokens.input)
+        )
+        return None if plain is None else max(plain, written or 0)
+
+
+def plain_name(model: str) -> str:
+    """A model's name without its provider, date or variant."""
+    name = model.lower().rpartition("/")[2]
+    return re.sub(r"(-0)?(\[\w+\]|[-@]\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-00\d|-latest|-customtools)*$", "", name)
+
+
+def _listed(
+    model: str, counts: Mapping[str, int], provider: str | None, url: str | None, requests: int
 ) -> float | None:
-    """US dollars, or None if the price is unknown.
-
-    `provider` (such as "google") or the API's `url` says whose price applies; with neither, the model's name
-    does. `parts` are further counts under genai-prices' names, such as `output_image_tokens`.
-    """
     from genai_prices import Usage, calc_price
 
-    counts = {
-        "input_tokens": tokens.input,
-        "cache_read_tokens": tokens.cached,
-        "output_tokens": tokens.output,
-    }
-    # Vendors charge more for one long request, not for many short ones, so the average request is priced.
-    # Rounding down keeps the parts from adding up to more than their whole.
-    usage = Usage(**{name: count * 1024 // requests / 1024 for name, count in (counts | parts).items() if count})
     try:
+        # Vendors charge more for one long request, not for many short ones, so the average request is priced.
+        # Rounding down keeps the parts from adding up to more than their whole.
+        usage = Usage(**{name: count * 1024 // requests / 1024 for name, count in counts.items() if count})
         if url:
             price = calc_price(usage, model, provider_api_url=url)
         else:
@@ -35,3 +96,6 @@ def cost(
     except (LookupError, ValueError):  # ValueError: counts that contradict each other
         return None
     return float(price.total_price) * requests
+
+
+cost = PriceList().cost

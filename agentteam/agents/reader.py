@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from agentteam.agents import failures
 from agentteam.agents.base import Environ, ProcessEnd
 from agentteam.agents.events import Event, Record, json_record
+from agentteam.agents.prices import plain_name
 from agentteam.model import AgentResult, Failure, FailureKind, Tokens
 from agentteam.text import one_line, well_formed
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from agentteam.agents.cli import Cli
 
 # Another version may shape a record otherwise. If that record mattered, the result shows a failure or no cost.
-MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError)
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
 _LONGEST_REPLY = 1_000_000  # characters, of one that comes in pieces
 
 
@@ -104,16 +105,10 @@ class Reader(ABC):
         return failures.explain(kind, self._cli.title, message, fix or self._cli.fix(kind, self._environ))
 
     def answered_by(self, model: str) -> None:
-        if _plain(model) != _plain(self.model):
+        if plain_name(model) != plain_name(self.model):
             self.served_model = model
 
 
 def is_alias(model: str) -> bool:
     """Such as `opus`, `sonnet[1m]` or `flash`, which the CLI turns into a model of its choice."""
-    return not re.search(r"\d", _plain(model)) or model.startswith("auto")
-
-
-def _plain(model: str) -> str:
-    """A model's name without its provider, date or variant."""
-    name = model.lower().rpartition("/")[2]
-    return re.sub(r"(-0)?(\[\w+\]|[-@]\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-00\d|-latest|-customtools)*$", "", name)
+    return not re.search(r"\d", plain_name(model)) or model.startswith("auto")

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 from agentteam import paths, sandboxes
 from agentteam.agents import image_model
 from agentteam.agents.base import Environ
+from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
+from agentteam.agents.spending import NoBudget, OverBudget, Spending
 from agentteam.errors import Rejected
 from agentteam.inputs import images
-from agentteam.model import Access, Command, Failure, StepDirs
+from agentteam.model import Access, Charge, Command, Failure, StepDirs
 from agentteam.text import plural, well_formed
 
 if TYPE_CHECKING:
@@ -43,7 +45,10 @@ def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
 class ImageService:
     """Answers one attempt's calls of `edit-image`, and keeps their account."""
 
-    def __init__(self, settings: ImageTool, environ: Environ) -> None:
+    def __init__(
+        self, settings: ImageTool, environ: Environ, prices: PriceList | None = None, spending: Spending | None = None
+    ) -> None:
+        self._prices, self._spending = prices or PriceList(), spending or Spending(NoBudget())
         self._settings = settings
         self._environ = environ
         self._costs: dict[int, float | None] = {}
@@ -65,7 +70,7 @@ class ImageService:
     async def __call__(self, body: bytes) -> bytes:
         try:
             answer = {"image": base64.b64encode(await self._serve(body)).decode()}
-        except Rejected as error:
+        except (Rejected, OverBudget) as error:
             self.last_error = str(error)
             answer = {"error": self.last_error}
         left = 0 if self.failure else self._settings.max_calls - self.calls
@@ -77,10 +82,7 @@ class ImageService:
             raise Rejected(self.failure.message)
         if self.calls >= self._settings.max_calls:
             raise Rejected(f"This step has used up its {plural(self.calls, 'call')}.")
-        call = self.calls
-        self._costs[call] = None  # stays unknown if the attempt ends while the model is at work
-        drawing = await image_model.draw(self._settings, self._environ, instruction, source)
-        self._costs[call] = drawing.cost_usd
+        drawing = await self._draw(instruction, source)
         self.outage = None
         if failure := drawing.failure:
             failure = failure.model_copy(update={"message": self._masked(failure.message)})
@@ -92,6 +94,18 @@ class ImageService:
         result = await asyncio.to_thread(_finish, drawing.image or b"", frame, suffix)
         self.edits += 1
         return result
+
+    async def _draw(self, instruction: str, source: image_model.SourceImage | None) -> image_model.ImageResult:
+        settings, prices, call = self._settings, self._prices, self.calls
+        # This stands if the attempt ends while the model is at work, or its answer has no count.
+        charge = Charge(model=settings.model, cost_usd=image_model.likely_usd(settings, prices), estimated=True)
+        async with self._spending.request(image_model.worst_usd(settings, prices), lambda: charge):
+            self._costs[call] = charge.cost_usd
+            drawing = await image_model.draw(settings, self._environ, prices, instruction, source)
+            if drawing.cost_usd is not None:
+                charge = Charge(model=settings.model, cost_usd=drawing.cost_usd)
+                self._costs[call] = drawing.cost_usd
+        return drawing
 
     def _masked(self, text: str) -> str:
         for secret in self.secrets:

@@ -12,6 +12,7 @@ from agentteam.model import Access
 from agentteam.sandboxes.backend import Endpoint
 
 LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
+BAD_PROXY = "your proxy setting must look like http://HOST:PORT or https://HOST:PORT."
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
 _CERTIFICATES = (
     "SSL_CERT_FILE",
@@ -106,7 +107,7 @@ def certificates(environ: Mapping[str, str]) -> Access:
 
 
 def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
-    """For the proxy's own connection to an https:// proxy."""
+    """For agentteam's own connections: to an https:// proxy, and from the gateway to a vendor."""
     context = ssl.create_default_context()
     for place in certificates(environ).mounts:
         context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))

@@ -116,7 +116,7 @@ class EgressProxy:
         try:
             proxy = hosts.upstream(self._environ, url.scheme, host, port)
         except ValueError:  # its text could quote the password
-            raise ProxyError(502, "your proxy setting must look like http://HOST:PORT or https://HOST:PORT.") from None
+            raise ProxyError(502, hosts.BAD_PROXY) from None
         async with await self._connect(proxy, host, port) as upstream:
             if method == "CONNECT":
                 await relay.tunnel(proxy, authority, step, upstream)

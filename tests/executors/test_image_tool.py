@@ -170,7 +170,7 @@ def test_a_refused_key_model_or_quota_is_a_failure_and_ends_the_calls(model, rep
     assert KEY not in service.failure.message
 
 
-def test_a_call_that_is_cut_short_has_an_unknown_cost(model):
+def test_a_call_that_is_cut_short_is_reckoned_as_one_picture(model):
     arrived, release = threading.Event(), threading.Event()
     model.script = [lambda _: (arrived.set(), release.wait(20), None)[-1]]
     service = serving(model)
@@ -182,7 +182,7 @@ def test_a_call_that_is_cut_short_has_an_unknown_cost(model):
 
     asyncio.run(cut_short())
     release.set()
-    assert (service.calls, service.cost_usd) == (1, None)
+    assert (service.calls, service.cost_usd) == (1, pytest.approx((1000 * 2 + 1120 * 120) / 1e6))
 
 
 def test_a_call_that_never_connected_costs_nothing():

@@ -1,0 +1,80 @@
+"""What the gateway has to know of a vendor's API. Each CLI's module has a subclass."""
+
+import contextlib
+import json
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from agentteam.agents.events import Record
+from agentteam.agents.prices import PriceList
+from agentteam.agents.reader import MISSHAPEN
+from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OUTPUT
+from agentteam.model import Charge, Tokens
+
+_SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
+_MEDIA_TOKENS = 1500
+
+
+class ModelRequest(ABC):
+    """One request of a CLI, and what its reply has said about usage so far."""
+
+    provider: ClassVar[str]  # as the price table names it
+    url: ClassVar[str]  # the vendor's own
+    key_header: ClassVar[str]
+    key_prefix: ClassVar[str] = ""
+    paid_paths: ClassVar[str]  # a pattern. A CLI can post to these and to the free ones, and nowhere else.
+    free_paths: ClassVar[str] = "(?!)"
+
+    def __init__(self, path: str, body: bytes, prices: PriceList) -> None:
+        """Raises one of MISSHAPEN if the body is no request of this API."""
+        self.model = ""
+        self.longest_output = LONGEST_OUTPUT
+        self.reads_more = False  # the vendor may add to the input, as with a search on its side
+        self.tokens: Tokens | None = None
+        self.parts: dict[str, int] = {}  # further counts, under the price table's names
+        self.final = False  # the counts are the vendor's last word
+        self.failed = False  # the reply has reported an error
+        self.written = 0  # characters of the reply
+        self.open(path, json.loads(body))
+        self._prices, self._size = prices, len(body)
+        media = [len(text) for text in body.split(b'"') if len(text) > _SHORTEST_MEDIA and b" " not in text]
+        self._likely_input = (len(body) - sum(media)) // BYTES_PER_TOKEN + len(media) * _MEDIA_TOKENS
+
+    @classmethod
+    def root(cls, base_url: str | None) -> str:
+        """The address to which the CLI would add its paths."""
+        return base_url or cls.url
+
+    @staticmethod
+    @abstractmethod
+    def error(status: int, message: str) -> Record:
+        """The body of an error of the gateway's own. At a 400 with it, the CLI must give up without asking again."""
+
+    @abstractmethod
+    def open(self, path: str, body: Record) -> None:
+        """Note the model, and what limits the request's cost."""
+
+    @abstractmethod
+    def take(self, record: Record) -> None:
+        """Note what an event of the reply, or a whole reply, says."""
+
+    def feed(self, data: bytes) -> None:
+        with contextlib.suppress(*MISSHAPEN):
+            self.take(json.loads(data))
+
+    def worst_usd(self) -> float | None:
+        """No token is shorter than a byte."""
+        most = Tokens(input=LONGEST_INPUT if self.reads_more else self._size, output=self.longest_output)
+        return self._prices.worst(self.model, most, provider=self.provider)
+
+    def charge(self, cached: int = 0) -> Charge | None:
+        """As far as is known by now. Where the vendor has given no counts, `cached` tokens are taken to be cached."""
+        tokens = self.tokens if self.tokens and (self.tokens.input or self.parts.get("web_searches")) else None
+        if self.failed and not (tokens or self.written):
+            return None
+        exact = self.final and tokens is not None
+        tokens = tokens or Tokens(input=self._likely_input, cached=min(cached, self._likely_input))
+        if not exact:
+            tokens = tokens.model_copy(update={"output": max(tokens.output, self.written // BYTES_PER_TOKEN)})
+        cost = self._prices.cost(self.model, tokens, provider=self.provider, url=None, requests=1, **self.parts)
+        return Charge(model=self.model, tokens=tokens, cost_usd=cost, estimated=not exact)

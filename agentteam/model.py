@@ -4,7 +4,7 @@ A run holds trials; a trial walks phases, some in rounds; a phase is one step pe
 `Step` and `Result` are plain data, and their paths are relative to the run's folder, so a step can run anywhere.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +25,7 @@ FailureKind = Literal[
     "refused",  # the vendor won't take this request, however often it is sent
     "timeout",
     "silence",
+    "limit",  # it took more memory, processes or disk than the user allows
     "crash",  # any other bad end, unreadable events included
     "contract",  # it ended well, but without what it had to hand back
     "stopped",  # by the user, from the screen
@@ -201,6 +202,7 @@ class AttemptResult(AgentResult):
     fields: dict[str, Any] = {}
     version: InputVersion | None = None  # the edited input
     refused_hosts: tuple[str, ...] = ()
+    exit_code: int | None = None  # of its last process, if that ended by itself
     seconds: float = 0
 
 
@@ -213,6 +215,9 @@ class Access:
     mounts: tuple[Path, ...] = ()  # shown read-only, at the same path
     hosts: tuple[str, ...] = ()  # `host` (ports 443 and 80), `host:port` or `*.domain`
     secrets: tuple[str, ...] = ()  # values to mask in whatever is stored
+    later_path: tuple[Path, ...] = ()  # put at the end of PATH
+    withheld: tuple[Path, ...] = ()  # left out of the mounts around them
+    offline_env: Mapping[str, str] = field(default_factory=dict)  # set unless the user has allowed more hosts
 
     def __or__(self, other: "Access") -> "Access":
         return Access(
@@ -221,6 +226,9 @@ class Access:
             self.mounts + other.mounts,
             self.hosts + other.hosts,
             self.secrets + other.secrets,
+            self.later_path + other.later_path,
+            self.withheld + other.withheld,
+            {**self.offline_env, **other.offline_env},
         )
 
 
@@ -233,6 +241,7 @@ class Command:
     home_files: Mapping[str, bytes] = field(default_factory=dict)  # relative to the private home
     access: Access = Access()
     tty: bool = False
+    on_terminal: Callable[[int], None] | None = None  # with `tty`: takes over the terminal's other end, and closes it
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,11 @@ def classify(message: str, status: int | None = None) -> Cause | None:
     return Cause(_BY_STATUS.get(status, "refused")) if status else None
 
 
+def never_connected(error: BaseException | None) -> bool:
+    """Of an HTTP library's exception, by name, since its classes differ between versions. Nothing was billed then."""
+    return type(error).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError")
+
+
 def last_words(output: str, lines: int = 3) -> str:
     """The end of what a program printed, without the frames of a Node stack."""
     said = [line.strip() for line in output.splitlines() if line.strip() and not re.match(r"\s+at ", line)]

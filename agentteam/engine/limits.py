@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
-import shutil
+import sqlite3
 import time
+from collections.abc import Iterator
 
+from agentteam import full_disk
+from agentteam.engine.retries import REFUSALS, TRANSIENT
 from agentteam.model import AttemptResult, Failure
 from agentteam.store.writer import RunWriter
 from agentteam.text import dollars, plural
 
-LOW_DISK_BYTES = 500_000
 QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
 
 
@@ -18,14 +20,16 @@ class Paused(Exception):
 
 
 class RunLimits:
-    """Once pulled, nothing new starts. Attempts in flight are paid for already, so they finish."""
+    """Once paused, nothing new starts. Attempts in flight are paid for already, so they finish."""
 
     def __init__(self, writer: RunWriter) -> None:
         self.reason = ""
         self._writer = writer
         self._paused = asyncio.Event()
-        self._quota_lifts: dict[str, float] = {}
-        self._unpriced = ""
+        self.disk_filled = False
+        self._held_until: dict[str, float] = {}  # by agent
+        self._unpriced = ""  # an agent that finished at an unknown cost
+        self._cut_short = ""  # one that failed at an unknown cost, which is reckoned from the known ones
 
     def pause(self, reason: str) -> None:
         self.reason = self.reason or reason
@@ -51,22 +55,40 @@ class RunLimits:
             more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
             spent = f"{dollars(run.known_cost_usd)} spent{more}"
             self.pause(f"The budget of {dollars(budget)} is reached, with {spent}. Resume with a higher --budget.")
-        if self._unpriced and run.options.max_calls is None:
+        unpriced = self._unpriced or ("" if run.known_cost_usd else self._cut_short)
+        if unpriced and run.options.max_calls is None:
             self.pause(
-                f"The cost of '{self._unpriced}' is unknown, so the budget can't be kept. "
+                f"The cost of '{unpriced}' is unknown, so the budget can't be kept. "
                 "Resume with --max-calls, or give a command or api agent a cost_per_call."
             )
 
     def note(self, agent: str, result: AttemptResult) -> None:
-        if result.cost_usd is None and (result.failure is None or result.failure.kind == "contract"):
+        if result.cost_usd is not None:
+            return
+        if result.failure is None or result.failure.kind == "contract":
             self._unpriced = agent
+        elif result.failure.kind not in (*TRANSIENT, *REFUSALS, "stopped"):
+            self._cut_short = agent
 
-    def check_disk(self) -> bool:
-        """Says whether it is full."""
-        folder = self._writer.run.folder
-        if full := shutil.disk_usage(folder).free < LOW_DISK_BYTES:
-            self.pause(f"The disk that holds {folder} is full. Free some space.")
-        return full
+    def check_disk(self) -> None:
+        if full_disk.is_full(self._writer.run.folder):
+            self._pause_for_space()
+
+    @contextlib.contextmanager
+    def pausing_on_full_disk(self) -> Iterator[None]:
+        """Any other exception would end the attempts in flight."""
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
+            if not full_disk.fault(error):
+                raise
+            self._pause_for_space()
+            raise Paused from None
+
+    def _pause_for_space(self) -> None:
+        self.disk_filled = True
+        self._writer.free_reserve()
+        self.pause(full_disk.notice(self._writer.run.folder))
 
     def refused(self, agent: str, failure: Failure) -> None:
         """No retry mends a bad key, an unknown model or a spent quota."""
@@ -77,20 +99,27 @@ class RunLimits:
             self.pause(f"{agent} is out of quota: {failure.message}{resets} With --wait, a run sleeps until then.")
         else:
             lifts = max(failure.resets_at or time.time() + QUOTA_PROBE_SECONDS, time.time()) + 1
-            self._quota_lifts[agent] = lifts
-            self._writer.update(reason=f"{agent} is out of quota. Waiting until {_clock(lifts)}.")
+            self.hold(agent, lifts, f"{agent} is out of quota. Waiting until")
 
-    def out_of_quota(self, agent: str) -> bool:
-        return agent in self._quota_lifts
+    def hold(self, agent: str, until: float, why: str) -> None:
+        """Start no attempt of this agent before then. `why` is shown, followed by the time."""
+        self._held_until[agent] = max(until, self._held_until.get(agent, 0))
+        self._writer.update(reason=f"{why} {_clock(self._held_until[agent])}.")
 
-    async def wait_for_quota(self, agent: str) -> None:
-        while agent in self._quota_lifts and not self.reason:
+    def release(self, agent: str) -> None:
+        if self._held_until.pop(agent, None):
+            self._writer.update(reason="")
+
+    def is_held(self, agent: str) -> bool:
+        return agent in self._held_until
+
+    async def wait_while_held(self, agent: str) -> None:
+        while agent in self._held_until and not self.reason:
             # Short naps, because the loop's clock stands still while a laptop sleeps.
-            if (left := self._quota_lifts[agent] - time.time()) > 0:
+            if (left := self._held_until[agent] - time.time()) > 0:
                 await self.sleep(min(left, 30))
             else:
-                del self._quota_lifts[agent]
-                self._writer.update(reason="")
+                self.release(agent)
 
     async def sleep(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):

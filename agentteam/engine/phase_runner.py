@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from agentteam import inputs
 from agentteam.draws import digest
-from agentteam.engine import broker, steps
+from agentteam.engine import broker, objections, steps
 from agentteam.engine.limits import Paused
+from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.step_runner import StepRunner, step_folder
 from agentteam.errors import Rejected
 from agentteam.model import Address, Failure, Member
@@ -27,6 +28,10 @@ T = TypeVar("T")
 
 class PhaseFailed(Exception):
     """Too few of a phase's steps succeeded, and the trial can't go on."""
+
+
+class PhaseLost(PhaseFailed):
+    """In an experiment, a step was given up for a reason that is not its agent's work. That says nothing of the arm."""
 
 
 class PhaseRunner:
@@ -61,7 +66,9 @@ class PhaseRunner:
             if open_conditions and number == block.repeat.max:
                 self.out_of_rounds = True
                 missed = " and ".join(map(str, open_conditions))
-                self.notes[id(block)] = f"Stopped at the limit of {plural(number, 'round')}: {missed} did not hold."
+                stopped = f"Stopped at the limit of {plural(number, 'round')}: {missed} did not hold."
+                why = objections.explain(open_conditions, self.state, self._writer.run.folder)
+                self.notes[id(block)] = "\n  ".join((stopped, *why))
 
     async def _phase(self, phase: Phase, number: int) -> None:
         state, context = self.state, self._context(phase, number)
@@ -178,6 +185,9 @@ class PhaseRunner:
             if record.failure
         )
         account = f"{where}: {count}{' '.join(dict.fromkeys(causes))}"
+        lost = any(record.failure and record.failure.kind in TRANSIENT for record in records)
+        if lost and self._writer.run.workflow.experiment:
+            raise PhaseLost(account)
         if good < phase.needed(len(records)):
             raise PhaseFailed(account)
         self.notes[phase.name, number] = account

@@ -48,7 +48,7 @@ def contests(run: RunReader) -> Iterator[Ranking]:
     for row in run.rows():
         every = run.trials(row.id)
         for repetition in range(1, run.workflow.repeats + 1):
-            trials = [trial for trial in every if trial.repetition == repetition and trial.status != "failed"]
+            trials = [trial for trial in every if trial.repetition == repetition and not trial.error]
             if len(trials) > 1 and all(trial.status in ("done", "unmet") for trial in trials):
                 ordered = shuffled(trials, seed, "rank", row.id, repetition)
                 yield Ranking(row, {label(index): trial for index, trial in enumerate(ordered)})

@@ -29,19 +29,25 @@ class Runner:
         """Returns when every trial has ended, or the run is paused and the attempts in flight are in."""
         async with asyncio.TaskGroup() as background:
             polling = background.create_task(self._step_runner.poll())
-            async with asyncio.TaskGroup() as group:
-                for row in self._writer.run.rows():
-                    await self._rows.acquire()
-                    if self._step_runner.limits.reason:
-                        break
-                    group.create_task(self._row(row)).add_done_callback(lambda _: self._rows.release())
+            await self._all_rows()
+            while self._step_runner.outages.review():
+                self._writer.release_unfinished()
+                await self._all_rows()
             polling.cancel()
+
+    async def _all_rows(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for row in self._writer.run.rows():
+                await self._rows.acquire()
+                if self._step_runner.limits.reason:
+                    break
+                group.create_task(self._row(row)).add_done_callback(lambda _: self._rows.release())
 
     async def _row(self, row: Row) -> None:
         trials = self._writer.run.trials(row.id)
         if not (pending := [trial for trial in trials if trial.status == "pending"]):
             return
-        with contextlib.suppress(Paused):
+        with contextlib.suppress(Paused), self._step_runner.limits.pausing_on_full_disk():
             shared = await self._prepare(row)
             # A ranking needs the whole row, and replaying its finished trials costs nothing.
             ended = await together(
@@ -51,10 +57,11 @@ class Runner:
                 await self._rank(row, [trial for trial in ended if trial.repetition == repetition])
 
     async def _trial(self, row: Row, record: TrialRecord, shared: TrialState | PhaseFailed) -> TrialRecord:
-        async with self._trials:
-            ended = await TrialRunner(self._step_runner, row, record, shared).run()
-        if not self._workflow.ranker:
-            self._writer.save_trial(ended)
+        with self._step_runner.limits.pausing_on_full_disk():
+            async with self._trials:
+                ended = await TrialRunner(self._step_runner, row, record, shared).run()
+            if not self._workflow.ranker:
+                self._writer.save_trial(ended)
         return ended
 
     async def _prepare(self, row: Row) -> TrialState | PhaseFailed:
@@ -71,7 +78,9 @@ class Runner:
                 state.inputs |= {name: self._fill(name, step, file) for name, file in wanted.items()}
             if absent := fills.keys() - state.inputs.keys():
                 raise PhaseFailed(f"prepare wrote nothing for the input '{min(absent)}'.")
-        except (PhaseFailed, UsageError) as error:
+        except PhaseFailed as error:
+            return error
+        except UsageError as error:
             return PhaseFailed(str(error))
         self._writer.supersede(Address(row=row.id, arm=""), ("prepare",), {step.id for step in runner.steps})
         state.notes = tuple(runner.notes.values())
@@ -99,7 +108,7 @@ class Runner:
             self._writer.supersede(at, ("judge",), {step.id for step in runner.steps})
             return next((step for step in runner.steps if step.status == "ok"), None)
 
-        rivals = [ranking.blinded(trial, self._workflow) for trial in trials if trial.status != "failed"]
+        rivals = [ranking.blinded(trial, self._workflow) for trial in trials if not trial.error]
         ranks = (
             await ranking.rank(row, rivals, ask, self._workflow.ranker[0], self._workflow) if len(rivals) > 1 else None
         )

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections import Counter
 from functools import partial
 from typing import Any
 
+from agentteam import full_disk, inputs
 from agentteam.config import Config
-from agentteam.draws import digest
-from agentteam.engine.limits import RunLimits
+from agentteam.engine.limits import Paused, RunLimits
+from agentteam.engine.outages import Outages
+from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
+from agentteam.executors import uncollected
+from agentteam.executors.attempt import off_loop
 from agentteam.executors.executor import Executor
 from agentteam.model import AttemptResult, Failure, Step, Tokens
 from agentteam.store.reader import SCRATCH
@@ -19,20 +22,18 @@ from agentteam.store.writer import RunWriter
 from agentteam.text import one_line, slug
 from agentteam.workflow.phases import SandboxedPhase
 
-TRANSIENT = ("startup", "overload", "dropped")
-REFUSALS = ("auth", "model", "quota")
-FINAL = ("refused", "stopped")
 TICK_SECONDS = 0.5
-FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
 
 
 class StepRunner:
     def __init__(self, writer: RunWriter, executor: Executor, config: Config) -> None:
         self.writer, self.config, self.limits = writer, config, RunLimits(writer)
+        self.outages = Outages(writer, self.limits)
         self._executor = executor
         self._jobs = asyncio.Semaphore(writer.record.options.jobs)
         limited = {name: agent.max_parallel for name, agent in config.agents.items() if agent.max_parallel}
         self._agent_slots = {name: asyncio.Semaphore(limit) for name, limit in limited.items()}
+        self._set_aside: dict[str, Retries] = {}  # by step id
         self._activity: dict[str, str] = {}
         self._stoppers: dict[str, asyncio.Timeout] = {}
 
@@ -40,8 +41,10 @@ class StepRunner:
         """Runs beside the steps: stores what they are doing, and stops those that the user wants stopped."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
+            self.limits.check_disk()
             if self._activity:
-                self.writer.save_activity({step: one_line(text) for step, text in self._activity.items()})
+                with contextlib.suppress(Paused), self.limits.pausing_on_full_disk():
+                    self.writer.save_activity({step: one_line(text) for step, text in self._activity.items()})
                 self._activity.clear()
             for step_id in self.writer.stop_requests():
                 if (stopper := self._stoppers.get(step_id)) and not stopper.expired():
@@ -50,30 +53,37 @@ class StepRunner:
     async def run(self, planned: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
         """The step's final record, good or failed. Raises Paused if it can't be had yet."""
         record = self.writer.run.step(planned.id) or planned
-        failures = self._failures_so_far(record, phase)
-        while record.status not in ("ok", "failed"):
-            if record.failure and record.failure.kind in ("contract", "timeout", "silence"):
-                step = step.model_copy(update={"retry_feedback": record.failure.message})
-            await self.limits.wait_for_quota(record.agent or "")
-            async with self._agent_slots.get(record.agent or "", contextlib.nullcontext()), self._jobs:
-                if self.limits.out_of_quota(record.agent or "") and not self.limits.reason:
-                    continue
-                record = await self._attempt(record, step, phase, failures)
-            if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
-                await self.limits.sleep(_backoff(record, record.failure, failures[True]))
+        if record.status in ("ok", "failed"):
+            return record
+        retries, agent = self._set_aside.pop(record.id, None) or self._retries_so_far(record, phase), record.agent or ""
+        with self.limits.pausing_on_full_disk():
+            if record.folder and uncollected.exists(self.writer.run.folder / record.folder):
+                result = await off_loop(uncollected.collect, step, self.writer.run.folder, record.folder)
+                record = self._save(record, record, step, result, retries)
+            while record.status not in ("ok", "failed"):
+                if retries.capped or record.id in self._set_aside:
+                    self._set_aside[record.id] = retries
+                    self.outages.set_aside(record, retries)
+                    raise Paused
+                await self.limits.wait_while_held(agent)
+                async with self._agent_slots.get(agent, contextlib.nullcontext()), self._jobs:
+                    if self.limits.is_held(agent) and not self.limits.reason:
+                        continue
+                    told = step.model_copy(update={"retry_feedback": retries.feedback})
+                    record = await self._attempt(record, told, retries)
+                if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
+                    await self.limits.sleep(backoff(record, retries.in_series))
         return record
 
-    def _failures_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Counter[bool]:
+    def _retries_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Retries:
         """Retries that were used before a resume stay used."""
-        failures: Counter[bool] = Counter()
+        retries = Retries(phase)
         for failure in self.writer.run.failures(record.id) if record.failure else ():
-            if failure.kind not in (*REFUSALS, "interrupted") and _is_the_last(failure, phase, failures):
-                failures.clear()  # only --retry-failed leads past it, and starts afresh
-        return failures
+            if failure.kind not in (*REFUSALS, "interrupted") and self._count(failure, retries) == "failed":
+                retries = Retries(phase, feedback=retries.feedback)  # only --retry-failed leads past it
+        return retries
 
-    async def _attempt(
-        self, before: StepRecord, step: Step, phase: SandboxedPhase, failures: Counter[bool]
-    ) -> StepRecord:
+    async def _attempt(self, before: StepRecord, step: Step, retries: Retries) -> StepRecord:
         agent = self.config.agent(step.member) if step.member else None
         price = agent.cost_per_call if agent else 0
         self.limits.check(price, call=agent is not None)
@@ -103,10 +113,24 @@ class StepRunner:
             result = AttemptResult(failure=stopped, seconds=time.time() - (running.started_at or 0))
         finally:
             del self._stoppers[running.id]
+        if result.failure and result.failure.kind == "interrupted" and result.cost_usd == 0 and not result.prompt:
+            self.limits.pause(result.failure.message)
+            inputs.remove(self.writer.run.folder / running.folder)
+            self.writer.save_step(before, running)  # the agent never started, so it was no call
+            raise Paused
         if result.cost_usd is None and price is not None and "image" not in step.tools:
             result = result.model_copy(update={"cost_usd": price})
+        return self._save(before, running, step, result, retries)
+
+    def _save(
+        self, before: StepRecord, running: StepRecord, step: Step, result: AttemptResult, retries: Retries
+    ) -> StepRecord:
+        self.limits.check_disk()
+        if self.limits.disk_filled and (result.failure or not step.member):  # whatever it says, the disk may be why
+            cause = Failure(kind="interrupted", message=full_disk.notice(self.writer.run.folder))
+            result = result.model_copy(update={"failure": cause, "files": {}, "fields": {}, "version": None})
         self.limits.note(before.agent or "", result)
-        ended = _ended(before, running, step, result, self._verdict(before, result.failure, phase, failures))
+        ended = _ended(before, running, step, result, self._verdict(before, result, retries))
         attempt = AttemptRecord(
             step=ended.id,
             number=ended.attempts,
@@ -124,27 +148,28 @@ class StepRunner:
     def _note(self, step_id: str, activity: str) -> None:
         self._activity[step_id] = activity
 
-    def _verdict(
-        self, record: StepRecord, failure: Failure | None, phase: SandboxedPhase, failures: Counter[bool]
-    ) -> str:
-        if failure is None:
+    def _verdict(self, record: StepRecord, result: AttemptResult, retries: Retries) -> str:
+        """The step's status after this result."""
+        if (failure := result.failure) is None:
+            self.outages.succeeded(record)
             return "ok"
-        if self.limits.check_disk():
-            return "pending"  # not the agent's fault
-        if failure.kind == "interrupted":  # the executor is out of reach
+        if failure.kind == "interrupted":  # the disk is full, or the executor out of reach
             self.limits.pause(failure.message)
             return "pending"
         if failure.kind in REFUSALS:
             self.limits.refused(record.agent or "", failure)
             return "waiting"
-        return "failed" if _is_the_last(failure, phase, failures) else "waiting"
+        retries.billed += result.cost_usd != 0
+        if (status := self._count(failure, retries)) == "pending":
+            self._set_aside[record.id] = retries
+        return status
 
-
-def _is_the_last(failure: Failure, phase: SandboxedPhase, failures: Counter[bool]) -> bool:
-    """Adds it to `failures`, which are counted by whether they are transient."""
-    failures[failure.kind in TRANSIENT] += 1
-    own, every = phase.most_retries(transient=False), phase.most_retries(transient=True)
-    return failures[False] > own or failures.total() > every or failure.kind in FINAL
+    def _count(self, failure: Failure, retries: Retries) -> str:
+        """The step's status after one more failure."""
+        if (outcome := retries.count(failure)) == "retry":
+            return "waiting"
+        patient = self.writer.run.workflow.experiment or (self.writer.record.options.wait and not retries.capped)
+        return "pending" if outcome == "outage" and patient else "failed"
 
 
 def step_folder(record: StepRecord) -> str:
@@ -177,12 +202,4 @@ def _ended(before: StepRecord, running: StepRecord, step: Step, result: AttemptR
         searched=before.searched or result.searched,
         scratch="",
         activity="",
-    )
-
-
-def _backoff(record: StepRecord, failure: Failure, count: int) -> float:
-    """Doubles each time, spread out so that steps that failed together don't return together."""
-    spread = 0.75 + int(digest(record.id, count)[:2], 16) / 512
-    return min(
-        max(FIRST_BACKOFF * 2 ** min(count - 1, 30) * spread, (failure.resets_at or 0) - time.time()), LONGEST_BACKOFF
     )

@@ -8,7 +8,7 @@ from typing import Any
 from agentteam import inputs
 from agentteam.answers import matching
 from agentteam.draws import digest
-from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
+from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
 from agentteam.model import Address, InputVersion, StepOutput
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
@@ -36,7 +36,7 @@ class TrialRunner:
         """The finished record, which the caller saves. Raises Paused."""
         self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
         if isinstance(self._shared, PhaseFailed):
-            return self._ended(status="failed", error=str(self._shared), score=self._score_of_failure())
+            return self._broken_off(None, self._shared)
         state = self._shared.branch()
         runner = PhaseRunner(self._step_runner, self._arm.method, state, self._at, "solve")
         self._runners.append(runner)
@@ -46,7 +46,7 @@ class TrialRunner:
             if not self._result_name(state) and state.off.issuperset(self._arm.method.result):
                 raise PhaseFailed(f"{names} never ran, so there is no result.")
         except PhaseFailed as error:
-            return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
+            return self._broken_off(state, error)
         if not (name := self._result_name(state)):
             runner.notes[RESULT] = f"There is no result, because no work on {names} was done or picked."
             also_scores = await self._also_score(runner, None)
@@ -55,6 +55,11 @@ class TrialRunner:
         also_scores = await self._also_score(runner, score)
         status = "unmet" if runner.out_of_rounds or state.refused or name in state.candidates else "done"
         return self._ended(state, status=status, score=score, error=why_not, also_scores=also_scores)
+
+    def _broken_off(self, state: TrialState | None, error: PhaseFailed) -> TrialRecord:
+        if isinstance(error, PhaseLost):
+            return self._ended(status="done", error=f"Ungraded. {error}", score=None)
+        return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
 
     def _score_of_failure(self) -> ScoreValue:
         return False if self._workflow.score_kind == "boolean" else None

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from agentteam import inputs
+from agentteam import full_disk, inputs
 from agentteam.agents import failures
-from agentteam.agents.base import NotReady, ProcessEnd
+from agentteam.agents.base import Agent, NotReady, ProcessEnd
 from agentteam.agents.events import Activity, Event
 from agentteam.agents.shell import Shell
 from agentteam.contract.briefing import brief
 from agentteam.errors import Rejected
-from agentteam.executors import image_tool, workdir
+from agentteam.executors import image_tool, uncollected, workdir
 from agentteam.executors.transcript import HEAD_BYTES, Transcript
 from agentteam.model import Access, AgentResult, AttemptResult, Command, Failure, InputVersion, Step, StepDirs
 from agentteam.sandboxes.launcher import Exit, launch
@@ -66,19 +66,21 @@ class Attempt:
         self._secrets: tuple[str, ...] = ()
         self._exit = Exit(None, "exit")  # stays so for an agent that spawns nothing
         self._prompt = ""
+        self._last_output = ""
+        self._lost_output = False
 
     async def run(self) -> AttemptResult:
         started = time.monotonic()
         agent = self._settings.create() if self._settings else Shell()
         try:
-            self._access = await off_loop(self._stage)
-            try:
-                result = await agent.run(self._step, self)
-            except NotReady as error:
-                result = AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
+            result = await self._run_agent(agent)
             reply = self._mask(result.reply)
             failure = self._own_failure() or result.failure
-            outputs = _Outputs(failure=failure) if failure else await off_loop(self._collect, reply)
+            outputs = _Outputs(failure=failure) if failure else await off_loop(self._collect_or_keep, reply)
+            # A command's result is free to get again, and says nothing if it had no room to write.
+            in_doubt = outputs.failure or not self._step.member
+            if in_doubt and (self._lost_output or full_disk.is_full(self._root, self._last_output)):
+                outputs = _Outputs(failure=self._no_room())
         finally:
             await off_loop(inputs.remove, self._scratch)
         failure, image_cost = outputs.failure, self._images.cost_usd if self._images else 0
@@ -98,12 +100,23 @@ class Attempt:
             seconds=time.monotonic() - started,
         )
 
+    async def _run_agent(self, agent: Agent) -> AgentResult:
+        try:
+            self._access = await off_loop(self._stage)
+            return await agent.run(self._step, self)
+        except NotReady as error:
+            return AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
+        except OSError as error:
+            if not full_disk.fault(error):
+                raise
+            return AgentResult(failure=self._no_room(), cost_usd=None if self._prompt else 0)
+
     def briefing(self) -> str:
         return brief(self._step, workdir.listing(self._step))
 
     def record_prompt(self, prompt: str) -> None:
+        (self._root / self._stored / PROMPT_FILE).write_bytes(well_formed(prompt).encode())
         self._prompt = well_formed(prompt)
-        (self._root / self._stored / PROMPT_FILE).write_bytes(self._prompt.encode())
 
     def record_reply(self, reply: str, secret: str) -> None:
         self._secrets += (secret,)
@@ -143,6 +156,7 @@ class Attempt:
                 environ=executor.environ,
                 hidden=executor.hidden,
             )
+        self._last_output, self._lost_output = out.tail() + errors.tail(), out.has_gaps
         return ProcessEnd(self._exit.code, errors.tail())
 
     def _stage(self) -> Access:
@@ -159,14 +173,26 @@ class Attempt:
             return failures.timed_out(self._step.timeout)
         return failures.fell_silent(self._step.silence) if self._exit.ended == "silence" else None
 
+    def _no_room(self) -> Failure:
+        return Failure(kind="interrupted", message=full_disk.notice(self._root))
+
+    def _collect_or_keep(self, reply: str) -> _Outputs:
+        try:
+            return self._collect(reply)
+        except OSError as error:
+            if not full_disk.fault(error):
+                raise
+        inputs.remove(self.dirs.home)
+        if self._step.member:
+            uncollected.keep(self.dirs.work, self._root / self._stored, reply, self._secrets)
+        return _Outputs(failure=self._no_room())
+
     def _collect(self, reply: str) -> _Outputs:
         step, root, stored = self._step, self._root, self._stored
         outage = self._images.outage if self._images and not self._images.edits else None
         passed = self._exit.code == 0
         try:
-            files, fields, version = workdir.collect(step, self.dirs.work, root, stored, self._secrets)
-            if step.member and not (files or fields or version):
-                files = workdir.keep_reply(reply, root, stored)
+            files, fields, version = workdir.collect(step, self.dirs.work, root, stored, self._secrets, reply)
         except Rejected as error:
             if step.member or passed:
                 return _Outputs(failure=outage or Failure(kind="contract", message=str(error)))

@@ -1,7 +1,6 @@
 """A process's output on disk: masked, capped, and readable while it grows."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -20,6 +19,7 @@ class Transcript:
         self._path, self._secrets, self._room = path, secrets, head
         self._pending, self._tail = bytearray(), bytearray()
         self._past_head = 0
+        self.has_gaps = False
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -53,11 +53,13 @@ class Transcript:
 
     def _flush_for_watchers(self) -> None:
         self._timer = None
-        with contextlib.suppress(OSError):  # the next flush meets it again, where it can be handled
-            self._flush()
+        self._flush()
 
     def _flush(self) -> None:
-        if self._pending:
-            with self._path.open("ab") as file:
-                file.write(self._pending)
-            self._pending.clear()
+        try:
+            if self._pending:
+                with self._path.open("ab") as file:
+                    file.write(self._pending)
+        except OSError:  # no reason to end an agent that is being paid for
+            self.has_gaps = True
+        self._pending.clear()

@@ -41,7 +41,7 @@ def listing(step: Step) -> list[str]:
 
 
 def collect(
-    step: Step, work: Path, root: Path, folder: str, secrets: Sequence[str]
+    step: Step, work: Path, root: Path, folder: str, secrets: Sequence[str], reply: str
 ) -> tuple[dict[str, str], dict[str, Any], InputVersion | None]:
     """The promised files, fields and edit. Raises Rejected with all that is wrong, so that one retry can mend it."""
     files = {name: f"{folder}/files/{name}" for name in step.contract.writes}
@@ -65,10 +65,12 @@ def collect(
         problems.append(str(error))
     if problems:
         raise Rejected(" ".join(problems))
+    if step.member and not (files or returned or version):
+        files = _keep_reply(reply, root, folder)
     return files, returned, version
 
 
-def keep_reply(reply: str, root: Path, folder: str) -> dict[str, str]:
+def _keep_reply(reply: str, root: Path, folder: str) -> dict[str, str]:
     """An agent that was asked for nothing in particular hands back its last words."""
     if not reply.strip():
         raise Rejected("The agent said nothing.")

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import IO
 
+from agentteam import full_disk
 from agentteam.errors import Rejected
 from agentteam.text import one_line
 
@@ -35,9 +36,12 @@ class Git:
                     process.stdin.close()
             stream = errors if process.returncode else output
             stream.seek(0)
-            if process.returncode:
-                raise Rejected(f"git {args[0]} says: {one_line(stream.read().decode(errors='replace'), 500)}")
-            return stream.read()
+            if not process.returncode:
+                return stream.read()
+            full_disk.check_errors(said := stream.read().decode(errors="replace"))
+            if full_disk.is_full(gettempdir()):  # git had no room to say so
+                raise full_disk.error()
+            raise Rejected(f"git {args[0]} says: {one_line(said, 500)}")
 
     def start(self, *args: str, output: IO[bytes] | int, errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
         argv = ["git", *self.options, *args]

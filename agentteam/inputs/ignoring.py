@@ -33,6 +33,7 @@ LITTER = (
     ".venv",
     "node_modules",
 )
+_POLL_SECONDS = 0.1
 _IS_LITTER = re.compile("|".join(map(translate, LITTER)))
 
 
@@ -85,17 +86,17 @@ class _Oracle:
         self._seconds = limits.IGNORE_SECONDS
 
     def ignores(self, path: str) -> bool:
-        started = time.monotonic()
         with suppress(BrokenPipeError):
             os.write(self._questions, b"./%b\0" % os.fsencode(path))
         answers = select.poll()
         answers.register(self._answers, select.POLLIN)
         answer = b""
         while answer.count(b"\0") < 4:
-            ready = self._seconds > 0 and answers.poll(self._seconds * 1000)
-            if not (ready and (more := os.read(self._answers, 65536))):
+            started = time.monotonic()
+            more = os.read(self._answers, 65536) if answers.poll(_POLL_SECONDS * 1000) else None
+            self._seconds -= min(time.monotonic() - started, _POLL_SECONDS)  # any more, and this process was stopped
+            if more == b"" or self._seconds <= 0:
                 raise Rejected("git can't work through the rules in `.gitignore`. Make them simpler.")
-            answer += more
-        self._seconds -= time.monotonic() - started
+            answer += more or b""
         rule = answer.split(b"\0")[2]
         return bool(rule) and not rule.startswith(b"!")

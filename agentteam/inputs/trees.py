@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from agentteam import full_disk
 from agentteam.errors import Rejected
 from agentteam.inputs import limits
 from agentteam.inputs.collection import explained, mask, outward, quoted, read_plain, resolve
@@ -203,6 +204,8 @@ def _leads_out(link: Entry, top: Path) -> bool:
 def copy(source: Path, target: Path) -> None:
     """A private copy of a stored tree. `cp` is faster, and leaves the interpreter to other steps."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    done = subprocess.run(["cp", "-pPR", "--", source, target], stdin=subprocess.DEVNULL, capture_output=True)
+    command, env = ["cp", "-pPR", "--", str(source), str(target)], os.environ | {"LC_ALL": "C"}
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
+        full_disk.check_errors(os.fsdecode(done.stderr))
         raise OSError(os.fsdecode(done.stderr).partition("\n")[0])

@@ -7,15 +7,15 @@ import time
 from collections.abc import AsyncIterator
 from typing import Self
 
-from agentteam import inputs
+from agentteam import full_disk, inputs
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
 from agentteam.executors.executor import Executor
-from agentteam.runs import approvals, disk
+from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
 from agentteam.runs.plan import Plan
-from agentteam.store import RunReader
+from agentteam.store import RunReader, busy
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunStatus
 from agentteam.store.writer import RunWriter
@@ -43,7 +43,7 @@ class RunHandle:
     async def start(self) -> None:
         """From here on the run is listed as running, and goes on in the background."""
         plan, writer = self.plan, self._writer
-        with disk.explained(self.reader.folder):
+        with full_disk.explained(self.reader.folder):
             if plan.new_workflow:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)
             if plan.retry_failed:
@@ -88,9 +88,10 @@ class RunHandle:
             if count := len(approvals.waiting(self.reader)):
                 step_runner.limits.pause(f"It waits for {plural(count, 'approval')}.")
         except ExceptionGroup as group:
-            if (fault := disk.fault(group)) is None:
-                raise
-            step_runner.limits.pause(f"Can't write to {self.reader.folder}: {fault}. Free some space.")
+            if not busy.is_busy(group):  # as it is when Ctrl-C ends a wait for the store
+                if not full_disk.fault(group):
+                    raise
+                step_runner.limits.pause(full_disk.notice(self.reader.folder))
         finally:
             self._end(step_runner.limits.reason)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from agentteam import config as configuration
-from agentteam import inputs
+from agentteam import full_disk, inputs
 from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.executors.executor import Executor, open_executor
 from agentteam.executors.local import Preflight
-from agentteam.runs import disk, regrading
+from agentteam.runs import regrading
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_program, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
@@ -39,7 +39,7 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
             check_requests(store, config, workflow)
             seed = secrets.randbelow(2**31) if request.seed is None else request.seed
             folder = writer.run.folder
-            with disk.explained(folder):
+            with full_disk.explained(folder):
                 workflow = freeze_files(workflow, folder)
                 ids, title = _write_rows(frozen_rows(request, workflow, source, seed, folder), folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
@@ -127,7 +127,7 @@ def _executor(
 
 @contextmanager
 def _reserved(store: Store) -> Iterator[RunWriter]:
-    with disk.explained(store.folder):
+    with full_disk.explained(store.folder):
         run = store.reserve()
     with RunWriter(run) as writer:
         try:

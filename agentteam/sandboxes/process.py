@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Literal, Protocol
 
+from agentteam.countdown import Countdown
 from agentteam.sandboxes import descriptors
 from agentteam.sandboxes.backend import Job, Sandbox
 
@@ -42,7 +43,7 @@ class Process:
         self._namespaces = sandbox.namespaces
         self._pending: dict[int, bytearray] = {}
         self._read_size = READ_BYTES
-        self._last_output = self._loop.time()
+        self._silence: Countdown | None = None
         self._closed = self._loop.create_future()  # done when both streams have ended
         self._finished = self._loop.create_future()  # done at the final event, or when `on_output` has raised
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -63,21 +64,18 @@ class Process:
 
     async def wait(self, timeout: float, silence: float, adopt: Callable[[socket.socket], None]) -> Ended:
         """Until the step exits, gives its final event or runs out of time. `adopt` gets its listening sockets."""
-        deadline = self._loop.time() + timeout
+        limit, self._silence = Countdown(timeout), Countdown(silence)
         try:
-            async with asyncio.timeout_at(deadline):
+            async with limit:
                 await self._handshake(adopt)
+                async with self._silence:
+                    await asyncio.wait([self._closed, self._finished], return_when="FIRST_COMPLETED")
         except TimeoutError:
-            return "timeout"
-        while not self._closed.done():
-            if self._finished.done():
-                await asyncio.wait([self._closed], timeout=0 if self._output_error else GRACE_SECONDS)
-                return "exit" if self._closed.done() else "finished"
-            limit = min(deadline, self._last_output + silence)
-            if (left := limit - self._loop.time()) <= 0:
-                return "timeout" if limit == deadline else "silence"
-            await asyncio.wait([self._closed, self._finished], timeout=left, return_when="FIRST_COMPLETED")
-        return "exit"
+            if not (self._closed.done() or self._finished.done()):
+                return "timeout" if limit.expired() else "silence"
+        if not self._closed.done():
+            await asyncio.wait([self._closed], timeout=0 if self._output_error else GRACE_SECONDS)
+        return "exit" if self._closed.done() else "finished"
 
     async def _handshake(self, adopt: Callable[[socket.socket], None]) -> None:
         """Let a sandbox with namespaces start its command, once it has handed over its listening sockets."""
@@ -136,7 +134,8 @@ class Process:
             return
         except OSError:  # how a terminal says that it has closed
             data = b""
-        self._last_output = self._loop.time()
+        if self._silence:
+            self._silence.restart()
         pending = self._pending[descriptor]
         *lines, rest = data.split(b"\n")
         self._read_size = min(READ_BYTES, READ_LINES * (1 + len(data) // (1 + len(lines))))

@@ -8,13 +8,14 @@ from pathlib import Path
 
 from agentteam.errors import UsageError
 from agentteam.model import Failure
-from agentteam.store import lock
+from agentteam.store import busy, lock
 from agentteam.store.records import AttemptRecord, Row, RunRecord, StepRecord, TrialRecord
 from agentteam.workflow.resolved import ResolvedWorkflow
 
 ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"
 STOP_REQUESTS = "stop"
+WAITING_FOR_STORE = f"{SCRATCH}/waiting"  # a file, since the store itself can't be told
 _WALK_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
 
 
@@ -42,6 +43,8 @@ class RunReader:
         record = RunRecord.load(row)
         if record.status == "running" and not live and not lock.is_held(self.folder):
             return record.model_copy(update={"status": "interrupted"})
+        if record.status == "running" and (self.folder / WAITING_FOR_STORE).exists():
+            return record.model_copy(update={"reason": busy.NOTICE})
         return record
 
     @cached_property

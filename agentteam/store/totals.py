@@ -7,6 +7,7 @@ from typing import Literal
 
 from agentteam.image_formats import STANDARD
 from agentteam.store.reader import RunReader
+from agentteam.store.records import StepRecord
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
 TrialKey = tuple[str, str, int]  # row, arm, repetition
@@ -84,6 +85,24 @@ def anomalies(run: RunReader) -> Anomalies:
         if step["status"] == "failed" and step["stage"] == "solve":
             odd.failures.add((step["row"], step["arm"], step["repetition"]))
     return odd
+
+
+def succeeded_elsewhere(run: RunReader, step: StepRecord, *, under_way: bool) -> bool:
+    """Whether the step's member succeeded in another row between the step's first transient failure and its latest.
+
+    `under_way` also counts an attempt that had begun before the step first failed.
+    """
+    since = "other.ended_at > first.began" if under_way else "other.ended_at - other.seconds > first.ended"
+    found = run.database.execute(
+        f"""WITH first AS (
+                SELECT min(ended_at - seconds) AS began, min(ended_at) AS ended FROM attempts
+                WHERE run = ?1 AND step = ?2 AND json_extract(failure, '$.kind') IN ('startup', 'overload', 'dropped'))
+            SELECT 1 FROM first, attempts AS other JOIN steps ON steps.run = other.run AND steps.id = other.step
+            WHERE other.run = ?1 AND other.failure IS NULL AND {_MEMBER_NAME} = ?3 AND "row" != ?4
+            AND {since} AND other.ended_at < ?5 LIMIT 1""",
+        (run.id, step.id, step.member_name, step.row, step.started_at),
+    )
+    return found.fetchone() is not None
 
 
 def sizes(run: RunReader) -> tuple[int, int]:

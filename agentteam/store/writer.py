@@ -1,17 +1,21 @@
 """Writing one run. Whoever holds the writer holds the run's lock. Files are written first, then their record."""
 
+import contextlib
+import logging
+import os
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, Self
 
 from agentteam.model import Address, Tokens
-from agentteam.store import lock
-from agentteam.store.reader import STOP_REQUESTS, RunReader
+from agentteam.store import busy, lock
+from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, RunReader
 from agentteam.store.records import AttemptRecord, ChosenTeam, RunRecord, StepRecord, TrialRecord
 from agentteam.workflow.resolved import ResolvedWorkflow
 
 _TABLES = ("recipes", "trials", "steps", "attempts", "lineups")
+_RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
 
 
 class RunWriter:
@@ -21,6 +25,8 @@ class RunWriter:
         self.run = run
         self._database = run.database
         self._lock = lock.acquire(run.folder)
+        self._followed = self._gave_up = False
+        self._database.execute(f"PRAGMA busy_timeout = {busy.PATIENCE_MILLISECONDS}")
         if row := self._database.execute("SELECT * FROM runs WHERE id = ?", (run.id,)).fetchone():
             self.record = RunRecord.load(row)
 
@@ -30,13 +36,34 @@ class RunWriter:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        if not self._gave_up and not busy.try_begin(self._database):
+            self._wait_for_store()
+        with self._database:
+            yield
+
+    def _wait_for_store(self) -> None:
+        """If the user ends the wait, this and all later writes fail."""
+        sign = self.run.folder / WAITING_FOR_STORE
+        try:
+            if self._followed:
+                sign.touch()
+            else:
+                logging.getLogger("agentteam").warning(busy.NOTICE)
+            self._gave_up = not busy.wait_to_begin(self._database)
+        finally:
+            sign.unlink(missing_ok=True)
+        if self._gave_up:
+            self._database.execute("PRAGMA busy_timeout = 0")
+
     @property
     def registered(self) -> bool:
         return hasattr(self, "record")
 
     def register(self, record: RunRecord, workflow: ResolvedWorkflow, row_ids: Iterable[str]) -> None:
         """Also replaces the resolved workflow and the trials of a run that is graded anew."""
-        with self._database:
+        with self._transaction():
             record.save(self._database)
             frozen = workflow.model_dump_json(by_alias=True, exclude_unset=True)
             self._database.execute("INSERT OR REPLACE INTO recipes VALUES (?, ?)", (self.run.id, frozen))
@@ -48,7 +75,7 @@ class RunWriter:
 
     def update(self, **changes: Any) -> None:
         self.record = self.record.model_copy(update=changes)
-        with self._database:
+        with self._transaction():
             self.record.save(self._database)
 
     def save_step(self, step: StepRecord, before: StepRecord, attempt: AttemptRecord | None = None) -> None:
@@ -63,7 +90,7 @@ class RunWriter:
                 "tokens": run.tokens + more,
             }
         )
-        with self._database:
+        with self._transaction():
             step.save(self._database, run=self.run.id)
             record.save(self._database)
             if attempt:
@@ -71,20 +98,20 @@ class RunWriter:
         self.record = record
 
     def save_activity(self, activity: Mapping[str, str]) -> None:
-        with self._database:
+        with self._transaction():
             self._database.executemany(
                 "UPDATE steps SET activity = ? WHERE run = ? AND id = ? AND status = 'running'",
                 [(text, self.run.id, step_id) for step_id, text in activity.items()],
             )
 
     def save_trial(self, trial: TrialRecord) -> None:
-        with self._database:
+        with self._transaction():
             trial.save(self._database, run=self.run.id)
 
     def supersede(self, where: Address, stages: Collection[str], visited: Collection[str]) -> None:
         """Of a trial's steps, hide those that its latest replay didn't pass. Their cost stays in the run's total."""
         query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
-        with self._database:
+        with self._transaction():
             found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
             self._database.executemany(
                 "UPDATE steps SET superseded = ? WHERE run = ? AND id = ?",
@@ -101,7 +128,7 @@ class RunWriter:
         if row := self._database.execute(query, (self.run.id, request)).fetchone():
             return ChosenTeam.model_validate_json(row["lineup"])
         chosen = choose()
-        with self._database:
+        with self._transaction():
             self._database.execute(
                 "INSERT INTO lineups VALUES (?, ?, ?)", (self.run.id, request, chosen.model_dump_json())
             )
@@ -109,14 +136,14 @@ class RunWriter:
 
     def release_unfinished(self) -> None:
         """Whatever was in flight when a coordinator ended is still to do."""
-        with self._database:
+        with self._transaction():
             for table in ("steps", "trials"):
                 query = f"UPDATE {table} SET status = 'pending' WHERE run = ? AND status IN ('running', 'waiting')"
                 self._database.execute(query, (self.run.id,))
 
     def release_failures(self) -> None:
         """Make failed steps run again. Their trials are replayed, which reruns whatever then sees something new."""
-        with self._database:
+        with self._transaction():
             self._database.execute(
                 """UPDATE trials SET status = 'pending', score = NULL, error = NULL WHERE run = ?1
                    AND (error IS NOT NULL OR EXISTS (
@@ -137,11 +164,18 @@ class RunWriter:
     def begin(self, **changes: Any) -> None:
         self.release_unfinished()
         self.stop_requests()
+        with contextlib.suppress(OSError):
+            (self.run.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
         self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
+        self._followed = True  # whoever shows the run's progress shows its reason
+
+    def free_reserve(self) -> None:
+        """On a full disk, make room for the records of the attempts in flight."""
+        (self.run.folder / _RESERVE_FILE).unlink(missing_ok=True)
 
     def erase(self) -> None:
         """Forget the run. Its folder is the caller's to remove."""
-        with self._database:
+        with self._transaction():
             self._database.execute("DELETE FROM runs WHERE id = ?", (self.run.id,))
             for table in _TABLES:
                 self._database.execute(f"DELETE FROM {table} WHERE run = ?", (self.run.id,))

@@ -15,7 +15,7 @@ import pytest
 
 from agentteam import cli, inputs
 from agentteam.agents.base import Readiness
-from agentteam.engine import step_runner
+from agentteam.engine import retries
 from agentteam.executors.local import Preflight
 from agentteam.model import AttemptResult, Failure, Step
 from agentteam.runs import startup
@@ -106,6 +106,6 @@ def command(project, monkeypatch, capsys):
 def scripted(project, command, monkeypatch):
     """Every run in this process, by any front end, goes to the scripted executor."""
     executor = ScriptedExecutor(project, command)
-    monkeypatch.setattr(step_runner, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(retries, "FIRST_BACKOFF", 0.001)
     monkeypatch.setattr(startup, "open_executor", executor.open)
     return executor

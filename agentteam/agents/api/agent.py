@@ -172,7 +172,7 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
 
 def _cost(settings: AgentSettings, completion: "Completion", tokens: Tokens | None) -> float | None:
     if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
-        return None if completion.failure.kind == "dropped" and not _is_free(settings) else 0
+        return None if completion.failure.kind == "dropped" and completion.reached and not _is_free(settings) else 0
     if settings.cost_per_call is not None:
         return settings.cost_per_call
     billed = completion.usage.get("cost")  # OpenRouter says what it charged

@@ -15,6 +15,7 @@ import openai
 from agentteam.agents import failures
 from agentteam.agents.events import Event
 from agentteam.agents.settings import AgentSettings
+from agentteam.countdown import Countdown
 from agentteam.model import Failure, Step
 from agentteam.text import one_line
 
@@ -40,6 +41,7 @@ class Completion:
     fingerprint: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
     accepted: bool = False  # the server began to answer, so the call may be billed
+    reached: bool = True  # false if no connection was ever made
     failure: Failure | None = None
 
     @property
@@ -85,16 +87,16 @@ async def complete(
     completion = Completion()
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
     client = await asyncio.to_thread(_client, settings, key, local)
-    doing, deadline = None, asyncio.timeout(step.timeout)
+    doing, deadline = None, Countdown(step.timeout)
     try:
         async with (
             client,
             deadline,
-            asyncio.timeout(step.silence) as quiet,
+            Countdown(step.silence) as quiet,
             aclosing(_chunks(client, request, completion)) as chunks,
         ):
             async for chunk in chunks:
-                quiet.reschedule(asyncio.get_running_loop().time() + step.silence)
+                quiet.restart()
                 if (now := completion.add(chunk)) and now != doing:
                     doing = now
                     emit(Event("status", now))
@@ -106,6 +108,7 @@ async def complete(
         completion.failure = failures.timed_out(step.timeout) if late else failures.fell_silent(step.silence)
     except openai.APIError as error:
         completion.failure = _failure(error, settings)
+        completion.reached = not failures.never_connected(error.__cause__)
     except (ValueError, RecursionError) as error:
         message = f"The reply is no chat completion ({one_line(str(error))}). Check the base_url."
         completion.failure = Failure(kind="crash", message=message)

@@ -62,6 +62,10 @@ class TrialState:
 
     def _holds(self, condition: Condition, edit: StepOutput | None) -> bool:
         outputs = [it for it in self.current(condition.phase) if not edit or self.subjects.get(it.id, it).id == edit.id]
-        values, least = [output.fields.get(condition.field) for output in outputs], condition.at_least
-        plain = bool(values) and all(it is not None and (it if least is None else it >= least) for it in values)
-        return plain != condition.negated
+        return (bool(outputs) and all(meets(output, condition) for output in outputs)) != condition.negated
+
+
+def meets(output: StepOutput, condition: Condition) -> bool:
+    """Whether one step's field is as the condition asks, leaving its `not` aside."""
+    value = output.fields.get(condition.field)
+    return value is not None and bool(value if condition.at_least is None else value >= condition.at_least)

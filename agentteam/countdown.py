@@ -1,0 +1,44 @@
+"""A time limit that stands still while this process does: when it is stopped, or waits for the store."""
+
+import asyncio
+from types import TracebackType
+from typing import Self
+
+_TICK_SECONDS = 0.5
+_STALL_SECONDS = 1.0  # a tick that comes later than this was not merely slow
+
+
+class Countdown:
+    """Used like `asyncio.timeout`."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._timeout, self._loop = seconds, asyncio.timeout(None), asyncio.get_running_loop()
+        self.restart()
+
+    def restart(self) -> None:
+        self._deadline = self._loop.time() + self._seconds
+
+    def expired(self) -> bool:
+        return self._timeout.expired()
+
+    async def __aenter__(self) -> Self:
+        await self._timeout.__aenter__()
+        self.restart()
+        self._timer = self._loop.call_soon(self._tick, self._loop.time())
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(kind, error, trace)
+
+    def _tick(self, due: float) -> None:
+        now = self._loop.time()
+        if now - due > _STALL_SECONDS:
+            self._deadline += now - due + _TICK_SECONDS  # with time to read what has come meanwhile
+        if now >= self._deadline:
+            self._timeout.reschedule(now)
+        else:
+            due = min(self._deadline, now + _TICK_SECONDS)
+            self._timer = self._loop.call_at(due, self._tick, due)

@@ -12,8 +12,8 @@ quick: .venv/installed-dev
 	$(BIN)/pytest --quick -q
 
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
-test: .venv/installed-dev
-	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
+test: .venv/installed-dev .venv/acp/installed
+	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$(CURDIR)/.venv/acp/node_modules/.bin:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -32,3 +32,9 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
+
+# The ACP agents whose recipes the tests follow.
+.venv/acp/installed: tests/support/package.json | $(BIN)/pip
+	mkdir -p $(@D) && cp $< $(@D)
+	npm install --prefix $(@D) --include=optional --no-audit --no-fund --loglevel error
+	touch $@

@@ -13,6 +13,7 @@ _REGISTRY = (
     "agentteam.agents.codex:Codex",
     "agentteam.agents.gemini:Gemini",
     "agentteam.agents.command:CommandAgent",
+    "agentteam.agents.acp.agent:AcpAgent",
     "agentteam.agents.api.agent:ApiAgent",
 )
 KINDS: dict[str, type[Agent]] = {kind.name: kind for kind in map(resolve_name, _REGISTRY)}
@@ -21,14 +22,14 @@ _REPEATS = tuple(prefix for cli in CLIS.values() for prefix in cli.repeats)
 
 
 def parse(line: str) -> list[Event]:
-    """The events in one line of any agent's transcript. A line that no CLI knows is plain text.
+    """The events in one line of any agent's transcript. A line that no kind of agent knows is plain text.
 
-    Every CLI is tried, since a stored step has its agent's name but not its kind.
+    Every kind is tried, since a stored step has its agent's name but not its kind.
     """
     if line.startswith(_REPEATS):
         return []
     if record := json_record(line):
-        for cli in CLIS.values():
-            if (events := cli.parse(record)) is not None:
+        for kind in KINDS.values():
+            if (events := kind.parse(record)) is not None:
                 return [event for event in events if event.kind != "status"]
     return [Event("text", line)]

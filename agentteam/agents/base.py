@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from agentteam.agents.events import Event
+from agentteam.agents.events import Event, Record
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
 from agentteam.model import AgentResult, Command, Failure, Step, StepDirs, Tokens
@@ -91,6 +91,11 @@ class Agent(ABC):
     def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
         """The agents of this kind that exist without any configuration, with their settings."""
         return {}
+
+    @classmethod
+    def parse(cls, record: Record) -> list[Event] | None:
+        """The events in one line of a transcript. None if this kind of agent prints no such line."""
+        return None
 
     @abstractmethod
     def preflight(self, environ: Environ) -> Readiness:

@@ -18,7 +18,7 @@ _KEPT = 1_000_000  # bytes of its output, as its last words
 class CommandAgent(Agent):
     name = "command"
     capabilities = Capabilities(tools=True, redirectable=False)
-    own_keys = ("cost_per_call", "tty")
+    own_keys: ClassVar[tuple[str, ...]] = ("cost_per_call", "tty")
     required_keys: ClassVar[Mapping[str, str]] = {"command": "[my-agent, --headless]"}
 
     def preflight(self, environ: Environ) -> Readiness:
@@ -37,20 +37,35 @@ class CommandAgent(Agent):
             context.emit(Event("text", line))
             return False  # only its exit tells
 
-        prompt = context.briefing()
+        end = await context.spawn(self._command(step, context), on_line)
+        output = kept.decode(errors="replace")
+        return AgentResult(
+            failure=None if end.code == 0 else self._failure(end, output),
+            reply=output.strip(),
+            model=settings.model,
+            cost_usd=settings.cost_per_call,
+        )
+
+    def _command(self, step: Step, context: Context) -> Command:
+        """With the persona and the prompt as its stdin."""
+        settings, prompt = self.settings, context.briefing()
         context.record_prompt(prompt)
         argv, access = _resolve(settings, context.environ)
         if settings.model:
             access |= Access(env={"AGENTTEAM_MODEL": settings.model})
         stdin = f"{step.system.rstrip()}\n\n{prompt}" if step.system.strip() else prompt
-        end = await context.spawn(Command(argv, stdin.encode(errors="replace"), {}, access, settings.tty), on_line)
-        output = kept.decode(errors="replace")
-        return AgentResult(
-            failure=None if end.code == 0 else _failure(Path(settings.command[0]).name, end, output),
-            reply=output.strip(),
-            model=settings.model,
-            cost_usd=settings.cost_per_call,
-        )
+        return Command(argv, stdin.encode(errors="replace"), {}, access, settings.tty)
+
+    def _failure(self, end: ProcessEnd, output: str) -> Failure:
+        program = Path(self.settings.command[0]).name
+        if end.code is None:
+            return failures.explain("crash", program, "it was ended before it finished")
+        last_words = failures.last_words(end.stderr) or failures.last_words(output)
+        # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
+        cause = failures.classify(last_words)
+        kind = cause.kind if cause and cause.kind in ("quota", "overload") else "crash"
+        message = f"it exited with status {end.code}" + (f": {last_words}" if last_words else "")
+        return failures.explain(kind, program, message, failures.WAIT_OR_PAY if kind == "quota" else "")
 
 
 def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...], Access]:
@@ -80,14 +95,3 @@ def _file(word: str) -> Path | None:
     if not word or path.startswith(("/dev/", "/proc/", "/sys/")) or not os.path.isfile(path):
         return None
     return Path(path).resolve()
-
-
-def _failure(program: str, end: ProcessEnd, output: str) -> Failure:
-    if end.code is None:
-        return failures.explain("crash", program, "it was ended before it finished")
-    last_words = failures.last_words(end.stderr) or failures.last_words(output)
-    # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
-    cause = failures.classify(last_words)
-    kind = cause.kind if cause and cause.kind in ("quota", "overload") else "crash"
-    message = f"it exited with status {end.code}" + (f": {last_words}" if last_words else "")
-    return failures.explain(kind, program, message, failures.WAIT_OR_PAY if kind == "quota" else "")

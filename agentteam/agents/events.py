@@ -48,12 +48,12 @@ def tool_output(text: str, *, failed: bool) -> Event:
 
 
 def json_record(line: str) -> Record | None:
-    """The line's JSON object, if it is one that has a `type`."""
+    """The line's JSON object, if it is one that has a `type`, or a message of JSON-RPC."""
     try:
         record = json.loads(line) if line.lstrip().startswith("{") else {}
     except (ValueError, RecursionError):
         return None
-    return record if "type" in record else None
+    return record if "type" in record or "jsonrpc" in record else None
 
 
 class Activity:

@@ -7,13 +7,12 @@ way a slow command is handed back unfinished, and has to be waited for.
 import json
 import re
 import uuid
-from shlex import quote
 from typing import Any
 
 from agentteam.rehearsal.exchange import REASONING, USAGE, Request, Response, Script
-from agentteam.rehearsal.turns import Action, actions
+from agentteam.rehearsal.turns import actions
 
-InboxFile = dict[str, Any]
+Item = dict[str, Any]
 _PATIENCE_MS = 30_000
 _RUN = """async function run(cmd) {
   let state = await tools.exec_command({cmd});
@@ -52,7 +51,7 @@ def respond(request: Request, script: Script) -> Response:
     )
 
 
-def _next_calls(request: Request, script: Script) -> list[InboxFile]:
+def _next_calls(request: Request, script: Script) -> list[Item]:
     history = request.body["input"]
     outputs = [item for item in history if item.get("type", "").endswith("_call_output")]
     # Each call's id holds its turn, since waiting adds calls that are no turns.
@@ -62,7 +61,7 @@ def _next_calls(request: Request, script: Script) -> list[InboxFile]:
     said = [part.get("text", "") for item in history if item.get("role") == "user" for part in item["content"]]
     todo = actions(request, script, said, turn + 1)
     images = [action.subject for action in todo if action.verb == "look"]
-    command = "\n".join(_shell(action) for action in todo if action.verb != "look")
+    command = "\n".join(action.as_shell() for action in todo if action.verb != "look")
     if not todo:
         return []
     if any(tool.get("name") == "exec_command" for tool in request.body.get("tools") or []):
@@ -74,7 +73,7 @@ def _next_calls(request: Request, script: Script) -> list[InboxFile]:
     return [{"type": "custom_tool_call", "name": "exec", "call_id": _id(turn + 1), "input": "\n".join(lines)}]
 
 
-def _wait(turn: int, output: str | list[InboxFile]) -> InboxFile | None:
+def _wait(turn: int, output: str | list[Item]) -> Item | None:
     text = output if isinstance(output, str) else "".join(part.get("text", "") for part in output)
     status = text.partition("Output:")[0]
     if cell := re.search(r"running with cell ID (\S+)", status):
@@ -84,15 +83,7 @@ def _wait(turn: int, output: str | list[InboxFile]) -> InboxFile | None:
     return None
 
 
-def _shell(action: Action) -> str:
-    path = quote(f"./{action.subject}")
-    if action.verb == "write":
-        folder = f"mkdir -p {quote('./' + action.subject.rpartition('/')[0])}; " if "/" in action.subject else ""
-        return f"{folder}printf %s {quote(action.content)} > {path}"
-    return f"head -c 20000 {path}" if action.verb == "read" else action.subject
-
-
-def _function(turn: int, name: str, **arguments: Any) -> InboxFile:
+def _function(turn: int, name: str, **arguments: Any) -> Item:
     return {"type": "function_call", "name": name, "call_id": _id(turn), "arguments": json.dumps(arguments)}
 
 

@@ -22,6 +22,17 @@ class Action:
     subject: str  # a path, or a shell command
     content: str = ""
 
+    def as_shell(self) -> str:
+        """For an agent whose tools for files aren't known."""
+        path = quote(f"./{self.subject}")
+        folder = f"mkdir -p {quote('./' + self.subject.rpartition('/')[0])}; " if "/" in self.subject else ""
+        return {
+            "read": f"head -c 20000 {path}",
+            "look": f"ls {path}",
+            "write": f"{folder}printf %s {quote(self.content)} > {path}",
+            "shell": self.subject,
+        }[self.verb]
+
 
 def actions(request: Request, script: Script, said: Iterable[str], turn: int) -> list[Action]:
     """The tool calls of one turn, counted from 0; none once all is done. `said` is the user's side so far."""

@@ -86,7 +86,7 @@ class Output(Document):
         self._path, self._narrated, self._brief = path, narrated, brief
         self._reach, self._most_lines = (BRIEF_BYTES, BRIEF_LINES) if brief else (MAX_BYTES, MAX_PARAGRAPHS)
         self._read, self._rest = 0, b""
-        self._shown_rest = self._in_pieces = False
+        self._shown_rest, self._last = False, Event("text", "")
         self._throttle = Throttle(0.2, 0.02)
 
     def update(self) -> None:
@@ -117,13 +117,14 @@ class Output(Document):
 
     def _tell(self, event: Event) -> None:
         look, text = _LOOKS[event.kind], event.text
-        lead = look.lead
-        if event.partial and self._in_pieces:
+        lead, before, self._last = look.lead, self._last, event
+        if event.kind == "tool_call" and event == before:  # news of a call that is still going on
+            return
+        if event.partial and before.partial and event.kind == before.kind:
             last = self.paragraphs.pop()
             text, lead = last.text + text, last.lead
         elif event.kind in ("message", "reasoning", "tool_call") and self.paragraphs and not self._brief:
             self.extend([Paragraph("")])
-        self._in_pieces = event.partial
         for line in split(text if event.partial else text.rstrip("\n")):
             self.extend([look._replace(text=line, lead=lead)])
             lead = look.margin

@@ -1,0 +1,1 @@
+"""Agents that speak the Agent Client Protocol: JSON-RPC on stdin and stdout."""

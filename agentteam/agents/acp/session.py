@@ -1,0 +1,130 @@
+"""The client's side of one session with one prompt."""
+
+import asyncio
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any, NoReturn, Self, cast
+
+import acp
+from acp import schema
+from pydantic import ValidationError
+
+from agentteam.agents import failures
+from agentteam.agents.events import Record
+from agentteam.errors import did_you_mean
+from agentteam.model import Failure, FailureKind
+
+_AUTH_REQUIRED = acp.RequestError.auth_required().code
+_FIXES: dict[FailureKind, str] = {
+    "auth": "Give it a key: list the variable under `env` in its configuration.",
+    "model": "Name a model that it knows.",
+    "quota": failures.WAIT_OR_PAY,
+}
+_STOPS: dict[str, FailureKind] = {"refusal": "refused", "max_tokens": "crash", "max_turn_requests": "crash"}
+
+# Without a handler, the library prints a traceback for each message that is new to it.
+logging.getLogger("acp").addHandler(logging.NullHandler())
+
+
+class _Permissions:
+    """All that the client offers. With no method for files, the library refuses those requests."""
+
+    async def create_terminal(self, **_: Any) -> NoReturn:
+        raise acp.RequestError.method_not_found("terminal/create")  # by itself, the library would answer null
+
+    async def request_permission(
+        self, options: list[schema.PermissionOption], **_: Any
+    ) -> schema.RequestPermissionResponse:
+        """Always granted: the sandbox is the limit."""
+        allowing = sorted((it for it in options if it.kind.startswith("allow")), key=lambda it: it.kind, reverse=True)
+        if not allowing:
+            return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+        chosen = schema.AllowedOutcome(outcome="selected", option_id=allowing[0].option_id)
+        return schema.RequestPermissionResponse(outcome=chosen)
+
+    async def session_update(self, **_: Any) -> None:
+        """Updates are read from the transcript's lines, as the screen reads them."""
+
+
+class _Transport:
+    """Writes to the agent's stdin. What it prints comes through the launcher, which masks and stores it."""
+
+    def __init__(self, stdin: asyncio.WriteTransport) -> None:
+        self.incoming: asyncio.Queue[Record | None] = asyncio.Queue()
+        self._stdin = stdin
+
+    async def send(self, message: Record) -> None:
+        self._stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def receive(self) -> Record | None:
+        return await self.incoming.get()
+
+    async def close(self) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.abort()
+
+
+class Session:
+    def __init__(self, program: str, pipe: Path) -> None:
+        self._program, self._pipe = program, pipe
+
+    async def __aenter__(self) -> Self:
+        self._pipe.unlink(missing_ok=True)
+        os.mkfifo(self._pipe, 0o600)
+        self._reader = os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK)  # without one, a pipe can't be written to
+        stdin, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, self._pipe.open("wb", 0))
+        self._transport = _Transport(stdin)
+        self._agent = acp.connect_to_agent(cast(acp.Client, _Permissions()), self._transport)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._agent.close()
+        os.close(self._reader)
+
+    def receive(self, record: Record) -> bool:
+        """Take a line that the agent printed. Says whether it ends the session: an error does, and a stop reason."""
+        if "jsonrpc" not in record:
+            return False
+        self._transport.incoming.put_nowait(record)
+        result = record.get("result")
+        return "error" in record or (isinstance(result, dict) and "stopReason" in result)
+
+    def end_of_output(self) -> None:
+        self._transport.incoming.put_nowait(None)
+
+    async def prompt(self, text: str, folder: Path, model: str | None) -> Failure | None:
+        """Raises ConnectionError if the agent's output ends first."""
+        try:
+            greeting = await self._agent.initialize(acp.PROTOCOL_VERSION)
+            if greeting.protocol_version != acp.PROTOCOL_VERSION:
+                return self._failure("refused", f"it speaks version {greeting.protocol_version} of the protocol")
+            session = await self._agent.new_session(cwd=str(folder))
+            option = next((it for it in session.config_options or () if it.category == "model"), None)
+            if model and isinstance(option, schema.SessionConfigOptionSelect):
+                choices = _choices(option)
+                if model not in choices:
+                    return self._failure("model", f"it has no model '{model}'", did_you_mean(model, choices))
+                await self._agent.set_config_option(option.id, session.session_id, choices[model])
+            stop = (
+                await self._agent.prompt(session.session_id, [schema.TextContentBlock(type="text", text=text)])
+            ).stop_reason
+            return None if stop == "end_turn" else self._failure(_STOPS.get(stop, "crash"), f"it stopped: {stop}")
+        except acp.RequestError as error:
+            message = f"{error} {json.dumps(error.data, ensure_ascii=False) if error.data else ''}"
+            cause = failures.classify(message)
+            return self._failure("auth" if error.code == _AUTH_REQUIRED else cause.kind if cause else "crash", message)
+        except ValidationError:
+            return self._failure("crash", "its answer doesn't follow the Agent Client Protocol")
+        finally:
+            await self._transport.close()  # at the end of its input, an agent exits
+
+    def _failure(self, kind: FailureKind, message: str, fix: str = "") -> Failure:
+        return failures.explain(kind, self._program, message, fix or _FIXES.get(kind, ""))
+
+
+def _choices(option: schema.SessionConfigOptionSelect) -> dict[str, str]:
+    """Each value, under its name and under itself. They may come in groups."""
+    flat: list[Any] = [each for entry in option.options for each in getattr(entry, "options", [entry])]
+    return {each.name: each.value for each in flat} | {each.value: each.value for each in flat}

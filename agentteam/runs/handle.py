@@ -17,7 +17,7 @@ from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
 from agentteam.runs.plan import Plan
 from agentteam.store import RunReader, busy
 from agentteam.store.reader import SCRATCH
-from agentteam.store.records import RunStatus
+from agentteam.store.records import RunRecord, RunStatus
 from agentteam.store.writer import RunWriter
 from agentteam.text import plural
 
@@ -52,6 +52,16 @@ class RunHandle:
             (self.reader.folder / SCRATCH).mkdir()
             writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
         self._task = asyncio.create_task(self._run())
+
+    @property
+    def record(self) -> RunRecord:
+        """As it stands, with what has been spent. It outlasts the `async with` block."""
+        return self._writer.record
+
+    def limit(self, *, budget: float, max_calls: int) -> None:
+        """Change the limits of a run that has started."""
+        options = self.record.options.model_copy(update={"budget": budget, "max_calls": max_calls})
+        self._writer.update(options=options)
 
     def cancel(self) -> None:
         """End every agent, and leave the run `interrupted`."""

@@ -3,6 +3,7 @@ description: One agent plans a change, a second makes it, and a third verifies i
 inputs:
   task: text
   repo: git
+  attachments: optional folder
 
 settings:
   planner: claude
@@ -15,6 +16,7 @@ phases:
   - name: plan
     ask: $planner
     in: repo
+    reads: [attachments]
     prompt: |
       Plan this task in the repository repo/. Someone else will carry it out, with only the task, your plan and the
       code to go by.
@@ -41,7 +43,7 @@ phases:
         ask: $executor
         edits: repo
         must_change: true
-        reads: [plan, check, verify]
+        reads: [attachments, plan, check, verify]
         prompt: |
           Carry out this task in the repository repo/.
 
@@ -72,7 +74,7 @@ phases:
       - name: verify
         ask: $verifier
         in: repo
-        reads: [plan, execute, check]
+        reads: [attachments, plan, execute, check]
         prompt: |
           Decide whether this task has been done. inbox/changes.patch is the work, and repo/ is the code with it
           applied.

@@ -23,6 +23,7 @@ COMMANDS = {
         "watch": "watch",
         "resume": "run",
         "approve": "approve",
+        "apply": "build",
         "show": "stored",
         "report": "report",
         "rank": "rank",

@@ -12,6 +12,7 @@ import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
+from agentteam.cli.stdin import read_text
 from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Threshold
 from agentteam.errors import UsageError
 
@@ -71,6 +72,8 @@ def ask(
     chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output, files or [])
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
+    if not (question.files or follow_up) and text == prompt != "":
+        _hint_at_checkout()
     with question.request(output=target, raw=raw) as request:
         run_command.start(request, flags)
 
@@ -142,26 +145,24 @@ def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: 
     return team
 
 
+def _hint_at_checkout() -> None:
+    """Whoever is used to the CLIs expects them to see the code."""
+    from agentteam.views.terminal import say
+
+    if any(os.path.exists(folder / ".git") for folder in (Path.cwd(), *Path.cwd().parents)):
+        say("The team can't see this repository. For a question about its code, add: -f .")
+
+
 def _piped(*, waiting: bool) -> str:
     import select
 
-    from agentteam.ask.question import MAX_PROMPT
-    from agentteam.text import decode
     from agentteam.views.terminal import say
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may leave its pipe open for ever
         say("Waiting for text on stdin. Use --no-stdin if none will come.")
-    data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1)
-    if len(data) > 4 * MAX_PROMPT:
-        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. Attach it with --file.")
-    try:
-        if "\0" not in (text := decode(data)):
-            return text.strip("\n")
-    except UnicodeDecodeError:
-        pass
-    raise UsageError("What came on stdin is not text. Attach it with --file.")
+    return read_text()
 
 
 def _writable(output: Path, attached: list[Path]) -> str:

@@ -1,30 +1,34 @@
-"""`build`: fills in build.yaml, and hands over the patch."""
+"""`agentteam build` and `agentteam apply`."""
 
-import os
-import re
 import sys
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
-from urllib.parse import quote
 
 import typer
 
-from agentteam.cli.flags import RunFlags, team_settings, with_flags
+from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
+from agentteam.cli.repository_flags import Exclude, Include, OwnWorkflow, common, confirmation
+from agentteam.cli.stdin import read_text
 from agentteam.errors import UsageError
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
-OUTPUT_LINES = 15
+NOT_ACCEPTED = 3
 
 
 @with_flags
 def build(
     flags: RunFlags,
-    task: Annotated[str, typer.Argument(metavar="TASK", help="What to change, in your own words.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to change, in your own words, or - for stdin.")],
+    files: Annotated[
+        list[Path] | None, typer.Option("--file", "-f", metavar="PATH", help="Attach a file, folder or image.")
+    ] = None,
+    follow_up: Annotated[
+        bool, typer.Option("--continue", "-c", help="TASK is feedback on this repository's last build.")
+    ] = False,
     plan: Annotated[
         str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.", rich_help_panel=TEAM)
     ] = None,
@@ -35,9 +39,14 @@ def build(
         str | None, typer.Option(metavar="AGENT", help="Who verifies; by default gemini.", rich_help_panel=TEAM)
     ] = None,
     check: Annotated[
-        str, typer.Option(metavar="COMMAND", help="Must succeed at the top of the edited copy.", show_default=False)
-    ] = "",
-    rounds: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing.")] = 3,
+        str | None, typer.Option(metavar="COMMAND", help="Must succeed at the top of the edited copy.")
+    ] = None,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing; by default 3.")
+    ] = None,
+    include: Include = None,
+    exclude: Exclude = None,
+    workflow: OwnWorkflow = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.", rich_help_panel=OUTPUT)
     ] = False,
@@ -45,41 +54,80 @@ def build(
     """Plan, make and verify a change, and print it as a patch.
 
     $ agentteam build "Fix the failing test" --check "pytest -q" --apply
+    $ agentteam build --continue "Keep the old name as an alias"
     """
     from agentteam.cli import run_command
-    from agentteam.runs.request import RunRequest
-    from agentteam.workflow import lookup
+    from agentteam.repository.build import BuildOptions, request
 
-    if not task.strip():
-        raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
-    roles = {"planner": ("--plan", plan), "executor": ("--execute", execute), "verifier": ("--verify", verify)}
-    teams = team_settings(roles, single="executor")
-    values = {"task": task, "repo": Path.cwd(), "check": check, "rounds": rounds, **teams}
-    delivery = {"apply_in": quote(os.getcwdb())} if apply else {}  # quoted, since a path needn't be valid text
-    workflow = str(lookup.built_in_workflows()["build"])
-    run_command.start(RunRequest(workflow, values, command="build", delivery=delivery, program=_program(check)), flags)
+    options = BuildOptions(
+        **common(flags, include, exclude, workflow),
+        task=_from_stdin() if task == "-" else task,
+        files=tuple(files or ()),
+        check=check,
+        plan=plan,
+        execute=execute,
+        verify=verify,
+        rounds=rounds,
+        follow_up=follow_up,
+        apply=apply,
+    )
+    with request(options, confirmation(flags)) as wanted:
+        run_command.start(wanted, flags)
 
 
-def _program(check: str) -> str | None:
-    """What the check can't pass without, and no edit can supply. A path may name a script that is yet to be written."""
-    plain = re.fullmatch(r"\s*(\w[\w.+-]*)(\s[^|;(\n]*)?", check)
-    return plain[1] if plain else None
+def _from_stdin() -> str:
+    from agentteam.views.terminal import say
+
+    if sys.stdin and sys.stdin.isatty():
+        say("Type the task, and end it with Ctrl-D.")
+    return read_text()
+
+
+def apply(
+    run_id: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN]", help="A run's id or its start; by default this repository's latest build."),
+    ] = None,
+) -> None:
+    """Apply a build's accepted patch to your working tree.
+
+    $ agentteam apply
+    """
+    from agentteam.repository.build_result import BuildResult, to_apply
+    from agentteam.repository.options import checkout_around
+    from agentteam.runs.delivery import apply_patch
+    from agentteam.store import Store
+    from agentteam.views.terminal import say
+
+    top = checkout_around(Path.cwd()).top
+    with Store() as store:
+        run, patch = to_apply(store, top, run_id)
+        result = BuildResult.of(run)
+        say(f"Run {run.id}: {result.record.title}")
+        if result.is_in(top, patch):
+            say("Your working tree holds its patch already.", "green")
+            return
+        for warning in result.warnings:
+            say(warning, "yellow")
+        try:
+            say(apply_patch(run, patch, top), "green")
+        except UsageError as error:  # as with --apply, this is no mere bad usage
+            say(str(error), "red")
+            raise typer.Exit(1) from None
 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     """However the run ended, the user gets the latest patch."""
-    from agentteam.runs.delivery import latest_patch
+    from agentteam.repository.build_result import BuildResult
+    from agentteam.views.build_account import account
     from agentteam.views.terminal import say
 
-    record, patch = run.record(), latest_patch(run)
-    if patch is None:
-        say("There is no patch.", "red")
-        return 1 if record.status == "done" else None
-    if not quiet:
-        _print(patch, record.rehearsal)
-    _account(run)
-    say(f"{'The patch' if record.status == 'done' else 'The patch so far, which was not accepted'}: {patch}")
-    return None
+    result = BuildResult.of(run)
+    if result.patch and not quiet:
+        _print(result.patch, result.record.rehearsal)
+    for line, style in account(result):
+        say(line, style)
+    return NOT_ACCEPTED if result.record.status == "done" and not result.patch else None
 
 
 def _print(patch: Path, rehearsal: bool) -> None:
@@ -93,21 +141,3 @@ def _print(patch: Path, rehearsal: bool) -> None:
     else:
         sys.stdout.buffer.write(patch.read_bytes())
         sys.stdout.buffer.flush()
-
-
-def _account(run: "RunReader") -> None:
-    """What the check and the verifier made of the latest edit."""
-    from agentteam.views.terminal import say
-
-    steps = [step for step in run.steps(run.trials()[0]) if step.status == "ok"]
-    latest = max(step.round for step in steps if step.version)
-    for step in (step for step in steps if step.round == latest):
-        if step.fields.get("passed"):
-            say(f"The check passed in round {latest}.")
-        elif step.phase == "check":
-            output = (run.folder / step.files["output.txt"]).read_text("utf-8", "replace").splitlines()
-            ending = "".join(f"\n    {line[:300]}" for line in output[-OUTPUT_LINES:])
-            say(f"The check failed in round {latest}.{ending}", "yellow")
-        elif step.phase == "verify":
-            verdict = "approved" if step.fields["approved"] else "did not approve"
-            say(f"{step.agent} {verdict}:\n{textwrap.indent(step.fields['reasons'].strip(), '    ')}")

@@ -108,21 +108,3 @@ def assignments(written: list[str] | None) -> dict[str, str]:
             raise UsageError(f"--set {each[:60]} lacks a name or a value. Write --set NAME=VALUE.")
         values[name.strip()] = value
     return values
-
-
-def team_settings(given: dict[str, tuple[str, str | None]], *, single: str) -> dict[str, list[str]]:
-    """For each setting, a flag and what it said, if it was given. The setting `single` takes just one agent."""
-    from agentteam import config
-    from agentteam.ask import teams
-
-    settings = {}
-    for setting, (flag, written) in given.items():
-        if written is None:
-            continue
-        if not written.strip():
-            raise UsageError(f"{flag} is empty. Name an agent, such as claude.")
-        members = teams.resolve(written, config.load()).members
-        if setting == single and len(members) > 1:
-            raise UsageError(f"{flag} takes one agent, not {len(members)}.")
-        settings[setting] = teams.spell(members)
-    return settings

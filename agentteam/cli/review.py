@@ -1,29 +1,40 @@
-"""`review`: fills in review.yaml, and prints the findings worst first."""
+"""`agentteam review`."""
 
-import textwrap
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.flags import RunFlags, team_settings, with_flags
+from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
+from agentteam.cli.repository_flags import Exclude, Include, OwnWorkflow, common, confirmation
 from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
-SEVERITIES = ("critical", "high", "medium", "low")
 FOUND_SOMETHING = 5
 
 
 @with_flags
 def review(
     flags: RunFlags,
+    revision: Annotated[
+        str | None,
+        typer.Argument(metavar="[REV | A..B]", help="A commit, or a range; by default what isn't committed yet."),
+    ] = None,
     base: Annotated[
-        str, typer.Option(metavar="REF", help="Review all that has changed since the checkout left REF.")
-    ] = "HEAD",
+        str | None, typer.Option(metavar="REF", help="Review all that has changed since the checkout left REF.")
+    ] = None,
+    staged: Annotated[bool, typer.Option("--staged", help="Review what is staged for the next commit.")] = False,
+    paths: Annotated[
+        list[str] | None, typer.Option("--path", metavar="PATH", help="Only this file or folder. May be repeated.")
+    ] = None,
+    focus: Annotated[str | None, typer.Option(metavar="TEXT", help="What to give particular care.")] = None,
+    allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Exit 0 if there is nothing to review.")] = False,
+    include: Include = None,
+    exclude: Exclude = None,
+    workflow: OwnWorkflow = None,
     team: Annotated[
         str | None,
         typer.Option(
@@ -40,56 +51,71 @@ def review(
             metavar="SEVERITY", help="Exit 5 at this or worse: low, medium, high or critical.", rich_help_panel=OUTPUT
         ),
     ] = None,
+    output_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="NAME", help="text, markdown, sarif or github.", rich_help_panel=OUTPUT),
+    ] = None,
 ) -> None:
-    """Review the change in this git repository.
+    """Review a change in this git repository.
 
     $ agentteam review
-    $ agentteam review --base main --fail-on high --budget 2
+    $ agentteam review --staged --focus "Money is in whole cents."
+    $ agentteam review main..HEAD --fail-on high --format github --budget 2
     """
-    from agentteam import inputs
     from agentteam.cli import run_command
-    from agentteam.runs.request import RunRequest
-    from agentteam.workflow import lookup
+    from agentteam.repository.review import NothingToReview, ReviewOptions, request
 
-    if fail_on is not None and fail_on.lower() not in SEVERITIES:
-        raise UsageError(f"--fail-on: '{fail_on[:40]}' is no severity. {did_you_mean(fail_on, SEVERITIES)}")
-    teams = team_settings({"reviewers": ("--team", team), "verifier": ("--verify", verify)}, single="verifier")
-    if not inputs.differs(Path.cwd(), base):
-        hint = " To review commits, name where they start, as in --base main." if base == "HEAD" else ""
-        raise UsageError(f"There is nothing to review: no file differs from {base}.{hint}")
-    values = {"repo": Path.cwd(), "repo.base": base, **teams}
-    delivery = {"fail_on": fail_on and fail_on.lower()}
-    run_command.start(
-        RunRequest(str(lookup.built_in_workflows()["review"]), values, command="review", delivery=delivery), flags
+    options = ReviewOptions(
+        **common(flags, include, exclude, workflow),
+        revision=revision,
+        base=base,
+        staged=staged,
+        paths=tuple(paths or ()),
+        focus=focus,
+        team=team,
+        verify=verify,
+        fail_on=fail_on,
+        format=_checked_format(output_format, flags),
     )
+    try:
+        wanted = request(options, confirmation(flags))
+    except NothingToReview:
+        if not allow_empty:
+            raise
+        _present_nothing(options.format, flags)
+    else:
+        run_command.start(wanted, flags)
+
+
+def _checked_format(name: str | None, flags: RunFlags) -> str:
+    from agentteam.views.findings import FORMATS
+
+    if name is None:
+        return "text"
+    if flags.json:
+        raise UsageError("--format and --json each say what goes to stdout. Give one of them.")
+    if name.lower() not in FORMATS:
+        raise UsageError(f"--format: '{name[:40]}' is no format. {did_you_mean(name, FORMATS)}")
+    return name.lower()
+
+
+def _present_nothing(output_format: str, flags: RunFlags) -> None:
+    """Whatever reads stdout still gets a whole document. Without a run, that is `null` in JSON."""
+    from agentteam.repository.findings import ReviewResult
+    from agentteam.views.findings import FORMATS
+    from agentteam.views.terminal import emit
+
+    emit("null" if flags.json else FORMATS[output_format](ReviewResult()))
 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.text import plural
-    from agentteam.views.terminal import REHEARSAL, emit, say
+    from agentteam.repository.findings import ReviewResult
+    from agentteam.views.findings import FORMATS
+    from agentteam.views.terminal import emit, say
 
-    record, trial = run.record(), run.trials()[0]
-    if record.status != "done":
+    if (result := ReviewResult.of(run)) is None:
         say("There is no verdict: the review was not finished.", "red")
         return None
-    findings = sorted(
-        trial.fields["findings"], key=lambda it: (SEVERITIES.index(it["severity"]), it["file"], it["line"])
-    )
     if not quiet:
-        heard = [step.status == "ok" for step in run.steps(trial) if step.phase == "review"]
-        count = plural(len(findings), "finding") if findings else "No findings"
-        verdict = f"{count}, from {sum(heard)} of {plural(len(heard), 'reviewer')}."
-        parts = [REHEARSAL * record.rehearsal, verdict, *map(_finding, findings), trial.fields["summary"].strip()]
-        emit("\n\n".join(filter(None, parts)))
-    fail_on = record.delivery["fail_on"]
-    if fail_on and findings and SEVERITIES.index(findings[0]["severity"]) <= SEVERITIES.index(fail_on):
-        return FOUND_SOMETHING
-    return None
-
-
-def _finding(finding: dict[str, Any]) -> str:
-    from agentteam.text import one_line
-
-    place = one_line(finding["file"], 700) + (f":{finding['line']:.0f}" if finding["line"] >= 1 else "")
-    heading = f"{place}: {finding['severity']}: {one_line(finding['title'], 500)}"
-    return f"{heading}\n{textwrap.indent(finding['detail'].strip(), '    ')}".rstrip()
+        emit(FORMATS[run.record().delivery.get("format", "text")](result))
+    return FOUND_SOMETHING if result.fails else None

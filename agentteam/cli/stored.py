@@ -12,6 +12,7 @@ from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from agentteam.store import Store
+    from agentteam.store.records import RunRecord
 
 
 def runs(
@@ -38,11 +39,19 @@ def runs(
         records = [run.record() for run in store.runs()]
     if as_json:
         keys = ("workflow", "title", "status", "rehearsal", "created_at", "cost_usd")
-        print(json.dumps([{"run": each.id} | {key: getattr(each, key) for key in keys} for each in records], indent=1))
+        listed = [{"run": each.id} | {key: getattr(each, key) for key in keys} | _origin(each) for each in records]
+        print(json.dumps(listed, indent=1))
     elif records:
         listing.runs(records)
     else:
         say("There are no runs yet. Try: agentteam run hle.yaml --rehearse")
+
+
+def _origin(record: "RunRecord") -> dict[str, str | None]:
+    from agentteam.repository.origin import Origin
+
+    origin = Origin.of(record)
+    return {"repository": str(origin.top) if origin else None, "branch": origin.branch if origin else None}
 
 
 def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:

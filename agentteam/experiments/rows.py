@@ -42,7 +42,7 @@ def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Pa
     for name, kind in workflow.inputs.items():
         if _is_blank(value := values.get(name)):
             continue
-        if kind.kind != "text" and not isinstance(value, bytes):
+        if kind.kind != "text" and not isinstance(value, bytes | inputs.Selection):
             value = _data_uri(str(value)) or paths.expand(str(value))
         given[name] = _freeze(workflow, name, value, root, f"inputs/given/{name}", values.get(f"{name}.base"))
     return given

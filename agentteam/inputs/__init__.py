@@ -4,7 +4,6 @@ from agentteam.inputs.checkouts import apply
 from agentteam.inputs.collection import collect, mask, read
 from agentteam.inputs.disk import place, remove, settle
 from agentteam.inputs.selection import Selection
-from agentteam.inputs.snapshots import differs
 from agentteam.inputs.versions import delivered, freeze, keep, stage, text
 
 __all__ = [
@@ -12,7 +11,6 @@ __all__ = [
     "apply",
     "collect",
     "delivered",
-    "differs",
     "freeze",
     "keep",
     "mask",

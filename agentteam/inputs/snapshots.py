@@ -239,8 +239,3 @@ def take(selection: Selection) -> Snapshot:
         return Snapshot(selection)
     except Rejected as error:
         raise UsageError(f"Can't use {printable(str(selection.folder))}: {error}") from None
-
-
-def differs(folder: Path, base: str) -> bool:
-    """Whether the checkout around `folder` holds any change since `base`."""
-    return bool(take(Selection(folder, base)).changed)

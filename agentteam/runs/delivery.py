@@ -3,17 +3,19 @@
 import contextlib
 import filecmp
 import hashlib
+import json
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 from agentteam import inputs, paths
+from agentteam.contract.fields import RESULT_FILE
 from agentteam.errors import Rejected, UsageError
 from agentteam.store import RunReader
-from agentteam.store.records import StepRecord
+from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
 from agentteam.text import plural, slug
 
@@ -59,10 +61,17 @@ def _apply_patch(run: RunReader, delivery: Delivery) -> None:
         why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
         delivery.skipped.append(f"The patch was not applied, because {why}.")
         return
+    delivery.done.append(apply_patch(run, patch, unquoted(record.delivery["apply_in"])))
+
+
+def apply_patch(run: RunReader, patch: Path, folder: Path) -> str:
+    """Gives a line that says what was done."""
     with RunWriter(run) as writer:
-        inputs.apply(patch, _unquoted(record.delivery["apply_in"]))
-        writer.update(delivery={})  # or `resume` would apply it again
-    delivery.done.append("Applied to your working tree. Nothing is staged or committed.")
+        inputs.apply(patch, folder)
+        notes = writer.record.delivery | {"applied": True}
+        notes.pop("apply_in", None)  # or `resume` would apply it again
+        writer.update(delivery=notes)
+    return "Applied to your working tree. Nothing is staged or committed."
 
 
 def finished_edits(run: RunReader) -> list[StepRecord]:
@@ -82,7 +91,7 @@ def _place_image(run: RunReader, delivery: Delivery) -> None:
     record, result = run.record(), latest_image(run)
     if record.status not in ("done", "failed") and not finished_edits(run):
         return
-    wanted = _unquoted(record.delivery["output"].removeprefix("file://"))
+    wanted = unquoted(record.delivery["output"].removeprefix("file://"))
     ours = {record.delivery["replaces"]} - {None}
     try:
         data = images.conform(result.read_bytes(), wanted.suffix)
@@ -101,7 +110,12 @@ def _place_image(run: RunReader, delivery: Delivery) -> None:
 _BY_COMMAND: dict[str, Callable[[RunReader, Delivery], None]] = {"build": _apply_patch, "refine": _place_image}
 
 
-def _unquoted(path: str) -> Path:
+def quoted(path: Path | str) -> str:
+    """A path needn't be valid text, and a run's delivery notes must be."""
+    return quote(os.fsencode(path))
+
+
+def unquoted(path: str) -> Path:
     return Path(os.fsdecode(unquote_to_bytes(path)))
 
 
@@ -137,7 +151,7 @@ def _copy_results(run: RunReader, folder: Path) -> str:
         for trial in run.trials():
             parts = [trial.row] * workflow.experiment + [trial.arm] * (workflow.experiment or len(workflow.arms) > 1)
             place = folder.joinpath(*map(slug, parts + [str(trial.repetition)] * (workflow.repeats > 1)))
-            for name, path in trial.files.items():
+            for name, path in (trial.files or _fields_as_file(run, trial)).items():
                 copied += 1
                 if (made := _copy(run.folder / path, place / name)) != place / name:
                     renamed.append(made)
@@ -145,6 +159,16 @@ def _copy_results(run: RunReader, folder: Path) -> str:
         raise UsageError(f"Can't copy to {folder}: {error.strerror}. The results are in {run.folder}.") from None
     taken = f" {plural(len(renamed), 'name')} existed already, so see {renamed[0]} instead." if renamed else ""
     return f"Copied {plural(copied, 'result')} to {folder}.{taken}"
+
+
+def _fields_as_file(run: RunReader, trial: TrialRecord) -> dict[str, str]:
+    """For a result that consists of fields alone, such as a review's findings."""
+    if not trial.fields:
+        return {}
+    path = f"results/{trial.position}/{RESULT_FILE}"
+    (run.folder / path).parent.mkdir(parents=True, exist_ok=True)
+    write_whole(run.folder / path, (json.dumps(trial.fields, ensure_ascii=False, indent=2) + "\n").encode())
+    return {RESULT_FILE: path}
 
 
 def _copy(source: Path, wanted: Path) -> Path:

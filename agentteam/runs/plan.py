@@ -34,6 +34,7 @@ class Plan:
     paid_calls: int = 0  # if no attempt fails
     new_workflow: ResolvedWorkflow | None = None  # to be stored, with every trial still to do
     retry_failed: bool = False
+    remarks: Sequence[str] = ()  # on what the command chose, and on what the copy of a repository holds
 
     @property
     def rows(self) -> int:

@@ -34,6 +34,8 @@ class RunRequest:
     command: str = "run"  # which decides how the result is delivered and shown, also after a resume
     delivery: Mapping[str, Any] = field(default_factory=dict)
     program: str | None = None  # that the sandbox must have
+    title: str = ""  # for the list of runs; by default the start of a text input
+    remarks: Sequence[str] = ()  # lines for the plan
 
     def with_flags(self, **flags: Any) -> Self:
         """Sorts any front end's flags into the fields above and the run's options, and checks them."""

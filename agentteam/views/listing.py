@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from agentteam.repository.origin import Origin
 from agentteam.store import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialRecord
 from agentteam.text import dollars, duration, one_line, printable
@@ -32,7 +33,10 @@ def runs(records: Sequence[RunRecord]) -> None:
     def row(record: RunRecord) -> list[str]:
         cost = "rehearsal" if record.rehearsal else dollars(record.known_cost_usd, complete=not record.open_calls)
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created_at))
-        return [record.id, started, one_line(record.workflow, 24), record.status, cost, one_line(record.title, 40)]
+        origin = Origin.of(record)
+        where = f"{one_line(origin.top.name, 24)} ({one_line(origin.branch, 24)}): " if origin else ""
+        task = where + one_line(record.title, 40)
+        return [record.id, started, one_line(record.workflow, 24), record.status, cost, task]
 
     table(["run", "started", "workflow", "status", "cost", "task"], map(row, records))
 

@@ -23,6 +23,8 @@ def show(plan: Plan) -> None:
     for name, ready in plan.preflight.ready.items():
         payer = "nobody" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
+    for remark in plan.remarks:
+        say(f"  {remark}")
     if options.scheduler:
         say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
     say(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")

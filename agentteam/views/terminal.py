@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import sys
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,7 @@ from agentteam.text import decode, printable
 
 REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
 MAX_PRINTED_BYTES = 1_000_000
+_CI_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", re.MULTILINE)
 _labelled: WeakSet[IO[str]] = WeakSet()
 
 
@@ -24,15 +26,21 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(message: str, style: str = "") -> None:
     """A line on stderr. A terminal that has gone away mustn't end a run."""
+    message = without_commands(printable(message))
     try:
         if style and sys.stderr.isatty():
-            console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
+            console(stderr=True).print(Text(message, style), soft_wrap=True)
         else:
-            print(printable(message), file=sys.stderr, flush=True)
+            print(message, file=sys.stderr, flush=True)
     except OSError as error:
         if error.errno in (errno.EIO, errno.EPIPE):  # else Python's last flush fails too, and the exit code is 120
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), sys.stderr.fileno())
+
+
+def without_commands(text: str) -> str:
+    """CI runners obey a line of output that starts with `::`, and `##[` or `##vso[` anywhere in one."""
+    return _CI_COMMAND.sub(r"\g<0>\\", text)
 
 
 def label_rehearsal(stream: IO[str]) -> None:

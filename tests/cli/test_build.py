@@ -106,12 +106,15 @@ def test_the_task_and_the_check_stay_as_typed(shop):
 
 @pytest.mark.parametrize(
     ("arguments", "said"),
-    [((" ",), "task is empty"), (("Fix it", "--execute", ""), "--execute is empty"), (("Fix it", *ROLES), "git init")],
+    [((" ",), "task is empty"), (("-",), "task is empty"), (("Fix it", "--execute", ""), "--execute is empty")],
 )
-def test_bad_usage(project, arguments, said):
-    for name in ROLES[1::2]:
-        project.agent(name, "true")
-    assert said in project.cli("build", *arguments, code=2).stderr
+def test_bad_usage(shop, arguments, said):
+    assert said in shop.cli("build", *arguments, code=2).stderr
+
+
+@pytest.mark.parametrize("arguments", [("build", "Fix it"), ("review",)])
+def test_outside_a_repository(project, arguments):
+    assert "git init" in project.cli(*arguments, code=2).stderr
 
 
 def test_a_check_that_the_sandbox_cannot_find_is_refused_before_any_call(shop):

@@ -1,21 +1,13 @@
 import json
-import shlex
 
 import pytest
 
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.project import steps
+from tests.support.reviews import answering, finding
 from tests.support.tools import require
 
 TEAM = ("--team", "ann,bob,cy", "--verify", "judge")
-
-
-def finding(severity, file, line, title, detail="Why."):
-    return {"severity": severity, "file": file, "line": line, "title": title, "detail": detail}
-
-
-def answering(**fields):
-    return f"printf %s {shlex.quote(json.dumps(fields))} > result.json"
 
 
 @pytest.fixture
@@ -23,7 +15,7 @@ def changed(project):
     checkout(project.folder, {"shop.py": "def total(prices):\n    return sum(prices)\n"})
     fill(project.folder, {"shop.py": "def total(prices):\n    return sum(prices[1:])\n"})
     sees_the_change = "grep -q '^+.*prices.1:' inbox/changes.patch && grep -q 'prices.1:' repo/shop.py"
-    alone = '[ "$(ls inbox)" = changes.patch ]'
+    alone = '[ "$(ls inbox | grep -vx commits.txt)" = changes.patch ]'
     for name in ("ann", "bob", "cy"):
         found = [finding("low", "shop.py", 2, "Skips a price")]
         project.agent(name, f"{sees_the_change} && {alone} && rm repo/shop.py && {answering(findings=found)}")
@@ -63,6 +55,16 @@ def test_a_lost_reviewer_is_counted_beside_the_verdict(changed):
     done = changed.cli("review", *TEAM, "--fail-on", "low")
     assert done.stdout == "No findings, from 2 of 3 reviewers.\n"
     assert "bob failed" in done.stderr
+
+
+def test_the_findings_are_copied_and_their_paths_are_from_the_top(changed, tmp_path_factory):
+    places = ["repo/shop.py", "./shop.py", "b/shop.py", "/work/repo/shop.py", "../../shop.py"]
+    changed.agent("judge", answering(summary="", findings=[finding("low", it, 2, "Skips") for it in places]))
+    target = tmp_path_factory.mktemp("out")
+    printed = changed.cli("review", *TEAM, "--format", "github", "--copy-to", target).stdout
+    assert printed.count("::notice file=shop.py,line=2,") == len(places)
+    assert len(json.loads((target / "result.json").read_text())["findings"]) == len(places)
+    assert changed.cli("resume").stdout == printed
 
 
 @pytest.mark.parametrize("failing", [("ann", "bob", "cy"), ("judge",)])

@@ -8,10 +8,14 @@ import pytest
 
 from agentteam import inputs
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import limits
+from agentteam.inputs import limits, snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(20))
+
+
+def differs(folder, base):
+    return bool(snapshots.take(inputs.Selection(folder, base)).changed)
 
 
 @pytest.fixture
@@ -108,7 +112,7 @@ def test_the_users_checkout_is_neither_written_nor_asked_to_run_anything(bench, 
     os.utime(project / "lib/util.py", (1, 1))  # tempts git to refresh its index
     before = snapshot(project)
     assert touched(bench.delivered(bench.freeze("git", project, "HEAD"))) == ["app.py"]
-    assert inputs.differs(project, "HEAD")
+    assert differs(project, "HEAD")
     assert snapshot(project) == before
     assert not marker.exists()
 
@@ -216,8 +220,8 @@ def test_a_branch_is_compared_with_where_it_left_its_base(bench, project):
     git(project, "checkout", "-q", "main")
     commit(project, {"later.py": "l\n"})
     git(project, "checkout", "-q", "feature")
-    assert not inputs.differs(project, "HEAD")
-    assert inputs.differs(project, "main")
+    assert not differs(project, "HEAD")
+    assert differs(project, "main")
     git(project, "rm", "-q", "logo.bin")
     fill(project, {"draft.py": "d\n"})
     patch = bench.delivered(bench.freeze("git", project, "main"))
@@ -327,9 +331,9 @@ def test_apply_takes_a_change_to_a_file_under_a_filter(bench, project):
     git(project, "config", "filter.upper.clean", "tr a-z A-Z")
     git(project, "config", "filter.upper.smudge", "tr A-Z a-z")
     commit(project, {".gitattributes": "*.enc filter=upper\n", "a.enc": POEM})
-    assert not inputs.differs(project, "HEAD")
+    assert not differs(project, "HEAD")
     copy = bench.stage(bench.freeze("git", project))
     fill(copy, {"a.enc": POEM + "more\n"})
     inputs.apply(bench.delivered(bench.keep()), project)
     assert contents(project) == contents(copy)
-    assert inputs.differs(project, "HEAD")
+    assert differs(project, "HEAD")

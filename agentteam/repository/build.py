@@ -1,0 +1,122 @@
+"""From the options of `build` to a request for a run."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from agentteam.ask import attachments
+from agentteam.errors import UsageError
+from agentteam.inputs import Selection, checkouts, repository_settings
+from agentteam.inputs.repository_settings import Confirm
+from agentteam.repository.build_result import BuildResult, latest_build
+from agentteam.repository.options import REPO, CommandWorkflow, RepositoryOptions, checkout_around, given, with_defaults
+from agentteam.repository.origin import Origin
+from agentteam.runs.delivery import quoted
+from agentteam.runs.request import RunRequest
+from agentteam.store import Store
+
+_INHERITED = ("check", "plan", "execute", "verify", "rounds", "include", "exclude", "workflow")
+_FEEDBACK = """\
+{task}
+
+This task was worked on before, and the repository already holds whatever came of that. Keep what is right in it, and \
+act on this feedback, which takes precedence over the words above:
+{feedback}"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(RepositoryOptions):
+    task: str
+    files: tuple[Path, ...] = ()
+    check: str | None = None
+    plan: str | None = None
+    execute: str | None = None
+    verify: str | None = None
+    rounds: int | None = None
+    follow_up: bool = False  # the task is feedback on the repository's last build
+    apply: bool = False
+
+
+@contextmanager
+def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[RunRequest]:
+    """The attachments are in place while the block lasts. `confirm` asks a person, and is None without one."""
+    if not options.task.strip():
+        raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
+    title, workflow = options.task, CommandWorkflow("build", options)
+    checkout = checkout_around(options.folder)
+    selection, remarks = Selection(checkout.top), []
+    if options.follow_up:
+        options, patch, remark = _continued(options, checkout.top)
+        selection, remarks, workflow = replace(selection, patch=patch), [remark], CommandWorkflow("build", options)
+    notes = Origin(checkout.top, checkout.branch()).as_notes() | {"flags": _to_inherit(options, workflow)}
+    if options.apply:
+        notes["apply_in"] = quoted(checkout.top)
+    settings = repository_settings.load(checkout.top)
+    options, defaults = with_defaults(options, settings.build)
+    selection = replace(selection, include=tuple(options.include), exclude=tuple(options.exclude))
+    selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
+    roles = {
+        "planner": ("--plan", options.plan),
+        "executor": ("--execute", options.execute),
+        "verifier": ("--verify", options.verify),
+    }
+    teams, substitutes = workflow.teams(roles, single="executor")
+    with attachments.gathered(options.files) as folder:
+        values = given(task=options.task, attachments=folder, check=options.check, rounds=options.rounds)
+        wanted = RunRequest(
+            workflow.path,
+            {**values, REPO: selection, **teams},
+            command="build",
+            delivery=notes,
+            title=title,
+            remarks=[*remarks, *defaults, *patterns, *substitutes],
+        )
+        pipeline = workflow.pipeline(wanted)
+        if pipeline.result != (REPO,):
+            raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
+        yield replace(wanted, program=_program(str(pipeline.settings.get("check") or "")))
+
+
+def _program(check: str) -> str | None:
+    """What the check can't pass without, and no edit can supply. A path may name a script that is yet to be written."""
+    plain = re.fullmatch(r"\s*(\w[\w.+-]*)(\s[^|;(\n]*)?", check)
+    return plain[1] if plain else None
+
+
+def _to_inherit(options: BuildOptions, workflow: CommandWorkflow) -> str:
+    """The flags that a later `--continue` starts from."""
+    flags = {name: getattr(options, name) for name in _INHERITED} | {"workflow": options.workflow and workflow.path}
+    return json.dumps(flags)  # escaped, since an argument needn't be valid text
+
+
+def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | None, str]:
+    """The last build's options under the new ones, the patch to start from, and a line for the plan."""
+    with Store() as store:
+        run = latest_build(store, top, rehearsal=options.rehearsal)
+        if run is None:
+            kind = "rehearsed build" if options.rehearsal else "build"
+            raise UsageError(f"This repository has no earlier {kind} to continue. Leave out --continue.")
+        earlier, inputs = BuildResult.of(run), next(run.rows()).inputs
+    if earlier.record.status == "running":
+        raise UsageError(f"The last build, run {run.id}, is still running. Wait for it, or leave out --continue.")
+    flags, attached = json.loads(earlier.record.delivery["flags"]), inputs.get("attachments")
+    options = replace(
+        options,
+        **{name: value for name, value in flags.items() if getattr(options, name) in (None, ())},
+        task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
+        files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),
+    )
+    patch = earlier.patch or earlier.started_from
+    if patch is None:
+        return options, None, f"continues run {run.id}, which left no patch"
+    if earlier.is_in(top, patch):
+        return options, None, f"continues run {run.id}, whose patch is in your working tree: the new one goes on top"
+    if not checkouts.applies(patch, top):
+        raise UsageError(
+            f"The patch of run {run.id} no longer fits your working tree. Undo your changes to the same lines, "
+            f"or leave out --continue. The patch: {patch}"
+        )
+    return options, patch, f"continues run {run.id}, from its patch"

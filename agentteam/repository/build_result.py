@@ -1,0 +1,169 @@
+"""What a stored build came to, and finding it again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import dropwhile, takewhile
+from pathlib import Path
+
+from agentteam.errors import UsageError
+from agentteam.inputs import checkouts, repositories
+from agentteam.model import InputVersion
+from agentteam.repository import check_edits
+from agentteam.repository.options import REPO
+from agentteam.repository.origin import Origin
+from agentteam.runs.delivery import latest_patch
+from agentteam.store import RunReader, Store
+from agentteam.store.records import RunRecord, StepRecord
+
+OUTPUT_LINES = 15
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    passed: bool
+    last_lines: str
+
+
+@dataclass(frozen=True)
+class VerifierResult:
+    agent: str
+    approved: bool  # of the best edit, if it saw several
+    reasons: str
+    letter: str | None  # under which it saw this edit among several
+
+
+@dataclass(frozen=True)
+class EditResult:
+    """The latest change that one executor made, and how it was judged."""
+
+    agent: str
+    round: int
+    patch: Path | None  # never an empty one
+    checks: list[CheckResult]
+    verdicts: list[VerifierResult]
+    no_change: str | None  # its notes, if its last turn changed nothing or left an empty patch
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    record: RunRecord
+    patch: Path | None  # the result, accepted or not; of several edits, only one that was picked
+    started_from: Path | None  # the patch of the build that this one continued
+    edits: list[EditResult]  # one for each executor who finished a turn
+    warnings: list[str]  # the tests and settings of the check that the patch touches
+
+    @classmethod
+    def of(cls, run: RunReader) -> "BuildResult":
+        steps = [step for step in run.steps(run.trials()[0]) if step.status == "ok" and not step.is_decision]
+        seats = dict.fromkeys(step.seat for step in steps if _edits(step))
+        patch, given = latest_patch(run), next(run.rows()).inputs[REPO]
+        check = str(next(iter(run.workflow.arms.values())).method.settings.get("check") or "")
+        return cls(
+            record=run.record(),
+            patch=patch,
+            started_from=_patch(run, given),
+            edits=[_edit_result(run, steps, seat) for seat in seats],
+            warnings=check_edits.warnings(repositories.changes(patch.with_name(given.entry)), check) if patch else [],
+        )
+
+    @property
+    def furthest_patch(self) -> Path | None:
+        """What to go on from, also if the run was cut short or picked no edit."""
+        made = [edit for edit in self.edits if edit.patch]
+        best = max(made, key=lambda edit: (edit.round, edit.passed), default=None)
+        return self.patch or (best.patch if best else self.started_from)
+
+    def is_in(self, top: Path, patch: Path) -> bool:
+        """Whether the working tree holds the patch, by `apply` or by the user's own `git apply`."""
+        if checkouts.applies(patch, top, reverse=True):
+            # Both ways fit where lines repeat, and then only the record can tell.
+            return "applied" in self.record.delivery or not checkouts.applies(patch, top)
+        return "applied" in self.record.delivery and not checkouts.applies(patch, top)
+
+
+def _edits(step: StepRecord) -> bool:
+    return step.version is not None and step.version.name == REPO
+
+
+def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> EditResult:
+    turns = [step for step in steps if _edits(step) and step.seat == seat]
+    edit = next((turn for turn in reversed(turns) if turn.changed), turns[-1])
+    patch = _patch(run, edit.version) if edit.changed and edit.version else None
+    judging = _judging(edit, steps) if edit.changed else []
+    twins = any(step.member_name == edit.member_name and step.seat != seat for step in steps if _edits(step))
+    notes = "\n".join(_text(run, path).strip() for path in turns[-1].files.values())
+    return EditResult(
+        agent=(seat if twins else edit.member_name) or edit.phase,
+        round=edit.round,
+        patch=patch,
+        checks=[_check_result(run, step) for step in judging if step.verb == "run"],
+        verdicts=[_verifier_result(step, edit) for step in judging if "approved" in step.fields and step.agent],
+        no_change=None if turns[-1].changed and patch else notes,
+    )
+
+
+def _judging(edit: StepRecord, steps: Sequence[StepRecord]) -> list[StepRecord]:
+    """The steps from this edit to the next, but for those that saw only its rivals."""
+    rivals = {step.id for step in steps if (step.phase, step.round) == (edit.phase, edit.round)} - {edit.id}
+    later = dropwhile(lambda step: step.id == edit.id or step.id in rivals, steps[steps.index(edit) :])
+    judging = takewhile(lambda step: not _edits(step), later)
+    return [step for step in judging if edit.id in step.inbox.values() or rivals.isdisjoint(step.inbox.values())]
+
+
+def _check_result(run: RunReader, step: StepRecord) -> CheckResult:
+    output = _text(run, step.files["output.txt"]).splitlines()
+    return CheckResult(step.fields["passed"], "\n".join(line[:300] for line in output[-OUTPUT_LINES:]))
+
+
+def _verifier_result(step: StepRecord, edit: StepRecord) -> VerifierResult:
+    shown = {seen: place.rpartition("/")[2] for place, seen in step.inbox.items() if place.startswith(f"{edit.phase}/")}
+    letter = shown.get(edit.id) if len(shown) > 1 else None
+    reasons = str(step.fields.get("reasons", "")).strip()
+    return VerifierResult(step.member_name, bool(step.fields["approved"]), reasons, letter)
+
+
+def _patch(run: RunReader, version: InputVersion) -> Path | None:
+    patch = (run.folder / version.path).with_name(repositories.PATCH)
+    return patch if patch.stat().st_size else None
+
+
+def _text(run: RunReader, path: str) -> str:
+    return (run.folder / path).read_text("utf-8", "replace")
+
+
+def latest_build(store: Store, top: Path, *, rehearsal: bool) -> RunReader | None:
+    for run in store.runs():
+        record = run.record()
+        origin = Origin.of(record)
+        if record.command == "build" and record.rehearsal == rehearsal and origin and origin.top == top:
+            return run
+    return None
+
+
+def to_apply(store: Store, top: Path, prefix: str | None) -> tuple[RunReader, Path]:
+    """The run named, or else the repository's latest build, and its patch, if that may be applied."""
+    if prefix:
+        run: RunReader | None = store.find(prefix)
+    else:
+        run = latest_build(store, top, rehearsal=False) or latest_build(store, top, rehearsal=True)
+    if run is None:
+        raise UsageError("This repository has no build to apply. Start one with `agentteam build`, or name a run.")
+    record, patch = run.record(), latest_patch(run)
+    if record.command != "build":
+        raise UsageError(f"Run {run.id} is no build. `agentteam runs` lists the runs.")
+    if record.rehearsal:
+        raise UsageError(f"Run {run.id} is a rehearsal, whose patch is never applied. Build without --rehearse.")
+    if patch is None:
+        raise UsageError(f"Run {run.id} has no patch. See `agentteam show {run.id}`.")
+    if record.status != "done":
+        raise UsageError(
+            f"The work of run {run.id} was not accepted: the run is {record.status}. "
+            f"Go on with `agentteam build --continue FEEDBACK`. The patch so far: {patch}"
+        )
+    if (origin := Origin.of(record)) and origin.top != top:
+        raise UsageError(f"Run {run.id} was made in {origin.top}. Go there, or use `git apply` on {patch}")
+    return run, patch

@@ -13,6 +13,7 @@ from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.executors.executor import Executor, open_executor
 from agentteam.executors.local import Preflight
+from agentteam.inputs import repositories
 from agentteam.runs import regrading
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_program, check_requests, preflight
@@ -50,7 +51,7 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
             record = RunRecord(
                 id=writer.run.id,
                 workflow=workflow.name,
-                title=Path(source.location).name if source else title,
+                title=Path(source.location).name if source else one_line(request.title, 100) or title,
                 seed=seed,
                 rehearsal=request.rehearse,
                 command=request.command,
@@ -62,8 +63,9 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
                 created_at=time.time(),
                 resumed_at=time.time(),
             )
+            remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
             worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
-            plan = Plan(record, workflow, ids, found, config, worst, paid.first, new_workflow=workflow)
+            plan = Plan(record, workflow, ids, found, config, worst, paid.first, workflow, remarks=remarks)
             async with RunHandle(plan, writer, executor) as handle:
                 yield handle
 
@@ -106,6 +108,11 @@ async def _reopened(
         config = configuration.load().kept_on_logins(record.logins)
         async with _executor(config, record.options, record.rehearsal, writer.run.workflow) as executor:
             yield writer, record, config, executor
+
+
+def _describe_repository(run: RunReader) -> list[str]:
+    given = next(run.rows()).inputs.values()
+    return [line for it in given if it.kind == "git" for line in repositories.describe(run.folder / it.path)]
 
 
 def _with_sandbox(record: RunRecord, found: Preflight) -> RunRecord:

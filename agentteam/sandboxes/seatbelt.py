@@ -48,6 +48,7 @@ _BASE = r"""(version 1)
 (allow ipc-posix-sem)
 (allow iokit-open (iokit-registry-entry-class "RootDomainUserClient"))
 (allow mach-lookup
+  (global-name "com.apple.bsd.dirhelper")
   (global-name "com.apple.PowerManagement.control")
   (global-name "com.apple.SystemConfiguration.configd")
   (global-name "com.apple.system.notification_center")
@@ -94,6 +95,7 @@ class Seatbelt(Sandbox):
             **supervisor.NO_SYSTEM_GIT_SETTINGS,
             "SSL_CERT_FILE": AUTHORITIES,  # the service that lists the system's authorities also opens the Keychain
             "xcrun_db": f"{temporary}/xcrun_db",  # its cache is otherwise under /var/folders, whatever TMPDIR says
+            "CLAUDE_CODE_TMPDIR": temporary,  # and on macOS that CLI's files are otherwise under /tmp
             **job.env,
         }
         return supervisor.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv), env=env), attach, temporary)

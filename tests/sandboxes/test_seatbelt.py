@@ -59,6 +59,7 @@ def test_temporary_files_go_to_the_steps_own_folder_and_authorities_come_from_a_
     seatbelt.Seatbelt().wrap(job, attached.append)
     env = marshal.loads(attached[0])["env"]
     assert {str(Path(env[name]).parent) for name in ("TMPPREFIX", "xcrun_db")} == {env["TMPDIR"]}
+    assert env["CLAUDE_CODE_TMPDIR"] == env["TMPDIR"]
     assert env["SSL_CERT_FILE"] == authorities.get("SSL_CERT_FILE", "/private/etc/ssl/cert.pem")
 
 

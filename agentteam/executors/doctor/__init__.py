@@ -1,0 +1,1 @@
+"""What `agentteam doctor` finds out about this machine."""

@@ -32,13 +32,14 @@ def drop_privileges() -> None:
     call("capset", ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24))
 
 
-def restrict(abi: int, readable: list[str], writable: list[str], closed: bool) -> None:
+def restrict(abi: int, readable: list[str], listable: list[str], writable: list[str], closed: bool) -> None:
     rights = (1 << RIGHTS_BY_ABI.get(abi, 16)) - 1
     network = CONNECT_TCP if closed and abi >= 4 else 0  # the syscall handler connects for the step
     handled = struct.pack("QQQ", rights, network, ABSTRACT_SOCKETS_AND_SIGNALS if abi >= 6 else 0)
     ruleset = call("syscall", CREATE_RULESET, handled, len(handled), 0)
     grants = [
         (readable, EXECUTE | READ_FILE | READ_FOLDER),
+        (listable, READ_FOLDER),
         (["/proc"], READ_FILE | READ_FOLDER),  # Landlock itself hides other processes' memory and variables
         ([*DEVICES, *([os.ttyname(1)] if os.isatty(1) else [])], FOR_FILES & ~EXECUTE),
         (writable, ~MAKE_DEVICES),

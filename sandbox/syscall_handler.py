@@ -42,9 +42,15 @@ ATTRIBUTE_CALLS = {
 
 class SyscallHandler:
     def __init__(
-        self, abi: int, readable: list[str], writable: list[str], endpoints: list[tuple[str, int]] | None
+        self,
+        abi: int,
+        readable: list[str],
+        listable: list[str],
+        writable: list[str],
+        endpoints: list[tuple[str, int]] | None,
     ) -> None:
-        self._abi, self._readable, self._writable, self._endpoints = abi, readable, writable, endpoints
+        self._abi, self._endpoints = abi, endpoints
+        self._readable, self._listable, self._writable = readable, listable, writable
         self._held: dict[int, socket.socket] = {}  # by inode: our side of sockets that may yet connect
         self._known: dict[int, str] = {}  # by inode: "bound" or "connected"
         self._ours, self._theirs = socket.socketpair()
@@ -55,7 +61,7 @@ class SyscallHandler:
     def confine(self) -> None:
         """In the step's first process."""
         closed = self._endpoints is not None
-        kernel.restrict(self._abi, self._readable, self._writable, closed)
+        kernel.restrict(self._abi, self._readable, self._listable, self._writable, closed)
         listener = seccomp.install(self._abi, closed)
         socket.send_fds(self._theirs, [b"+"], [listener])
         os.close(listener)

@@ -35,6 +35,10 @@ jobs:
         with:
           go-version: stable
           cache: false
+      - name: Install the other toolchains that the tests use
+        run: |
+          npm install --global pnpm@10
+          rustup show active-toolchain || rustup default stable
 
       - name: Lint and test
         if: runner.os == 'Linux'

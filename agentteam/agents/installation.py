@@ -26,14 +26,14 @@ class Program:
     access: Access
 
 
-def which(name: str, search_path: str) -> Path | None:
-    """Like the shell's lookup, but sees through the shims of version managers, which need the user's home."""
+def which(name: str, search_path: str, folder: Path | None = None) -> Path | None:
+    """Like a shell's lookup in `folder`, but sees through the shims of version managers, which need the user's home."""
     found = shutil.which(name, path=search_path)
     if not found:
         return None
     path = Path(found).absolute()
     if path.parent.name == "shims" or path.resolve().name == "volta-shim":
-        return _ask_manager(path, search_path) or which(name, _without(path.parent, search_path))
+        return _ask_manager(path, search_path, folder) or which(name, _without(path.parent, search_path), folder)
     return path
 
 
@@ -173,16 +173,15 @@ def _without(folder: Path, search_path: str) -> str:
 
 
 @functools.cache
-def _ask_manager(shim: Path, search_path: str) -> Path | None:
+def _ask_manager(shim: Path, search_path: str, folder: Path | None) -> Path | None:
     """pyenv, nodenv, rbenv, asdf, mise and volta all answer `which`."""
     root = shim.parent.parent
     manager = shutil.which(root.name.lstrip("."), path=f"{root / 'bin'}{os.pathsep}{search_path}")
     if not manager:
         return None
     try:
-        answer = subprocess.run(
-            [manager, "which", shim.name], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=20
-        )
+        asked = [manager, "which", shim.name]
+        answer = subprocess.run(asked, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired):
         return None
     real = Path(answer.stdout.strip())

@@ -122,6 +122,14 @@ class Checkout:
             or (os.path.basename(path) == "node_modules" and os.path.isdir(self.top / path))
         ]
 
+    def ignored(self) -> list[str]:
+        """A folder that is ignored whole is listed alone, with a slash at the end."""
+        return self.git.fields("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+
+    def worktrees(self) -> list[Path]:
+        listed = self.git.line("worktree", "list", "--porcelain").splitlines()
+        return [Path(line.removeprefix("worktree ")) for line in listed if line.startswith("worktree ")]
+
     def ignore_rules(self) -> bytes:
         """The rules that stand outside the tree: the user's own, then this clone's."""
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")

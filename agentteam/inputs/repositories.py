@@ -12,9 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from agentteam.inputs import environments, git, ignoring, patches, trees
+from agentteam.inputs import environments, git, ignoring, patches, tags, trees
+from agentteam.inputs.checkouts import INDEX
 from agentteam.inputs.disk import NEUTRAL_TIME, place
 from agentteam.inputs.environments import Environments
+from agentteam.inputs.environments.toolchains import Workspace
 from agentteam.inputs.selection import Selection, as_rule
 from agentteam.inputs.snapshots import Snapshot
 from agentteam.inputs.trees import Entry
@@ -53,14 +55,16 @@ def freeze(selection: Selection, target: Path) -> str:
     trees.store(snapshot.files(), target)
     details = _Details(included=tuple(snapshot.included), undiffed=snapshot.undiffed, remarks=tuple(snapshot.remarks()))
     place(json.dumps(details.model_dump()), target.parent / _DETAILS)
-    found = environments.find(checkout.top, snapshot.environments)
+    workspace = Workspace(checkout.top, snapshot.paths, checkout.ignored())
+    found = environments.find(workspace, snapshot.environments, checkout.worktrees())
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
-    exact = map(ignoring.exactly, (*snapshot.environments, *snapshot.included))
+    exact = map(ignoring.exactly, (*found.lent, *snapshot.included))
     rules = "".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
     unchanged = _files(target, without={*before, *snapshot.included})
     _commit(repository, _BASE, "Base", chain(unchanged, filter(None, before.values())))
+    tags.imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, _BASE)
     if selection.patch:
         git.in_own(repository, target)("apply", "--whitespace=nowarn", str(selection.patch.absolute()))
         for path in (target, *target.rglob("*")):
@@ -73,9 +77,10 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     """Store an agent's copy at `target`. Its own `.git` is never looked at."""
     repository, details = target.parent / _GIT, _details(previous)
     shutil.copytree(previous.parent / _GIT, repository, copy_function=_share)  # git never writes in place
-    place(previous.parent / _ENVIRONMENTS, target.parent / _ENVIRONMENTS)
+    found_before = environments_of(previous)
+    place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
     place(json.dumps(details.model_dump()), target.parent / _DETAILS)
-    not_its_own = {*_environments(previous).inside, *details.included}
+    not_its_own = {*found_before.lent, *details.included}
     tracked = {each for path in git.in_own(repository).fields("ls-files") for each in (path, *_parents(path))}
     with ignoring.ignored(edited, repository, tracked) as ignored:
         found = trees.walk(edited, lambda path, is_folder: path in not_its_own or ignored(path, is_folder))
@@ -89,7 +94,7 @@ def stage(stored: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
     trees.copy(stored.parent / _GIT, target / ".git")
     abridged = stored.parent / _ABRIDGED
     place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
-    access = environments.lend(_environments(stored), target, seen_as)
+    access = environments.lend(environments_of(stored), target, seen_as)
     os.utime(target, NEUTRAL_TIME)
     return access
 
@@ -104,7 +109,7 @@ def describe(stored: Path) -> list[str]:
     """For the plan: the size of the change, and what the copy has or lacks against the user's expectation."""
     found, details = changes(stored), _details(stored)
     size = [f"change: {patches.size(found, details.undiffed)}"] if found or details.undiffed else []
-    return [*size, *details.remarks]
+    return [*size, *details.remarks, *environments.describe(environments_of(stored))]
 
 
 def _with_included(files: Iterable[Entry], previous: Path, included: Sequence[str]) -> Iterator[Entry]:
@@ -128,8 +133,8 @@ def _details(stored: Path) -> _Details:
     return _Details(**json.loads(file.read_bytes())) if file.exists() else _Details()
 
 
-def _environments(stored: Path) -> Environments:
-    return Environments(**json.loads((stored.parent / _ENVIRONMENTS).read_bytes()))
+def environments_of(stored: Path) -> Environments:
+    return environments.load(stored.parent / _ENVIRONMENTS, stored)
 
 
 def _share(source: str, target: str) -> None:

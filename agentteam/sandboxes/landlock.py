@@ -27,6 +27,7 @@ class Landlock(Sandbox):
         rules = {
             "abi": self.abi,
             "readable": list(job.view.paths),
+            "listable": list(job.view.listed),
             "writable": [str(own.work), str(own.home), temporary],
             "endpoints": None if job.endpoints is None else list(job.endpoints),
         }

@@ -86,13 +86,14 @@ def _prepare(
     # A proxy variable from the configuration would lead past the proxy, and so nowhere.
     env |= {name: value for name, value in network.access.env.items() if name.lower().endswith("_proxy")}
     folders = [*map(str, access.path), *filter(None, env.get("PATH", "").split(":")), *profile.path]
+    folders += map(str, access.later_path)
     env["PATH"] = ":".join(dict.fromkeys(folders))
     if network.service_url:
         env["AGENTTEAM_SERVICE"] = network.service_url
         files[SERVICE_FILE] = network.service_url.encode()
     for name, content in files.items():
         _write(dirs.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
-    shown = view.build(profile.read, access.mounts, hidden) if sandbox.confines else view.View((), ())
+    shown = view.build(profile.read, access.mounts, hidden, access.withheld) if sandbox.confines else view.View((), ())
     limit = descriptors.original_limit()
     return Job(command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit)
 

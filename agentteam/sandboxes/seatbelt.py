@@ -109,6 +109,8 @@ def policy(job: Job, writable: tuple[str, ...]) -> str:
     lines = [_BASE]
     lines += [f"(allow file-read-metadata (literal {_quoted(path)}))" for path in above]
     lines += [f"(allow file-read* file-map-executable (subpath {_quoted(path)}))" for path in readable]
+    for path in map(_quoted, job.view.listed):
+        lines.append(f"(allow file-read* (require-all (subpath {path}) (vnode-type DIRECTORY)))")
     for path in map(_quoted, writable):
         lines.append(f"(allow file-read* file-write* file-map-executable (subpath {path}))")
         lines.append(f"(allow network-bind network-inbound network-outbound (subpath {path}))")

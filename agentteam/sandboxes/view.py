@@ -4,7 +4,7 @@ import functools
 import os
 import pwd
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agentteam import paths
@@ -18,12 +18,16 @@ _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to e
 class View:
     paths: tuple[str, ...]  # free of links, and none inside another
     links: tuple[tuple[str, str], ...]  # (link, target): those outside `paths` that lead into them
+    listed: tuple[str, ...] = ()  # folders that are shown but for a withheld part, and must still be listable
 
 
-def build(system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path] = ()) -> View:
+def build(
+    system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path] = (), withheld: Iterable[Path] = ()
+) -> View:
     """Show `system` and `mounts`, but never the store, the configuration, the whole home or `hidden`.
 
     A mount that is one of those is a UsageError. One that holds them is shown without them.
+    What is `withheld` is left out of the folders around it, though a step may learn the names in it.
     """
     store, homes = os.path.realpath(paths.data_folder()), _homes()
     files = {os.path.realpath(path) for path in (paths.config_file(), *hidden)}
@@ -40,7 +44,11 @@ def build(system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path
             )
         if os.path.exists(real):
             wanted += _without(real, private, links)
-    return _joined([*base.paths, *wanted], links) if wanted else base
+    if not (left_out := frozenset(map(os.path.realpath, withheld))):
+        return _joined([*base.paths, *wanted], links) if wanted else base
+    whole = dict.fromkeys([*base.paths, *wanted])
+    listed = tuple(path for path in whole if any(each.startswith(f"{path}/") for each in left_out))
+    return replace(_joined([part for path in whole for part in _without(path, left_out, links)], links), listed=listed)
 
 
 @functools.lru_cache(16)  # the same for every step of a run

@@ -1,15 +1,15 @@
+import json
 import os
 import shutil
 import subprocess
-import sys
 import venv
+from pathlib import Path
 
 import pytest
 
 from tests.support.checkouts import checkout, fill, snapshot
+from tests.support.toolchains import SITE
 from tests.support.tools import require
-
-SITE = f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
 
 
 def run(bench, command):
@@ -44,12 +44,16 @@ def test_an_import_hook_is_overtaken_too(bench, tmp_path):
 
 
 def test_an_interpreter_in_the_home_folder_comes_without_its_neighbours(bench, tmp_path):
-    fill(tmp_path / ".local", {"bin/python3": "", "lib/libpython": "", "share/private": ""})
+    local = fill(
+        Path.home() / ".local", {"bin/python3": "", "bin/private": "", "lib/python3.9/os.py": "", "share/a": ""}
+    )
+    (local / "bin/python3").chmod(0o755)
     project = checkout(tmp_path / "project", {"a": ""})
     fill(project / ".venv", {"pyvenv.cfg": "", "bin/activate": ""})
-    (project / ".venv/bin/python").symlink_to(tmp_path / ".local/bin/python3")
+    (project / ".venv/bin/python").symlink_to(local / "bin/python3")
     bench.stage(bench.freeze("git", project))
-    assert set(bench.access.mounts) == {project / ".venv", tmp_path / ".local/bin", tmp_path / ".local/lib"}
+    assert {project / ".venv", project / ".venv/bin/python"} < set(bench.access.mounts)
+    assert {mount for mount in bench.access.mounts if mount.is_relative_to(local)} == {local / "lib"}
 
 
 def test_a_tracked_environment_cannot_widen_the_sandbox(bench, tmp_path):
@@ -60,7 +64,7 @@ def test_a_tracked_environment_cannot_widen_the_sandbox(bench, tmp_path):
     project = checkout(tmp_path / "project", {})
     fill(project, {"venv/untracked": ""})
     bench.stage(bench.freeze("git", project))
-    assert bench.access.mounts == ()
+    assert not any(mount.resolve().is_relative_to(tmp_path) for mount in bench.access.mounts)
 
 
 def test_a_node_workspace_resolves_to_the_copy(bench, tmp_path):
@@ -86,4 +90,15 @@ def test_an_environment_that_is_gone_is_left_out(bench, tmp_path):
     version = bench.freeze("git", project)
     shutil.rmtree(project)
     assert not os.path.lexists(bench.stage(version) / ".venv")
-    assert bench.access.mounts == ()
+    assert not any(mount.resolve().is_relative_to(tmp_path) for mount in bench.access.mounts)
+
+
+def test_a_run_of_format_1_still_gets_its_environment(bench, tmp_path):
+    project = checkout(tmp_path / "project", {"src/shop.py": "price = 1\n"})
+    venv.create(tmp_path / "elsewhere", symlinks=True)
+    fill(tmp_path / "elsewhere" / SITE, {"shop.pth": f"{project}/src\n"})
+    version = bench.freeze("git", project)
+    noted = {"top": str(project), "inside": [], "python": str(tmp_path / "elsewhere"), "node": None}
+    fill(bench.root / version.folder, {".environments.json": json.dumps(noted)})
+    fill(bench.stage(version), {"src/shop.py": "price = 2\n"})
+    assert run(bench, "python -c 'import sys, shop; print(shop.price, sys.prefix)'") == f"2 {tmp_path}/elsewhere"

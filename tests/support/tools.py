@@ -8,6 +8,7 @@ import pytest
 
 # Read once, because each test gets a clean environment.
 PATH = os.environ["PATH"]
+RUSTUP_HOME = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
 IN_CI = bool(os.environ.get("CI"))
 LINUX = sys.platform == "linux"
 linux_only = pytest.mark.skipif(not LINUX, reason="it needs Linux")
@@ -17,7 +18,7 @@ def require(program):
     """The program's path. Without it the test is skipped, except in CI, where that is a failure."""
     if program == "bwrap" and not LINUX:
         pytest.skip("bubblewrap needs Linux")
-    if found := shutil.which(program, path=PATH):
+    if found := shutil.which(program, path=f"{PATH}{os.pathsep}{os.path.dirname(sys.executable)}"):
         return found
     message = f"{program} is not on PATH; `make test` installs the CLIs"
     return pytest.fail(message) if IN_CI else pytest.skip(message)

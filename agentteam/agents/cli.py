@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 from urllib.parse import urlsplit
 
-from agentteam import paths
-from agentteam.agents import failures, installation
+from agentteam import installation, paths
+from agentteam.agents import failures
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
 from agentteam.agents.credentials import Credential, Key, Login, Unreadable
 from agentteam.agents.events import Event, Record

@@ -7,14 +7,15 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from agentteam.agents import credentials, installation
+from agentteam import installation
+from agentteam.agents import credentials
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import Cli, CliRequest, host
 from agentteam.agents.credentials import Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
-from agentteam.agents.installation import Program
 from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import Reader
+from agentteam.installation import Program
 from agentteam.model import Access, Command, FailureKind, Tokens
 
 _FLAGS = (

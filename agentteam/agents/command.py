@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from agentteam import paths
-from agentteam.agents import failures, installation
+from agentteam import installation, paths
+from agentteam.agents import failures
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, ProcessEnd, Readiness
 from agentteam.agents.events import Event
 from agentteam.agents.settings import AgentSettings

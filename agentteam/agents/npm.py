@@ -11,7 +11,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from agentteam.agents import CLIS, installation
+from agentteam import installation
+from agentteam.agents import CLIS
 from agentteam.agents.cli import Cli, bin_folder, setup_folder
 from agentteam.errors import UsageError
 

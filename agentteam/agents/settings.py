@@ -3,10 +3,11 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
 from agentteam.model import Effort, Frozen
 
@@ -43,8 +44,24 @@ def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
 
+def _size(value: Any) -> int:
+    with suppress(ValidationError):
+        if (size := TypeAdapter(ByteSize).validate_python(value)) >= 1_000_000:
+            return int(size)
+    raise ValueError(f"'{value}' is no size of a megabyte or more. Write it like 500M or 8G.")
+
+
+Size = Annotated[int, BeforeValidator(_size)]
 Url = Annotated[str, AfterValidator(_url)]
 Variable = Annotated[str, AfterValidator(_variable)]
+
+
+class StepLimits(Frozen):
+    """The most that one step may use at a time."""
+
+    memory: Size | None = None
+    processes: int | None = Field(None, ge=1)
+    disk: Size | None = None
 
 
 class Grants(Frozen):
@@ -54,6 +71,7 @@ class Grants(Frozen):
     hosts: tuple[Annotated[str, AfterValidator(_host)], ...] = ()
     mounts: tuple[Annotated[str, AfterValidator(_mount)], ...] = ()
     env: tuple[Variable, ...] = ()
+    limits: StepLimits = StepLimits()
 
 
 class AgentSettings(Grants):

@@ -9,7 +9,8 @@ def setup() -> None:
 
     $ agentteam setup
     """
-    from agentteam.agents import CLIS, installation, npm
+    from agentteam import installation
+    from agentteam.agents import CLIS, npm
     from agentteam.agents.cli import bin_folder, version
     from agentteam.text import printable
 

@@ -12,7 +12,7 @@ from agentteam.workflow.phases import SandboxedPhase
 TRANSIENT = ("startup", "overload", "dropped")  # not the agent's work
 REFUSALS = ("auth", "model", "quota")
 FINAL = ("refused", "stopped")
-MENDABLE = ("contract", "timeout", "silence")  # the next attempt is told of these
+MENDABLE = ("contract", "timeout", "silence", "limit")  # the next attempt is told of these
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
 
 

@@ -69,9 +69,9 @@ class Attempt:
         self._last_output = ""
         self._lost_output = False
 
-    async def run(self) -> AttemptResult:
+    async def run(self, shell: Shell | None = None) -> AttemptResult:
         started = time.monotonic()
-        agent = self._settings.create() if self._settings else Shell()
+        agent = self._settings.create() if self._settings else shell or Shell()
         try:
             result = await self._run_agent(agent)
             reply = self._mask(result.reply)
@@ -97,6 +97,7 @@ class Attempt:
             fields=outputs.fields,
             version=outputs.version,
             refused_hosts=self._exit.refused_hosts,
+            exit_code=self._exit.code,
             seconds=time.monotonic() - started,
         )
 
@@ -134,6 +135,8 @@ class Attempt:
             command = image_tool.equip(command, self.sandbox_dirs)
             access |= Access(secrets=self._images.secrets)
         access |= command.access
+        if not executor.allows_more_hosts(self._settings):
+            access = Access(access.offline_env) | access
         self._secrets += access.secrets
         with (
             Transcript(stored / TRANSCRIPT_FILE, self._secrets, HEAD_BYTES if self._settings else OUTPUT_BYTES) as out,
@@ -155,6 +158,7 @@ class Attempt:
                 service=self._images,
                 environ=executor.environ,
                 hidden=executor.hidden,
+                limits=executor.limits(self._settings),
             )
         self._last_output, self._lost_output = out.tail() + errors.tail(), out.has_gaps
         return ProcessEnd(self._exit.code, errors.tail())
@@ -169,6 +173,8 @@ class Attempt:
         """What went wrong around the agent. It comes before the agent's account."""
         if self._images and self._images.failure:
             return self._images.failure
+        if self._exit.excess:
+            return Failure(kind="limit", message=f"{self._exit.excess}, and was ended.")
         if self._exit.ended == "timeout":
             return failures.timed_out(self._step.timeout)
         return failures.fell_silent(self._step.silence) if self._exit.ended == "silence" else None

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agentteam.agents import image_model
 from agentteam.agents.base import Environ, NotReady, Readiness
-from agentteam.agents.settings import Grants
+from agentteam.agents.settings import Grants, StepLimits
 from agentteam.config import AgentConfig, Config
 from agentteam.executors.attempt import Attempt, off_loop
 from agentteam.model import Access, AttemptResult, Member, Step
@@ -54,6 +54,14 @@ class LocalExecutor:
         """What the user's configuration adds. A `run` phase, which has no agent, gets nothing secret."""
         common = self._access(self.config.sandbox, secrets=agent is not None)
         return common | self._access(agent, secrets=True) if agent else common
+
+    def allows_more_hosts(self, agent: AgentConfig | None) -> bool:
+        return self.profile(agent).network == "open" or bool(self.grants(agent).hosts)
+
+    def limits(self, agent: AgentConfig | None) -> StepLimits:
+        """Each of an agent's own takes the place of the common one."""
+        own = agent.limits.model_dump(exclude_unset=True) if agent else {}
+        return self.config.sandbox.limits.model_copy(update=own)
 
     async def attempt(
         self, step: Step, root: Path, stored: str, scratch: str, on_activity: Callable[[str], None]

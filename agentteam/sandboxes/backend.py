@@ -1,5 +1,6 @@
 """What a back end is, and what it is asked to enforce."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -18,6 +19,11 @@ class Unavailable(Exception):
         super().__init__(f"{cause}. {remedy}")
 
 
+def _temporary_folder() -> str:
+    """Named here, made and removed by the supervisor. Short, since a Unix socket's path has about 100 bytes."""
+    return os.path.join(os.path.realpath("/tmp"), f"step-{os.urandom(8).hex()}")
+
+
 @dataclass(frozen=True)
 class Job:
     argv: tuple[str, ...]
@@ -28,6 +34,8 @@ class Job:
     view: View
     endpoints: tuple[Endpoint, ...] | None  # all that it may connect to, each on loopback; None is anything
     open_files: int
+    on_terminal: Callable[[int], None] | None = None
+    temporary: str = field(default_factory=_temporary_folder)  # its TMPDIR, where it can't have a /tmp of its own
 
 
 @dataclass(frozen=True)

@@ -23,16 +23,16 @@ class Landlock(Sandbox):
     abi: int = 1
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        temporary, own = supervisor.temporary_folder(), self.sandbox_dirs(job.dirs)
+        own = self.sandbox_dirs(job.dirs)
         rules = {
             "abi": self.abi,
             "readable": list(job.view.paths),
             "listable": list(job.view.listed),
-            "writable": [str(own.work), str(own.home), temporary],
+            "writable": [str(own.work), str(own.home), job.temporary],
             "endpoints": None if job.endpoints is None else list(job.endpoints),
         }
         env = {**supervisor.NO_SYSTEM_GIT_SETTINGS, **job.env}
-        return supervisor.wrap(replace(job, env=env), attach, temporary, landlock=rules)
+        return supervisor.wrap(replace(job, env=env), attach, landlock=rules)
 
 
 def abi() -> int:

@@ -3,14 +3,16 @@
 import asyncio
 import errno
 import os
-from collections.abc import Coroutine, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from agentteam.agents.settings import StepLimits
 from agentteam.model import Command, StepDirs
 from agentteam.sandboxes import Sandbox, descriptors, view
 from agentteam.sandboxes.backend import Job
+from agentteam.sandboxes.limits import Usage, with_backstops
 from agentteam.sandboxes.network import Network, Service
 from agentteam.sandboxes.process import Ended, OnOutput, Process
 from agentteam.sandboxes.profiles import Profile
@@ -18,6 +20,7 @@ from agentteam.sandboxes.profiles import Profile
 __all__ = ["Exit", "Service", "launch"]
 
 SERVICE_FILE = ".agentteam-service"
+NO_LIMITS = StepLimits()
 
 T = TypeVar("T")
 
@@ -27,6 +30,7 @@ class Exit:
     code: int | None  # None if the launcher ended it; 128 + N after signal N
     ended: Ended
     refused_hosts: tuple[str, ...] = ()
+    excess: str | None = None  # words for the limit that it passed
 
 
 async def launch(
@@ -41,6 +45,7 @@ async def launch(
     service: Service | None = None,
     environ: Mapping[str, str],
     hidden: Iterable[Path] = (),
+    limits: StepLimits = NO_LIMITS,
 ) -> Exit:
     """Run the command. However this returns or raises, no process of the step is left.
 
@@ -52,11 +57,10 @@ async def launch(
     await descriptors.wait_for_room(0.125)
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service)
     try:
-        process = Process(sandbox, _prepare(sandbox, profile, dirs, command, network, hidden), on_output)
-        try:
-            ended = await process.wait(timeout, silence, network.adopt)
-        finally:
-            code = await _uncancellable(process.end())
+        job = _prepare(sandbox, profile, dirs, command, network, hidden)
+        ended, code, excess = await _run(
+            sandbox, job, limits, on_output, lambda it: it.wait(timeout, silence, network.adopt)
+        )
     except OSError as error:
         if error.errno != errno.E2BIG:
             raise
@@ -69,7 +73,25 @@ async def launch(
         raise proxy.failure
     if proxy and proxy.last_error and code:
         on_output("stderr", proxy.last_error)  # clients don't show the body of a failed CONNECT
-    return Exit(code if ended == "exit" else None, ended, tuple(proxy.refused if proxy else ()))
+    return Exit(code if ended == "exit" else None, ended, tuple(proxy.refused if proxy else ()), excess)
+
+
+async def _run(
+    sandbox: Sandbox,
+    job: Job,
+    limits: StepLimits,
+    on_output: OnOutput,
+    wait: Callable[[Process], Coroutine[Any, Any, Ended]],
+) -> tuple[Ended, int, str | None]:
+    process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
+    usage = Usage(limits, process.pid, sandbox.namespaces, (job.dirs.work, job.dirs.home, Path(job.temporary)))
+    try:
+        ended, excess = await usage.watch(wait(process))
+    finally:
+        code = await _uncancellable(process.end())
+    if limits.disk and not excess:  # a quick step can fill its folder between two measurements
+        excess = await asyncio.to_thread(usage.disk, running=False)
+    return "limit" if excess or not ended else ended, code, excess
 
 
 def _unstartable(on_output: OnOutput, reason: str) -> Exit:
@@ -95,7 +117,9 @@ def _prepare(
         _write(dirs.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
     shown = view.build(profile.read, access.mounts, hidden, access.withheld) if sandbox.confines else view.View((), ())
     limit = descriptors.original_limit()
-    return Job(command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit)
+    return Job(
+        command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit, command.on_terminal
+    )
 
 
 def _write(path: Path, content: bytes, mode: int) -> None:

@@ -12,7 +12,7 @@ class Unconfined(Sandbox):
     confines = False
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        return supervisor.wrap(job, attach, supervisor.temporary_folder())
+        return supervisor.wrap(job, attach)
 
 
 def find() -> Unconfined:

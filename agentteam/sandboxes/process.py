@@ -17,7 +17,7 @@ from agentteam.sandboxes import descriptors
 from agentteam.sandboxes.backend import Job, Sandbox
 
 Stream = Literal["stdout", "stderr"]
-Ended = Literal["exit", "finished", "timeout", "silence"]
+Ended = Literal["exit", "finished", "timeout", "silence", "limit"]
 OnOutput = Callable[[Stream, bytes], bool]  # gets each line, and returns True at the final event
 
 MAX_LINE = 8 * 2**20
@@ -61,6 +61,10 @@ class Process:
             os.set_blocking(descriptor, False)
             self._pending[descriptor] = bytearray()
             self._loop.add_reader(descriptor, self._read, descriptor, stream)
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
 
     async def wait(self, timeout: float, silence: float, adopt: Callable[[socket.socket], None]) -> Ended:
         """Until the step exits, gives its final event or runs out of time. `adopt` gets its listening sockets."""
@@ -180,6 +184,9 @@ def _spawn(
 
         child = terminal = Terminal(wrapped, control, stderr, attached)
         output = terminal.output
+        if job.on_terminal:
+            job.on_terminal(output)
+            return child, {"stderr": errors}
     else:
         output, stdout = pipe()
         child = subprocess.Popen(

@@ -89,7 +89,7 @@ class Seatbelt(Sandbox):
     name = "seatbelt"
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
-        temporary, own = supervisor.temporary_folder(), self.sandbox_dirs(job.dirs)
+        temporary, own = job.temporary, self.sandbox_dirs(job.dirs)
         rules = policy(job, (str(own.work), str(own.home), temporary))
         env = {
             **supervisor.NO_SYSTEM_GIT_SETTINGS,
@@ -98,7 +98,7 @@ class Seatbelt(Sandbox):
             "CLAUDE_CODE_TMPDIR": temporary,  # and on macOS that CLI's files are otherwise under /tmp
             **job.env,
         }
-        return supervisor.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv), env=env), attach, temporary)
+        return supervisor.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv), env=env), attach)
 
 
 def policy(job: Job, writable: tuple[str, ...]) -> str:

@@ -1,7 +1,6 @@
 """Back ends without namespaces run each step under `sandbox/supervisor.py`, which ends all of it."""
 
 import marshal
-import os
 from typing import Any
 
 from agentteam import paths
@@ -15,15 +14,11 @@ _START = "import os, sys; sys.path.append(os.environ['FOLDER']); import supervis
 NO_SYSTEM_GIT_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
-def temporary_folder() -> str:
-    """Named here, made and removed by the supervisor. Short, since a Unix socket's path has about 100 bytes."""
-    return os.path.join(os.path.realpath("/tmp"), f"step-{os.urandom(8).hex()}")
-
-
-def wrap(job: Job, attach: Attach, temporary: str, **more: Any) -> Wrapped:
+def wrap(job: Job, attach: Attach, **more: Any) -> Wrapped:
     # Under Seatbelt even `fstat` can fail on a file outside the step's folders, and then Node aborts.
     stdin = job.dirs.home.resolve() / STDIN_FILE
     stdin.write_bytes(job.stdin)
+    temporary = job.temporary
     plan = {
         "argv": job.argv,
         "env": {"TMPDIR": temporary, "TMPPREFIX": f"{temporary}/zsh", **job.env},  # zsh ignores TMPDIR

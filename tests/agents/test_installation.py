@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.agents import CLIS, cli, installation
+from agentteam import installation
+from agentteam.agents import CLIS, cli
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from tests.support.clis import KEYS, attempt

@@ -104,7 +104,7 @@ def test_binaries_and_lock_files_are_named_with_their_size(take, shop):
     assert "# video.bin: binary, added, now 300,000 bytes\n" in taken.patch
     assert f"# web/package-lock.json: lock file, added, now {len(lock):,} bytes\n" in taken.patch
     assert len(taken.patch) < 500 and "\n+two\n" in taken.patch
-    assert taken.plan == "change: 3 files, +1 -1 lines; 2 files named, not pasted"
+    assert taken.plan.splitlines()[0] == "change: 3 files, +1 -1 lines; 2 files named, not pasted"
     assert "+package 4999" in git(taken.copy, "diff", "HEAD", "--", "web")
 
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from agentteam.agents import installation
+from agentteam import installation
 
 _DEPENDENCIES = ("dependencies", "devDependencies", "optionalDependencies")
 

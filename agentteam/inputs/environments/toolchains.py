@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from agentteam import yamlfile
-from agentteam.agents import installation
+from agentteam import installation, yamlfile
 from agentteam.inputs.environments.caches import Cache, CacheRule
 from agentteam.model import Frozen
 

@@ -1,0 +1,147 @@
+"""Limits on a step's memory, processes and disk. They are measured from outside, which needs no root."""
+
+import asyncio
+import os
+import stat
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+from pydantic import ByteSize
+
+from agentteam.agents.settings import StepLimits
+
+T = TypeVar("T")
+POLL_SECONDS = 0.1
+REST = 5  # the pause after a measurement is at least this many times the processor time that it took
+
+
+def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) -> tuple[str, ...]:
+    """The kernel's own limits, far above the user's, for what could outrun a measurement.
+
+    None is set on memory: the CLIs reserve far more addresses than they use.
+    """
+    commands = [f"ulimit -f {2 * limits.disk // 512}"] if limits.disk else []
+    if limits.processes and namespaces:  # it counts threads, and without a namespace those of all the user's programs
+        threads = 4096 + 16 * limits.processes
+        commands.append(f"ulimit -u {threads} || ulimit -p {threads}")  # bash, dash
+    return ("/bin/sh", "-c", f'{{ {"; ".join(commands)}; }} 2>/dev/null; exec "$@"', "sh", *argv) if commands else argv
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Of one running step. A measurement gives words for the limit that the step has passed, if any."""
+
+    limits: StepLimits
+    wrapper: int  # the process that holds the step, and in whose tree even orphans stay
+    namespaces: bool
+    folders: Sequence[Path]
+
+    async def watch(self, step: Coroutine[Any, Any, T]) -> tuple[T | None, str | None]:
+        """Wait for the step's end, or else until it passes a limit."""
+        checks = [self._processes_and_memory] if self.limits.processes or self.limits.memory else []
+        if not (polls := [asyncio.create_task(_poll(it)) for it in checks + [self.disk] * bool(self.limits.disk)]):
+            return await step, None
+        ending = asyncio.create_task(step)
+        tasks: list[asyncio.Task[Any]] = [ending, *polls]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            return (ending.result(), None) if ending in done else (None, done.pop().result())
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)  # the step's wait must let go of its descriptors before they are closed
+
+    def _processes_and_memory(self) -> str | None:
+        most, memory = self.limits.processes, self.limits.memory
+        tree = self._tree()
+        if most and (count := len(tree) - self.namespaces) > most:  # a namespace's PID 1 is not the step's
+            return f"It ran {count:,} processes at once, past its limit of {most:,}"
+        if not memory:
+            return None
+        in_files = self._in_own_mount(tree, "tmp") + self._in_own_mount(tree, "dev/shm")
+        # Resident sizes count shared pages many times over, but take far less time to read.
+        if in_files + _total(tree, lambda process: process.memory_info().rss) <= memory:
+            return None
+        used = in_files + _total(tree, _share_of_memory)
+        return f"It used {size(used)} of memory, past its limit of {size(memory)}" if used > memory else None
+
+    def disk(self, *, running: bool = True) -> str | None:
+        if not (most := self.limits.disk):
+            return None
+        tree = self._tree() if running else []
+        files = (*_walk(self.folders), *(status for process in tree for status in _deleted(process.pid)))
+        used = self._in_own_mount(tree, "tmp") + sum(
+            {(it.st_dev, it.st_ino): it.st_blocks * 512 for it in files}.values()
+        )
+        return f"Its files took {size(used)} of disk, past its limit of {size(most)}" if used > most else None
+
+    def _tree(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            return psutil.Process(self.wrapper).children(recursive=True)
+        return []
+
+    def _in_own_mount(self, tree: Sequence[psutil.Process], folder: str) -> int:
+        """The bytes in a file system that only the step has, and that lives in memory."""
+        with suppress(OSError, IndexError):
+            inside = f"/proc/{tree[0].pid}/root/{folder}"
+            if self.namespaces and os.stat(inside).st_dev != os.stat(f"/{folder}").st_dev:
+                found = os.statvfs(inside)
+                return (found.f_blocks - found.f_bfree) * found.f_frsize
+        return 0
+
+
+def size(count: int) -> str:
+    return ByteSize(count).human_readable(decimal=True, separator=" ")
+
+
+async def _poll(check: Callable[[], str | None]) -> str:
+    def timed() -> tuple[str | None, float]:
+        started = time.thread_time()
+        return check(), time.thread_time() - started
+
+    seconds = 0.0
+    while True:
+        await asyncio.sleep(max(POLL_SECONDS, REST * seconds))
+        excess, seconds = await asyncio.to_thread(timed)
+        if excess:
+            return excess
+
+
+def _total(processes: Sequence[psutil.Process], measure: Callable[[psutil.Process], int]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += measure(process)
+    return total
+
+
+def _share_of_memory(process: psutil.Process) -> int:
+    with suppress(psutil.AccessDenied, AttributeError):  # only Linux tells
+        return int(process.memory_full_info().pss)
+    return int(process.memory_info().rss)
+
+
+def _walk(folders: Sequence[Path]) -> Iterator[os.stat_result]:
+    """Without following a link."""
+    waiting = list(map(str, folders))
+    while waiting:
+        with suppress(OSError), os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                with suppress(OSError):
+                    yield entry.stat(follow_symlinks=False)
+                    waiting += [entry.path] * entry.is_dir(follow_symlinks=False)
+
+
+def _deleted(pid: int) -> Iterator[os.stat_result]:
+    """Files that have no name, and take space for as long as the process holds them open."""
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                status = os.stat(f"/proc/{pid}/fd/{name}")
+                if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                    yield status

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentteam import config as configuration
 from agentteam.agents.base import NotReady
 from agentteam.ask import attachments
 from agentteam.ask.answer import Answer
-from agentteam.ask.teams import Team, spell
+from agentteam.ask.teams import Team, resolve, spell
 from agentteam.config import BUILT_IN, Config
 from agentteam.errors import UsageError
 from agentteam.runs.request import RunRequest
@@ -91,6 +92,23 @@ def latest(store: Store, *, rehearsal: bool) -> tuple[str, Question]:
             return run.id, Question("", asked.team, asked.files, history)
     kind = "rehearsed answer" if rehearsal else "answer"
     raise UsageError(f"There is no earlier {kind} to follow up on. Leave out --continue.")
+
+
+def choose_team(usual: Team, named: str | None, changes: dict[str, Any], *, rehearsal: bool) -> tuple[Team, list[str]]:
+    """The team named, or else the usual one, with changes. Also gives lines for the user."""
+    config, remarks = configuration.load(), []
+    team = (usual if named is None else resolve(named, config)).but(**changes)
+    if not team.members:
+        ready, missing = ready_clis(config, rehearsal=rehearsal)
+        reasons = [f"  {name}: {why}" for name, why in missing.items()]
+        if not ready:
+            raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
+        team = team.with_members_from(ready)
+        left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
+        remarks.append(f"Asking the CLIs that are ready: {', '.join(spell(team.members))}.{left_out}")
+    for member in (*team.members, *team.arbiter):
+        config.agent(member)  # so that the error doesn't point into a built-in workflow
+    return team, remarks + [f"The method {team.effective_method} has no use for {flag}." for flag in team.unused]
 
 
 def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str, str]]:

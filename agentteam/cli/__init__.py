@@ -40,6 +40,7 @@ COMMANDS = {
         "doctor": "doctor",
         "agents": "agents",
         "teams": "teams",
+        "mcp": "mcp",
     },
 }
 

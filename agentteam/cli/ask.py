@@ -6,7 +6,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,7 +19,6 @@ from agentteam.errors import UsageError
 if TYPE_CHECKING:
     from agentteam.ask.answer import Answer
     from agentteam.ask.question import Question
-    from agentteam.ask.teams import Team
     from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
@@ -57,7 +56,9 @@ def ask(
     $ agentteam ask "Where does this leak?" -f pool.c -m claude -m codex:2
     $ agentteam ask --continue "And on macOS?"
     """
+    from agentteam.ask.question import choose_team
     from agentteam.cli import run_command
+    from agentteam.views.terminal import say
 
     earlier = _earlier(follow_up, flags.rehearse)
     changes = {
@@ -69,7 +70,10 @@ def ask(
         "max_iterations": max_iterations,
         "system": system,
     }
-    chosen, target = _team(earlier.team, team, changes, flags.rehearse), output and _writable(output, files or [])
+    chosen, remarks = choose_team(earlier.team, team, changes, rehearsal=flags.rehearse)
+    for remark in remarks:
+        say(remark)
+    target = output and _writable(output, files or [])
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
     if not (question.files or follow_up) and text == prompt != "":
@@ -120,29 +124,6 @@ def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
         run_id, earlier = latest(store, rehearsal=rehearsal)
     say(f"Following up on run {run_id}.")
     return earlier
-
-
-def _team(usual: "Team", named: str | None, changes: dict[str, Any], rehearsal: bool) -> "Team":
-    from agentteam import config
-    from agentteam.ask import teams
-    from agentteam.ask.question import ready_clis
-    from agentteam.views.terminal import say
-
-    configuration = config.load()
-    team = (usual if named is None else teams.resolve(named, configuration)).but(**changes)
-    if not team.members:
-        ready, missing = ready_clis(configuration, rehearsal=rehearsal)
-        reasons = [f"  {name}: {why}" for name, why in missing.items()]
-        if not ready:
-            raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
-        team = team.with_members_from(ready)
-        left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
-        say(f"Asking the CLIs that are ready: {', '.join(teams.spell(team.members))}.{left_out}")
-    for member in (*team.members, *team.arbiter):
-        configuration.agent(member)  # so that the error doesn't point into a built-in workflow
-    for flag in team.unused:
-        say(f"The method {team.effective_method} has no use for {flag}.", "yellow")
-    return team
 
 
 def _hint_at_checkout() -> None:

@@ -119,10 +119,11 @@ def unquoted(path: str) -> Path:
     return Path(os.fsdecode(unquote_to_bytes(path)))
 
 
-def write_whole(target: Path, data: bytes) -> None:
+def write_whole(target: Path, data: bytes, mode: int = 0o666) -> None:
     """Nobody ever sees half of the file."""
     draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
     try:
+        draft.touch(mode)
         draft.write_bytes(data)
         draft.replace(target)
     except OSError as error:

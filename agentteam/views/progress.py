@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agentteam.runs.events import POLL_SECONDS, AttemptEnded, EventReader
+from agentteam.runs.events import POLL_SECONDS, AttemptEnded, EventReader, RunEvent
 from agentteam.store import RunReader, Store
-from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.text import dollars, duration, one_line
 from agentteam.views.terminal import say
 
@@ -24,10 +23,8 @@ class Progress:
 
     def tell(self) -> None:
         for event in self._events.new_events():
-            if isinstance(event, AttemptEnded):
-                say(self._mark + describe(event.step, event.attempt, experiment=self._run.workflow.experiment))
-            else:
-                say(self._mark + event.reason, "yellow")
+            line = describe(event, experiment=self._run.workflow.experiment)
+            say(self._mark + line, "" if isinstance(event, AttemptEnded) else "yellow")
         record = self._run.record()
         if record.status == "running" and time.monotonic() - self._summed_at > SUMMARY_SECONDS:
             self._summed_at, arms = time.monotonic(), self._run.progress().values()
@@ -35,7 +32,10 @@ class Progress:
             say(f"{self._mark}{done}, {len(self._run.live_steps())} at work, {dollars(record.known_cost_usd)} so far")
 
 
-def describe(step: StepRecord, attempt: AttemptRecord, *, experiment: bool) -> str:
+def describe(event: RunEvent, *, experiment: bool) -> str:
+    if not isinstance(event, AttemptEnded):
+        return event.reason
+    step, attempt = event.step, event.attempt
     trial = f"{one_line(step.row, 40)} {step.arm or 'shared'} " if experiment else ""
     where = f"{trial}{step.phase}{f' round {step.round}' if step.round > 1 else ''}"
     cost = f", cost {dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None)}" if step.agent else ""

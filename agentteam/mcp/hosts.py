@@ -1,0 +1,183 @@
+"""Registering the server in a host agent, through the host's own command. Variables go in by name, never by value."""
+
+import contextlib
+import os
+import re
+import stat
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import tomlkit
+
+from agentteam.agents import CLIS, credentials
+from agentteam.agents.base import NotReady
+from agentteam.config import Config
+from agentteam.errors import UsageError
+from agentteam.runs.delivery import write_whole
+from agentteam.text import one_line
+
+NAME = "agentteam"
+TIMEOUT_SECONDS = 1800  # a call returns after four minutes, but only once a build's first check has run
+_GRACE = "mcp_optional_startup_grace_ms"
+_SKILL = Path(__file__).with_name("skill.md")
+# What a run reads from its environment, besides keys.
+_SETTINGS = """
+    AGENTTEAM_HOME AGENTTEAM_CONFIG XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CLAUDE_CONFIG_DIR CODEX_HOME
+    GEMINI_CLI_HOME GOOGLE_CLOUD_PROJECT HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY https_proxy http_proxy all_proxy
+    no_proxy SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE
+""".split()  # noqa: SIM905
+
+
+class Host(ABC):
+    name: ClassVar[str]  # of its kind of agent
+    warning: ClassVar[str] = ""
+
+    def __init__(self) -> None:
+        """Raises UsageError if it isn't installed."""
+        try:
+            self._program = CLIS[self.name].path(os.environ)
+        except NotReady as error:
+            raise UsageError(str(error)) from None
+
+    @property
+    @abstractmethod
+    def folder(self) -> Path:
+        """Where it keeps the user's settings."""
+
+    @abstractmethod
+    def _register(self, command: Sequence[str], keys: Sequence[str]) -> None: ...
+
+    @abstractmethod
+    def _unregister(self) -> None:
+        """Does nothing if there is no registration."""
+
+    def install(self, flags: Sequence[str], config: Config) -> Iterator[str]:
+        """Gives lines for the user."""
+        # With -P, no file in the user's project can stand in for a module.
+        self._register([sys.executable, "-P", "-m", "agentteam", "mcp", *flags], _key_variables(config))
+        yield f"{CLIS[self.name].title} has the server '{NAME}'. {self.warning}".strip()
+        if self._skill.exists() and self._skill.read_bytes() != _SKILL.read_bytes():
+            yield f"{self._skill} differs from this version's, and was left alone. Delete it to get the new one."
+        else:
+            self._skill.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self._skill, _SKILL.read_bytes())
+
+    def uninstall(self) -> Iterator[str]:
+        self._unregister()
+        yield f"{CLIS[self.name].title} has no server '{NAME}' now."
+        if self._skill.exists() and self._skill.read_bytes() != _SKILL.read_bytes():
+            yield f"{self._skill} differs from this version's, and was left alone."
+            return
+        with contextlib.suppress(OSError):  # it is gone already, or the folder holds more
+            self._skill.unlink()
+            self._skill.parent.rmdir()
+
+    @property
+    def _skill(self) -> Path:
+        return self.folder / "skills" / NAME / "SKILL.md"
+
+    def _mcp(self, *arguments: str, fine: str | None = None, env: dict[str, str] | None = None) -> None:
+        """`fine` is in the message of a failure that is none."""
+        command = [str(self._program), "mcp", *arguments]
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
+        said = done.stderr + done.stdout
+        if done.returncode and not (fine and fine in said):
+            raise UsageError(f"`{self.name} mcp {arguments[0]}` failed: {one_line(said, 600)}")
+
+
+class ClaudeHost(Host):
+    """It passes on all variables, and waits for hours while progress is reported."""
+
+    name = "claude"
+
+    @property
+    def folder(self) -> Path:
+        return credentials.folder(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
+
+    def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
+        self._unregister()  # it refuses a name that it has
+        self._mcp("add", "--scope", "user", NAME, "--", *command)
+
+    def _unregister(self) -> None:
+        self._mcp("remove", "--scope", "user", NAME, fine="No MCP server")
+
+
+class CodexHost(Host):
+    """It passes on only a few variables, and its command can set neither their names nor a timeout."""
+
+    name = "codex"
+
+    @property
+    def folder(self) -> Path:
+        return credentials.folder(os.environ, "CODEX_HOME", ".codex") or Path.home()
+
+    def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
+        self._mcp("add", NAME, "--", *command)
+        ours = {"env_vars": [*keys, *_SETTINGS], "startup_timeout_sec": 60, "tool_timeout_sec": TIMEOUT_SECONDS}
+        with self._settings() as settings:
+            settings["mcp_servers"][NAME].update(ours)
+            # It starts a turn without any server that takes over a second. `required` would mend that too, but
+            # then Codex wouldn't start at all once agentteam is gone.
+            settings.setdefault(_GRACE, tomlkit.integer(20_000).comment(f"set by {NAME}"))
+
+    def _unregister(self) -> None:
+        self._mcp("remove", NAME)
+        if not (self.folder / "config.toml").exists():
+            return
+        with self._settings() as settings:
+            if _GRACE in settings and NAME in tomlkit.item(settings[_GRACE]).trivia.comment:
+                del settings[_GRACE]
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[tomlkit.TOMLDocument]:
+        file = (self.folder / "config.toml").resolve()
+        settings = tomlkit.parse(file.read_bytes())
+        yield settings
+        write_whole(file, settings.as_string().encode(), stat.S_IMODE(file.stat().st_mode))
+
+
+class GeminiHost(Host):
+    """It withholds variables that look like secrets, unless they are named."""
+
+    name = "gemini"
+    warning = (
+        "Its own `gemini mcp add` and `remove` replace the names of keys in its settings with their values. "
+        "After you use either, run `agentteam mcp install gemini` again."
+    )
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
+
+    def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
+        named = [f"--env={name}=${{{name}}}" for name in keys]
+        timeout = f"--timeout={TIMEOUT_SECONDS * 1000}"
+        self._unregister()  # or the variables of an earlier registration would stay
+        self._change("add", "--scope=user", timeout, NAME, command[0], *named, "--", *command[1:])
+
+    def _unregister(self) -> None:
+        self._change("remove", "--scope=user", NAME)
+
+    def _change(self, *arguments: str) -> None:
+        """It saves every server with its variables filled in, and readable by all. So each stands for itself here."""
+        file = self.folder / "settings.json"
+        text, mode = (file.read_text(errors="replace"), file.stat().st_mode) if file.exists() else ("", 0o600)
+        unexpanded = {match[1] or match[2]: match[0] for match in re.finditer(r"\$(?:(\w+)|\{(\w+)[^}]*\})", text)}
+        needed = {name: os.environ[name] for name in ("HOME", "PATH", "GEMINI_CLI_HOME") if name in os.environ}
+        self._mcp(*arguments, env={**os.environ, **unexpanded, **needed})
+        if file.exists():
+            file.chmod(stat.S_IMODE(mode))
+
+
+HOSTS: dict[str, type[Host]] = {host.name: host for host in (ClaudeHost, CodexHost, GeminiHost)}
+
+
+def _key_variables(config: Config) -> list[str]:
+    usual = [name for cli in CLIS.values() for name in cli.key_variables]
+    own = [name for agent in config.agents.values() for name in (agent.key_env, *agent.env) if name]
+    others = ["CLAUDE_CODE_OAUTH_TOKEN", config.image_tool.key_env, *config.sandbox.env]
+    return list(dict.fromkeys([*usual, *own, *others]))

@@ -2,6 +2,7 @@ description: Two members answer alone, and the rest only if those two differ. A 
 
 inputs:
   question: text
+  options: optional options
   attachments: optional folder
 
 settings:
@@ -21,7 +22,7 @@ phases:
       <question>
       $question
       </question>
-
+      $options
       In answer.md, work the question through and end with your answer. The field `answer` is that answer alone, as
       short as it can be: a number, a name or one sentence.
     writes: [answer.md]

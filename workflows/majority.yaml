@@ -2,6 +2,7 @@ description: Members answer alone, and the most common answer wins. For question
 
 inputs:
   question: text
+  options: optional options
   attachments: optional folder
 
 settings:
@@ -20,7 +21,7 @@ phases:
       <question>
       $question
       </question>
-
+      $options
       In answer.md, work the question through and end with your answer. The field `answer` is that answer alone, as
       short as it can be: a number, a name or one sentence.
     writes: [answer.md]

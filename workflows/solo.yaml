@@ -2,6 +2,7 @@ description: One agent answers alone. The baseline that a team has to beat.
 
 inputs:
   question: text
+  options: optional options
   attachments: optional folder
 
 settings:
@@ -19,7 +20,7 @@ phases:
       <question>
       $question
       </question>
-
+      $options
       In answer.md, work the question through and end with your answer. The field `answer` is that answer alone, as
       short as it can be: a number, a name or one sentence.
     writes: [answer.md]

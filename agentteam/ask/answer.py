@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from agentteam.answers.agreement import agree
+from agentteam.answers import equality
 from agentteam.model import StepOutput
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
@@ -33,9 +33,10 @@ class Round:
 
     @property
     def dissenters(self) -> list[StepRecord]:
-        answer = self.decision.fields.get("answer")
-        others = [step for step in self.responses if step.status == "ok" and step.id != self.author.id]
-        return [step for step in others if not agree(step.fields.get("answer"), answer)]
+        heard = [step for step in self.responses if step.status == "ok"]
+        *groups, chosen = equality.pool([step.fields.get("answer") for step in (*heard, self.decision)])
+        differing = (step for step, group in zip(heard, groups, strict=True) if group is None or group != chosen)
+        return [step for step in differing if step.id != self.author.id]
 
     @property
     def heard(self) -> int:

@@ -30,7 +30,7 @@ def report(
     $ agentteam report --html report.html --csv trials.csv
     """
     from agentteam.store import Store
-    from agentteam.views import csv_export, influence, report_json, summary, terminal
+    from agentteam.views import csv_export, report_json, summary, terminal
     from agentteam.views import html as page
 
     exports = [(path, view) for path, view in ((csv, csv_export), (html, page)) if path]
@@ -56,7 +56,6 @@ def report(
             print(json.dumps(report_json.document(stored), indent=2))
         elif not exports:
             summary.show(stored, terminal.console(), in_full=True)
-            influence.show(stored, terminal.console())
 
 
 def _check(path: Path, signature: str, overwrite: bool) -> None:

@@ -1,11 +1,11 @@
 """The typed fields of `result.json`."""
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from agentteam.contract import backslashes
 from agentteam.errors import Rejected, did_you_mean
 from agentteam.model import Contract, FieldType
 from agentteam.text import one_line, well_formed
@@ -17,6 +17,7 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "fraction": {"type": "number", "minimum": 0, "maximum": 1},
     "text": {"type": "string"},
 }
+_LARGEST = 1e302  # a million of them still have a sum
 _ON_LABELS = ("ballot", "letter")  # they speak of the work in the inbox
 _VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
 
@@ -49,7 +50,7 @@ def parse(text: str, contract: Contract) -> dict[str, Any]:
     fenced = re.fullmatch(r"```(?:json)?(.*)```", text.strip(), re.DOTALL)
     try:
         # Decimals are kept as written, so that a text field given as 2.50 doesn't turn into 2.5.
-        record = json.loads(fenced[1] if fenced else text, strict=False, parse_float=str)
+        record = json.loads(backslashes.escaped(fenced[1] if fenced else text), strict=False, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise Rejected(f"{RESULT_FILE} is not valid JSON: {error}.") from None
     found = _record(record, contract.returns, contract.labels, RESULT_FILE)
@@ -127,9 +128,9 @@ def _number(value: Any) -> float | None:
         number = float(str(value))
     except ValueError:
         return None
-    if not math.isfinite(number):
+    if not abs(number) <= _LARGEST:
         return None
-    return int(value) if re.fullmatch(r"-?\d+", str(value)) else number
+    return int(value) if re.fullmatch(r"-?\d{1,400}", str(value)) else number
 
 
 def _fraction(value: Any) -> float | None:
@@ -146,7 +147,7 @@ def _text(value: Any) -> str | None:
         value = "\n".join(value)
     if isinstance(value, list | dict):
         return None
-    return well_formed(value) if isinstance(value, str) else json.dumps(value)
+    return well_formed(backslashes.restored(value)) if isinstance(value, str) else json.dumps(value)
 
 
 _READERS: dict[str, tuple[Any, str]] = {

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from agentteam import inputs
-from agentteam.answers import matching
+from agentteam.answers.mathematics import Undecided
 from agentteam.draws import digest
+from agentteam.engine import matching
 from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
 from agentteam.model import Address, InputVersion, StepOutput
@@ -31,6 +32,7 @@ class TrialRunner:
         self._arm = self._workflow.arms[record.arm]
         self._at = Address(row=record.row, arm=record.arm, repetition=record.repetition)
         self._runners: list[PhaseRunner] = []
+        self._unreadable: list[str] = []  # a note for each answer that the score's mode couldn't read
 
     async def run(self) -> TrialRecord:
         """The finished record, which the caller saves. Raises Paused."""
@@ -71,6 +73,7 @@ class TrialRunner:
         notes = tuple(
             note for runner in self._runners for note in (*runner.state.notes, *runner.notes.values()) if note
         )
+        notes += tuple(sorted(self._unreadable))
         blank = {"also_scores": {}, "files": files, "fields": fields, "notes": notes, "ended_at": time.time()}
         return self._record.model_copy(update=blank | outcome)
 
@@ -127,21 +130,30 @@ class TrialRunner:
         reference = score.field if isinstance(score, Match) else score
         if (value := _field(judging.outputs | {RESULT: result}, reference)) is None:
             return None, f"Ungraded. Nothing returned {reference}."
-        return self._match(score, value) if isinstance(score, Match) else value, None
+        return await self._match(score, value, at) if isinstance(score, Match) else (value, None)
 
-    def _match(self, match: Match, value: object) -> bool | None:
-        return matching.matches(value, self._row.columns[match.equals], match.mode)
+    async def _match(self, match: Match, value: object, at: Address) -> tuple[bool | None, str | None]:
+        try:
+            grade = await matching.grade(value, match, self._workflow, self._row)
+        except Undecided as error:
+            return None, f"Ungraded. {error}"
+        if grade == "unreadable" and not at.subject:
+            self._unreadable.append(matching.note(value))
+        elif grade == "unreadable" and (step := self._writer.run.step(at.subject)) and step.agent:
+            self._unreadable.append(matching.note(value, step.member_name))
+        return grade == "right", None
 
     async def _also_score(self, runner: PhaseRunner, own_score: ScoreValue) -> dict[str, ScoreValue]:
         score, delivered = self._workflow.score, {output.id for output in self._result(runner.state)}
 
         async def grade(step: StepRecord, field: str) -> tuple[str, ScoreValue]:
+            at = self._at.model_copy(update={"subject": step.id})
             if not self._arm.judge.phases:
                 value = step.fields.get(field)
-                return step.id, self._match(score, value) if isinstance(score, Match) else value
+                return step.id, (await self._match(score, value, at))[0] if isinstance(score, Match) else value
             if step.id in delivered and len(delivered) == 1:
                 return step.id, own_score
-            judged, _ = await self._grade(runner.state, [step], self._at.model_copy(update={"subject": step.id}))
+            judged, _ = await self._grade(runner.state, [step], at)
             return step.id, judged
 
         fields = {reference.phase: reference.field for reference in self._workflow.also_score}

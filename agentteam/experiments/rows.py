@@ -2,14 +2,16 @@
 
 import base64
 import binascii
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentteam import inputs, paths
-from agentteam.answers import matching
+from agentteam.engine import matching
 from agentteam.errors import UsageError
+from agentteam.experiments import options, references
 from agentteam.model import InputVersion
 from agentteam.store.records import Row
 from agentteam.text import one_line
@@ -49,43 +51,55 @@ def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Pa
 
 
 def open_dataset(
-    workflow: ResolvedWorkflow, source: RowSource, given: Mapping[str, Any], seed: int
+    workflow: ResolvedWorkflow,
+    source: RowSource,
+    given: Mapping[str, Any],
+    seed: int,
+    warn: Callable[[str], None] = lambda _: None,
 ) -> Iterator["datasets.DatasetRow"]:
     """The call itself checks the whole file."""
     from agentteam.experiments import datasets
 
-    required = [*(name for name in missing_inputs(workflow, given)), *workflow.columns]
-    optional = [name for name in workflow.inputs if name not in (*required, *given, *workflow.generated)]
+    joined = options.columns(workflow)
+    required = [name for name in missing_inputs(workflow, given) if name not in joined]
+    required = list(dict.fromkeys([*required, *workflow.columns, *chain(*joined.values())]))
+    optional = [name for name in workflow.inputs if name not in (*required, *given, *joined, *workflow.generated)]
     return datasets.read(
         source.location,
-        columns=workflow.dataset.columns,
+        columns={name: each for name, each in workflow.dataset.columns.items() if isinstance(each, str)},
         required=required,
         optional=optional,
         sample=source.sample,
         seed=seed,
+        warn=warn,
     )
 
 
 def read(
-    workflow: ResolvedWorkflow, source: RowSource, given: Mapping[str, InputVersion], seed: int, root: Path
+    workflow: ResolvedWorkflow,
+    source: RowSource,
+    given: Mapping[str, InputVersion],
+    seed: int,
+    root: Path,
+    warn: Callable[[str], None],
 ) -> Iterator[Row]:
-    for number, row in enumerate(open_dataset(workflow, source, given, seed), 1):
+    for number, row in enumerate(open_dataset(workflow, source, given, seed, warn), 1):
+        values = options.gather(workflow, row.values, row.id, seed)
         try:
             own = {
                 name: _freeze(workflow, name, _cell(workflow, name, value, source), root, f"inputs/{number}/{name}")
-                for name, value in row.values.items()
+                for name, value in values.items()
                 if name in workflow.inputs and name not in given
             }
-            columns = {name: _text(name, row.values[name]) for name in workflow.columns}
-            match = workflow.score
-            if isinstance(match, Match) and not matching.usable(columns[match.equals], match.mode):
-                value = one_line(columns[match.equals], 60)
-                raise UsageError(
-                    f"'{value}' in '{match.equals}' can't be read as a {match.mode}. Mend it, or change 'as'."
-                )
+            columns = {name: _text(name, values[name]) for name in workflow.columns}
+            frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
+            if isinstance(match := workflow.score, Match):
+                matching.references(match, workflow, frozen)
+                for warning in references.warnings(match, workflow, frozen):
+                    warn(warning)
         except UsageError as error:
             raise UsageError(f"{row.where}: {error}") from None
-        yield Row(id=row.id, inputs={**given, **own}, columns=columns)
+        yield frozen
 
 
 def _is_blank(value: Any) -> bool:
@@ -128,6 +142,7 @@ def _freeze(
         # An edited repository's patch must fit the working tree; one that is only read shows what is uncommitted.
         edited = any(isinstance(phase, SandboxedPhase) and phase.edits == name for phase in workflow.active_phases())
         return inputs.freeze(name, kind, value, root, folder, base=base or (None if edited else "HEAD"))
-    if len(text := _text(name, value)) > MAX_TEXT:
+    text = options.lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
+    if len(text) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")
     return inputs.text(name, text)

@@ -5,7 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from operator import getitem
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean, stdev, variance
 
 Interval = tuple[float, float]
 
@@ -39,7 +39,7 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
     """Student's t interval. One value has none."""
     if len(values) < 2:
         return None
-    reach = _t_critical(len(values) - 1) * math.sqrt(variance(values) / len(values))
+    reach = _t_critical(len(values) - 1) * stdev(values) / math.sqrt(len(values))
     return fmean(values) - reach, fmean(values) + reach
 
 
@@ -117,7 +117,7 @@ def rows_for_power(differences: Sequence[float], alpha: float = ALPHA) -> int | 
         split = fmean(map(abs, differences))
         rows = (z * math.sqrt(split) + _Z_POWER * math.sqrt(max(0, split - gap**2))) ** 2 / gap**2 + 1 / gap
     else:  # Guenther's formula for the paired t test, which the permutation test follows closely
-        rows = (z + _Z_POWER) ** 2 * variance(differences) / gap**2 + z**2 / 2
+        rows = (z + _Z_POWER) ** 2 * (stdev(differences) / gap) ** 2 + z**2 / 2
     return math.ceil(max(rows, math.log2(2 / alpha)))  # with fewer, not even a clean sweep is significant
 
 

@@ -35,6 +35,7 @@ class Plan:
     new_workflow: ResolvedWorkflow | None = None  # to be stored, with every trial still to do
     retry_failed: bool = False
     remarks: Sequence[str] = ()  # on what the command chose, and on what the copy of a repository holds
+    dataset_warnings: Sequence[str] = ()
 
     @property
     def rows(self) -> int:
@@ -48,6 +49,7 @@ class Plan:
     @property
     def warnings(self) -> list[str]:
         found = [warning for ready in self.preflight.ready.values() for warning in ready.warnings]
+        found += self.dataset_warnings
         if os.environ.get("AGENTTEAM_CONFIG") and not paths.config_file().exists():
             found.append(f"AGENTTEAM_CONFIG names {paths.config_file()}, which doesn't exist. The defaults apply.")
         for name, version in self.record.versions.items():

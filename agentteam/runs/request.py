@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -96,10 +96,15 @@ def check(workflow: str, values: Mapping[str, Any], config: Config) -> ResolvedW
 
 
 def frozen_rows(
-    request: RunRequest, resolved: ResolvedWorkflow, source: rows.RowSource | None, seed: int, root: Path
+    request: RunRequest,
+    resolved: ResolvedWorkflow,
+    source: rows.RowSource | None,
+    seed: int,
+    root: Path,
+    warn: Callable[[str], None],
 ) -> Iterator[Row]:
     given = rows.given_inputs(resolved, request.values, root)
-    return rows.read(resolved, source, given, seed, root) if source else iter([Row(id="1", inputs=given)])
+    return rows.read(resolved, source, given, seed, root, warn) if source else iter([Row(id="1", inputs=given)])
 
 
 def freeze_files(resolved: ResolvedWorkflow, root: Path) -> ResolvedWorkflow:

@@ -40,9 +40,11 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
             check_requests(store, config, workflow)
             seed = secrets.randbelow(2**31) if request.seed is None else request.seed
             folder = writer.run.folder
+            warnings: dict[str, None] = {}  # each once, though every row may give it
             with full_disk.explained(folder):
                 workflow = freeze_files(workflow, folder)
-                ids, title = _write_rows(frozen_rows(request, workflow, source, seed, folder), folder)
+                rows = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
+                ids, title = _write_rows(rows, folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
             # Workers differ, and get no work until the user has agreed to the plan.
@@ -65,7 +67,18 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
             )
             remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
             worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
-            plan = Plan(record, workflow, ids, found, config, worst, paid.first, workflow, remarks=remarks)
+            plan = Plan(
+                record,
+                workflow,
+                ids,
+                found,
+                config,
+                worst,
+                paid.first,
+                workflow,
+                remarks=remarks,
+                dataset_warnings=list(warnings),
+            )
             async with RunHandle(plan, writer, executor) as handle:
                 yield handle
 

@@ -12,7 +12,9 @@ UNKNOWN = "unknown"
 def score(value: float | None, kind: ScoreKind | None) -> str:
     if value is None:
         return NOTHING
-    return f"{points(value)}%" if kind == "boolean" else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return (
+        f"{points(value)}%" if kind == "boolean" else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    )
 
 
 def interval(bounds: Interval | None, kind: ScoreKind | None) -> str:

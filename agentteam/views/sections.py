@@ -32,6 +32,7 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+    text_columns: int = 1  # the rest hold figures
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Verdict:
     headline: str
     evidence: Sequence[str]
     is_significant: bool
+    command: str = ""  # that acts on it
 
 
 def mean_name(kind: ScoreKind | None) -> str:

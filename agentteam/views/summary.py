@@ -7,9 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from agentteam.experiments.analysis import analyse
+from agentteam.experiments.teams import analyse_teams
 from agentteam.store.reader import RunReader
 from agentteam.text import one_line, printable
-from agentteam.views import sections
+from agentteam.views import influence, sections, teams, unreadable
 from agentteam.views.terminal import label_rehearsal
 
 
@@ -22,21 +23,35 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
         label_rehearsal(console.file)
     if in_full or analysis.record.rehearsal:
         console.print()
-    for table in sections.tables(run, analysis, in_full=in_full):
+    for table in (*sections.tables(run, analysis, in_full=in_full), *unreadable.tables(run)):
         _print(table, console)
     for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
     for verdict in sections.verdicts(analysis):
-        console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
-        for line in verdict.evidence:
-            console.print(Text(f"  {line}"))
+        _print_verdict(verdict, console)
     if not in_full and any(arm.findings for arm in analysis.arms):
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
+    if in_full:
+        influence.show(run, console)
+    # With one arm there is no verdict, so the teams are what the experiment was run for.
+    if (in_full or len(analysis.arms) == 1) and (found := analyse_teams(run)):
+        console.print()
+        _print(teams.table(found, analysis), console)
+        if advice := teams.advice(found, analysis):
+            _print_verdict(advice, console)
+
+
+def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
+    console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
+    for line in verdict.evidence:
+        console.print(Text(f"  {line}"))
+    if verdict.command:
+        console.print(Text(f"  {printable(verdict.command)}", style="bold"), soft_wrap=True)
 
 
 def _print(table: sections.Table, console: Console) -> None:
     headers = [one_line(header, 40) for header in table.headers]
-    rows = [[one_line(cell, 60) for cell in row] for row in table.rows]
+    rows = [[one_line(cell, 200) for cell in row] for row in table.rows]
 
     def fits() -> bool:
         widths = (max(map(cell_len, "\n".join(column).split("\n"))) for column in zip(headers, *rows, strict=True))
@@ -47,7 +62,7 @@ def _print(table: sections.Table, console: Console) -> None:
         headers = ["\n".join(header.rsplit(" ", 1)) for header in headers]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(fits()), 0, 0))
     for index, header in enumerate(headers):
-        grid.add_column(Text(header), justify="right" if index else "left", overflow="fold")
+        grid.add_column(Text(header), justify="left" if index < table.text_columns else "right", overflow="fold")
     for row in rows:
         grid.add_row(*map(Text, row))
     console.print(Text(table.title, style="bold"))

@@ -51,7 +51,8 @@ class Loader:
             raise UsageError(f"{path} has no arm '{unknown[0]}'. {did_you_mean(unknown[0], names)}")
         built = {name: self._arm(name, prepare) for name in dict.fromkeys([*names, *wanted])}
         if not self._problems:
-            self._problems += scoring.problems(self._noted, design, {name: built[name] for name in names}, self._config)
+            written = {name: built[name] for name in names}
+            self._problems += scoring.problems(self._noted, self.workflow, written, self._config)
         self._finish()
         chosen = {name: arm for name, arm in built.items() if name in wanted}
         common = {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
+from agentteam.answers.equality import Mode
 from agentteam.errors import did_you_mean
 from agentteam.model import Frozen
 from agentteam.workflow.phases import KINDS, Phase, PhaseKind
@@ -111,15 +112,29 @@ class Dataset(Frozen):
     source: str | None = None
     sample: int | None = Field(None, ge=1)
     example: str | None = None
-    columns: dict[str, str] = {}
+    columns: dict[str, str | tuple[str, ...]] = {}  # several make an input of the type `options`
 
 
 class Match(Frozen):
     """A score without a judge: does the field equal the column?"""
 
     field: FieldName
-    equals: str
-    mode: Literal["text", "number", "choice"] = Field("text", alias="as")
+    equals: str | None = None
+    any_of: str | None = None
+    mode: Mode = Field("text", alias="as")
+    numbered_from: Literal[0, 1] | None = None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if (self.equals is None) == (self.any_of is None):
+            raise ValueError("name the reference's column with 'equals', or with 'any_of' if it lists several.")
+        if self.numbered_from is not None and self.mode != "choice":
+            raise ValueError("'numbered_from' counts options. Add 'as: choice'.")
+        return self
+
+    @property
+    def column(self) -> str:
+        return self.equals or self.any_of or ""
 
 
 def _score_form(score: Any) -> str:

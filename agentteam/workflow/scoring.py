@@ -1,13 +1,14 @@
 """The scoring keys of an experiment: whether they fit its arms, and what a resolved workflow keeps of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.workflow.phases import SandboxedPhase
 from agentteam.workflow.resolved import RESULT, Arm
-from agentteam.workflow.schema import Experiment, Match, flatten
+from agentteam.workflow.schema import Experiment, Match, Workflow, flatten
 from agentteam.workflow.values import Reference
 from agentteam.yamlfile import Document, Place
 
@@ -15,7 +16,7 @@ from agentteam.yamlfile import Document, Place
 def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
     """By default each arm is compared with the first."""
     pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
-    matched = [design.score.equals] if isinstance(design.score, Match) else []
+    matched = [design.score.column] if isinstance(design.score, Match) else []
     return design.model_dump(include={"dataset", "score", "also_score", "ranker"}, by_alias=True) | {
         "experiment": True,
         "compare": [pair for pair in pairs if set(pair) <= set(arms)],
@@ -23,8 +24,10 @@ def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dic
     }
 
 
-def problems(document: Document, design: Experiment, arms: Mapping[str, Arm], config: Config) -> list[str]:
+def problems(document: Document, workflow: Workflow, arms: Mapping[str, Arm], config: Config) -> list[str]:
+    design = workflow.experiment or Experiment()
     found = [*_score(design, arms), *_also_score(design, arms), *_ranker(design, config)]
+    found += _options(design, [name for name, kind in workflow.inputs.items() if kind.is_options], arms)
     for index, pair in enumerate(design.compare or ()):
         found += [
             (("compare", index), f"there is no arm '{n}'. {did_you_mean(n, arms)}") for n in pair if n not in arms
@@ -80,6 +83,18 @@ def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | Non
     elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):
         return f"without a judge '{reference}' is its own score, so it needs the type of '{scored}'."
     return None
+
+
+def _options(design: Experiment, inputs: Sequence[str], arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    for name, columns in design.dataset.columns.items():
+        if isinstance(columns, tuple) and name not in inputs:
+            yield ("dataset", "columns", name), f"only options are made of several columns. Add '{name}: options'."
+    for name, (arm, it) in product(inputs, arms.items()):
+        if it.method.phases and name not in it.method.inputs:
+            yield (
+                ("arms", arm),
+                f"arm '{arm}' would never see '{name}'. The built-in methods call that input 'options'.",
+            )
 
 
 def _ranker(design: Experiment, config: Config) -> Iterator[tuple[Place, str]]:

@@ -1,18 +1,21 @@
 """The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a workflow."""
 
 import re
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
+from agentteam.answers import choices
 from agentteam.config import AGENT_NAME
 from agentteam.contract import fields
 from agentteam.errors import did_you_mean
-from agentteam.model import FieldType, Frozen, InputKind, Member
+from agentteam.model import FieldType, Frozen, InputKind, InputVersion, Member
 from agentteam.text import one_line
 
 MAX_TEAM = 1000
+OPTIONS = "options"
 NAME = r"[A-Za-z_][A-Za-z0-9_-]{0,63}"
 _TEXT = WithJsonSchema({"type": "string"})
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -22,9 +25,16 @@ _FOREVER = 1e9  # seconds
 class Input(Frozen):
     kind: InputKind
     optional: bool = False
+    is_options: bool = False  # text that is made from a list, as lettered lines
 
     def __str__(self) -> str:
-        return f"optional {self.kind}" if self.optional else self.kind
+        return "optional " * self.optional + (OPTIONS if self.is_options else self.kind)
+
+
+def options_in(inputs: Mapping[str, Input], versions: Mapping[str, InputVersion]) -> list[str]:
+    """The texts of a task's options, if it has any."""
+    texts = (versions[name].text for name, kind in inputs.items() if kind.is_options and name in versions)
+    return choices.unlettered(next(texts, None) or "")
 
 
 class Reference(Frozen):
@@ -81,11 +91,14 @@ def _seats(written: str) -> list[Member]:
 
 def _input(written: Any) -> Input:
     *before, kind = str(written).split() or [""]
-    if before not in ([], ["optional"]) or kind not in get_args(InputKind):
+    kinds = (*get_args(InputKind), OPTIONS)
+    if before not in ([], ["optional"]) or kind not in kinds:
         raise ValueError(
             f"'{one_line(str(written), 60)}' is no input type, such as 'text' or 'optional image'. "
-            + did_you_mean(kind, get_args(InputKind))
+            + did_you_mean(kind, kinds)
         )
+    if kind == OPTIONS:
+        return Input(kind="text", optional=bool(before), is_options=True)
     return Input.model_validate({"kind": kind, "optional": bool(before)})
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from agentteam.contract import briefing, fields
@@ -35,6 +37,9 @@ def test_a_field_is_read_and_nothing_else_is_handed_on(kind, written, value):
         ("fraction", "null"),
         ("fraction", "true"),
         ("number", "NaN"),
+        ("number", "1e308"),
+        pytest.param("number", "9" * 5000, id="5000 digits"),
+        pytest.param("number", f'"{"9" * 5000}"', id="5000 digits as text"),
         ("boolean", '"maybe"'),
         ("text", "{}"),
         ("low | high", '"medium"'),
@@ -45,6 +50,13 @@ def test_a_field_is_read_and_nothing_else_is_handed_on(kind, written, value):
 def test_a_doubtful_value_is_never_guessed(kind, written):
     with pytest.raises(Rejected):
         read(kind, written, labels=("A",))
+
+
+@pytest.mark.parametrize(
+    "text", ["x = 1\ne = 2", "one\nequal\nnot\nu", "if a:\n\top = 1\n\text = 2", "a\r\nb\tc", r"\frac{1}{2} \\ \neq"]
+)
+def test_real_line_breaks_and_tabs_are_not_taken_for_latex(text):
+    assert read("text", json.dumps(text))["x"] == text
 
 
 def test_a_ballot_keeps_only_its_candidates():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentteam.answers.agreement import agree
+from agentteam.answers.equality import equal
 from agentteam.errors import Rejected
 from agentteam.workflow.phases.tally import standings, voting
 from tests.support.polls import poll, tally
@@ -107,7 +107,7 @@ def test_majority_pools_equal_answers_and_ignores_blanks():
     [("1,000", "$1000.00"), ("**Paris**.", "paris"), ("x=42", "$x = 42$"), ("(B)", "b"), (True, "True"), (7, "07")],
 )
 def test_dress_is_forgiven(one, other):
-    assert agree(one, other)
+    assert equal(one, other)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_dress_is_forgiven(one, other):
     ],
 )
 def test_different_answers_stay_different(one, other):
-    assert not agree(one, other)
+    assert not equal(one, other)
 
 
 def test_it_settles_when_all_agree_or_one_answer_wins_twice():

@@ -23,6 +23,7 @@ SCORES = {"boolean": {"field": "solve.answer", "equals": "answer"}, "number": "s
 class Recorder:
     def __init__(self, run):
         self.run, self.rows, self.trials, self._numbers = run, {}, [], itertools.count()
+        self.workflow = {}  # keys that replace the usual ones
 
     def row(self, id, question="What is it?", answer="42", **inputs):
         inputs["question"] = InputVersion(name="question", kind="text", entry="question.txt", text=question)
@@ -58,6 +59,7 @@ def recording(arms=("solo", "team"), kind="boolean", record=None, **workflow):
     run = Store().reserve()
     recorder = Recorder(run)
     yield recorder
+    run.database.commit()
     (run.folder / ROWS_FILE).write_text("".join(f"{row.model_dump_json()}\n" for row in recorder.rows.values()))
     workflow = {
         "name": "quiz",
@@ -65,7 +67,9 @@ def recording(arms=("solo", "team"), kind="boolean", record=None, **workflow):
         "arms": {arm: {"method": METHOD} for arm in arms},
         "score": SCORES.get(kind),
         "compare": [(arm, arms[0]) for arm in arms[1:]],
-    } | workflow
+        **workflow,
+        **recorder.workflow,
+    }
     values = {"id": run.id, "workflow": "quiz", "title": "quiz.jsonl", "seed": 7, "rehearsal": False}
     values |= {"status": "done", "sandbox": "bubblewrap", "created_at": 1.79e9, "resumed_at": 1.79e9}
     with RunWriter(run) as writer:
@@ -84,4 +88,26 @@ def published(**options):
                 for _ in range(steps):
                     it.step(f"q{number}", arm)
                 it.step(f"q{number}", arm, "grade", stage="judge", known_cost_usd=0.01)
+    return it.run
+
+
+def compared(answers, costs=None, **options):
+    """A run of `compare` in which each member (`a`, or `a#2` for a second try) gave these answers. 42 is right.
+
+    In place of an answer, a dictionary gives the step's own values.
+    """
+    phase = {"name": "solve", "ask": [seat.split("#")[0] for seat in answers], "prompt": "?"}
+    arm = {"method": {"phases": [phase | {"returns": {"answer": "text"}}], "result": "solve"}}
+    with recording(("majority",), also_score=["solve.answer"], **options) as it:
+        it.workflow["arms"] = {"majority": arm}
+        for row, given in enumerate(zip(*answers.values(), strict=True)):
+            scores = {}
+            for seat, answer in zip(answers, given, strict=True):
+                name = seat.split("#")[0]
+                values = {"agent": name, "seat": seat if "#" in seat else f"{seat}#1"}
+                values |= {"known_cost_usd": (costs or {}).get(name, 0.25)}
+                values |= answer if isinstance(answer, dict) else {"fields": {"answer": answer}}
+                step = it.step(f"q{row}", "majority", **values)
+                scores |= {step.id: answer == "42"} if step.status == "ok" else {}
+            it.trial(f"q{row}", "majority", given[0] == "42", also_scores=scores)
     return it.run

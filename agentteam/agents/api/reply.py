@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from agentteam.contract import fields
+from agentteam.contract import backslashes, fields
 from agentteam.errors import Rejected
 from agentteam.model import Contract
 from agentteam.text import well_formed
@@ -15,8 +15,6 @@ _MAX_OBJECTS = 100  # places at which a JSON object is looked for
 _PROSE = (".md", ".txt")
 _THINKING = re.compile(r"\s*<(think|thinking)>", re.IGNORECASE)
 _STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])', re.DOTALL)
-# LaTeX in a JSON string: \( is no escape at all, and \frac, \boxed and \times were not meant as one.
-_BACKSLASH = re.compile(r'(\\\\)|\\(?=[^"/bfnrtu]|u(?![0-9a-fA-F]{4})|[bf][a-z]{2}|text\{|(?:times|theta|right|rho)\b)')
 _DECODER = json.JSONDecoder(strict=False, parse_float=str)  # a text field given as 2.50 stays 2.50
 
 
@@ -84,7 +82,7 @@ def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
         end = _closing(text, start)
         mended = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or "", text[start:end])
         try:
-            yield _DECODER.decode(_BACKSLASH.sub(lambda match: match[1] or "\\\\", mended)), start, end
+            yield _DECODER.decode(backslashes.escaped(mended)), start, end
         except (ValueError, RecursionError):
             continue
 
@@ -130,7 +128,7 @@ def _file(name: str, value: Any) -> str:
         raise Rejected(f'Your reply must be one JSON object, with the text of "{name}" in it.')
     if not str(value).strip():
         raise Rejected(f'"{name}" in your reply is empty. Write its whole text there.')
-    return well_formed(str(value)).rstrip("\n") + "\n"
+    return well_formed(backslashes.restored(str(value))).rstrip("\n") + "\n"
 
 
 def _result(found: dict[str, Any], contract: Contract) -> str:

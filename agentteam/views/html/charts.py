@@ -7,16 +7,18 @@ from statistics import fmean
 
 from agentteam.experiments.analysis import Analysis, ArmSummary
 from agentteam.experiments.comparison import ScoreKind
+from agentteam.experiments.teams import TeamAnalysis, TeamScore
 from agentteam.store.totals import Usage
 from agentteam.text import duration
-from agentteam.views import figures, sections
+from agentteam.views import figures, sections, teams
+
+
+def _dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if round(amount, 2) == amount else f"${amount:g}"
+
 
 _SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], str]], ...] = (
-    (
-        "Cost",
-        lambda usage: usage.cost_usd,
-        lambda amount: f"${amount:,.2f}" if round(amount, 2) == amount else f"${amount:g}",
-    ),
+    ("Cost", lambda usage: usage.cost_usd, _dollars),
     ("Tokens", lambda usage: usage.tokens, lambda count: figures.tokens(Usage(input_tokens=round(count)))),
     ("Agent time", lambda usage: usage.seconds, duration),
 )
@@ -37,6 +39,7 @@ class Series:
     colour: int
     points: Sequence[Point]
     style: int = 0  # tells apart the lines of one arm
+    joined: bool = True  # by a line
 
 
 @dataclass(frozen=True)
@@ -54,12 +57,12 @@ class Axis:
 
     def __init__(self, values: Sequence[float], flipped: bool = False) -> None:
         low, high = min(values), max(values)
-        rough = ((high - low) or abs(high) or 1) / 5
+        rough = max((high - low) or abs(high) or 1, abs(high) * 1e-9, 1e-300) / 5
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= rough * 0.999)
         first = math.floor(low / step + 1e-9)
         last = max(first + 1, math.ceil(high / step - 1e-9))
-        self._marks = [round(index * step, 10) for index in range(first, last + 1)]
+        self._marks = [float(f"{index * step:.14g}") for index in range(first, last + 1)]
         self._flipped = flipped
 
     def at(self, value: float) -> float:
@@ -116,6 +119,37 @@ def _by_round(analysis: Analysis) -> list[Chart]:
     ticks = [(x, str(number)) for number, x in enumerate(slots, 1)][:: math.ceil(len(slots) / 12)]
     y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
     return [Chart(f"{sections.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
+
+
+def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
+    """Calls stand in for a cost that is unknown or nothing."""
+    kind, costs = analysis.kind, [team.cost_usd for team in found.teams]
+    priced = None not in costs and any(costs)
+    spent = {team: (team.cost_usd or 0) if priced else team.calls for team in found.teams}
+    x, y = Axis([0, max(spent.values()) * 1.05]), Axis([team.mean for team in found.teams], flipped=True)
+    advised = None if analysis.record.rehearsal else found.advice.team
+    labelled: list[float] = []
+
+    def point(team: TeamScore) -> Point:
+        """Single members are named where there is room, and the rest under the pointer."""
+        height, name = y.at(team.mean), teams.name(team)
+        has_room = team.method == "solo" and all(abs(height - other) > 7 for other in labelled)
+        labelled.extend([height] * has_room)
+        return Point(x.at(spent[team]), height, f"{name}: {figures.score(team.mean, kind)}", label=name * has_room)
+
+    groups: dict[tuple[int, str], list[Point]] = {}
+    for team in found.teams:
+        group = (2, "advised") if team == advised else (0 if team.method == "solo" else 1, team.method)
+        groups.setdefault(group, []).append(point(team))
+    series = [Series(name, colour, groups[colour, name], joined=False) for colour, name in sorted(groups)]
+    measure = "Cost" if priced else "Calls"
+    return Chart(
+        f"Teams: {sections.mean_name(kind).lower()} against {measure.lower()}",
+        f"{measure} per row",
+        x.ticks(_dollars if priced else "{:g}".format),
+        y.ticks(lambda mark: figures.score(mark, kind)),
+        series,
+    )
 
 
 def _score_axis(values: Sequence[float], kind: ScoreKind | None) -> Axis:

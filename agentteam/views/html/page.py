@@ -12,12 +12,13 @@ from typing import Any, TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from agentteam.experiments.analysis import analyse
+from agentteam.experiments.analysis import Analysis, analyse
+from agentteam.experiments.teams import analyse_teams
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
 from agentteam.text import printable
-from agentteam.views import figures, influence, sections
+from agentteam.views import figures, influence, sections, teams, unreadable
 from agentteam.views.html import charts, grid
 from agentteam.views.html.files import Files
 from agentteam.views.html.trials import TrialView
@@ -60,7 +61,12 @@ def write(run: RunReader, stream: TextIO) -> None:
         verdicts=sections.verdicts(analysis),
         warnings=sections.warnings(analysis, workflow),
         charts=charts.draw(analysis),
-        tables=[*sections.tables(run, analysis, in_full=True), *_influence(run, record.rehearsal)],
+        tables=[
+            *sections.tables(run, analysis, in_full=True),
+            *unreadable.tables(run),
+            *_influence(run, record.rehearsal),
+        ],
+        teams=_teams(run, analysis),
         lines=lines,
         is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
         rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
@@ -81,6 +87,16 @@ def _rows(
             is_experiment=workflow.experiment,
             repeats=workflow.repeats,
         )
+
+
+def _teams(run: RunReader, analysis: Analysis) -> dict[str, Any] | None:
+    if not (found := analyse_teams(run)):
+        return None
+    return {
+        "advice": teams.advice(found, analysis),
+        "chart": charts.teams_by_cost(found, analysis),
+        "table": teams.table(found, analysis),
+    }
 
 
 def _influence(run: RunReader, is_rehearsal: bool) -> Iterator[sections.Table]:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from agentteam.answers import mathematics
+from agentteam.answers.equality import Mode
 from agentteam.errors import Rejected
 from agentteam.model import FieldType
 from agentteam.workflow.phases.base import Phase, Problem
@@ -13,7 +16,7 @@ from agentteam.workflow.phases.context import Decision, PhaseContext
 from agentteam.workflow.phases.sandboxed import SandboxedPhase
 from agentteam.workflow.phases.tally import counting
 from agentteam.workflow.phases.tally.standings import STANDINGS_FILE
-from agentteam.workflow.values import FieldName, Many
+from agentteam.workflow.values import FieldName, Many, options_in
 
 if TYPE_CHECKING:
     from agentteam.workflow.check import Scope
@@ -28,6 +31,7 @@ class TallyPhase(Phase):
     tally: Annotated[tuple[FieldName, ...], Many]
     rule: Literal["quadratic", "rank", "majority"] | None = None
     same: FieldName | None = None
+    mode: Mode | None = Field(None, alias="as")
     forget: float = Field(0.8, ge=0, lt=1)
     ties: Literal["first"] | None = None
     need: int | None = Field(None, ge=0, le=1)
@@ -82,6 +86,8 @@ class TallyPhase(Phase):
             yield "tally", "every member sees other letters, so they can't be counted. Return a ballot."
         elif kind != "ballot" and self.rule != "majority":
             yield "rule", f"the rule '{self.rule}' counts ballots, and {self.tally[0]} is none. Use 'majority'."
+        elif self.mode and kind == "ballot" and not self.same:
+            yield "as", "ballots aren't compared. Name the answers that are with 'same', or remove 'as'."
         elif not among:
             yield "tally", f"'{phases[0]}' must read an ask or run phase of this list, to vote on."
         elif kind == "ballot" and (first := {scope.first_read(countable[it]) for it in phases} - {among[0].name}):
@@ -103,10 +109,21 @@ class TallyPhase(Phase):
         basis = [[step.id for step in (*each.candidates, *each.voters)] for each in rounds]
         if not candidates:
             return Decision(basis, error=f"'{among[0].name}' has yielded nothing to choose from.")
+        ties = context.shuffled([it.id for it in candidates], "ties")
+        options = options_in(context.pipeline.inputs, state.inputs)
+        count = partial(counting.count, self, rounds, context.read, ties, options)
         try:
-            result = counting.count(self, rounds, context.read, context.shuffled([it.id for it in candidates], "ties"))
+            result = await mathematics.in_background(count) if self.mode == "math" else count()
         except Rejected as error:
             return Decision(basis, error=str(error))
+        if (stored := context.recorded(basis)) and any(stored.fields[k] != v for k, v in result.fields.items()):
+            # An earlier version pooled fewer spellings. Later steps were paid for on its count, so that stands.
+            result = counting.TallyResult(
+                next(it for it in candidates if it.id == stored.fields["winner"]),
+                stored.fields,
+                context.read(stored.files[STANDINGS_FILE]),
+                f"Round {len(rounds)} stays as an earlier version of agentteam counted it.",
+            )
         rounds[-1] = replace(rounds[-1], winner=result.winner)
         fields = result.winner.fields | result.fields
         return Decision(basis, fields, result.winner.files, {STANDINGS_FILE: result.standings}, result.note)

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agentteam.answers.agreement import normalise_answer
+from agentteam.answers import equality
 from agentteam.errors import Rejected
 from agentteam.model import StepOutput
 from agentteam.text import plural
@@ -14,6 +15,8 @@ from agentteam.workflow.phases.tally import standings, voting
 
 if TYPE_CHECKING:
     from agentteam.workflow.phases.tally import TallyPhase
+
+Pool = Callable[[Sequence[Any]], list[int | None]]
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,18 @@ class _Vote:
 
 
 def count(
-    phase: "TallyPhase", rounds: Sequence[VotingRound], read: Callable[[str], str], tiebreak: Sequence[str]
+    phase: "TallyPhase",
+    rounds: Sequence[VotingRound],
+    read: Callable[[str], str],
+    tiebreak: Sequence[str],
+    options: Sequence[str] = (),
 ) -> TallyResult:
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
     assert phase.rule
     current, field = rounds[-1], phase.field
+    pool = partial(equality.pool, mode=phase.mode, options=options)
     ties = [candidate.id for candidate in current.candidates] if phase.ties == "first" else tiebreak
-    vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties)
+    vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
     by_id = {candidate.id: candidate for candidate in current.candidates}
     winner = by_id[vote.leaders[0]]
     # Never in the order of the team, which would tell the next round's readers who wrote what.
@@ -62,7 +70,7 @@ def count(
     entries = [standings.Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
     earlier = [each.winner for each in rounds[:-1] if each.winner]
     same = phase.same.field if phase.same else None if current.by_ballot else field
-    settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same)
+    settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same, pool)
     support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
     abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
     return TallyResult(
@@ -89,8 +97,8 @@ def _by_ballot(current: VotingRound, field: str, rule: str) -> _Vote:
     return _Vote(scores, voting.leaders(scores, cast), total, ballots, current.absent + empty)
 
 
-def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str]) -> _Vote:
-    answers = {candidate.id: normalise_answer(candidate.fields.get(field)) for candidate in current.candidates}
+def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str], pool: Pool) -> _Vote:
+    answers = _groups(current.candidates, field, pool)
     votes = Counter(answer for answer in answers.values() if answer is not None)
     if not votes:
         raise Rejected(f"Every member left '{field}' blank, so there is no winner.")
@@ -99,18 +107,26 @@ def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str]) -> _Vo
     return _Vote(scores, leaders, votes.total(), (), current.absent + len(answers) - votes.total())
 
 
+def _groups(steps: Sequence[StepOutput], field: str, pool: Pool) -> dict[str, int | None]:
+    """By step id. Equal answers have the same number, and a blank one has none."""
+    return dict(zip((step.id for step in steps), pool([step.fields.get(field) for step in steps]), strict=True))
+
+
 def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
     rated = [ballot for ballot in vote.ballots if candidate in ballot.credits]
     return tuple((ballot.credits[candidate], ballot.comments[candidate]) for ballot in rated)
 
 
-def _settled(current: VotingRound, vote: _Vote, before: StepOutput | None, same: str | None) -> tuple[bool, str]:
+def _settled(
+    current: VotingRound, vote: _Vote, before: StepOutput | None, same: str | None, pool: Pool
+) -> tuple[bool, str]:
+    groups = _groups([*current.candidates, *filter(None, [before])], same, pool) if same else {}
+
     def position(step: StepOutput) -> Hashable:
         """With no field to compare, a member's proposals count as one position."""
         if same is None:
             return step.seat
-        answer = normalise_answer(step.fields.get(same))
-        return (step.id,) if answer is None else answer
+        return step.id if groups[step.id] is None else groups[step.id]
 
     positions = {candidate.id: position(candidate) for candidate in current.candidates}
     winning, size = positions[vote.leaders[0]], len(positions)

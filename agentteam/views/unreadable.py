@@ -1,0 +1,38 @@
+"""The answers that a score's mode couldn't read. They count as wrong, and the fault may be the mode's."""
+
+from agentteam.engine import matching
+from agentteam.store.reader import RunReader
+from agentteam.text import plural
+from agentteam.views.sections import Table, titled
+from agentteam.workflow.schema import Match
+
+MAX_LISTED = 10
+
+
+def find(run: RunReader) -> list[dict[str, str | int | None]]:
+    """An entry without a member is the trial's own result."""
+    return [
+        {"row": trial.row, "arm": trial.arm, "repetition": trial.repetition, "member": member or None, "answer": answer}
+        for trial in run.trials()
+        for member, answer in matching.unreadable(trial.notes)
+    ]
+
+
+def tables(run: RunReader) -> list[Table]:
+    score = run.workflow.score
+    if not isinstance(score, Match) or not (found := find(run)):
+        return []
+    found.sort(key=lambda each: each["member"] is not None)
+    rows = [
+        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", str(each["answer"] or "(blank)")]
+        for each in found[:MAX_LISTED]
+    ]
+    results = sum(each["member"] is None for each in found)
+    counts = {"result": results, "member's answer": len(found) - results}
+    note = (
+        f"`as: {score.mode}` couldn't read {' and '.join(plural(n, noun) for noun, n in counts.items() if n)}, "
+        "counted as wrong. If any is right, change `as` and run `agentteam regrade`."
+    )
+    more = " `agentteam report --json` lists them all." * (len(found) > MAX_LISTED)
+    title = titled("Unreadable answers", run.record().rehearsal)
+    return [Table(title, ["Row", "From", "Answer"], rows, note + more, text_columns=3)]

@@ -1,0 +1,83 @@
+"""`compare` with command agents in real sandboxes: its table, and the command that it ends with."""
+
+import shlex
+
+import pytest
+
+# The question names each member's answer, as in `ann=7`.
+SAYS = """
+    answer=$(grep -o "$AGENTTEAM_MODEL=[^ ]*" | cut -d= -f2)
+    echo "It is $answer." > answer.md
+    echo "{\\"answer\\": \\"$answer\\"}" > result.json
+"""
+SCORED = """
+    inputs: {question: text}
+    experiment:
+      dataset: rows.jsonl
+      arms: {cascade: {workflow: cascade, first: "says/ann,says/bob", then: says/cy}}
+      score: {field: result.answer, equals: answer, as: number}
+"""
+MEMBERS = "members=says/cy,says/bob,says/ann"
+
+
+def write_rows(project, given):
+    project.agent("says", SAYS, cost_per_call=0.5)
+    project.rows([{"question": "ann={} bob={} cy={}".format(*each), "answer": "1/2"} for each in given])
+
+
+def test_the_table_predicts_what_the_cascade_then_scores(project):
+    right, half = "0.5", "1/2"
+    write_rows(
+        project,
+        [
+            (right, half, 7),
+            (right, 8, 9),
+            (7, right, half),
+            (right, 7, 7),
+            ("", right, 9),
+            (right, right, ""),
+            (right, 1, 2),
+        ],
+    )
+    project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, "--set", "as=number")
+    predicted = next(team for team in project.json("report")["teams"] if team["method"] == "cascade")
+    project.cli("run", project.write("scored.yaml", SCORED))
+    ran = project.json("report")["arms"]["cascade"]
+    assert predicted["members"] == ["says/ann", "says/bob", "says/cy"]
+    assert ran["mean"] == pytest.approx(6 / 7)
+    assert [predicted[key] for key in ("mean", "calls", "cost_usd")] == pytest.approx(
+        [ran["mean"], ran["calls"] / 7, ran["cost_usd"] / 7]
+    )
+
+
+def test_it_ends_with_a_command_that_works_and_regrades_for_nothing(project):
+    write_rows(project, [("0.5", "0.5", 9), ("0.5", 8, "0.5"), ("0.5", 7, 7)])
+    project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS)
+    assert {team["mean"] for team in project.json("report")["teams"]} == {0}
+
+    printed = project.cli("regrade", "--set", "as=number").stdout
+    report = project.json("report", "--html", "report.html")
+    assert report["cost_usd"] == 4.5
+    assert report["advice"] == {"method": "solo", "members": ["says/ann"], "mean": 1, "gain": 0, "p": 1}
+    assert "Teams: accuracy against cost" in (project.folder / "report.html").read_text()
+    _, *arguments, _ = shlex.split(printed.splitlines()[-1])
+    assert project.cli(*arguments, "ann=3").stdout == "It is 3.\n"
+
+
+def test_work_that_tests_score_is_taken_in_turn(project):
+    write_rows(project, [(1, 1, 0), (1, 0, 0), (0, 1, 0), (0, 0, 0), (1, 0, 1)])
+    tested = """
+        inputs: {question: text}
+        experiment:
+          dataset: rows.jsonl
+          arms: {team: {workflow: majority, members: "says/ann,says/bob,says/cy"}}
+          judge: [{name: test, run: "grep -q 1 inbox/result/A/answer.md", reads: [result]}]
+          score: test.passed
+          also_score: [solve.answer]
+    """
+    printed = project.cli("run", project.write("tested.yaml", tested)).stdout
+    report = project.json("report")
+    assert {team["method"] for team in report["teams"]} == {"solo"}
+    everyone = next(team for team in report["in_turn"] if len(team["members"]) == 3)
+    assert (everyone["mean"], everyone["calls"]) == (0.8, 1.6)
+    assert "says/ann, says/bob, says/cy in-turn 80% 1.60 $0.80" in " ".join(printed.split())

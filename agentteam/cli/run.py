@@ -61,11 +61,12 @@ def resume(
     """
     from agentteam.cli import run_command
     from agentteam.runs import delivery, startup
-    from agentteam.store import Store
+    from agentteam.store import Store, damage
 
     with Store() as store:
         stored = store.find(run_id)
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
+            damage.check(stored, finished_rows=not stored.workflow.experiment)
             run_command.finish(stored, delivery.deliver(stored, flags.given().get("copy_to")), flags)
     run_command.start(startup.resumed(stored.id, flags.given(), retry_failed=retry_failed), flags)
 

@@ -15,7 +15,7 @@ from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
 from agentteam.runs.plan import Plan
-from agentteam.store import RunReader, busy
+from agentteam.store import RunReader, busy, damage
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunRecord, RunStatus
 from agentteam.store.writer import RunWriter
@@ -43,6 +43,8 @@ class RunHandle:
     async def start(self) -> None:
         """From here on the run is listed as running, and goes on in the background."""
         plan, writer = self.plan, self._writer
+        if writer.registered:
+            damage.check(self.reader, finished_rows=plan.retry_failed or plan.new_workflow is not None)
         with full_disk.explained(self.reader.folder):
             if plan.new_workflow:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)

@@ -1,5 +1,6 @@
 """Opening the store, and finding runs in it."""
 
+import os
 import secrets
 import sqlite3
 import time
@@ -19,12 +20,12 @@ class Store:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or paths.data_folder()
-        path = self.folder / "agentteam.db"
+        self._path = path = self.folder / "agentteam.db"
         try:
             (self.folder / "runs").mkdir(mode=0o700, parents=True, exist_ok=True)
             if not path.exists():
                 path.touch(mode=0o600)
-            self.database = sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False)
+            self.database = sqlite3.connect(_address(path), timeout=BUSY_SECONDS, check_same_thread=False, uri=True)
             self.database.row_factory = sqlite3.Row
             _use_write_ahead_log(self.database)
             migrate(self.database, path)
@@ -36,8 +37,13 @@ class Store:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.database.close()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if type(error) in (sqlite3.DatabaseError, sqlite3.OperationalError):  # its other classes mean a bug
+            fix = "If it is damaged, restore it from a backup, or set AGENTTEAM_HOME to another folder."
+            raise UsageError(f"Can't use the store {self._path}: {error}. {fix}") from None
 
     def runs(self) -> list[RunReader]:
         """The latest first."""
@@ -61,6 +67,13 @@ class Store:
 
     def _open(self, run_id: str) -> RunReader:
         return RunReader(self.database, run_id, self.folder / "runs" / run_id)
+
+
+def _address(path: Path) -> str:
+    """A read-only store still opens. Without a log beside it, SQLite must be told not to make one."""
+    if os.access(path.parent, os.W_OK) and os.access(path, os.W_OK):
+        return path.absolute().as_uri()
+    return path.absolute().as_uri() + ("?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1")
 
 
 def _use_write_ahead_log(database: sqlite3.Connection) -> None:

@@ -50,11 +50,24 @@ class RunReader:
     @cached_property
     def workflow(self) -> ResolvedWorkflow:
         row = self.database.execute("SELECT recipe FROM recipes WHERE run = ?", (self.id,)).fetchone()
-        return ResolvedWorkflow.model_validate_json(row["recipe"])
+        try:
+            return ResolvedWorkflow.model_validate_json(row["recipe"] if row else "")
+        except ValueError:
+            raise self.damaged("its workflow can't be read from the store") from None
 
     def rows(self) -> Iterator[Row]:
-        with (self.folder / ROWS_FILE).open("rb") as lines:
-            yield from map(Row.model_validate_json, lines)
+        path = self.folder / ROWS_FILE
+        try:
+            with path.open("rb") as lines:
+                yield Row.model_validate_json(lines.readline())  # there is always one
+                yield from map(Row.model_validate_json, lines)
+        except FileNotFoundError:
+            raise self.damaged(f"{path} is missing") from None
+        except ValueError:
+            raise self.damaged(f"{path} is cut short or overwritten") from None
+
+    def damaged(self, cause: str) -> UsageError:
+        return UsageError(f"Run {self.id} is damaged: {cause}. Restore that from a backup, or start a new run.")
 
     def trials(self, row: str | None = None) -> list[TrialRecord]:
         """All of them, or one row's. They are in the order of row, repetition and arm."""

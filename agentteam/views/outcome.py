@@ -4,7 +4,7 @@ import json
 import sys
 
 from agentteam.runs import approvals
-from agentteam.store import RunReader
+from agentteam.store import RunReader, damage
 from agentteam.store.records import TrialRecord
 from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views import approval, summary
@@ -62,7 +62,9 @@ def verdict(run: RunReader) -> None:
     )
     if record.reason:
         say(record.reason, "yellow")
-    if questions:
+    if damaged := record.status != "running" and damage.notice(run):
+        say(damaged, "red")
+    elif questions:
         say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")
     elif record.status in ("paused", "interrupted"):
         say(f"Finished steps are kept. To go on: agentteam resume {run.id}")

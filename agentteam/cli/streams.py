@@ -1,0 +1,50 @@
+"""The standard streams, made safe to write to: a run that is paid for must not end because one is closed or full."""
+
+import io
+import os
+import sys
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+
+class _Output(io.FileIO):
+    """Drops what can't be written, and remembers why."""
+
+    error: OSError | None = None
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = self.error or error
+            return memoryview(data).nbytes
+
+
+def prepare() -> None:
+    if sys.getfilesystemencoding() == "ascii":  # as under LC_ALL=C, where Python can't even name a file `é`
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    # A closed one would go to the next file that is opened, which might be the store.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = _wrapped(1, sys.stdout)
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _wrapped(2, sys.stderr)
+
+
+def lost_result() -> str | None:
+    """Why stdout didn't take everything. A reader that has seen enough, as `head` has, is no fault."""
+    sys.stdout.flush()
+    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    error = raw.error if isinstance(raw, _Output) else None
+    return None if error is None or isinstance(error, BrokenPipeError) else error.strerror
+
+
+def _wrapped(descriptor: int, old: TextIO | None) -> TextIO:
+    output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+    by_line = descriptor == 2 or output.isatty() or getattr(old, "write_through", False)
+    # An agent's text needn't fit the terminal's encoding.
+    return io.TextIOWrapper(output, old.encoding if old else "utf-8", "replace", line_buffering=by_line)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
-from agentteam.agents import credentials
+from agentteam.agents import credentials, failures
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Login, Unreadable
@@ -42,6 +42,7 @@ _ENV = {
 }
 _ERRORS: dict[str, FailureKind] = {
     "authentication_failed": "auth",
+    "oauth_org_not_allowed": "auth",
     "billing_error": "quota",
     "model_not_found": "model",
     "invalid_request": "refused",
@@ -111,7 +112,8 @@ class ClaudeReader(Reader):
         if self._error == "rate_limit" and self._resets_at:
             return self.explain("quota", message).model_copy(update={"resets_at": float(self._resets_at)})
         by_words = self.classify(message, status, "overload" if self._error == "server_error" else "crash")
-        if by_words.kind == "quota" or self._error not in _ERRORS:
+        cause = failures.classify(message, status)
+        if by_words.kind == "quota" or (cause and cause.fix) or self._error not in _ERRORS:
             return by_words
         return self.explain(_ERRORS[self._error], message)
 

@@ -1,5 +1,6 @@
 """What the vendors' CLIs have in common: being found, paid for and run. A vendor's module has the rest."""
 
+import contextlib
 import re
 import shlex
 import shutil
@@ -124,7 +125,7 @@ class Cli(Agent):
     def fix(self, kind: FailureKind, environ: Environ) -> str:
         """What the user can do about a failure of this kind."""
         fixes = {
-            "auth": f"Log in again with `{self.log_in}`, or, if it uses a key, check {self.key_variable}.",
+            "auth": self._auth_fix(environ),
             "model": f"Check that your account has '{self.model}', or name another as {self.name}/MODEL.",
             "quota": failures.WAIT_OR_PAY,
         }
@@ -188,20 +189,35 @@ class Cli(Agent):
         return []
 
     def login_fix(self, environ: Environ) -> str:
-        return f"Log in again with `{self._typed(self.log_in, environ)}`, or set `auth: key` for this agent."
+        return f"{self.how_to_log_in(environ)} {self.use_a_key(environ)}"
+
+    def how_to_log_in(self, environ: Environ, verb: str = "Log in again") -> str:
+        return f"{verb} with `{self._typed(self.log_in, environ)}`."
+
+    def use_a_key(self, environ: Environ) -> str:
+        setting = f"set `auth: key` for this agent in {paths.config_file()}"
+        if key := self.exported_key(environ):
+            return f"To pay by the token with the key in {key.source}, {setting}."
+        return f"To pay by the token, export {self.key_variable} and {setting}."
+
+    def _auth_fix(self, environ: Environ) -> str:
+        with contextlib.suppress(NotReady):
+            if isinstance(key := self.credential(environ), Key):
+                return f"Check the key in {key.source}."
+        return self.login_fix(environ)
 
     def renewal(self, environ: Environ) -> str:
         renewed = f"An expired login is renewed when you next use `{self._typed(self.name, environ)}` yourself."
-        by_key = "To pay by the token instead, set `auth: key` for this agent."
-        return " ".join(filter(None, (renewed, self.lasting_login, by_key)))
+        return " ".join(filter(None, (renewed, self.lasting_login, self.use_a_key(environ))))
 
     def _no_credential(self, environ: Environ, wants_key: bool) -> str:
         if wants_key:
             return f"{self.title} is set to use a key, but {self.key_variable} is not set. Export it."
-        log_in = self._typed(self.log_in, environ)
         if self.settings.auth == "login":
-            return f"{self.title} is to use a login, but you are not logged in. Run `{log_in}`, or set `auth: key`."
-        return f"{self.title} has no login and no key. Log in with `{log_in}`, or export {self.key_variable}."
+            log_in = self.how_to_log_in(environ, "Log in")
+            return f"{self.title} is to use a login, but you are not logged in. {log_in} {self.use_a_key(environ)}"
+        log_in = self.how_to_log_in(environ, "Or log in")
+        return f"{self.title} has no login and no key. Export {self.key_variable}. {log_in}"
 
     def _typed(self, command: str, environ: Environ) -> str:
         """A command as the user has to type it: a CLI from `agentteam setup` is not on their PATH."""

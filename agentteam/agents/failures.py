@@ -17,14 +17,41 @@ class Cause:
     fix: str = ""  # where the usual advice for its kind wouldn't help
 
 
+# Errors of the whole account, whatever their status. Neither a retry nor a wait mends them.
+_OF_THE_ACCOUNT: tuple[tuple[str, Cause], ...] = (
+    (
+        r"limit: 0(?!\.?\d)",  # its "Please retry in 2s" means nothing
+        Cause(
+            "model",
+            "The key's plan has no quota for this model. Turn on billing for it. "
+            "A free Gemini key has only the Flash text models, such as gemini/flash.",
+        ),
+    ),
+    (
+        r"usage_not_included|Codex with your ChatGPT plan, upgrade",
+        Cause("auth", "This ChatGPT plan doesn't include Codex. Upgrade it, or use a key with `auth: key`."),
+    ),
+    (
+        r"requires a newer version of|needs an update\. A newer version",
+        Cause("model", "Update that CLI, or name an older model."),
+    ),
+    (
+        r"organization has (been )?disabled|disabled organization|oauth_org_not_allowed|account_deactivated",
+        Cause("auth", "The organization's admin or the vendor has shut this account out. Use another key or login."),
+    ),
+    (
+        r"location is not supported|unsupported_country|territory not supported",
+        Cause("auth", "The vendor doesn't serve the country that this machine connects from. Use another agent."),
+    ),
+)
 # In order: the first match decides.
 _SIGNS: tuple[tuple[FailureKind, str], ...] = (
+    ("overload", r"not your usage limit"),
     (
         "quota",
         r"usage limit|hit your .{0,30}(limit|cap)|(hour|weekly|session) limit reached|credit balance|out of (extra "
         r"usage|credits)|insufficient.(quota|credit|balance|funds)|daily (quota|limit)|per.?day|quota will reset"
-        r"|exhausted your capacity|^quota exceeded(?!.*per.?min)|credits are depleted|spend(ing)?.(cap|limit)"
-        r"|limit: 0\b",
+        r"|exhausted your capacity|^quota exceeded(?!.*per.?min)|credits are depleted|spend(ing)?.(cap|limit)",
     ),
     ("dropped", r"ERR_PROXY_TUNNEL|tunnel|proxy response"),  # a proxy's 403 is not the vendor's
     (
@@ -42,7 +69,7 @@ _SIGNS: tuple[tuple[FailureKind, str], ...] = (
     (
         "refused",
         r"too long|context.(window|length)|exceeds the maximum|usage polic|safety|prohibited|was blocked|flagged"
-        r"|moderat",
+        r"|moderat|content.filter|safeguard",
     ),
     (
         "overload",
@@ -69,7 +96,10 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 def classify(message: str, status: int | None = None) -> Cause | None:
     """By the words, then by the HTTP status. None if neither tells."""
-    by_words = next((kind for kind, sign in _SIGNS if re.search(sign, message[:4000], re.IGNORECASE)), None)
+    message = message[:4000]
+    if cause := next((cause for sign, cause in _OF_THE_ACCOUNT if re.search(sign, message, re.IGNORECASE)), None):
+        return cause
+    by_words = next((kind for kind, sign in _SIGNS if re.search(sign, message, re.IGNORECASE)), None)
     if status and (status == 429 or status >= 500):  # passing by nature, whatever its text mentions
         return Cause("quota" if by_words == "quota" else "overload")
     if by_words:

@@ -24,10 +24,8 @@ _THINKING = {"low": ("LOW", 1024), "medium": ("MEDIUM", 8192)}  # a level for Ge
 _STATUS_BY_EXIT = {status % 256: status for status in (400, 401, 403, 404, 429, 500, 502, 503, 504)}
 # The CLI prints only the reason that Google gives for an IneligibleTierError.
 _TURNED_AWAY = r"(?i)ineligible|not eligible|antigravity|(no longer|not) (supported|available) .{0,30}Code Assist"
-_WAYS_ON = (
-    "There are two ways on: export GEMINI_API_KEY and set `auth: key` for this agent, or use Antigravity CLI "
-    "(`agy`) as an agent of kind `command`."
-)
+_PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_PROJECT_ID")  # a Code Assist licence needs one
+_NO_PERSONAL_LOGIN = "A login to `gemini` works only with a Code Assist licence, not with a personal Google account."
 
 
 class GeminiReader(Reader):
@@ -56,7 +54,9 @@ class GeminiReader(Reader):
         if self._error is not None:
             self.failure = self.classify(_bare(self._error), _STATUS_BY_EXIT.get(end.code or 0))
         if (self.failure or not self.started) and re.search(_TURNED_AWAY, f"{self._error} {end.stderr}"):
-            self.failure = self.explain("auth", "Google doesn't serve this account through it", _WAYS_ON)
+            other = "Antigravity CLI (`agy`) serves personal accounts, and can be an agent of kind `command`."
+            fix = f"{self._cli.use_a_key(self._environ)} {other}"
+            self.failure = self.explain("auth", "Google doesn't serve this account through it", fix)
         return super().result(end)
 
     def bad_end(self, end: ProcessEnd) -> Failure:
@@ -182,6 +182,16 @@ class Gemini(Cli):
             others = (saved.get("access_token") or "", saved.get("id_token") or "")
             return Login(credentials.token(renews or others[0]), json.dumps(saved).encode(), others, expires_at)
 
+    def login_warnings(self, login: Login, environ: Environ) -> list[str]:
+        warnings = super().login_warnings(login, environ)
+        if not _has_project(environ):
+            cause = "Your Gemini CLI login looks like a personal Google account, which Google turns away."
+            warnings.append(f"{cause} {self.use_a_key(environ)}")
+        return warnings
+
+    def how_to_log_in(self, environ: Environ, verb: str = "Log in again") -> str:
+        return super().how_to_log_in(environ, verb) if _has_project(environ) else _NO_PERSONAL_LOGIN
+
     @staticmethod
     def events(record: Record) -> list[Event] | None:
         match record:
@@ -201,6 +211,10 @@ class Gemini(Cli):
         return None
 
 
+def _has_project(environ: Environ) -> bool:
+    return any(environ.get(name) for name in _PROJECT_VARIABLES)
+
+
 def _by_key(base_url: str | None, key: Key) -> Access:
     env = {"GEMINI_API_KEY": key.value}
     if base_url:
@@ -209,7 +223,7 @@ def _by_key(base_url: str | None, key: Key) -> Access:
 
 
 def _by_login(base_url: str | None, login: Login, environ: Environ) -> Access:
-    env = {name: environ[name] for name in ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_PROJECT_ID") if name in environ}
+    env = {name: environ[name] for name in _PROJECT_VARIABLES if name in environ}
     if base_url:
         env["CODE_ASSIST_ENDPOINT"] = base_url
     api = host(base_url) if base_url else "cloudcode-pa.googleapis.com"

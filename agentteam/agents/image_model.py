@@ -102,10 +102,9 @@ async def draw(
     except errors.APIError as error:
         return ImageResult(failure=_failure(error, settings))
     except Exception as error:  # the HTTP library's, or the SDK's own at a reply that it can't read
-        name = type(error).__name__
-        message = f"The image model gave no usable answer ({name}: {one_line(str(error))}). Try again."
-        never_sent = "Connect" in name and "Disconnect" not in name
-        return ImageResult(failure=Failure(kind="dropped", message=message), cost_usd=0.0 if never_sent else None)
+        message = f"The image model gave no usable answer ({type(error).__name__}: {one_line(str(error))}). Try again."
+        cost = 0.0 if failures.never_connected(error) else None
+        return ImageResult(failure=Failure(kind="dropped", message=message), cost_usd=cost)
     return await asyncio.to_thread(_read, response, settings.model, prices)
 
 

@@ -1,11 +1,9 @@
 """Finding out that files of a run have been deleted or cut short since it stored them."""
 
 import os
-from collections.abc import Iterator
 
 from agentteam.errors import UsageError
 from agentteam.store.reader import ROWS_FILE, RunReader
-from agentteam.store.records import TrialRecord
 
 
 def check(run: RunReader, *, finished_rows: bool) -> None:
@@ -18,9 +16,10 @@ def check(run: RunReader, *, finished_rows: bool) -> None:
             _need(run, version.folder and version.path)
     if seen < len({trial.row for trial in trials}):
         raise run.damaged(f"{run.folder / ROWS_FILE} is cut short")
-    for trial in trials:
-        for path in _files(run, trial) if trial.row in wanted else ():
-            _need(run, path)
+    for step in run.finished_steps(every_row=finished_rows):
+        if not step.is_decision:  # whose files are written anew
+            for path in (*step.files.values(), step.version.folder if step.version else None):
+                _need(run, path)
 
 
 def notice(run: RunReader) -> str:
@@ -30,13 +29,6 @@ def notice(run: RunReader) -> str:
     except UsageError as error:
         return str(error)
     return ""
-
-
-def _files(run: RunReader, trial: TrialRecord) -> Iterator[str | None]:
-    for step in run.steps(trial):
-        if step.status == "ok" and not step.is_decision:  # a decision's files are written anew
-            yield from step.files.values()
-            yield step.version and step.version.folder and step.version.path
 
 
 def _need(run: RunReader, path: str | None) -> None:

@@ -103,6 +103,12 @@ class RunReader:
                    ORDER BY "row", arm, repetition, subject"""
         return list(map(StepRecord.load, self.database.execute(query, (self.id, verb))))
 
+    def finished_steps(self, *, every_row: bool) -> Iterator[StepRecord]:
+        """Those that succeeded: in every row, or in the rows that have trials to go."""
+        query = """SELECT * FROM steps WHERE run = ?1 AND status = 'ok' AND NOT superseded AND (?2 OR "row" IN (
+                       SELECT "row" FROM trials WHERE run = ?1 AND status IN ('pending', 'running')))"""
+        return map(StepRecord.load, self.database.execute(query, (self.id, every_row)))
+
     def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
         """The attempts that ended after the one with this serial number, each with its own."""
         query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"

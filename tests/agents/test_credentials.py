@@ -108,6 +108,19 @@ def test_nor_does_logging_out_during_a_run(kind, environ, tmp_path):
     assert "logged out" in refusal(kind, environ | KEYS)
 
 
+def test_nothing_leads_to_a_personal_google_login(environ, tmp_path):
+    advice = [refusal("gemini", environ), refusal("gemini", environ, auth="login")]
+    log_in(tmp_path)
+    advice += ready("gemini", environ | KEYS).warnings
+    assert "the key in GEMINI_API_KEY, set `auth: key`" in advice[-1]
+    licensed = environ | {"GOOGLE_CLOUD_PROJECT": "work"}
+    assert ready("gemini", licensed).warnings == ()
+    (tmp_path / FILES["gemini"]).write_text("{")
+    advice.append(refusal("gemini", environ))
+    assert all("personal Google account" in each and "log in" not in each.lower() for each in advice)
+    assert "Log in again with `gemini`" in refusal("gemini", licensed)
+
+
 def test_the_plan_warns_of_a_login_that_will_not_last_the_night(environ, tmp_path):
     log_in(tmp_path, seconds_left=7230)
     (warning,) = ready("claude", environ).warnings

@@ -32,7 +32,7 @@ def test_reset_times(notice, expected):
     ("message", "status", "kind"),
     [
         ("You have exhausted your capacity on this model. Your quota will reset after 4h.", 429, "quota"),
-        ("You exceeded your current quota. Quota exceeded for metric: requests, limit: 0", 429, "quota"),
+        ("You exceeded your current quota. Quota exceeded for metric: requests, limit: 0", 429, "model"),
         ("You exceeded your current quota. Quota exceeded for metric: requests, limit: 25", 429, "overload"),
         ("The 'gpt-9' model is not supported when using Codex with a ChatGPT account.", 400, "model"),
         ("upstream said: unauthorized", 502, "overload"),

@@ -159,7 +159,7 @@ def test_one_corrected_digit_is_an_edit(model):
         (http_error(403, "Denied"), "auth"),
         (http_error(404, "Not found"), "model"),
         (http_error(429, "Quota exceeded", details=[{"quotaId": "GenerateRequestsPerDayPerProject"}]), "quota"),
-        (http_error(429, "Quota exceeded for metric: free_tier_requests, limit: 0"), "quota"),
+        (http_error(429, "Quota exceeded for metric: free_tier_requests, limit: 0"), "model"),
     ],
 )
 def test_a_refused_key_model_or_quota_is_a_failure_and_ends_the_calls(model, reply, kind):

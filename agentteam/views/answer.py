@@ -17,7 +17,7 @@ def dissent(answer: Answer) -> list[str]:
     for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
         if remark := last.remark(field):
             lines.append(f"{field.capitalize()}, according to {last.name(last.decision)}: {one_line(remark, 2000)}")
-    return [*_verdict(answer, last), *(lines or ["Nobody dissented."] * (len(last.responses) > 1))]
+    return [*_verdict(answer, last), *(lines or ["Nobody dissented."] * (last.decision not in last.responses))]
 
 
 def warning(answer: Answer) -> str | None:

@@ -25,6 +25,7 @@ _MEANINGS = {
 _WORDS = re.compile(r"`[^`]+`|[^\s`]+|.")
 _LINKED = re.compile(r"@|[#!]\d|://|www\.|gh-\d|mailto:|xmpp:", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#]")
+_FENCED = re.compile(r"^ *```[\w+-]*\n((?:.*\n)*?) *``` *$", re.MULTILINE)
 _BLOCK_MARKER = re.compile(r"^(\d+(?=[.)])|(?=[-+=:/]))")  # GitLab runs a line that starts with a slash
 
 
@@ -46,8 +47,13 @@ def markdown(result: ReviewResult) -> str:
 
 
 def _literal(words: str) -> str:
-    """Markdown that shows `words` as written. Only their `code spans` keep a meaning."""
+    """Markdown that shows `words` as written. Only their code keeps a meaning: `spans`, and blocks in fences."""
+    parts = _FENCED.split(printable(words).expandtabs(4))
+    written = (_code_block(part) if index % 2 else _prose(part.strip("\n")) for index, part in enumerate(parts))
+    return "\n\n".join(filter(None, written))
 
+
+def _prose(words: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         word = match[0]
         if len(word) > 2 and word.startswith("`"):
@@ -58,13 +64,23 @@ def _literal(words: str) -> str:
         indent = "&nbsp;" * (len(written) - len(written.lstrip()))
         return indent + _BLOCK_MARKER.sub(r"\1\\", _WORDS.sub(escaped, written.strip()))
 
-    paragraphs = re.split(r"\n\s*\n", printable(words).expandtabs(4))
+    paragraphs = re.split(r"\n\s*\n", words)
     return "\n\n".join("  \n".join(map(line, paragraph.splitlines())) for paragraph in paragraphs)
 
 
 def _code(words: str) -> str:
-    fence = "`" * (1 + max(map(len, re.findall("`+", words)), default=0))
+    fence = _fence(words, 1)
     return f"{fence} {words} {fence}" if "`" in words else f"`{words}`"
+
+
+def _code_block(words: str) -> str:
+    """Without a language, since forges act on some, such as `mermaid` and `suggestion`."""
+    fence = _fence(words, 3)
+    return f"{fence}\n{words}{fence}"
+
+
+def _fence(words: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", words))])
 
 
 def sarif(result: ReviewResult) -> str:

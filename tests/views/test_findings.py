@@ -17,7 +17,28 @@ from agentteam.views.terminal import say
 PIECES = [
     *("@team", "#12", "GH-3", "![x](http://a.invalid/x.png)", "[x](y)", "[x]: y", "<img src=x>", "<!--", "&#64;a"),
     *("https://a.invalid", "www.a.invalid", "a@b.invalid", "::error::x", "##[error]x", "%0A", "{0}", "/close"),
-    *("`", "``", "```", "~~~", "\\", "*", "_", "|", "---", "===", "1.", "# ", "> ", "- ", "$", ":", ",", "word"),
+    *(
+        "`",
+        "``",
+        "```",
+        "\n```mermaid\n",
+        "\n```\n",
+        "~~~",
+        "\\",
+        "*",
+        "_",
+        "|",
+        "---",
+        "===",
+        "1.",
+        "# ",
+        "> ",
+        "- ",
+        "$",
+        ":",
+        ",",
+        "word",
+    ),
     *(" ", "    ", "\t", "\n", "\n\n", "\r", "\x1b[2J", "\x85", "\u2028", "\xa0"),
 ]
 hostile = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
@@ -39,7 +60,8 @@ def commands_in(output):
 def test_markdown_has_no_structure_but_its_own(words):
     blocks = MarkdownIt("gfm-like").parse(FORMATS["markdown"](result_with(words)))
     assert [block.tag for block in blocks if block.nesting == 1 and block.tag != "p"] == ["h2", "h3"]
-    assert {block.type for block in blocks if not block.nesting} == {"inline"}
+    assert {block.type for block in blocks if not block.nesting} <= {"inline", "fence"}
+    assert not any(block.info for block in blocks)
     spans = [span for block in blocks[5:] for span in block.children or ()]
     assert {span.type for span in spans} <= {"text", "code_inline", "hardbreak"}
     assert not any(re.search(r"@\w|#\d|GH-\d", span.content) for span in spans if span.type == "text")
@@ -68,6 +90,12 @@ def test_markdown_reads_as_written():
     assert (
         "In <code>total()</code>, a_b * 2 &lt; c[0] &amp; more.<br />\n1. Call it<br />\n\xa0\xa0\xa0\xa0twice" in shown
     )
+
+
+def test_a_block_of_code_stays_one():
+    words = "Try:\n```suggestion\nif a_b:\n    ````\n```\nDone."
+    shown = MarkdownIt("gfm-like").render(FORMATS["markdown"](ReviewResult(summary=words, heard=1, asked=1)))
+    assert "<p>Try:</p>\n<pre><code>if a_b:\n    ````\n</code></pre>\n<p>Done.</p>" in shown
 
 
 def test_an_annotation_keeps_its_place_and_lines():

@@ -134,6 +134,9 @@ class Step(Frozen):
         return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
 
 
+UNCHANGED = "unchanged"  # what a condition may ask of any step that edits
+
+
 class StepOutput(Frozen):
     """What later phases can know of a step that succeeded. Paths are relative to the run's folder."""
 
@@ -145,6 +148,11 @@ class StepOutput(Frozen):
     files: dict[str, str] = {}
     fields: dict[str, Any] = {}
     version: InputVersion | None = None  # of the input it edits
+    changed: bool | None = None  # whether `version` differs from the version before
+
+    def field(self, name: str) -> Any:
+        """As a condition sees it."""
+        return self.fields.get(name, not self.changed if name == UNCHANGED and self.version else None)
 
     @property
     def member_name(self) -> str:

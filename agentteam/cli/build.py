@@ -33,8 +33,12 @@ def build(
         str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.", rich_help_panel=TEAM)
     ] = None,
     execute: Annotated[
-        str | None, typer.Option(metavar="AGENT", help="Who edits; by default codex.", rich_help_panel=TEAM)
+        str | None,
+        typer.Option(metavar="TEAM", help="Who edits; by default codex. Of several, one wins.", rich_help_panel=TEAM),
     ] = None,
+    in_turn: Annotated[
+        bool, typer.Option("--in-turn", help="One executor a round, in the order given.", rich_help_panel=TEAM)
+    ] = False,
     verify: Annotated[
         str | None, typer.Option(metavar="AGENT", help="Who verifies; by default gemini.", rich_help_panel=TEAM)
     ] = None,
@@ -44,6 +48,7 @@ def build(
     rounds: Annotated[
         int | None, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing; by default 3.")
     ] = None,
+    approve_plan: Annotated[bool, typer.Option("--approve-plan", help="Read the plan before any edit.")] = False,
     include: Include = None,
     exclude: Exclude = None,
     workflow: OwnWorkflow = None,
@@ -55,6 +60,7 @@ def build(
 
     $ agentteam build "Fix the failing test" --check "pytest -q" --apply
     $ agentteam build --continue "Keep the old name as an alias"
+    $ agentteam build "Speed up the parser" --check "pytest -q" --execute codex,claude --approve-plan
     """
     from agentteam.cli import run_command
     from agentteam.repository.build import BuildOptions, request
@@ -68,6 +74,8 @@ def build(
         execute=execute,
         verify=verify,
         rounds=rounds,
+        in_turn=in_turn,
+        approve_plan=approve_plan,
         follow_up=follow_up,
         apply=apply,
     )
@@ -132,10 +140,10 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
 
 def _print(patch: Path, rehearsal: bool) -> None:
     """To a file or a pipe it goes byte for byte. `git apply` skips text before the first diff."""
-    from agentteam.views.terminal import REHEARSAL, emit
+    from agentteam.views.terminal import emit, label_rehearsal
 
     if rehearsal:
-        emit(REHEARSAL)
+        label_rehearsal(sys.stdout)
     if sys.stdout.isatty():
         emit(patch.read_bytes().decode(errors="replace"))
     else:

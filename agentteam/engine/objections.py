@@ -22,7 +22,7 @@ def explain(unmet: Sequence[Condition], state: TrialState, root: Path) -> Iterat
         against = [output for output in outputs if meets(output, condition) == condition.negated]
         for output in against[:_MOST_NAMED]:
             who = f"{output.member_name} in {condition.phase}" if output.member_name else condition.phase
-            said = f"{who} gave {condition.field}: {json.dumps(output.fields.get(condition.field))}."
+            said = f"{who} gave {condition.field}: {json.dumps(output.field(condition.field))}."
             yield f"{said} {_reasons(output, root)}".strip()
         if len(against) > _MOST_NAMED:
             yield f"So did {len(against) - _MOST_NAMED:,} more."

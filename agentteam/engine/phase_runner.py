@@ -60,6 +60,11 @@ class PhaseRunner:
         for number in range(1, block.repeat.max + 1):
             for phase in block.phases:
                 await self._phase(phase, number)
+            stops = [condition for condition in block.stop_if if condition.phase not in self.state.off]
+            if stops and not self.state.unmet(stops):
+                self.out_of_rounds = True
+                self.notes[id(block)] = f"Stopped after round {number}: {' and '.join(map(str, stops))} held."
+                return
             open_conditions = self.state.unmet(block.until)
             if block.until and not open_conditions and number >= block.repeat.min:
                 return

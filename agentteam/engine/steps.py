@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentteam.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
 from agentteam.workflow.phases import SandboxedPhase, inbox
@@ -18,7 +18,7 @@ class Focus:
     edits: Sequence[StepOutput] = ()  # the candidates that it sees
     hidden: frozenset[str] = frozenset()  # the ids of those that it doesn't
     item: str = ""  # a record of a list, as JSON
-    source: tuple[str, str] | None = None  # of that record: `phase/NUMBER`, and the id of the step that listed it
+    source: tuple[str, str] | None = None  # under `for_each`: `phase/NUMBER`, and the id of the step it comes from
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,10 @@ def focuses(phase: SandboxedPhase, context: PhaseContext) -> list[Focus] | None:
         return [Focus()]
     edits = state.outputs.get(editing, ())
     fit = [edit for edit in edits if not state.unmet(phase.where, edit)]
-    groups = [[edit] for edit in fit] if phase.for_each else [fit]
-    return [_on(group, edits) for group in groups] if fit else None
+    if not phase.for_each:
+        return [_on(fit, edits)] if fit else None
+    each = [replace(_on([edit], edits), source=(f"{editing}/{edits.index(edit) + 1}", edit.id)) for edit in fit]
+    return each or None
 
 
 def _items(phase: str, field: str, state: TrialState) -> Iterator[Focus]:

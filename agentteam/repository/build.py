@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from agentteam.ask import attachments
 from agentteam.errors import UsageError
@@ -17,8 +18,10 @@ from agentteam.repository.origin import Origin
 from agentteam.runs.delivery import quoted
 from agentteam.runs.request import RunRequest
 from agentteam.store import Store
+from agentteam.workflow.values import parse_team
 
-_INHERITED = ("check", "plan", "execute", "verify", "rounds", "include", "exclude", "workflow")
+_INHERITED = ("check", "plan", "execute", "verify", "rounds", "in_turn", "include", "exclude", "workflow")
+_PLAN_QUESTION = "Carry out this plan?"
 _FEEDBACK = """\
 {task}
 
@@ -36,6 +39,8 @@ class BuildOptions(RepositoryOptions):
     execute: str | None = None
     verify: str | None = None
     rounds: int | None = None
+    in_turn: bool = False  # one executor a round, in place of all at once
+    approve_plan: bool = False
     follow_up: bool = False  # the task is feedback on the repository's last build
     apply: bool = False
 
@@ -63,12 +68,13 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
         "executor": ("--execute", options.execute),
         "verifier": ("--verify", options.verify),
     }
-    teams, substitutes = workflow.teams(roles, single="executor")
+    teams, substitutes = workflow.teams(roles)
+    method = _method(options, teams, workflow)
     with attachments.gathered(options.files) as folder:
         values = given(task=options.task, attachments=folder, check=options.check, rounds=options.rounds)
         wanted = RunRequest(
             workflow.path,
-            {**values, REPO: selection, **teams},
+            {**values, REPO: selection, **teams, **method},
             command="build",
             delivery=notes,
             title=title,
@@ -78,6 +84,24 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
         if pipeline.result != (REPO,):
             raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
         yield replace(wanted, program=_program(str(pipeline.settings.get("check") or "")))
+
+
+def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: CommandWorkflow) -> dict[str, Any]:
+    """The settings for how the executors share the work, and for who reads the plan."""
+    settings: dict[str, Any] = {"plan_question": _PLAN_QUESTION} if options.approve_plan else {}
+    executors, verifiers = (len(parse_team(teams.get(role))) for role in ("executor", "verifier"))
+    if not options.in_turn:
+        if executors > 1 and verifiers > 1:
+            raise UsageError(f"Several executors take one verifier, not {verifiers}. Name one with --verify.")
+        return settings
+    if options.rounds is None and isinstance(usual := workflow.settings.get("rounds"), int):
+        settings["rounds"] = max(usual, executors)
+    elif options.rounds and options.rounds < executors:
+        raise UsageError(
+            f"{executors} executors in turn need as many rounds. Give --rounds {executors}, or name fewer."
+        )
+    # Where one finds nothing to change, the next may.
+    return settings | {"take_turns": "in_order"} | ({"stop_if": []} if executors > 1 else {})
 
 
 def _program(check: str) -> str | None:
@@ -106,10 +130,11 @@ def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | N
     options = replace(
         options,
         **{name: value for name, value in flags.items() if getattr(options, name) in (None, ())},
+        in_turn=options.in_turn or (options.execute is None and flags["in_turn"]),
         task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
         files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),
     )
-    patch = earlier.patch or earlier.started_from
+    patch = earlier.furthest_patch
     if patch is None:
         return options, None, f"continues run {run.id}, which left no patch"
     if earlier.is_in(top, patch):
@@ -119,4 +144,5 @@ def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | N
             f"The patch of run {run.id} no longer fits your working tree. Undo your changes to the same lines, "
             f"or leave out --continue. The patch: {patch}"
         )
-    return options, patch, f"continues run {run.id}, from its patch"
+    author = next((f" by {edit.agent}" for edit in earlier.edits if edit.patch == patch), "")
+    return options, patch, f"continues run {run.id}, from the patch{author}"

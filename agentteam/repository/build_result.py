@@ -157,13 +157,17 @@ def to_apply(store: Store, top: Path, prefix: str | None) -> tuple[RunReader, Pa
         raise UsageError(f"Run {run.id} is no build. `agentteam runs` lists the runs.")
     if record.rehearsal:
         raise UsageError(f"Run {run.id} is a rehearsal, whose patch is never applied. Build without --rehearse.")
+    if record.status != "done":
+        raise UsageError(f"The work of run {run.id} was not accepted: it is {record.status}. {_way_on(record)}")
     if patch is None:
         raise UsageError(f"Run {run.id} has no patch. See `agentteam show {run.id}`.")
-    if record.status != "done":
-        raise UsageError(
-            f"The work of run {run.id} was not accepted: the run is {record.status}. "
-            f"Go on with `agentteam build --continue FEEDBACK`. The patch so far: {patch}"
-        )
     if (origin := Origin.of(record)) and origin.top != top:
         raise UsageError(f"Run {run.id} was made in {origin.top}. Go there, or use `git apply` on {patch}")
     return run, patch
+
+
+def _way_on(record: RunRecord) -> str:
+    if record.status == "running":
+        return "Wait for it."
+    command = "build --continue FEEDBACK" if record.status == "unmet" else f"resume {record.id}"
+    return f"Go on with `agentteam {command}{' --retry-failed' * (record.status == 'failed')}`."

@@ -74,7 +74,7 @@ class CommandWorkflow:
         return next(iter(resolved.arms.values())).method
 
     def teams(
-        self, roles: Mapping[str, tuple[str, str | None]], *, single: str
+        self, roles: Mapping[str, tuple[str, str | None]], *, single: str | None = None
     ) -> tuple[dict[str, list[str]], list[str]]:
         """Settings for the roles, each given as its flag and what that said. Also gives lines for the plan.
 

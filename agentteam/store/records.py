@@ -131,7 +131,6 @@ class StepRecord(Record, StepOutput):
     status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # waiting: for a retry
     failure: Failure | None = None  # of the latest attempt
     attempts: int = 0
-    changed: bool | None = None  # whether `version` differs from the version before
     tokens: Tokens | None = None  # this and the next three are sums over all attempts
     known_cost_usd: float = 0
     open_calls: int = 0

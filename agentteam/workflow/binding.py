@@ -84,6 +84,6 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
 
     if name := whole_name(value):
         return setting(name)
-    if isinstance(value, str) and not {"until", "when", "where"}.isdisjoint(place[-2:]):
+    if isinstance(value, str) and not {"until", "stop_if", "when", "where"}.isdisjoint(place[-2:]):
         return re.sub(r"(?<=>=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
     return value

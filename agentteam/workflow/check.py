@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from agentteam.config import Config
 from agentteam.errors import did_you_mean
-from agentteam.model import FieldType
+from agentteam.model import UNCHANGED, FieldType
 from agentteam.workflow import template
 from agentteam.workflow.phases import Phase, SandboxedPhase
 from agentteam.workflow.phases.base import Problem
@@ -40,7 +40,8 @@ class Scope:
                 self._report((*at, index), self._check_when(block.when, {}))
                 for inner, phase in enumerate(block.phases):
                     self._check_phase(phase, (*at, index, "phases", inner), own)
-                self._report((*at, index), self.check_conditions("until", block.until, own, "phase of this repeat"))
+                for key, conditions in (("until", block.until), ("stop_if", block.stop_if)):
+                    self._report((*at, index), self.check_conditions(key, conditions, own, "phase of this repeat"))
             else:
                 self._check_phase(block, (*at, index), {})
         return self.pipeline.model_copy(update={"personas": self.personas, "files": self.files})
@@ -84,7 +85,10 @@ class Scope:
         """The field's type, or else None and what is wrong. `what` describes the `phases` that may be named."""
         if reference.phase not in phases:
             return None, f"'{reference.phase}' is no {what}. {did_you_mean(reference.phase, phases)}"
-        fields = phases[reference.phase].fields(self.pipeline)
+        phase = phases[reference.phase]
+        fields = phase.fields(self.pipeline)
+        if isinstance(reference, Condition) and isinstance(phase, SandboxedPhase) and phase.edits:
+            fields.setdefault(UNCHANGED, "boolean")
         hint = did_you_mean(reference.field, fields)
         return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
 

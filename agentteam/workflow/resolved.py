@@ -41,7 +41,8 @@ class Pipeline(Frozen):
         """The fewest and the most."""
         most = block.repeat.max
         least = min(max(block.repeat.min, 1), most) if block.until else most
-        return least, most if self.can_fail(block.until) else least
+        most = most if self.can_fail(block.until) else least
+        return min(least, 1) if self.can_fail(block.stop_if) else least, most
 
     def longest_lists(self, phase: Phase) -> dict[str, int]:
         """For each of its lists that a `for_each` goes through, how many records it may hold."""

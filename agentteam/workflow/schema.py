@@ -77,6 +77,7 @@ class Repeat(Frozen):
     repeat: Rounds
     when: Conditions = ()
     until: Conditions = ()
+    stop_if: Conditions = ()  # gives up early
     phases: tuple[AnyPhase, ...] = Field(min_length=1)
 
     @model_validator(mode="before")

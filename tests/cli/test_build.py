@@ -54,7 +54,7 @@ def test_a_failing_test_is_fixed_in_the_second_round(shop, tmp_path_factory, san
     assert process.returncode == 0, said
     document = shop.json("show")
     assert [step["fields"]["passed"] for step in steps(document, "check")] == [False, True]
-    assert [step["fields"]["approved"] for step in steps(document, "verify")] == [True, True]
+    assert [step["fields"]["approved"] for step in steps(document, "verify")] == [True]
     assert snapshot(shop.folder) == before
     git(shop.folder, "apply", str(patch))
     assert git(shop.folder, "status", "--short") == " M src/shop.py\n?? .venv/\n?? raw\n"
@@ -62,12 +62,12 @@ def test_a_failing_test_is_fixed_in_the_second_round(shop, tmp_path_factory, san
     assert (shop.folder / "raw").read_bytes() == b"a\r\n\x1b\xe9\n"
 
 
-def test_a_failing_check_overrules_approval_and_nothing_is_applied(shop):
+def test_work_that_fails_its_check_is_printed_but_not_applied(shop):
     shop.agent("editor", "echo more >> repo/notes; echo Done. > notes.md")
     before = snapshot(shop.folder)
     done = shop.cli("build", "Fix it", *ROLES, "--check", "seq 99; false", "--rounds", 2, "--apply", code=3)
     assert done.stdout.endswith("+more\n+more\n")
-    for words in ("check failed in round 2.\n    85\n", "verifier approved", "was not applied"):
+    for words in ("check failed in round 2.\n    85\n", "was not applied"):
         assert words in done.stderr
     assert snapshot(shop.folder) == before
 
@@ -90,8 +90,8 @@ def test_editing_the_users_checkout_fails_and_an_empty_patch_is_no_success(shop)
     writes = "".join(f"(echo x >> {shlex.quote(str(path))}) && exit 0\n" for path in targets)
     shop.agent("editor", f"{writes}echo Fixed. > notes.md")
     before = snapshot(shop.folder)
-    document = shop.json("build", "Fix it", *ROLES, "--apply", code=1)
-    assert steps(document, "execute")[0]["error"].startswith("`repo` is unchanged")
+    document = shop.json("build", "Fix it", *ROLES, "--apply", code=3)
+    assert [step["changed"] for step in steps(document, "execute")] == [False]
     assert not steps(document, "verify")
     assert snapshot(shop.folder) == before
 
@@ -136,7 +136,7 @@ def test_a_rehearsal_on_the_real_clis(shop):
         require(kind)
     before = contents(shop.folder)
     done = shop.cli("build", "Fix it", "--check", "python -c 'import dependency, shop'", "--rehearse", "--apply")
-    assert [step["agent"] for step in steps(shop.json("show"))] == ["claude", "codex", None, "gemini"]
+    assert [step["agent"] for step in steps(shop.json("show"))] == ["claude", "codex", None, "gemini", None]
     assert done.stdout.startswith("Rehearsal:")
     git(shop.folder, "apply", "--check", input=done.stdout.encode())
     assert contents(shop.folder) == before

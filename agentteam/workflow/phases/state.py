@@ -67,5 +67,5 @@ class TrialState:
 
 def meets(output: StepOutput, condition: Condition) -> bool:
     """Whether one step's field is as the condition asks, leaving its `not` aside."""
-    value = output.fields.get(condition.field)
+    value = output.field(condition.field)
     return value is not None and bool(value if condition.at_least is None else value >= condition.at_least)

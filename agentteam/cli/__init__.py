@@ -38,6 +38,7 @@ COMMANDS = {
     "Set up": {
         "setup": "setup",
         "doctor": "doctor",
+        "shell": "shell",
         "agents": "agents",
         "teams": "teams",
         "mcp": "mcp",
@@ -51,7 +52,8 @@ for _heading, _modules in COMMANDS.items():
         if isinstance(_command, typer.Typer):
             app.add_typer(_command, name=_name, rich_help_panel=_heading)
         else:
-            app.command(_name, cls=Command, rich_help_panel=_heading)(_command)
+            _settings = {"ignore_unknown_options": _name == "shell"}  # they are its COMMAND's
+            app.command(_name, cls=Command, rich_help_panel=_heading, context_settings=_settings)(_command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -81,10 +83,13 @@ def main() -> None:
             stream.reconfigure(errors="replace")  # an agent's text needn't fit the terminal's encoding
     try:
         app(prog_name="agentteam")
-    except UsageError as error:
+    except Exception as error:
+        from agentteam.sandboxes import nesting
         from agentteam.views.terminal import say
 
-        say(str(error), "red")
+        if not ((notice := nesting.explain(error)) or isinstance(error, UsageError)):
+            raise
+        say(notice or str(error), "red")
         sys.exit(2)
     finally:
         gc.freeze()  # or Python walks every loaded schema and price on its way out

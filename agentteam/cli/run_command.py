@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from agentteam.cli import approve, ask, build, refine, review
 from agentteam.cli import run as plain
@@ -22,6 +22,7 @@ from agentteam.views import outcome, progress
 from agentteam.views import plan as plan_view
 from agentteam.views.terminal import say
 
+T = TypeVar("T")
 EXIT_CODES = {"done": 0, "failed": 1, "unmet": 3, "paused": 4, "interrupted": 130, "running": 130}
 
 # By the command that started a run. The last argument says that stdout is for JSON. Each may give an exit code.
@@ -36,10 +37,12 @@ PRESENTERS: dict[str, Callable[[RunReader, Delivery, bool], int | None]] = {
 
 def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> NoReturn:
     """Carry out a new run, or a stored one that `startup` reopens."""
-    opening = startup.new(wanted.with_flags(**flags.given())) if isinstance(wanted, RunRequest) else wanted
-    run_id, delivery = _run(_carry_out(opening, flags, announce=True))
+    opening = startup.new(wanted.with_flags(**flags.given()), say) if isinstance(wanted, RunRequest) else wanted
+    run_id, delivery = run_until_signal(_carry_out(opening, flags, announce=True))
     while approve.ask_at_terminal(run_id):
-        run_id, delivery = _run(_carry_out(startup.resumed(run_id, {}, retry_failed=False), flags, announce=False))
+        run_id, delivery = run_until_signal(
+            _carry_out(startup.resumed(run_id, {}, retry_failed=False), flags, announce=False)
+        )
     with Store() as store:
         finish(store.find(run_id), delivery, flags)
 
@@ -59,7 +62,7 @@ def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
     sys.exit(1 if delivery.errors else code or EXIT_CODES[record.status])
 
 
-def _run(job: Coroutine[Any, Any, tuple[str, Delivery]]) -> tuple[str, Delivery]:
+def run_until_signal(job: Coroutine[Any, Any, T]) -> T:
     # Handlers of our own keep asyncio from deferring Ctrl-C, which must work at once while nothing runs.
     for number in _ending_signals():
         signal.signal(number, _interrupt)

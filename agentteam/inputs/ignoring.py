@@ -37,6 +37,10 @@ _POLL_SECONDS = 0.1
 _IS_LITTER = re.compile("|".join(map(translate, LITTER)))
 
 
+def is_litter(path: str) -> bool:
+    return any(map(_IS_LITTER.match, path.split("/")))
+
+
 def exactly(path: str) -> str:
     """A rule for this one path."""
     return "/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?")

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from agentteam.errors import UsageError
 from agentteam.executors.executor import Executor, open_executor
 from agentteam.executors.local import Preflight
 from agentteam.inputs import repositories
-from agentteam.runs import regrading
+from agentteam.runs import precheck, regrading
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_program, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
@@ -30,8 +30,8 @@ MAX_TRIALS = 1_000_000
 
 
 @asynccontextmanager
-async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
-    """If the run is never started, nothing of it stays."""
+async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) -> AsyncIterator[RunHandle]:
+    """If the run is never started, nothing of it stays. `say` hears of what may take long."""
     config = configuration.load()
     workflow, source = interpret(request, config)
     async with _executor(config, request.options, request.rehearse, workflow) as executor:
@@ -43,7 +43,14 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
             warnings: dict[str, None] = {}  # each once, though every row may give it
             with full_disk.explained(folder):
                 workflow = freeze_files(workflow, folder)
-                rows = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
+                rows: Iterable[Row] = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
+                verdict = None
+                # A cluster's workers differ, and get no work until the user has agreed to the plan.
+                if request.precheck and not (source or request.options.scheduler):
+                    (row,) = rows
+                    say(f"Running the check on the untouched code: {one_line(request.precheck)}")
+                    verdict, row = await precheck.run(request.precheck, executor, found.sandbox, folder, row)
+                    rows = [row]
                 ids, title = _write_rows(rows, folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
@@ -66,6 +73,7 @@ async def new(request: RunRequest) -> AsyncIterator[RunHandle]:
                 resumed_at=time.time(),
             )
             remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
+            remarks += filter(None, [verdict])
             worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
             plan = Plan(
                 record,
@@ -157,7 +165,7 @@ def _reserved(store: Store) -> Iterator[RunWriter]:
                 inputs.remove(run.folder)
 
 
-def _write_rows(rows: Iterator[Row], root: Path) -> tuple[list[str], str]:
+def _write_rows(rows: Iterable[Row], root: Path) -> tuple[list[str], str]:
     """Gives their ids, and a title from the last one's text."""
     ids, title = [], ""
     with (root / ROWS_FILE).open("w", encoding="utf-8") as file:

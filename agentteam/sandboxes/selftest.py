@@ -11,7 +11,7 @@ from pathlib import Path
 from agentteam import paths
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.model import Access, Command, StepDirs
-from agentteam.sandboxes import Sandbox, bubblewrap, landlock, none, profiles, python, python_access, seatbelt
+from agentteam.sandboxes import Sandbox, bubblewrap, landlock, nesting, none, profiles, python, python_access, seatbelt
 from agentteam.sandboxes.backend import Unavailable
 from agentteam.sandboxes.launcher import launch
 from agentteam.text import one_line
@@ -38,6 +38,8 @@ def choose(name: str) -> Sandbox:
         else:
             passed_over = [f"{each} was passed over: {fault}" for each, fault in faults.items()]
             return replace(sandbox, lacks=(*passed_over, *sandbox.lacks))
+    if name == "auto" and (notice := nesting.notice()):
+        raise UsageError(notice)
     lines = [f"The {each} sandbox can't be used: {fault}" for each, fault in faults.items()]
     lines.append("With --sandbox none a run goes ahead without one, and its agents can reach all your files.")
     raise UsageError("\n".join(lines))

@@ -33,14 +33,13 @@ class Terminal:
         return "\n".join(self.screen.display)
 
     @property
+    def has_usual_modes(self):
+        return termios.tcgetattr(self.child.child_fd) == self._usual_modes
+
+    @property
     def restored(self):
         """The modes are as they were, the cursor shows, and the alternate screen has been left."""
-        modes = termios.tcgetattr(self.child.child_fd)
-        return (
-            modes == self._usual_modes
-            and not self.screen.cursor.hidden
-            and self.raw.rfind(LEAVE) > self.raw.rfind(ENTER)
-        )
+        return self.has_usual_modes and not self.screen.cursor.hidden and self.raw.rfind(LEAVE) > self.raw.rfind(ENTER)
 
     @property
     def afterwards(self):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -138,7 +139,7 @@ def describe(found: Environments) -> Iterator[str]:
         return os.path.relpath(path, found.top) if within(path, [found.top]) else path.replace(f"{home}/", "~/", 1)
 
     paths = {path for it in found.toolchains for path in (*it.mounts, *(cache.source for cache in it.caches))}
-    paths |= {os.path.join(found.top, path) for path in found.lent}
+    paths |= {os.path.join(found.top, re.sub(".+/node_modules$", "**/node_modules", path)) for path in found.lent}
     outermost = [path for path in sorted(paths) if not within(path, [*SYSTEM, *(paths - {path})])]
     if outermost:
         yield f"shown read-only: {_braced(list(map(short, outermost)))}"

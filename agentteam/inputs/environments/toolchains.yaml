@@ -70,9 +70,13 @@ node:
     - $PNPM_HOME/.tools
     - $PNPM_HOME/store/*/links
   env: [NODE_ENV, COREPACK_HOME, PNPM_HOME]
-  # pnpm would see that the project has moved, and install it again.
-  set: {npm_config_verify_deps_before_run: "false", pnpm_config_verify_deps_before_run: "false"}
   offline: {npm_config_offline: "true", npm_config_update_notifier: "false", COREPACK_ENABLE_NETWORK: "0"}
+
+pnpm:
+  programs: [pnpm]
+  projects: [pnpm-lock.yaml]
+  # It would see that the project has moved, and install it again.
+  set: {npm_config_verify_deps_before_run: "false", pnpm_config_verify_deps_before_run: "false"}
 
 node packages:
   prefix: lib/node_modules

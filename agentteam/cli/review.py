@@ -21,7 +21,7 @@ def review(
     flags: RunFlags,
     revision: Annotated[
         str | None,
-        typer.Argument(metavar="[REV | A..B]", help="A commit, or a range; by default what isn't committed yet."),
+        typer.Argument(metavar="REV | A..B", help="A commit, or a range; by default what isn't committed yet."),
     ] = None,
     base: Annotated[
         str | None, typer.Option(metavar="REF", help="Review all that has changed since the checkout left REF.")

@@ -63,7 +63,7 @@ def grade(answer: Any, accepted: Sequence[str], mode: Mode, options: Sequence[st
     """Raises Undecided if no reference matches, and the comparison with one was cut off."""
     spellings = [answer, "yes" if answer else "no"] if isinstance(answer, bool) and mode == "text" else [answer]
     outcomes, undecided = set(), None
-    for reference in accepted:
+    for reference in map(markup.sole_box, accepted) if mode == "math" else accepted:  # a reference never hedges
         try:
             outcomes |= {equal(each, reference, mode, options) for each in spellings}
         except Undecided as error:

@@ -11,7 +11,8 @@ _STYLE = re.compile(r"\\(?:text|textbf|textit|textrm|textnormal|mbox|mathrm|math
 _ANSWER_IS = r"(?:the |my )?(?:final |correct |best |right )?(?:answer|option|choice)s?(?: is\b:?| are\b:?|\W{0,2}:)\**"
 _LEAD_IN = re.compile(rf"^[*#]* ?{_ANSWER_IS} ?", re.IGNORECASE)
 _CONCLUSION = re.compile(
-    rf"(?:^|[.:!\"”$}}\[\]]|\b(?:so|thus|hence|therefore),? )[*# ]{{0,6}}(?={_ANSWER_IS})", re.IGNORECASE | re.MULTILINE
+    rf"(?:^|[.:!\"'”$}}\[\]]|\b(?:so|thus|hence|therefore),? )[*# ]{{0,6}}(?={_ANSWER_IS})",
+    re.IGNORECASE | re.MULTILINE,
 )
 _WRAPPERS = (
     *(("**", "**"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")),
@@ -23,6 +24,12 @@ def finals(text: str) -> list[str]:
     """Whatever is put forward as the final answer: after GSM8K's `####`, in boxes, or else everything."""
     marked = re.findall(r"(?m)(?:^|\s)####(?!#)\s*+(.+)", text) or [text]
     return list(dict.fromkeys(final for part in marked for final in _boxed(part)))
+
+
+def sole_box(text: str) -> str:
+    """A worked solution cut down to its box, if it has just one. Any other text stays as it is."""
+    boxes = {text[start:end] for start, _, end in _boxes(text)}
+    return boxes.pop() if len(boxes) == 1 else text
 
 
 def conclusions(text: str) -> list[str]:

@@ -112,12 +112,13 @@ def _for_the_library(text: str) -> str | None:
 
 
 def _is_hedged(text: str) -> bool:
-    """Between formulas, a comma, "and" or "or" makes a set of solutions, which equals no single one of them."""
     text = markup.unstyled(text)
     if stated := re.findall(r"(?i)final answer is \$[^$]++\$[^.]{0,100}", text):  # which the library goes by
         text = stated[-1]
-    is_set = not _is_prose(text) and "\\boxed" not in text
-    return numbers.is_hedged(re.sub(r"(?:,|and|or)(?= ?[-\d($\\])", ";", text) if is_set else text)
+    if not _is_prose(text) and "\\boxed" not in text:
+        # In a formula "or" lists solutions, and a set equals no single one of them. The k of 2k is a variable.
+        text = re.sub(r"(?:,|and|or)(?= ?[-\d($\\])|(?<=\d)k\b", ";", text)
+    return numbers.is_hedged(text)
 
 
 def _is_prose(text: str) -> bool:

@@ -179,7 +179,20 @@ def test_an_unreadable_reference_grades_nothing(reference, mode):
 @pytest.mark.parametrize(
     "answer",
     [
-        *("5 trillion", "$5M", "5 bn", "5 mln", "5 thirds", "5 sixteenths", "5 i", "5t", "5 squared", "5 and a half"),
+        *(
+            "5 trillion",
+            "$5M",
+            "5 bn",
+            "5 mln",
+            "5 thirds",
+            "5 sixteenths",
+            "5 i",
+            "5t",
+            "5k",
+            "5M",
+            "5 squared",
+            "5 and a half",
+        ),
         *(r"\boxed{5} trillion", r"\boxed{5 \text{ trillion}}", "at least 5", "4 or 5", "5.0000001", "5√2"),
     ],
 )
@@ -196,6 +209,7 @@ def test_words_or_symbols_that_change_a_number_are_never_dropped(answer, mode):
         (r"\left( 3, \frac{\pi}{2} \right)", "(3, π/2)", True),
         (r"(2,\infty)", "x > 2", True),
         ("1,-2", "x = -2 or x = 1", True),
+        ("2k+1", "1+2k", True),
         ("6 - 5i", "-5i+6", True),
         ("x^2+2x+1", r"It factors, so the result is $\boxed{(x+1)^2}$.", True),
         (r"\text{Evelyn}", "evelyn", True),
@@ -221,6 +235,10 @@ def test_mathematics(reference, answer, expected):
 )
 def test_several_letters_match_in_any_order(answer, expected):
     assert matches(answer, "A, C", "choice") is expected
+
+
+def test_a_worked_solution_as_the_reference_stands_for_its_box():
+    assert matches("49", r"Only $\boxed{49}$ leaves 1 when divided by 2, 3 or 4.", "math")
 
 
 def test_known_options_settle_what_is_a_letter():

@@ -215,6 +215,15 @@ class AttemptResult(AgentResult):
 
 
 @dataclass(frozen=True)
+class Bind:
+    """A folder that is shown under another path, unless something else is shown in there."""
+
+    source: Path
+    target: Path
+    writable: bool = False
+
+
+@dataclass(frozen=True)
 class Access:
     """What a process needs beyond its folder, its home and the system's tools."""
 
@@ -225,6 +234,7 @@ class Access:
     secrets: tuple[str, ...] = ()  # values to mask in whatever is stored
     later_path: tuple[Path, ...] = ()  # put at the end of PATH
     withheld: tuple[Path, ...] = ()  # left out of the mounts around them
+    binds: tuple[Bind, ...] = ()  # only a sandbox with its own file system makes these
     offline_env: Mapping[str, str] = field(default_factory=dict)  # set unless the user has allowed more hosts
 
     def __or__(self, other: "Access") -> "Access":
@@ -236,6 +246,7 @@ class Access:
             self.secrets + other.secrets,
             self.later_path + other.later_path,
             self.withheld + other.withheld,
+            self.binds + other.binds,
             {**self.offline_env, **other.offline_env},
         )
 

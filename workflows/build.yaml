@@ -4,6 +4,7 @@ inputs:
   task: text
   repo: git
   attachments: optional folder
+  precheck: optional text  # how the check ends on the untouched code
 
 settings:
   planner: claude
@@ -22,7 +23,7 @@ phases:
       - name: plan
         ask: $planner
         in: repo
-        reads: [attachments, approval]
+        reads: [attachments, precheck, approval]
         prompt: |
           Plan this task in the repository repo/. Someone else will carry it out, with only the task, its attachments,
           your plan and the code to go by.
@@ -33,6 +34,7 @@ phases:
 
           If a command stands here, it must succeed at the top of the repository when the work is done:
           <check>$check</check>
+          If inbox/precheck.txt exists, it tells how that command ends on the code as it stands.
 
           Read the code that the task touches, its tests, and any notes for contributors. For a bug, reproduce it and
           find its cause. The project's installed packages are there, but nothing more can be installed.

@@ -48,6 +48,9 @@ def build(
     rounds: Annotated[
         int | None, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing; by default 3.")
     ] = None,
+    no_precheck: Annotated[
+        bool, typer.Option("--no-precheck", help="Don't run the check on the untouched code first.")
+    ] = False,
     approve_plan: Annotated[bool, typer.Option("--approve-plan", help="Read the plan before any edit.")] = False,
     include: Include = None,
     exclude: Exclude = None,
@@ -76,6 +79,7 @@ def build(
         rounds=rounds,
         in_turn=in_turn,
         approve_plan=approve_plan,
+        precheck=not no_precheck,
         follow_up=follow_up,
         apply=apply,
     )

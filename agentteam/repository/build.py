@@ -1,7 +1,6 @@
 """From the options of `build` to a request for a run."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -41,6 +40,7 @@ class BuildOptions(RepositoryOptions):
     rounds: int | None = None
     in_turn: bool = False  # one executor a round, in place of all at once
     approve_plan: bool = False
+    precheck: bool = True
     follow_up: bool = False  # the task is feedback on the repository's last build
     apply: bool = False
 
@@ -83,7 +83,8 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
         pipeline = workflow.pipeline(wanted)
         if pipeline.result != (REPO,):
             raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
-        yield replace(wanted, program=_program(str(pipeline.settings.get("check") or "")))
+        check = str(pipeline.settings.get("check") or "").strip()
+        yield replace(wanted, precheck=check if options.precheck else "")
 
 
 def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: CommandWorkflow) -> dict[str, Any]:
@@ -102,12 +103,6 @@ def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: Com
         )
     # Where one finds nothing to change, the next may.
     return settings | {"take_turns": "in_order"} | ({"stop_if": []} if executors > 1 else {})
-
-
-def _program(check: str) -> str | None:
-    """What the check can't pass without, and no edit can supply. A path may name a script that is yet to be written."""
-    plain = re.fullmatch(r"\s*(\w[\w.+-]*)(\s[^|;(\n]*)?", check)
-    return plain[1] if plain else None
 
 
 def _to_inherit(options: BuildOptions, workflow: CommandWorkflow) -> str:

@@ -1,19 +1,16 @@
 """What a run is about to do and who pays, worked out before anything is spent."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentteam import inputs, paths
+from agentteam import paths
 from agentteam.config import Config
 from agentteam.engine import broker
 from agentteam.errors import Rejected, UsageError
 from agentteam.executors.executor import Executor
 from agentteam.executors.local import Preflight
-from agentteam.model import Step, WorkingCopy
-from agentteam.store import RunReader, Store
-from agentteam.store.reader import SCRATCH
+from agentteam.store import Store
 from agentteam.store.records import RunRecord
 from agentteam.workflow.calls import Calls
 from agentteam.workflow.phases import AskPhase, TeamRequest
@@ -65,21 +62,6 @@ async def preflight(executor: Executor, workflow: ResolvedWorkflow) -> Preflight
     if found.missing:
         raise UsageError("\n".join(f"{name}: {problem}" for name, problem in found.missing.items()))
     return found
-
-
-async def check_program(executor: Executor, run: RunReader, program: str) -> None:
-    """Look from inside a sandbox, in a copy of the task's folder, which may bring its own environment."""
-    tree = next(version for version in next(run.rows()).inputs.values() if version.is_tree)
-    step = Step(
-        member=None, prompt=f"command -v {shlex.quote(program)}", works_on=WorkingCopy(version=tree, keep=False)
-    )
-    result = await executor.attempt(step, run.folder, f"{SCRATCH}/found", f"{SCRATCH}/search", lambda _: None)
-    inputs.remove(run.folder / SCRATCH)
-    if result.fields.get("passed") is False:
-        raise UsageError(
-            f"There is no program '{program}' in the sandbox. If it is spelled right, install it in the project's "
-            "virtual environment or node_modules, or add its folder to 'path' and 'read' in a sandbox profile."
-        )
 
 
 def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> None:

@@ -33,7 +33,6 @@ class RunRequest:
     options: Options = field(default_factory=Options)
     command: str = "run"  # which decides how the result is delivered and shown, also after a resume
     delivery: Mapping[str, Any] = field(default_factory=dict)
-    program: str | None = None  # that the sandbox must have
     precheck: str = ""  # a command to run first in the untouched `git` input; the input `precheck` gets the outcome
     title: str = ""  # for the list of runs; by default the start of a text input
     remarks: Sequence[str] = ()  # lines for the plan

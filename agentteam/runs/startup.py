@@ -16,7 +16,7 @@ from agentteam.executors.local import Preflight
 from agentteam.inputs import repositories
 from agentteam.runs import precheck, regrading
 from agentteam.runs.handle import RunHandle
-from agentteam.runs.plan import Plan, check_program, check_requests, preflight
+from agentteam.runs.plan import Plan, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
 from agentteam.store import RunReader, Store
 from agentteam.store.reader import ROWS_FILE
@@ -54,9 +54,6 @@ async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) 
                 ids, title = _write_rows(rows, folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
-            # Workers differ, and get no work until the user has agreed to the plan.
-            if request.program and not request.options.scheduler:
-                await check_program(executor, writer.run, request.program)
             record = RunRecord(
                 id=writer.run.id,
                 workflow=workflow.name,

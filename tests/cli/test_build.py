@@ -117,12 +117,6 @@ def test_outside_a_repository(project, arguments):
     assert "git init" in project.cli(*arguments, code=2).stderr
 
 
-def test_a_check_that_the_sandbox_cannot_find_is_refused_before_any_call(shop):
-    said = shop.cli("build", "Fix it", *ROLES, "--check", "pytset -q", code=2).stderr
-    assert "no program 'pytset' in the sandbox" in said
-    assert shop.json("runs") == []
-
-
 @pytest.mark.parametrize("check", ["own-tool -q", "cd src && true", "./new.sh", "pytset || true", "X=1 true"])
 def test_a_check_may_be_the_projects_own_or_yet_to_be_written(shop, check):
     fill(shop.folder, {".venv/bin/own-tool": "#!/bin/sh\n"})

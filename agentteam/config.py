@@ -8,6 +8,7 @@ from pydantic import model_validator
 from agentteam import paths, yamlfile
 from agentteam.agents import KINDS
 from agentteam.agents.base import Agent, Capabilities
+from agentteam.agents.prices import Price, PriceList
 from agentteam.agents.settings import AgentSettings, Grants, ImageTool
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.model import Frozen, Member
@@ -25,8 +26,8 @@ class AgentConfig(AgentSettings):
     def capabilities(self) -> Capabilities:
         return KINDS[self.kind].capabilities
 
-    def create(self) -> Agent:
-        return KINDS[self.kind](self)
+    def create(self, prices: PriceList | None = None) -> Agent:
+        return KINDS[self.kind](self, prices)
 
     def redirected(self, url: str, key_env: str) -> Self:
         """The same agent, calling the server at `url` with the key in `key_env`, if its kind can be told to."""
@@ -52,6 +53,11 @@ class Config(Frozen):
     agents: dict[str, AgentConfig] = {}
     image_tool: ImageTool = ImageTool()
     sandbox: Grants = Grants()  # for every step, `run` phases too
+    prices: dict[str, Price] = {}  # by model
+
+    @property
+    def price_list(self) -> PriceList:
+        return PriceList(self.prices)
 
     def agent(self, member: Member) -> AgentConfig:
         """The member's agent, set to the member's model."""

@@ -1,6 +1,7 @@
 """A time limit that stands still while this process does: when it is stopped, or waits for the store."""
 
 import asyncio
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -9,9 +10,10 @@ _STALL_SECONDS = 1.0  # a tick that comes later than this was not merely slow
 
 
 class Countdown:
-    """Used like `asyncio.timeout`."""
+    """Used like `asyncio.timeout`. `excused` gives a growing number of further seconds that don't count."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, excused: Callable[[], float] = float) -> None:
+        self._excused, self._excused_before = excused, excused()
         self._seconds, self._timeout, self._loop = seconds, asyncio.timeout(None), asyncio.get_running_loop()
         self.restart()
 
@@ -34,7 +36,9 @@ class Countdown:
         await self._timeout.__aexit__(kind, error, trace)
 
     def _tick(self, due: float) -> None:
-        now = self._loop.time()
+        now, excused = self._loop.time(), self._excused()
+        self._deadline += excused - self._excused_before
+        self._excused_before = excused
         if now - due > _STALL_SECONDS:
             self._deadline += now - due + _TICK_SECONDS  # with time to read what has come meanwhile
         if now >= self._deadline:

@@ -65,9 +65,10 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
-def dollars(known: float, *, complete: bool = True) -> str:
-    """An unknown cost is never shown as 0."""
+def dollars(known: float, *, complete: bool = True, estimated: float = 0) -> str:
+    """An unknown cost is never shown as 0, nor one that is in part `estimated` as exact."""
     amount = f"${known:,.4f}" if 0 < known < 0.1 else f"${known:,.2f}"
+    amount = f"about {amount}" if estimated else amount
     return amount if complete else f"{amount} + unknown" if known else "unknown"
 
 

@@ -2,13 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from agentteam.agents.events import Event, Record
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
-from agentteam.model import AgentResult, Command, Failure, Step, StepDirs, Tokens
+from agentteam.agents.spending import Spending
+from agentteam.model import AgentResult, Command, Failure, Frozen, Step, StepDirs, Tokens
+
+if TYPE_CHECKING:
+    from agentteam.agents.model_request import ModelRequest
 
 Environ = Mapping[str, str]  # the user's variables, or made-up ones in a rehearsal
 
@@ -19,6 +24,10 @@ class NotReady(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.failure = failure
+
+
+class CannotContinue(Exception):
+    """The agent can't take up the conversation that it was given, and has spent nothing on trying."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,9 @@ class Readiness:
     warnings: tuple[str, ...] = ()
     login: bool = False  # it runs on a subscription
     free: bool = False  # its calls are known to cost nothing
+    metered: bool = False  # each of its requests asks the budget first
+    guarantee: str = ""  # where its key or login is, and how closely a budget is kept
+    by_gateway: str | None = None  # if the gateway holds its key: what that changes, for the plan
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,24 @@ class GatewayAddress:
     placeholder: str  # stands for the key there
 
 
+class Conversation(Frozen):
+    """What an agent needs in order to go on where an attempt stopped."""
+
+    id: str
+    kind: str  # of the agent
+    files: tuple[str, ...]  # the files and folders in its home that hold it
+    login_file: str = ""  # in its home too, if it writes tokens there that agentteam has never seen
+    metered: bool = False  # the gateway has counted some of it
+
+
 class Context(Protocol):
     """One attempt, as its agent sees it. Agents start no process and store nothing except through this."""
 
     environ: Environ
     dirs: StepDirs  # on this machine
     sandbox_dirs: StepDirs  # as a spawned process sees them
+    spending: Spending
+    conversation: Conversation | None  # of an attempt that was cut short; the folders are as that one left them
 
     def briefing(self) -> str:
         """The step's prompt with its inbox and contract, for an agent with tools."""
@@ -68,7 +92,15 @@ class Context(Protocol):
     def record_reply(self, reply: str, secret: str) -> None:
         """The transcript of an agent that spawns nothing. `secret` is masked in all that the attempt stores."""
 
+    def record_conversation(self, conversation: Conversation) -> None:
+        """If this attempt is cut short from now on, the next one gets its folders and this."""
+
     def emit(self, event: Event) -> None: ...
+
+    def gateway(
+        self, api: "type[ModelRequest]", base_url: str | None, key: str
+    ) -> AbstractAsyncContextManager[GatewayAddress]:
+        """An address that a spawned process can call in place of the vendor's, without knowing the key."""
 
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
         """Run a process in the sandbox. `on_line` gets its stdout, and returns True once all has been said."""

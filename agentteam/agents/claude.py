@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from agentteam.agents import credentials, failures
 from agentteam.agents.base import Environ
-from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
+from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Login, Unreadable
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import ModelRequest
@@ -25,7 +25,7 @@ _FLAGS = (
     "--include-partial-messages",  # the only source of output tokens for an attempt that is killed
     *("--permission-mode", "dontAsk"),  # skipping permissions altogether is refused to root
     *("--setting-sources", ""),  # no CLAUDE.md, hook or MCP server from any folder
-    *("--strict-mcp-config", "--disable-slash-commands", "--no-session-persistence"),
+    *("--strict-mcp-config", "--disable-slash-commands"),
 )
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -40,6 +40,7 @@ _ENV = {
     "BASH_DEFAULT_TIMEOUT_MS": str(SHELL_SECONDS * 1000),
     "BASH_MAX_TIMEOUT_MS": str(SHELL_SECONDS * 4000),
 }
+_BY_GATEWAY = {"API_FORCE_IDLE_TIMEOUT": "0", "API_TIMEOUT_MS": str(HOLD_SECONDS * 1000)}  # neither is enough alone
 _ERRORS: dict[str, FailureKind] = {
     "authentication_failed": "auth",
     "oauth_org_not_allowed": "auth",
@@ -67,8 +68,11 @@ class ClaudeReader(Reader):
 
     def take(self, record: Record) -> None:
         match record:
-            case {"type": "system", "subtype": "init"} if is_alias(self.model):
-                self.model = str(record["model"])
+            case {"type": "system", "subtype": "init"}:
+                self.model = str(record["model"]) if is_alias(self.model) else self.model
+                self.conversation = str(record["session_id"])
+            case {"type": "system", "subtype": "status", "status": "requesting"}:
+                self.asking = True
             case {"type": "system", "subtype": "api_retry", "error_status": 401}:  # it would ask on with the same key
                 self.failure = self.explain("auth", "the key or login was refused (401)")
                 self.finished = True
@@ -76,6 +80,7 @@ class ClaudeReader(Reader):
                 self._note(message)
             case {"type": "stream_event", "event": {"type": "message_delta", "usage": usage}}:
                 self._messages[self._current][1].update({name: count for name, count in usage.items() if count})
+                self.counted = True
             case {"type": "assistant", "message": {"model": "<synthetic>"}}:
                 self._error = str(record.get("error", ""))
             case {"type": "assistant", "message": message}:
@@ -195,6 +200,9 @@ class Claude(Cli):
     web_tools = (*_WEB_TOOLS, "web_search", "web_fetch")
     repeats = ('{"type":"stream_event"',)
     reader, model_request = ClaudeReader, AnthropicRequest
+    gateway_changes = "Claude Code doesn't fetch your organisation's settings"
+    reports_usage = True
+    conversation_files = (".claude/projects",)
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential, base_url = self.program(environ), self.credential(environ), self.settings.base_url
@@ -206,6 +214,11 @@ class Claude(Cli):
             files[".claude/persona.md"] = request.system.encode(errors="replace")
             argv += ["--append-system-prompt-file", str(request.dirs.home / ".claude/persona.md")]
         env = _ENV | {"CLAUDE_ENV_FILE": str(request.dirs.home / ".claude/shell.sh")}
+        if request.conversation:
+            argv += ["--resume", request.conversation]
+        if request.by_gateway:
+            env |= _BY_GATEWAY
+            argv += ["--settings", '{"skipWebFetchPreflight": true}']  # which would ask the vendor about each host
         if isinstance(credential, Login):
             secret = env["CLAUDE_CODE_OAUTH_TOKEN"] = credential.token
         else:

@@ -7,7 +7,6 @@ import shutil
 import time
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 from urllib.parse import urlsplit
@@ -15,27 +14,24 @@ from urllib.parse import urlsplit
 from agentteam import installation, paths
 from agentteam.agents import failures
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
+from agentteam.agents.cli_run import CliRequest as CliRequest
+from agentteam.agents.cli_run import CliRun
 from agentteam.agents.credentials import Credential, Key, Login, Unreadable
 from agentteam.agents.events import Event, Record
-from agentteam.agents.reader import MISSHAPEN, Reader
-from agentteam.model import AgentResult, Command, Effort, Failure, FailureKind, Step, StepDirs
+from agentteam.agents.model_request import ModelRequest
+from agentteam.agents.reader import MISSHAPEN, Reader, is_alias
+from agentteam.agents.spending import METERED
+from agentteam.model import AgentResult, Command, Failure, FailureKind, Step, Tokens
 from agentteam.text import duration
 
 # How long a CLI lets one shell command run or stay silent. Their own limits would cut off an image edit.
 SHELL_SECONDS = 900
+# How long a CLI waits for the gateway's answer. The gateway gives up on a silent vendor itself.
+HOLD_SECONDS = 24 * 3600
 _A_NIGHT = 12 * 3600
 _MARGIN = 60  # seconds; a login with less left would not see a step through its first request
 # Where a login has been used, so that logging out halfway through a run doesn't switch the run to a key.
 _logged_in: set[tuple[str, int]] = set()
-
-
-@dataclass(frozen=True)
-class CliRequest:
-    prompt: str
-    system: str
-    effort: Effort
-    web: bool
-    dirs: StepDirs  # as the process will see them
 
 
 class Cli(Agent):
@@ -55,6 +51,13 @@ class Cli(Agent):
     web_tools: ClassVar[tuple[str, ...]] = ()
     repeats: ClassVar[tuple[str, ...]] = ()  # the starts of lines that a later line says again in full
     reader: ClassVar[type[Reader]]
+    own_keys = ("gateway",)
+    model_request: ClassVar[type[ModelRequest] | None] = None  # without one, its key can't stay in the gateway
+    gateway_changes: ClassVar[str] = ""  # what it does differently when its API is at another address
+    reports_usage: ClassVar[bool] = False  # after each request, and not only at its end
+    conversation_files: ClassVar[tuple[str, ...]] = ()  # in its home; without any, it can't continue a conversation
+    renews_login_in: ClassVar[str] = ""  # a JSON file in its home
+    recounts: ClassVar[bool] = False  # the usage of a continued conversation includes its earlier requests
 
     @classmethod
     def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
@@ -106,21 +109,36 @@ class Cli(Agent):
             url = self.settings.base_url
             account = f"account at {host(url)}" if url else f"{self.api} API account"
             pays = f"your {account}, by the token (key in {credential.source})"
-        return Readiness(self.model, pays, found, tuple(warnings), login=isinstance(credential, Login))
+        metered = self.gateway_api(credential) is not None
+        if metered:
+            guarantee = METERED
+        else:
+            when = "after each request" if self.reports_usage else "only between attempts"
+            guarantee = f"the {type(credential).__name__.lower()} is in the sandbox, and a budget is checked {when}"
+        return Readiness(
+            self.model,
+            pays,
+            found,
+            (*warnings, *self._price_warnings(metered)),
+            login=isinstance(credential, Login),
+            metered=metered,
+            guarantee=guarantee,
+            by_gateway=self.gateway_changes if metered else None,
+        )
+
+    def _price_warnings(self, metered: bool) -> list[str]:
+        if is_alias(self.model):
+            fix = "Under `prices`, give the full name of the model that it stands for."
+            return [f"'{self.model}' is an alias, so its price is not used. {fix}"] * bool(self.prices.own(self.model))
+        unknown = metered and self.prices.cost(self.model, Tokens(input=1)) is None
+        return [f"'{self.model}' has no known price, which a budget needs. Give it under `prices`."] * unknown
+
+    def gateway_api(self, credential: Credential) -> type[ModelRequest] | None:
+        """None if the CLI calls the vendor itself. The vendors' terms don't allow relaying a login."""
+        return self.model_request if self.settings.gateway and isinstance(credential, Key) else None
 
     async def run(self, step: Step, context: Context) -> AgentResult:
-        reader = self.reader(self, context.environ)
-
-        def on_line(line: str) -> bool:
-            for event in reader.feed(line):
-                context.emit(event)
-            return reader.finished
-
-        prompt = context.briefing()
-        context.record_prompt(prompt)
-        effort = step.effort or self.settings.effort or "medium"
-        request = CliRequest(prompt, step.system, effort, "web" in step.tools, context.sandbox_dirs)
-        return reader.result(await context.spawn(self.command(request, context.environ), on_line))
+        return await CliRun(self, step, context).result()
 
     def fix(self, kind: FailureKind, environ: Environ) -> str:
         """What the user can do about a failure of this kind."""

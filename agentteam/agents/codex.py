@@ -19,7 +19,7 @@ from agentteam.installation import Program
 from agentteam.model import Access, Command, FailureKind, Tokens
 
 _FLAGS = (
-    *("exec", "--json", "--skip-git-repo-check", "--ephemeral", "--ignore-rules"),
+    *("exec", "--json", "--skip-git-repo-check", "--ignore-rules"),
     "--dangerously-bypass-approvals-and-sandbox",  # its own sandbox can't start inside ours, and fails silently
 )
 _SETTINGS: dict[str, Any] = {
@@ -59,6 +59,8 @@ class CodexReader(Reader):
 
     def take(self, record: Record) -> None:
         match record:
+            case {"type": "thread.started", "thread_id": thread}:
+                self.conversation = str(thread)
             case {"type": "item.completed", "item": {"type": "error", "message": message}}:
                 if rerouted := re.match(r"model rerouted: \S+ -> (\S+)", message):
                     self.answered_by(rerouted[1])
@@ -140,6 +142,8 @@ class Codex(Cli):
     log_in = "codex login"
     web_tools = ("web_search",)
     reader, model_request = CodexReader, OpenAiRequest
+    conversation_files = (".codex/sessions",)
+    recounts = True
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential = self.program(environ), self.credential(environ)
@@ -164,7 +168,8 @@ class Codex(Cli):
             env["CODEX_API_KEY"] = credential.value
         files[".codex/config.toml"] = _toml(settings | {"model_providers.api.base_url": url})
         access = program.access | Access(env=env, hosts=(host(url),), secrets=secrets)
-        argv = (*program.argv, *_FLAGS, "--model", self.model, "-")
+        resume = ("resume", request.conversation) if request.conversation else ()
+        argv = (*program.argv, *_FLAGS, "--model", self.model, *resume, "-")
         return Command(argv, request.prompt.encode(errors="replace"), files, access)
 
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from agentteam.agents import credentials, failures
 from agentteam.agents.base import Environ, NotReady, ProcessEnd
-from agentteam.agents.cli import SHELL_SECONDS, Cli, CliRequest, host
+from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import ModelRequest
@@ -40,6 +40,8 @@ class GeminiReader(Reader):
     def take(self, record: Record) -> None:
         previous, self._previous = self._previous, record["type"]
         match record:
+            case {"type": "init", "session_id": session}:
+                self.conversation = str(session)
             case {"type": "tool_result"}:
                 self.reply = ""
                 self._requests += previous != "tool_result"
@@ -142,6 +144,8 @@ class Gemini(Cli):
     log_in = "gemini"
     web_tools = _WEB_TOOLS
     reader, model_request = GeminiReader, GoogleRequest
+    conversation_files = (".gemini/tmp", ".gemini/projects.json")
+    renews_login_in = ".gemini/oauth_creds.json"
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
         program, credential = self.program(environ), self.credential(environ)
@@ -160,13 +164,14 @@ class Gemini(Cli):
         if request.system:
             files[".gemini/GEMINI.md"] = request.system.encode(errors="replace")
         if isinstance(credential, Login):
-            files[".gemini/oauth_creds.json"] = credential.file
+            files[self.renews_login_in] = credential.file
             # Knowing no account's name, it would ask another host for one.
             files[".gemini/google_accounts.json"] = b'{"active": "user", "old": []}'
             paying = _by_login(self.settings.base_url, credential, environ)
         else:
             paying = _by_key(self.settings.base_url, credential)
-        argv = (*program.argv, *_FLAGS, "--model", self.model)
+        resume = ("--resume", request.conversation) if request.conversation else ()
+        argv = (*program.argv, *_FLAGS, "--model", self.model, *resume)
         return Command(argv, _stdin(request.prompt), files, program.access | Access(env=env) | paying)
 
     def saved_credential(self, environ: Environ) -> Login | None:
@@ -248,7 +253,7 @@ def _settings(request: CliRequest, login: bool) -> dict[str, Any]:
         },
         "privacy": {"usageStatisticsEnabled": False},
         "general": {"maxAttempts": 3, "enableAutoUpdate": False, "enableAutoUpdateNotification": False},
-        "model": {"requestTimeoutMs": 300_000},
+        "model": {"requestTimeoutMs": 1000 * (HOLD_SECONDS if request.by_gateway else 300)},
         "tools": {
             "core": _TOOLS + _WEB_TOOLS if request.web else _TOOLS,
             "shell": {"inactivityTimeout": SHELL_SECONDS},

@@ -15,6 +15,7 @@ from agentteam.agents import failures
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
+from agentteam.agents.spending import METERED
 from agentteam.loopback import is_loopback
 from agentteam.model import Failure, Tokens
 from agentteam.text import one_line
@@ -62,7 +63,7 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
             "Get one at https://aistudio.google.com/apikey, or try the workflow with --rehearse."
         )
         raise NotReady(Failure(kind="auth", message=message))
-    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})")
+    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})", guarantee=METERED)
 
 
 def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:

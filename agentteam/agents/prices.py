@@ -96,6 +96,3 @@ def _listed(
     except (LookupError, ValueError):  # ValueError: counts that contradict each other
         return None
     return float(price.total_price) * requests
-
-
-cost = PriceList().cost

@@ -29,6 +29,10 @@ class Reader(ABC):
         self.reply = ""
         self.searched = False
         self.started = False
+        self.answered = False  # the model has said or done something
+        self.conversation = ""  # its id
+        self.counted = False  # the latest record has brought `usage` up to date
+        self.asking = False  # the latest record announces another request
         self._cli, self._environ = cli, environ
         self._prose = ""
 
@@ -45,10 +49,11 @@ class Reader(ABC):
         if record is None:
             self._prose = f"{self._prose} {line[:1000].strip()}"[-1000:].strip()
             return []
-        self.started = True
+        self.started, self.counted, self.asking = True, False, False
         events = self._cli.parse(record) or []
         for event in events:
             self.searched |= event.tool in self._cli.web_tools
+            self.answered |= event.kind in ("message", "reasoning", "tool_call")
             if event.kind == "message":
                 self.reply = (self.reply + event.text)[-_LONGEST_REPLY:] if event.partial else event.text
         with contextlib.suppress(*MISSHAPEN):

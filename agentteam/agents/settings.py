@@ -83,6 +83,7 @@ class AgentSettings(Grants):
     auth: Literal["login", "key"] | None = None
     base_url: Url | None = None
     key_env: Variable | None = None
+    gateway: bool = True
     command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     tty: bool = False
     cost_per_call: float | None = Field(None, ge=0, allow_inf_nan=False)

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from agentteam.model import Charge
 
+METERED = "the key stays outside the sandbox, and a budget is checked before each request"
 BYTES_PER_TOKEN = 4  # for estimates
 LONGEST_INPUT, LONGEST_OUTPUT = 1_050_000, 128_000  # tokens, for a request that doesn't state its own limit
 
@@ -43,8 +44,11 @@ class NoBudget:
         pass
 
 
+NO_BUDGET = NoBudget()
+
+
 class Spending:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter = NO_BUDGET) -> None:
         self.refused = False  # the budget has cut the attempt short
         self._meter, self._numbers = meter, itertools.count(1)
         self._waiting, self._waited, self._since = 0, 0.0, 0.0

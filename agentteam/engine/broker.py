@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from agentteam.config import AgentConfig, Config
+from agentteam.agents.base import Agent
+from agentteam.config import Config
 from agentteam.engine import knapsack
 from agentteam.errors import Rejected
 from agentteam.model import Member, Tokens
@@ -86,19 +87,19 @@ def choose(
 def _estimate(database: sqlite3.Connection, config: Config, member: Member, calls: int) -> Estimate:
     agent = config.agent(member)
     stats = agent_stats.read(database, member.agent, agent.model)
-    cost, basis = _cost_per_call(agent, stats)
+    cost, basis = _cost_per_call(agent.create(config.price_list), stats)
     seconds = PRIOR_SECONDS if stats.seconds is None else stats.seconds
     return Estimate(member, stats, round(cost * calls * _MICRO), basis, seconds * calls)
 
 
-def _cost_per_call(agent: AgentConfig, stats: agent_stats.AgentStats) -> tuple[float, str]:
-    if agent.cost_per_call is not None:
-        return agent.cost_per_call, "as configured"
+def _cost_per_call(agent: Agent, stats: agent_stats.AgentStats) -> tuple[float, str]:
+    if agent.settings.cost_per_call is not None:
+        return agent.settings.cost_per_call, "as configured"
     if stats.cost_usd is not None:
         return stats.cost_usd, "by its record"
-    if agent.create().is_free:
+    if agent.is_free:
         return 0, "on this machine"
-    listed = agent.create().list_price(TYPICAL_CALL)
+    listed = agent.list_price(TYPICAL_CALL)
     return (PRIOR_COST, "assumed") if listed is None else (listed, "by list price")
 
 

@@ -53,14 +53,19 @@ class RunLimits:
         reckoned = run.open_calls * run.known_cost_usd / max(run.calls - run.open_calls, 1)
         if run.known_cost_usd + reckoned + (1e-8 if price is None else price) > budget + 1e-9:
             more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
-            spent = f"{dollars(run.known_cost_usd)} spent{more}"
-            self.pause(f"The budget of {dollars(budget)} is reached, with {spent}. Resume with a higher --budget.")
+            self.pause_for_budget(more)
         unpriced = self._unpriced or ("" if run.known_cost_usd else self._cut_short)
         if unpriced and run.options.max_calls is None:
             self.pause(
                 f"The cost of '{unpriced}' is unknown, so the budget can't be kept. "
-                "Resume with --max-calls, or give a command or api agent a cost_per_call."
+                "Resume with --max-calls, give its model a price under `prices`, "
+                "or give a command or api agent a cost_per_call."
             )
+
+    def pause_for_budget(self, more: str = "") -> None:
+        run = self._writer.record
+        budget, spent = dollars(run.options.budget or 0), f"{dollars(run.known_cost_usd)} spent{more}"
+        self.pause(f"The budget of {budget} is reached, with {spent}. Resume with a higher --budget.")
 
     def note(self, agent: str, result: AttemptResult) -> None:
         if result.cost_usd is not None:

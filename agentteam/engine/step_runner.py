@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import secrets
 import time
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 from agentteam import full_disk, inputs
 from agentteam.config import Config
+from agentteam.engine.budget import AttemptMeter, Budget
 from agentteam.engine.limits import Paused, RunLimits
 from agentteam.engine.outages import Outages
 from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
-from agentteam.executors import uncollected
+from agentteam.executors import uncollected, unfinished
 from agentteam.executors.attempt import off_loop
 from agentteam.executors.executor import Executor
 from agentteam.model import AttemptResult, Failure, Step, Tokens
@@ -26,10 +28,11 @@ TICK_SECONDS = 0.5
 
 
 class StepRunner:
-    def __init__(self, writer: RunWriter, executor: Executor, config: Config) -> None:
+    def __init__(self, writer: RunWriter, executor: Executor, config: Config, metered: Collection[str]) -> None:
+        """`metered` are the members whose every request goes by the budget."""
         self.writer, self.config, self.limits = writer, config, RunLimits(writer)
         self.outages = Outages(writer, self.limits)
-        self._executor = executor
+        self._executor, self._metered, self._budget = executor, metered, Budget(writer, self.limits)
         self._jobs = asyncio.Semaphore(writer.record.options.jobs)
         limited = {name: agent.max_parallel for name, agent in config.agents.items() if agent.max_parallel}
         self._agent_slots = {name: asyncio.Semaphore(limit) for name, limit in limited.items()}
@@ -86,6 +89,9 @@ class StepRunner:
     async def _attempt(self, before: StepRecord, step: Step, retries: Retries) -> StepRecord:
         agent = self.config.agent(step.member) if step.member else None
         price = agent.cost_per_call if agent else 0
+        metered = str(step.member) in self._metered
+        if price:
+            await self._budget.wait_for_room(price)
         self.limits.check(price, call=agent is not None)
         # Booked before it starts, so that a call that a kill cuts short still counts.
         running = _changed(
@@ -93,18 +99,19 @@ class StepRunner:
             status="running",
             attempts=before.attempts + 1,
             known_cost_usd=before.known_cost_usd + (price or 0),
-            open_calls=before.open_calls + (price is None),
+            open_calls=before.open_calls + (price is None and not metered),
             folder=f"{step_folder(before)}/attempt-{before.attempts + 1}",
-            scratch=f"{SCRATCH}/{secrets.token_hex(8)}",
+            scratch=before.scratch or f"{SCRATCH}/{secrets.token_hex(8)}",
             started_at=time.time(),
             activity="",
         )
         self.writer.save_step(running, before)
+        meter = AttemptMeter(self._budget, running, partial(self._note, running.id))
         stopper = self._stoppers[running.id] = asyncio.timeout(None)
         try:
             async with stopper:
                 result = await self._executor.attempt(
-                    step, self.writer.run.folder, running.folder, running.scratch, partial(self._note, running.id)
+                    step, self.writer.run.folder, running.folder, running.scratch, meter.note, meter
                 )
         except TimeoutError:
             if not stopper.expired():
@@ -113,6 +120,10 @@ class StepRunner:
             result = AttemptResult(failure=stopped, seconds=time.time() - (running.started_at or 0))
         finally:
             del self._stoppers[running.id]
+            meter.close()
+        running = meter.step
+        if metered:
+            result = meter.counted(result)
         if result.failure and result.failure.kind == "interrupted" and result.cost_usd == 0 and not result.prompt:
             self.limits.pause(result.failure.message)
             inputs.remove(self.writer.run.folder / running.folder)
@@ -120,7 +131,10 @@ class StepRunner:
             raise Paused
         if result.cost_usd is None and price is not None and "image" not in step.tools:
             result = result.model_copy(update={"cost_usd": price})
-        return self._save(before, running, step, result, retries)
+        ended = self._save(before, running, step, result, retries)
+        if not ended.scratch and unfinished.exists(left := self.writer.run.folder / running.scratch):
+            await off_loop(inputs.remove, left)
+        return ended
 
     def _save(
         self, before: StepRecord, running: StepRecord, step: Step, result: AttemptResult, retries: Retries
@@ -131,6 +145,8 @@ class StepRunner:
             result = result.model_copy(update={"failure": cause, "files": {}, "fields": {}, "version": None})
         self.limits.note(before.agent or "", result)
         ended = _ended(before, running, step, result, self._verdict(before, result, retries))
+        if ended.status not in ("ok", "failed") and unfinished.exists(self.writer.run.folder / running.scratch):
+            ended = _changed(ended, scratch=running.scratch)
         attempt = AttemptRecord(
             step=ended.id,
             number=ended.attempts,
@@ -141,6 +157,7 @@ class StepRunner:
             cost_usd=result.cost_usd,
             seconds=result.seconds,
             ended_at=time.time(),
+            estimated_cost_usd=ended.estimated_cost_usd - before.estimated_cost_usd,
         )
         self.writer.save_step(ended, running, attempt)
         return ended
@@ -153,7 +170,9 @@ class StepRunner:
         if (failure := result.failure) is None:
             self.outages.succeeded(record)
             return "ok"
-        if failure.kind == "interrupted":  # the disk is full, or the executor out of reach
+        if failure.kind == "interrupted":  # the budget is spent, the disk full, or the executor out of reach
+            if self._budget.exhausted:
+                self.limits.pause_for_budget()
             self.limits.pause(failure.message)
             return "pending"
         if failure.kind in REFUSALS:
@@ -194,7 +213,7 @@ def _ended(before: StepRecord, running: StepRecord, step: Step, result: AttemptR
         status=status,
         model=result.model or before.model,
         changed=edited,
-        tokens=(before.tokens or Tokens()) + result.tokens if result.tokens else before.tokens,
+        tokens=(before.tokens or Tokens()) + result.tokens if result.tokens else running.tokens,
         known_cost_usd=booked.known_cost_usd + (result.cost_usd or 0),
         open_calls=before.open_calls + (result.cost_usd is None),
         seconds=before.seconds + result.seconds,

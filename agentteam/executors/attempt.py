@@ -1,22 +1,35 @@
 """One attempt at a step, on this machine."""
 
 import asyncio
+import contextlib
+import importlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentteam import full_disk, inputs
 from agentteam.agents import failures
-from agentteam.agents.base import Agent, NotReady, ProcessEnd
+from agentteam.agents.base import Agent, CannotContinue, Conversation, GatewayAddress, NotReady, ProcessEnd
 from agentteam.agents.events import Activity, Event
+from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.shell import Shell
+from agentteam.agents.spending import NO_BUDGET, Meter, OverBudget, Spending
 from agentteam.contract.briefing import brief
 from agentteam.errors import Rejected
-from agentteam.executors import image_tool, uncollected, workdir
+from agentteam.executors import image_tool, uncollected, unfinished, workdir
 from agentteam.executors.transcript import HEAD_BYTES, Transcript
-from agentteam.model import Access, AgentResult, AttemptResult, Command, Failure, InputVersion, Step, StepDirs
+from agentteam.model import (
+    Access,
+    AgentResult,
+    AttemptResult,
+    Command,
+    Failure,
+    InputVersion,
+    Step,
+    StepDirs,
+)
 from agentteam.sandboxes.launcher import Exit, launch
 from agentteam.text import well_formed
 
@@ -40,7 +53,8 @@ class _Outputs:
 class Attempt:
     """Fills a step's folder, runs its agent and collects the outputs. It is that agent's `Context`.
 
-    `stored` is where its records go and `scratch` where it works, both relative to `root`.
+    `stored` is where its records go and `scratch` where it works, both relative to `root`. If an earlier attempt
+    has left unfinished work in `scratch`, this one goes on from there.
     """
 
     def __init__(
@@ -51,6 +65,7 @@ class Attempt:
         stored: str,
         scratch: str,
         on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
     ) -> None:
         self._executor, self._step, self._on_activity = executor, step, on_activity
         self._root, self._stored, self._scratch = root, stored, root / scratch
@@ -58,12 +73,18 @@ class Attempt:
         self.dirs = StepDirs(self._scratch / "work", self._scratch / "home")
         self.sandbox_dirs = executor.sandbox.sandbox_dirs(self.dirs)
         self._settings = executor.config.agent(step.member) if step.member else None
+        self._prices, self.spending = executor.config.price_list, Spending(meter)
+        self.conversation: Conversation | None = None
         self._images = None
         if "image" in step.tools:
-            self._images = image_tool.ImageService(executor.config.image_tool, executor.environ)
+            self._images = image_tool.ImageService(
+                executor.config.image_tool, self.environ, self._prices, self.spending
+            )
         self._activity = Activity()
         self._access = Access()  # that the inputs need
         self._secrets: tuple[str, ...] = ()
+        self._exposed: list[str] = []  # those that the sandbox holds, and that outlast the attempt
+        self._placeholder = ""
         self._exit = Exit(None, "exit")  # stays so for an agent that spawns nothing
         self._prompt = ""
         self._last_output = ""
@@ -71,7 +92,8 @@ class Attempt:
 
     async def run(self, shell: Shell | None = None) -> AttemptResult:
         started = time.monotonic()
-        agent = self._settings.create() if self._settings else shell or Shell()
+        agent = self._settings.create(self._prices) if self._settings else shell or Shell()
+        cut_short = True
         try:
             result = await self._run_agent(agent)
             reply = self._mask(result.reply)
@@ -81,8 +103,9 @@ class Attempt:
             in_doubt = outputs.failure or not self._step.member
             if in_doubt and (self._lost_output or full_disk.is_full(self._root, self._last_output)):
                 outputs = _Outputs(failure=self._no_room())
+            cut_short = bool(result.failure and outputs.failure and outputs.failure.kind in unfinished.KINDS)
         finally:
-            await off_loop(inputs.remove, self._scratch)
+            await off_loop(self._clear_up, cut_short)
         failure, image_cost = outputs.failure, self._images.cost_usd if self._images else 0
         return AttemptResult(
             failure=failure and failure.model_copy(update={"message": self._mask(failure.message)}),
@@ -103,7 +126,11 @@ class Attempt:
 
     async def _run_agent(self, agent: Agent) -> AgentResult:
         try:
-            self._access = await off_loop(self._stage)
+            await off_loop(self._stage)
+            with contextlib.suppress(CannotContinue):
+                return await agent.run(self._step, self)
+            await off_loop(inputs.remove, self._scratch)
+            await off_loop(self._stage)
             return await agent.run(self._step, self)
         except NotReady as error:
             return AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
@@ -124,6 +151,21 @@ class Attempt:
         with Transcript(self._root / self._stored / TRANSCRIPT_FILE, self._secrets) as transcript:
             transcript.write(reply.encode(errors="replace"))
 
+    def record_conversation(self, conversation: Conversation) -> None:
+        state = unfinished.Unfinished(conversation=conversation, work=self.sandbox_dirs.work, access=self._access)
+        unfinished.record(self._scratch, state)
+
+    @contextlib.asynccontextmanager
+    async def gateway(self, api: type[ModelRequest], base_url: str | None, key: str) -> AsyncIterator[GatewayAddress]:
+        for slow in ("agentteam.gateway.server", "genai_prices.data"):  # other steps are running
+            await asyncio.to_thread(importlib.import_module, slow)
+        from agentteam.gateway.server import serve
+
+        self._secrets += (key,)
+        async with serve(api, base_url, key, self.environ, self._prices, self.spending) as address:
+            self._placeholder = address.placeholder
+            yield address
+
     def emit(self, event: Event) -> None:
         if activity := self._activity.after(event):
             self._on_activity(activity)
@@ -131,6 +173,7 @@ class Attempt:
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
         executor, stored = self._executor, self._root / self._stored
         access = executor.grants(self._settings) | self._access
+        self._exposed = [it for it in (*access.secrets, *command.access.secrets) if it != self._placeholder]
         if self._images:
             command = image_tool.equip(command, self.sandbox_dirs)
             access |= Access(secrets=self._images.secrets)
@@ -139,6 +182,7 @@ class Attempt:
             access = Access(access.offline_env) | access
         self._secrets += access.secrets
         with (
+            unfinished.janitor(self._scratch, self._exposed) if self._exposed else contextlib.nullcontext(),
             Transcript(stored / TRANSCRIPT_FILE, self._secrets, HEAD_BYTES if self._settings else OUTPUT_BYTES) as out,
             Transcript(stored / STDERR_FILE, self._secrets) as errors,
         ):
@@ -154,6 +198,7 @@ class Attempt:
                 replace(command, access=access),
                 timeout=self._step.timeout,
                 silence=self._step.silence,
+                excused=self.spending.seconds_waited,
                 on_output=on_output,
                 service=self._images,
                 environ=executor.environ,
@@ -163,14 +208,28 @@ class Attempt:
         self._last_output, self._lost_output = out.tail() + errors.tail(), out.has_gaps
         return ProcessEnd(self._exit.code, errors.tail())
 
-    def _stage(self) -> Access:
-        (self._root / self._stored).mkdir(parents=True, exist_ok=True)
-        if self._step.system:
-            inputs.place(self._step.system, self._root / self._stored / SYSTEM_FILE)
-        return workdir.stage(self._step, self._root, self.dirs, self.sandbox_dirs)
+    def _stage(self) -> None:
+        stored = self._root / self._stored
+        stored.mkdir(parents=True, exist_ok=True)
+        if self._step.system and not (stored / SYSTEM_FILE).exists():
+            inputs.place(self._step.system, stored / SYSTEM_FILE)
+        kind = self._settings.kind if self._settings else None
+        earlier = unfinished.restore(self._scratch, self.sandbox_dirs.work, kind)
+        self.conversation = earlier.conversation if earlier else None
+        self._access = (
+            earlier.access if earlier else workdir.stage(self._step, self._root, self.dirs, self.sandbox_dirs)
+        )
+
+    def _clear_up(self, cut_short: bool) -> None:
+        if cut_short:
+            unfinished.keep(self._scratch, self._exposed)
+        else:
+            inputs.remove(self._scratch)
 
     def _own_failure(self) -> Failure | None:
         """What went wrong around the agent. It comes before the agent's account."""
+        if self.spending.refused:
+            return Failure(kind="interrupted", message=str(OverBudget()))
         if self._images and self._images.failure:
             return self._images.failure
         if self._exit.excess:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
+from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import Config
 from agentteam.executors.local import Preflight, open_local
 from agentteam.model import AttemptResult, Member, Step
@@ -16,9 +17,18 @@ class Executor(Protocol):
         """Spends nothing."""
 
     async def attempt(
-        self, step: Step, root: Path, stored: str, scratch: str, on_activity: Callable[[str], None]
+        self,
+        step: Step,
+        root: Path,
+        stored: str,
+        scratch: str,
+        on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
     ) -> AttemptResult:
-        """Leaves the attempt's files in `root/stored`. Cancelling it ends the step's processes."""
+        """Leaves the attempt's files in `root/stored`. Cancelling it ends the step's processes.
+
+        Each paid request goes by the `meter`.
+        """
 
 
 @asynccontextmanager

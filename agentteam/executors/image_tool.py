@@ -12,7 +12,7 @@ from agentteam.agents import image_model
 from agentteam.agents.base import Environ
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
-from agentteam.agents.spending import NoBudget, OverBudget, Spending
+from agentteam.agents.spending import OverBudget, Spending
 from agentteam.errors import Rejected
 from agentteam.inputs import images
 from agentteam.model import Access, Charge, Command, Failure, StepDirs
@@ -48,7 +48,7 @@ class ImageService:
     def __init__(
         self, settings: ImageTool, environ: Environ, prices: PriceList | None = None, spending: Spending | None = None
     ) -> None:
-        self._prices, self._spending = prices or PriceList(), spending or Spending(NoBudget())
+        self._prices, self._spending = prices or PriceList(), spending or Spending()
         self._settings = settings
         self._environ = environ
         self._costs: dict[int, float | None] = {}

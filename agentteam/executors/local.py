@@ -10,6 +10,7 @@ from pathlib import Path
 from agentteam.agents import image_model
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.settings import Grants, StepLimits
+from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import AgentConfig, Config
 from agentteam.executors.attempt import Attempt, off_loop
 from agentteam.model import Access, AttemptResult, Member, Step
@@ -33,6 +34,10 @@ class Preflight:
     @property
     def free(self) -> set[str]:
         return {name for name, ready in self.ready.items() if ready.free}
+
+    @property
+    def metered(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.metered}
 
 
 @dataclass
@@ -64,9 +69,15 @@ class LocalExecutor:
         return self.config.sandbox.limits.model_copy(update=own)
 
     async def attempt(
-        self, step: Step, root: Path, stored: str, scratch: str, on_activity: Callable[[str], None]
+        self,
+        step: Step,
+        root: Path,
+        stored: str,
+        scratch: str,
+        on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
     ) -> AttemptResult:
-        return await Attempt(self, step, root, stored, scratch, on_activity).run()
+        return await Attempt(self, step, root, stored, scratch, on_activity, meter).run()
 
     async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
         return await off_loop(self._preflight, members, images)
@@ -78,7 +89,7 @@ class LocalExecutor:
             agent = self.config.agent(member)
             self._check(agent)
             try:
-                ready[str(member)] = agent.create().preflight(self.environ)
+                ready[str(member)] = agent.create(self.config.price_list).preflight(self.environ)
             except NotReady as error:
                 missing[str(member)] = str(error)
         try:

@@ -32,6 +32,7 @@ class RunStep(Frozen):
     score: ScoreValue
     tokens: Tokens | None
     cost_usd: float | None
+    estimated_cost_usd: float
     seconds: float
     refused_hosts: tuple[str, ...]
     searched: bool
@@ -68,6 +69,7 @@ class Run(Frozen):
     calls: int
     cost_usd: float | None
     known_cost_usd: float
+    estimated_cost_usd: float
     arms: dict[str, dict[str, Any]]
     comparisons: tuple[dict[str, Any], ...]
     trials: tuple[RunTrial, ...] = ()
@@ -101,6 +103,7 @@ def _head(run: RunReader) -> Run:
         calls=record.calls,
         cost_usd=record.cost_usd,
         known_cost_usd=record.known_cost_usd,
+        estimated_cost_usd=record.estimated_cost_usd,
         arms=analysed["arms"],
         comparisons=analysed["comparisons"],
     )
@@ -143,6 +146,7 @@ def _step(run: RunReader, trial: TrialRecord, step: StepRecord, live: bool) -> R
         score=trial.also_scores.get(step.id),
         tokens=step.tokens,
         cost_usd=step.cost_usd,
+        estimated_cost_usd=step.estimated_cost_usd,
         seconds=round(step.seconds, 3),
         refused_hosts=step.refused_hosts,
         searched=step.searched,

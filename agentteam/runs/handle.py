@@ -7,9 +7,10 @@ import time
 from collections.abc import AsyncIterator
 from typing import Self
 
-from agentteam import full_disk, inputs
+from agentteam import full_disk
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
+from agentteam.executors import unfinished
 from agentteam.executors.executor import Executor
 from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
@@ -50,8 +51,8 @@ class RunHandle:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)
             if plan.retry_failed:
                 writer.release_failures()
-            inputs.remove(self.reader.folder / SCRATCH)  # what a killed coordinator left
-            (self.reader.folder / SCRATCH).mkdir()
+            self._sweep()  # what a killed coordinator left
+            (self.reader.folder / SCRATCH).mkdir(exist_ok=True)
             writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
         self._task = asyncio.create_task(self._run())
 
@@ -94,7 +95,7 @@ class RunHandle:
         return deliver(self.reader)
 
     async def _run(self) -> None:
-        step_runner = StepRunner(self._writer, self._executor, self.plan.config)
+        step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight.metered)
         try:
             await Runner(step_runner).run()
             if count := len(approvals.waiting(self.reader)):
@@ -107,10 +108,13 @@ class RunHandle:
         finally:
             self._end(step_runner.limits.reason)
 
+    def _sweep(self) -> None:
+        unfinished.sweep(self.reader.folder / SCRATCH, self.reader.scratch_folders())
+
     def _end(self, pause_reason: str) -> None:
         # If even this can't be written, the freed lock tells readers that the run was interrupted.
         with self._writer, contextlib.suppress(OSError, sqlite3.OperationalError):
-            inputs.remove(self.reader.folder / SCRATCH)
+            self._sweep()
             self._writer.release_unfinished()
             status = _status(self.reader, paused=bool(pause_reason))
             self._writer.update(status=status, reason=pause_reason if status == "paused" else "", ended_at=time.time())

@@ -108,7 +108,11 @@ def certificates(environ: Mapping[str, str]) -> Access:
 
 def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
     """For agentteam's own connections: to an https:// proxy, and from the gateway to a vendor."""
+    import certifi
+
     context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # as the CLIs bring their own, for a Python that finds none
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses many a company's authority, unlike the CLIs
     for place in certificates(environ).mounts:
         context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))
     return context

@@ -41,6 +41,7 @@ async def launch(
     *,
     timeout: float,
     silence: float,
+    excused: Callable[[], float] = float,
     on_output: OnOutput,
     service: Service | None = None,
     environ: Mapping[str, str],
@@ -49,6 +50,7 @@ async def launch(
 ) -> Exit:
     """Run the command. However this returns or raises, no process of the step is left.
 
+    `excused` gives the seconds so far that count towards neither time limit.
     `on_output` gets each line, and returns True at the final event. `environ` supplies the user's proxy and
     certificate settings only. No mount shows what is `hidden`. A mount that is refused is a UsageError.
     """
@@ -59,7 +61,7 @@ async def launch(
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
         ended, code, excess = await _run(
-            sandbox, job, limits, on_output, lambda it: it.wait(timeout, silence, network.adopt)
+            sandbox, job, limits, on_output, lambda it: it.wait(timeout, silence, network.adopt, excused)
         )
     except OSError as error:
         if error.errno != errno.E2BIG:

@@ -66,9 +66,11 @@ class Process:
     def pid(self) -> int:
         return self._child.pid
 
-    async def wait(self, timeout: float, silence: float, adopt: Callable[[socket.socket], None]) -> Ended:
+    async def wait(
+        self, timeout: float, silence: float, adopt: Callable[[socket.socket], None], excused: Callable[[], float]
+    ) -> Ended:
         """Until the step exits, gives its final event or runs out of time. `adopt` gets its listening sockets."""
-        limit, self._silence = Countdown(timeout), Countdown(silence)
+        limit, self._silence = Countdown(timeout, excused), Countdown(silence, excused)
         try:
             async with limit:
                 await self._handshake(adopt)

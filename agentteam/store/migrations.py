@@ -39,6 +39,17 @@ MIGRATIONS = (
     CREATE INDEX attempts_by_step ON attempts (run, step);
     CREATE TABLE lineups (run TEXT, request TEXT, lineup TEXT, PRIMARY KEY (run, request))
     """,
+    """
+    CREATE TABLE requests (
+        run TEXT, step TEXT, attempt INTEGER, number INTEGER, charge TEXT, ended_at REAL,
+        PRIMARY KEY (run, step, attempt, number)
+    );
+    CREATE INDEX open_requests ON requests (run) WHERE ended_at IS NULL;
+    ALTER TABLE runs ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0;
+    ALTER TABLE steps ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0;
+    ALTER TABLE attempts ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0;
+    ALTER TABLE attempts ADD COLUMN continued INTEGER
+    """,
 )
 
 

@@ -109,6 +109,11 @@ class RunReader:
                        SELECT "row" FROM trials WHERE run = ?1 AND status IN ('pending', 'running')))"""
         return map(StepRecord.load, self.database.execute(query, (self.id, every_row)))
 
+    def scratch_folders(self) -> list[Path]:
+        """Of the steps that are still to do."""
+        query = "SELECT scratch FROM steps WHERE run = ? AND scratch != '' AND NOT superseded"
+        return [self.folder / row["scratch"] for row in self.database.execute(query, (self.id,))]
+
     def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
         """The attempts that ended after the one with this serial number, each with its own."""
         query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"

@@ -2,12 +2,14 @@
 
 import json
 import sqlite3
+import time
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from agentteam.model import Failure, Frozen, InputVersion, Member, StepOutput, Tokens
+from agentteam.model import Charge, Failure, Frozen, InputVersion, Member, StepOutput, Tokens
+from agentteam.text import dollars
 from agentteam.workflow.lookup import PLAIN
 from agentteam.workflow.phases import KINDS, SandboxedPhase
 
@@ -55,7 +57,21 @@ class Options(Frozen):
     copy_to: str | None = None
 
 
-class RunRecord(Record):
+class Costs(Frozen):
+    known_cost_usd: float = 0
+    estimated_cost_usd: float = 0  # the part of that for which a vendor gave no final count
+    open_calls: int = 0  # calls whose cost isn't known, or not yet
+
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.open_calls else self.known_cost_usd
+
+    @property
+    def cost_text(self) -> str:
+        return dollars(self.known_cost_usd, complete=not self.open_calls, estimated=self.estimated_cost_usd)
+
+
+class RunRecord(Record, Costs):
     table = "runs"
     json_columns = ("options", "delivery", "versions", "logins", "tokens")
 
@@ -77,13 +93,7 @@ class RunRecord(Record):
     resumed_at: float  # when the latest coordinator began
     ended_at: float | None = None
     calls: int = 0  # attempts by agents
-    open_calls: int = 0  # those among them whose cost isn't known, or not yet
-    known_cost_usd: float = 0
     tokens: Tokens = Tokens()
-
-    @property
-    def cost_usd(self) -> float | None:
-        return None if self.open_calls else self.known_cost_usd
 
 
 class Row(Frozen):
@@ -112,7 +122,7 @@ class TrialRecord(Record):
     ended_at: float | None = None
 
 
-class StepRecord(Record, StepOutput):
+class StepRecord(Record, StepOutput, Costs):
     table = "steps"
     json_columns = ("failure", "inbox", "files", "fields", "version", "tokens", "refused_hosts")
 
@@ -131,9 +141,7 @@ class StepRecord(Record, StepOutput):
     status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # waiting: for a retry
     failure: Failure | None = None  # of the latest attempt
     attempts: int = 0
-    tokens: Tokens | None = None  # this and the next three are sums over all attempts
-    known_cost_usd: float = 0
-    open_calls: int = 0
+    tokens: Tokens | None = None  # this, its cost and its seconds are sums over all attempts
     seconds: float = 0
     refused_hosts: tuple[str, ...] = ()
     searched: bool = False
@@ -142,9 +150,16 @@ class StepRecord(Record, StepOutput):
     started_at: float | None = None  # of the latest attempt
     activity: str = ""
 
-    @property
-    def cost_usd(self) -> float | None:
-        return None if self.open_calls else self.known_cost_usd
+    def charged(self, charge: Charge) -> Self:
+        """With one more request in its sums."""
+        cost = charge.cost_usd or 0
+        sums = {
+            "tokens": (self.tokens or Tokens()) + charge.tokens if charge.tokens != Tokens() else self.tokens,
+            "known_cost_usd": round(self.known_cost_usd + cost, 10),
+            "estimated_cost_usd": round(self.estimated_cost_usd + cost * charge.estimated, 10),
+            "open_calls": min(self.open_calls + (charge.cost_usd is None), self.attempts),
+        }
+        return self.model_copy(update=sums)
 
     @property
     def outcome(self) -> tuple[bool, str]:
@@ -177,6 +192,24 @@ class AttemptRecord(Record):
     cost_usd: float | None
     seconds: float
     ended_at: float
+    estimated_cost_usd: float = 0
+    continued: bool | None = None  # whether it went on from an attempt that was cut short; None if there was none
+
+
+class RequestRecord(Record):
+    """One request to a model. Until it has ended, its charge is an estimate that is not yet in any sum."""
+
+    table = "requests"
+    json_columns = ("charge",)
+
+    step: str
+    attempt: int
+    number: int
+    charge: Charge
+    ended_at: float | None = None
+
+    def ended(self, charge: Charge) -> Self:
+        return self.model_copy(update={"charge": charge, "ended_at": time.time()})
 
 
 class ChosenTeam(Frozen):

@@ -11,10 +11,10 @@ from typing import Any, Self
 from agentteam.model import Address, Tokens
 from agentteam.store import busy, lock
 from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, RunReader
-from agentteam.store.records import AttemptRecord, ChosenTeam, RunRecord, StepRecord, TrialRecord
+from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord, StepRecord, TrialRecord
 from agentteam.workflow.resolved import ResolvedWorkflow
 
-_TABLES = ("recipes", "trials", "steps", "attempts", "lineups")
+_TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups")
 _RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
 
 
@@ -78,24 +78,33 @@ class RunWriter:
         with self._transaction():
             self.record.save(self._database)
 
-    def save_step(self, step: StepRecord, before: StepRecord, attempt: AttemptRecord | None = None) -> None:
-        """Store a step's new state, and add to the run's totals what it has spent since `before`."""
-        was, now, run = before.tokens or Tokens(), step.tokens or Tokens(), self.record
+    def save_step(self, step: StepRecord, before: StepRecord, cause: Record | None = None) -> None:
+        """Store a step's new state, and add to the run's totals what it has spent since `before`.
+
+        `cause` is the attempt or the request that has ended.
+        """
+        was, now = before.tokens or Tokens(), step.tokens or Tokens()
         more = Tokens(input=now.input - was.input, cached=now.cached - was.cached, output=now.output - was.output)
+        run, estimated = self.record, step.estimated_cost_usd - before.estimated_cost_usd
         record = run.model_copy(
             update={
                 "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
                 "open_calls": run.open_calls + step.open_calls - before.open_calls,
                 "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
+                "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
                 "tokens": run.tokens + more,
             }
         )
         with self._transaction():
             step.save(self._database, run=self.run.id)
             record.save(self._database)
-            if attempt:
-                attempt.save(self._database, run=self.run.id)
+            if cause:
+                cause.save(self._database, run=self.run.id)
         self.record = record
+
+    def open_request(self, request: RequestRecord) -> None:
+        with self._transaction():
+            request.save(self._database, run=self.run.id)
 
     def save_activity(self, activity: Mapping[str, str]) -> None:
         with self._transaction():
@@ -135,7 +144,11 @@ class RunWriter:
         return chosen
 
     def release_unfinished(self) -> None:
-        """Whatever was in flight when a coordinator ended is still to do."""
+        """Whatever was in flight when a coordinator ended is still to do. Its requests are charged as estimated."""
+        query = "SELECT * FROM requests INDEXED BY open_requests WHERE run = ? AND ended_at IS NULL"
+        for request in map(RequestRecord.load, self._database.execute(query, (self.run.id,)).fetchall()):
+            if step := self.run.step(request.step):
+                self.save_step(step.charged(request.charge), step, request.ended(request.charge))
         with self._transaction():
             for table in ("steps", "trials"):
                 query = f"UPDATE {table} SET status = 'pending' WHERE run = ? AND status IN ('running', 'waiting')"

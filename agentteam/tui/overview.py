@@ -105,7 +105,7 @@ def _spending(snapshot: RunSnapshot, bar_width: int, width: int) -> Line:
     unknown = record.open_calls > in_flight
     if known or unknown or not in_flight:
         label = "mock cost " if record.rehearsal else "cost " if unknown and not known else ""
-        cost = [part(label), part(dollars(known, complete=not unknown), "bold")]
+        cost = [part(label), part(dollars(known, complete=not unknown, estimated=record.estimated_cost_usd), "bold")]
         cost += [part(f" + {in_flight:,} in flight", FAINT)] * bool(in_flight)
     else:
         cost = [part("cost not known yet")]
@@ -264,8 +264,9 @@ class StepTable:
         return joined([who, *([part(text)] for text in rest if text)])
 
     def time_and_cost(self, step: StepRecord) -> Line:
-        cost = dollars(step.known_cost_usd, complete=not step.open_calls)
-        shown = step.agent and step.status != "running"
+        running = step.status == "running"
+        cost = f"{dollars(step.known_cost_usd)} so far" if running else step.cost_text
+        shown = step.agent and (step.known_cost_usd or not running)
         texts = [self.elapsed(step), f"cost {cost}" if shown else ""]
         return joined([part(text, FAINT)] for text in texts if text)
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from agentteam.repository.origin import Origin
 from agentteam.store import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialRecord
-from agentteam.text import dollars, duration, one_line, printable
+from agentteam.text import duration, one_line, printable
 from agentteam.views import outcome
 from agentteam.views.terminal import console, emit, label_rehearsal
 
@@ -31,7 +31,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def runs(records: Sequence[RunRecord]) -> None:
     def row(record: RunRecord) -> list[str]:
-        cost = "rehearsal" if record.rehearsal else dollars(record.known_cost_usd, complete=not record.open_calls)
+        cost = "rehearsal" if record.rehearsal else record.cost_text
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created_at))
         origin = Origin.of(record)
         where = f"{one_line(origin.top.name, 24)} ({one_line(origin.branch, 24)}): " if origin else ""
@@ -53,7 +53,7 @@ def trials(run: RunReader) -> None:
 
 def steps(run: RunReader, trial: TrialRecord) -> None:
     def row(step: StepRecord) -> list[str]:
-        cost = dollars(step.known_cost_usd, complete=not step.open_calls) if step.agent else ""
+        cost = step.cost_text if step.agent else ""
         return [step.phase, str(step.round), step.who, step.status, duration(step.seconds), cost, _detail(step)]
 
     if run.workflow.experiment or len(run.workflow.arms) > 1:

@@ -6,7 +6,7 @@ import sys
 from agentteam.runs import approvals
 from agentteam.store import RunReader, damage
 from agentteam.store.records import TrialRecord
-from agentteam.text import dollars, duration, one_line, plural
+from agentteam.text import duration, one_line, plural
 from agentteam.views import approval, summary
 from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
 
@@ -52,7 +52,7 @@ def verdict(run: RunReader) -> None:
     questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
     if questions:
         approval.show(run, questions[0])
-    cost = dollars(record.known_cost_usd, complete=not record.open_calls)
+    cost = record.cost_text
     took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
     style = {"done": "green", "failed": "red"}.get(record.status, "yellow")

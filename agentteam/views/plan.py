@@ -23,6 +23,11 @@ def show(plan: Plan) -> None:
     for name, ready in plan.preflight.ready.items():
         payer = "nobody" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
+        usual = "" if options.budget is None or ready.free else "the budget is checked before each attempt"
+        if (guarantee := ready.guarantee or usual) and not record.rehearsal:
+            say(f"    {guarantee}")
+    if not record.rehearsal and (changes := _gateway(plan)):
+        say(f"  gateway: {changes}")
     for remark in plan.remarks:
         say(f"  {remark}")
     if options.scheduler:
@@ -71,6 +76,12 @@ def _pipeline(pipeline: Pipeline) -> str:
         return f"{'up to ' * (least < most)}{plural(most, 'round')} of [{inner}]{when}"
 
     return " > ".join(filter(None, map(phases, pipeline.phases)))
+
+
+def _gateway(plan: Plan) -> str:
+    held = [ready for ready in plan.preflight.ready.values() if ready.by_gateway is not None]
+    changes = "".join(dict.fromkeys(f"{ready.by_gateway} through it; " for ready in held if ready.by_gateway))
+    return f"agentteam relays the requests on keys; {changes}`gateway: false` on an agent turns it off" * bool(held)
 
 
 def _tools(workflow: ResolvedWorkflow) -> str:

@@ -11,6 +11,7 @@ from agentteam.text import dollars, duration, one_line
 from agentteam.views.terminal import say
 
 SUMMARY_SECONDS = 30
+_BEGINNINGS = {None: "", True: "went on where it had stopped, ", False: "could not go on and started over, "}
 
 
 class Progress:
@@ -38,12 +39,15 @@ def describe(event: RunEvent, *, experiment: bool) -> str:
     step, attempt = event.step, event.attempt
     trial = f"{one_line(step.row, 40)} {step.arm or 'shared'} " if experiment else ""
     where = f"{trial}{step.phase}{f' round {step.round}' if step.round > 1 else ''}"
-    cost = f", cost {dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None)}" if step.agent else ""
-    if attempt.failure:
+    amount = dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None, estimated=attempt.estimated_cost_usd)
+    cost = f", cost {amount}" if step.agent else ""
+    if attempt.failure and attempt.failure.kind == "interrupted":
+        outcome = f"attempt {attempt.number} was interrupted ({one_line(attempt.failure.message, 300)})"
+    elif attempt.failure:
         outcome = f"attempt {attempt.number} failed ({attempt.failure.kind}: {one_line(attempt.failure.message, 300)})"
     else:
         outcome = step.outcome[1] or "ok"
-    return f"{where} ({step.who}): {outcome}, {duration(attempt.seconds)}{cost}"
+    return f"{where} ({step.who}): {_BEGINNINGS[attempt.continued]}{outcome}, {duration(attempt.seconds)}{cost}"
 
 
 @contextmanager

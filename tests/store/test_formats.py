@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from agentteam import paths
-from agentteam.store.migrations import MIGRATIONS
+from agentteam.store import migrations
 
+FORMATS = Path(__file__).parent / "formats"
 AGENTS = {
     "one": """echo idea > idea.md; echo '{"answer": "1", "votes": {"A": 60}}' > result.json""",
     "two": """echo idea > idea.md; echo '{"answer": "2", "votes": {"A": 30}}' > result.json""",
@@ -21,7 +22,7 @@ AGENTS = {
 def restore(version):
     """Gives the run's JSON document as its own release printed it."""
     home = paths.data_folder()
-    saved = json.loads((Path(__file__).parent / f"formats/{version}.json").read_text().replace("$HOME", str(home)))
+    saved = json.loads((FORMATS / f"{version}.json").read_text().replace("$HOME", str(home)))
     for name, text in saved["files"].items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text)
@@ -39,7 +40,7 @@ def within(old, new):
     return new == (pytest.approx(old) if isinstance(old, float) else old)
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", [int(path.stem) for path in FORMATS.glob("*.json")])
 def test_a_paused_run_opens_reports_and_goes_on(project, version):
     stored = restore(version)
     assert within(stored, project.json("show"))
@@ -49,6 +50,26 @@ def test_a_paused_run_opens_reports_and_goes_on(project, version):
     resumed = project.json("resume", "--max-calls", 100)
     assert [trial["score"] for trial in resumed["trials"]] == [True, False]
     assert resumed["calls"] == 12 > stored["calls"]
+
+
+def layout():
+    with closing(sqlite3.connect(paths.data_folder() / "agentteam.db")) as database:
+        tables = database.execute("SELECT name, sql FROM sqlite_master ORDER BY name").fetchall()
+        return database.execute("PRAGMA user_version").fetchone()[0], tables
+
+
+def test_a_migration_that_fails_changes_nothing_and_one_that_succeeds_gives_a_new_stores_layout(command, monkeypatch):
+    command("runs")
+    new = layout()
+    (paths.data_folder() / "agentteam.db").unlink()
+    restore(1)
+    old = layout()
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations, "MIGRATIONS", (*migrations.MIGRATIONS, "no statement"))
+        command("runs", code=2)
+    assert layout() == old != new
+    command("runs")
+    assert layout() == new
 
 
 def test_a_newer_store_is_refused_and_left_alone(project):

@@ -12,7 +12,10 @@ from pathlib import Path
 from agentteam.agents import KINDS as REGISTERED
 from agentteam.agents.base import ProcessEnd
 from agentteam.agents.events import Activity
+from agentteam.agents.prices import PriceList
+from agentteam.agents.spending import Spending
 from agentteam.config import AgentConfig
+from agentteam.gateway.server import serve
 from agentteam.model import AgentResult, Member, Step, StepDirs
 from agentteam.sandboxes import profiles
 from agentteam.sandboxes.launcher import launch
@@ -83,7 +86,7 @@ class BareContext:
     def __init__(self, step, dirs, environ):
         self.prompt, self.dirs, self.environ = step.prompt, dirs, environ
         self.activity, self.output, self.refused_hosts = [], {"stdout": "", "stderr": ""}, ()
-        self._activity = Activity()
+        self._activity, self.spending, self.conversation = Activity(), Spending(), None
 
     @property
     def sandbox_dirs(self):
@@ -97,6 +100,12 @@ class BareContext:
 
     def record_reply(self, reply, secret):
         self.output["stdout"] = reply
+
+    def record_conversation(self, conversation):
+        pass
+
+    def gateway(self, api, base_url, key):
+        return serve(api, base_url, key, self.environ, PriceList(), self.spending)
 
     def emit(self, event):
         self.activity += filter(None, [self._activity.after(event)])

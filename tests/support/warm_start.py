@@ -14,6 +14,7 @@ _PROCESSES.set_forkserver_preload(
     [
         "pytest",
         "agentteam.cli.run_command",
+        "agentteam.gateway.server",
         "agentteam.rehearsal",
         "openai",
         "google.genai",

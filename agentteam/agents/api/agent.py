@@ -1,7 +1,9 @@
 """One attempt of an API agent, from the inbox to the promised files."""
 
 import asyncio
+import contextlib
 import importlib
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -10,15 +12,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
 from agentteam import paths
-from agentteam.agents import prices
 from agentteam.agents.api.prompt import NeedsTools, Prompt, build
 from agentteam.agents.api.reply import unpack
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
 from agentteam.agents.events import Event
+from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
+from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_OUTPUT, OverBudget
 from agentteam.errors import Rejected
 from agentteam.loopback import is_loopback
-from agentteam.model import AgentResult, Failure, Step, Tokens
+from agentteam.model import AgentResult, Charge, Failure, Step, Tokens
 from agentteam.text import one_line, well_formed
 
 if TYPE_CHECKING:
@@ -44,7 +47,7 @@ class ApiAgent(Agent):
         return _is_free(self.settings)
 
     def list_price(self, tokens: Tokens) -> float | None:
-        return prices.cost(self.settings.model, tokens, url=self.settings.base_url) if self.settings.model else None
+        return self.prices.cost(self.settings.model or "", tokens, url=self.settings.base_url)
 
     def preflight(self, environ: Environ) -> Readiness:
         settings = self.settings
@@ -62,7 +65,9 @@ class ApiAgent(Agent):
             pays, free = "nobody (Ollama on this machine)", True
         else:
             pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
-        return Readiness(model=settings.model, pays=pays, warnings=warnings, free=free)
+        metered = settings.cost_per_call is None and not free
+        guarantee = "a budget is checked before each request" if metered else ""
+        return Readiness(settings.model, pays, warnings=warnings, free=free, metered=metered, guarantee=guarantee)
 
     async def run(self, step: Step, context: Context) -> AgentResult:
         settings, work = self.settings, context.dirs.work
@@ -75,11 +80,11 @@ class ApiAgent(Agent):
         context.record_prompt(prompt.text)
 
         await asyncio.to_thread(importlib.import_module, "openai")  # takes a second, and other steps are running
-        from agentteam.agents.api.call import complete
-
-        context.emit(Event("status", "waiting for the model"))
-        key, request = _key(settings, context.environ), _request(settings, step, prompt)
-        completion = await complete(settings, key, step, request, local=_is_local(settings), emit=context.emit)
+        key = _key(settings, context.environ)
+        try:
+            completion, cost = await self._complete(key, step, prompt, context)
+        except OverBudget:
+            return AgentResult(model=settings.model, cost_usd=0)
         reply, tokens = well_formed(completion.text), _tokens(completion.usage)
         context.record_reply(reply, secret=key or "")
         failure = completion.failure or _incomplete(completion, prompt, tokens)
@@ -89,8 +94,34 @@ class ApiAgent(Agent):
             model=settings.model,
             served_model=_other_model(settings.model or "", completion.model),
             tokens=tokens,
-            cost_usd=await asyncio.to_thread(_cost, settings, completion, tokens),
+            cost_usd=cost,
         )
+
+    async def _complete(
+        self, key: str | None, step: Step, prompt: Prompt, context: Context
+    ) -> tuple["Completion", float | None]:
+        """With its cost. Raises OverBudget."""
+        from agentteam.agents.api.call import Completion, complete
+
+        settings, request, completion = self.settings, _request(self.settings, step, prompt), Completion()
+        model, local = settings.model or "", _is_local(settings)
+
+        def charge() -> Charge:
+            tokens = _tokens(completion.usage)
+            if (cost := _cost(settings, self.prices, completion, tokens)) is not None or tokens:
+                return Charge(model=model, tokens=tokens or Tokens(), cost_usd=cost)
+            likely = Tokens(input=len(prompt.text) // BYTES_PER_TOKEN, output=completion.size // BYTES_PER_TOKEN)
+            cost = self.list_price(likely)
+            return Charge(model=model, tokens=Tokens() if cost is None else likely, cost_usd=cost, estimated=True)
+
+        async with contextlib.AsyncExitStack() as stack:
+            if settings.cost_per_call is None and not self.is_free:  # a fixed price is booked before the attempt
+                most = Tokens(input=len(json.dumps(request)), output=LONGEST_OUTPUT)
+                worst = await asyncio.to_thread(self.prices.worst, model, most, url=settings.base_url)
+                await stack.enter_async_context(context.spending.request(worst, charge))
+            context.emit(Event("status", "waiting for the model"))
+            await complete(completion, settings, key, step, request, local=local, emit=context.emit)
+        return completion, charge().cost_usd
 
 
 def _key(settings: AgentSettings, environ: Environ) -> str | None:
@@ -170,7 +201,7 @@ def _tokens(usage: dict[str, Any]) -> Tokens | None:
     return Tokens(input=read, cached=cached, output=output) if read or output else None
 
 
-def _cost(settings: AgentSettings, completion: "Completion", tokens: Tokens | None) -> float | None:
+def _cost(settings: AgentSettings, prices: PriceList, completion: "Completion", tokens: Tokens | None) -> float | None:
     if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
         return None if completion.failure.kind == "dropped" and completion.reached and not _is_free(settings) else 0
     if settings.cost_per_call is not None:

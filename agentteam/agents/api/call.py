@@ -76,6 +76,7 @@ def _record(value: Any) -> dict[str, Any]:
 
 
 async def complete(
+    completion: Completion,
     settings: AgentSettings,
     key: str | None,
     step: Step,
@@ -83,8 +84,8 @@ async def complete(
     *,
     local: bool,
     emit: Callable[[Event], None],
-) -> Completion:
-    completion = Completion()
+) -> None:
+    """Fills `completion`, so that its caller knows what had come even if the call is cancelled."""
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
     client = await asyncio.to_thread(_client, settings, key, local)
     doing, deadline = None, Countdown(step.timeout)
@@ -112,7 +113,6 @@ async def complete(
     except (ValueError, RecursionError) as error:
         message = f"The reply is no chat completion ({one_line(str(error))}). Check the base_url."
         completion.failure = Failure(kind="crash", message=message)
-    return completion
 
 
 def _client(settings: AgentSettings, key: str | None, local: bool) -> openai.AsyncOpenAI:

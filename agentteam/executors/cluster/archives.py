@@ -41,8 +41,10 @@ def _members(root: Path, path: str) -> Iterator[tarfile.TarInfo]:
         member.type = tarfile.DIRTYPE
     elif stat.S_ISLNK(status.st_mode):
         member.type, member.linkname = tarfile.SYMTYPE, os.readlink(root / path)
-    else:
+    elif stat.S_ISREG(status.st_mode):
         member.size = status.st_size
+    else:  # a pipe or a socket in unfinished work
+        return
     yield member
     for name in sorted(os.listdir(root / path)) if member.isdir() else ():
         yield from _members(root, f"{path}/{name}")

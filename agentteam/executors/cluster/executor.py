@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from agentteam import paths
+from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.executors.cluster.remote_attempt import RemoteAttempt
@@ -35,13 +36,19 @@ class ClusterExecutor:
         return replace(preflight, lacks=(*preflight.lacks, self._warning)) if self._warning else preflight
 
     async def attempt(
-        self, step: Step, root: Path, stored: str, scratch: str, on_activity: Callable[[str], None]
+        self,
+        step: Step,
+        root: Path,
+        stored: str,
+        scratch: str,
+        on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
     ) -> AttemptResult:
         try:
             while True:
                 async with self._pool.slot(on_activity) as worker:
                     with contextlib.suppress(WorkerLost):  # nothing has started, so another worker can have it
-                        return await RemoteAttempt(worker, step, root, stored, scratch, on_activity).run()
+                        return await RemoteAttempt(worker, step, root, stored, scratch, on_activity, meter).run()
         except ClusterUnavailable as error:
             return AttemptResult(failure=Failure(kind="interrupted", message=str(error)), cost_usd=0)
 

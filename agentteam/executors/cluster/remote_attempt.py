@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from agentteam import inputs
+from agentteam.agents.spending import Meter
 from agentteam.errors import Rejected
+from agentteam.executors import unfinished
 from agentteam.executors.attempt import off_loop
 from agentteam.executors.cluster import archives
+from agentteam.executors.cluster.remote_meter import MeterLink
 from agentteam.executors.cluster.worker_client import WorkerClient, WorkerLost
 from agentteam.executors.cluster.worker_job import LOGS, JobUpdate
 from agentteam.model import AttemptResult, Failure, Step
@@ -30,14 +33,18 @@ class RemoteAttempt:
         stored: str,
         scratch: str,
         on_activity: Callable[[str], None],
+        meter: Meter,
     ) -> None:
         self._worker, self._step, self._root, self._stored, self._on_activity = worker, step, root, stored, on_activity
         self._scratch, self._ticket = root / scratch, secrets.token_hex(8)
+        self._unfinished = self._scratch / unfinished.ARCHIVE
         self._outcome: asyncio.Future[AttemptResult | Exception] = asyncio.get_running_loop().create_future()
         self._seat: Any = None  # the Dask future
+        self._meter = MeterLink(meter, self._answer)
 
     async def run(self) -> AttemptResult:
         """Raises Lost only while it is certain that nothing has started."""
+        await off_loop(self._clear_up)
         (self._scratch / "work").mkdir(parents=True)
         (self._root / self._stored).mkdir(parents=True, exist_ok=True)
         try:
@@ -47,15 +54,23 @@ class RemoteAttempt:
             return await self._follow()
         finally:
             self._worker.listeners.pop(self._ticket, None)
+            self._meter.close()
             if self._seat:
                 self._seat.release()
             with contextlib.suppress(WorkerLost):
                 await self._worker.call("forget", self._ticket, timeout=4 * STOPPING_SECONDS)
-            await off_loop(inputs.remove, self._scratch)
+            await off_loop(self._clear_up)
+
+    def _clear_up(self) -> None:
+        """Unfinished work stays as a worker packed it. It is never unpacked here."""
+        for path in list(self._scratch.glob("*")) if self._unfinished.exists() else [self._scratch]:
+            if path != self._unfinished:
+                inputs.remove(path)
 
     async def _send(self) -> None:
         await self._worker.call("accept", self._ticket, self._step, self._stored)
-        if paths := archives.needed(self._step):
+        earlier = [str(self._unfinished.relative_to(self._root))] * self._unfinished.exists()
+        if paths := archives.needed(self._step) + earlier:
             archive = self._scratch / "out.tar"
             await off_loop(archives.pack, self._root, paths, archive)
             with archive.open("rb") as file:
@@ -81,9 +96,9 @@ class RemoteAttempt:
         try:
             await asyncio.wait(ends, return_when="FIRST_COMPLETED")
         except asyncio.CancelledError:
-            del self._worker.listeners[self._ticket]
+            self._outcome.cancel()
             with contextlib.suppress(WorkerLost, Rejected, OSError):  # for the rest of its transcript
-                await self._worker.call("stop", self._ticket, timeout=STOPPING_SECONDS)
+                self._meter.hear(await self._worker.call("stop", self._ticket, timeout=STOPPING_SECONDS))
                 await self._fetch(AttemptResult(), STOPPING_SECONDS)
             raise
         if not self._outcome.done():
@@ -92,7 +107,12 @@ class RemoteAttempt:
             raise self._worker.failed(outcome) if isinstance(outcome, OSError) else outcome
         return outcome
 
+    async def _answer(self, number: int, granted: bool) -> None:
+        with contextlib.suppress(WorkerLost):
+            await self._worker.call("answer", self._ticket, number, granted)
+
     def _hear(self, updates: JobUpdate) -> None:
+        self._meter.hear(updates.requests)
         if self._outcome.done():
             return
         if updates.outcome is not None:
@@ -123,5 +143,9 @@ class RemoteAttempt:
         tree = f"version/{edited.version.entry}/" if edited and edited.version.is_tree else None
         archives.unpack(archive, unpacked, links_under=tree)
         archives.check_result(result, self._step, self._stored, unpacked)
+        if (unpacked / unfinished.ARCHIVE).is_file():
+            os.replace(unpacked / unfinished.ARCHIVE, self._unfinished)
+        else:
+            self._unfinished.unlink(missing_ok=True)
         for name in os.listdir(unpacked):
             os.replace(unpacked / name, self._root / self._stored / name)

@@ -4,20 +4,26 @@ import asyncio
 import contextlib
 import os
 import traceback
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
 from agentteam import inputs
-from agentteam.errors import UsageError
-from agentteam.executors.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, Attempt, off_loop
+from agentteam.errors import Rejected, UsageError
+from agentteam.executors import unfinished
+from agentteam.executors.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, off_loop
 from agentteam.executors.cluster import archives
+from agentteam.executors.cluster.remote_meter import MeterMessage, WorkerMeter
 from agentteam.executors.local import LocalExecutor
+from agentteam.inputs import limits
 from agentteam.model import AttemptResult, Failure, Step
+from agentteam.store.reader import SCRATCH
 
 LOGS = (SYSTEM_FILE, PROMPT_FILE, TRANSCRIPT_FILE, STDERR_FILE)
 _LOG_BYTES = 200_000  # of each, in one piece of news
 _LISTED = 50
+_SCRATCH = "step"
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,14 @@ class JobUpdate:
     logs: dict[str, bytes]  # what each has grown by
     written: tuple[str, ...]  # only names, because a file is not masked until it is collected
     outcome: AttemptResult | Exception | None
+    requests: tuple[MeterMessage, ...] = ()
 
 
 class WorkerJob:
-    def __init__(self, executor: LocalExecutor, folder: Path, step: Step, stored: str) -> None:
+    def __init__(
+        self, executor: LocalExecutor, folder: Path, step: Step, stored: str, on_news: Callable[[], None]
+    ) -> None:
+        self.meter = WorkerMeter(on_news)
         self._executor, self._folder, self._step, self._stored = executor, folder, step, stored
         self._root, self._incoming, self._outgoing = folder / "run", folder / "in.tar", folder / "out.tar"
         self._activity = ""
@@ -57,6 +67,9 @@ class WorkerJob:
         await asyncio.wait([task])
 
     def updates(self) -> JobUpdate:
+        return replace(self._progress(), requests=self.meter.messages())
+
+    def _progress(self) -> JobUpdate:
         activity, self._activity = self._activity, ""
         if not (self._task and self._task.done()):
             return JobUpdate(activity, self._growth(), self._written(), None)
@@ -70,6 +83,7 @@ class WorkerJob:
         """A chunk of the attempt's folder."""
         if offset == 0:
             stored = self._root / self._stored
+            self._pack_unfinished()
             archives.pack(stored, sorted(os.listdir(stored)) if stored.exists() else (), self._outgoing)
         with self._outgoing.open("rb") as file:
             file.seek(offset)
@@ -83,11 +97,31 @@ class WorkerJob:
             if self._incoming.exists():
                 await off_loop(lambda: archives.unpack(self._incoming, self._root, links_under="", limited=False))
                 self._incoming.unlink()
-            return await Attempt(self._executor, self._step, self._root, self._stored, "scratch", self._note).run()
+                await off_loop(self._unpack_unfinished)
+            return await self._executor.attempt(self._step, self._root, self._stored, _SCRATCH, self._note, self.meter)
         except (OSError, UsageError) as error:
             return error
         except Exception:
             return RuntimeError(f"On a worker:\n{traceback.format_exc()}")
+
+    def _pack_unfinished(self) -> None:
+        scratch, archive = self._root / _SCRATCH, self._root / self._stored / unfinished.ARCHIVE
+        try:
+            if unfinished.exists(scratch):
+                archives.pack(scratch, sorted(os.listdir(scratch)), archive)
+                if archive.stat().st_size > limits.TREE_BYTES:
+                    archive.unlink()
+        except (OSError, RecursionError):
+            archive.unlink(missing_ok=True)
+
+    def _unpack_unfinished(self) -> None:
+        """It lies where the coordinator's scratch folder for the step would be."""
+        for archive in list(self._root.glob(f"{SCRATCH}/*/{unfinished.ARCHIVE}")):
+            try:
+                archives.unpack(archive, self._root / _SCRATCH, links_under="work/")
+            except Rejected:
+                inputs.remove(self._root / _SCRATCH)
+            archive.unlink()
 
     def _note(self, activity: str) -> None:
         self._activity = activity
@@ -104,7 +138,7 @@ class WorkerJob:
 
     def _written(self) -> tuple[str, ...]:
         new: list[str] = []
-        with contextlib.suppress(OSError), os.scandir(self._root / "scratch/work") as entries:
+        with contextlib.suppress(OSError), os.scandir(self._root / _SCRATCH / "work") as entries:
             files = (entry.name for entry in islice(entries, _LISTED) if entry.is_file(follow_symlinks=False))
             new += (name for name in files if name not in self._listed)
         new = new[: max(0, _LISTED - len(self._listed))]

@@ -15,6 +15,7 @@ from typing import Any
 
 from agentteam.config import Config
 from agentteam.executors.attempt import off_loop
+from agentteam.executors.cluster.remote_meter import MeterMessage
 from agentteam.executors.cluster.worker_dir import open_worker_dir
 from agentteam.executors.cluster.worker_job import JobUpdate, WorkerJob
 from agentteam.executors.local import Preflight, open_local
@@ -44,7 +45,7 @@ class WorkerService:
         self._token, self._worker = token, worker
         self._jobs: dict[str, WorkerJob] = {}
         self._resources = contextlib.ExitStack()
-        self._ended = asyncio.Event()  # a job has, since the last news
+        self._news = asyncio.Event()  # that can't wait for the next tick
         self._closing = asyncio.Event()
         self.heard_at = time.monotonic()
 
@@ -71,19 +72,25 @@ class WorkerService:
         await asyncio.wait([self._life])
 
     async def accept(self, ticket: str, step: Step, stored: str) -> None:
-        self._jobs[ticket] = WorkerJob(self._executor, self._folder / ticket, step, stored)
+        self._jobs[ticket] = WorkerJob(self._executor, self._folder / ticket, step, stored, self._news.set)
 
     async def receive(self, ticket: str, chunk: bytes) -> None:
         await off_loop(self._jobs[ticket].receive, chunk)
 
     async def updates(self) -> dict[str, JobUpdate]:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), TICK_SECONDS)
-        self._ended.clear()
+            await asyncio.wait_for(self._news.wait(), TICK_SECONDS)
+        self._news.clear()
         return {ticket: job.updates() for ticket, job in self._jobs.items()}
 
-    async def stop(self, ticket: str) -> None:
+    async def answer(self, ticket: str, number: int, granted: bool) -> None:
+        if job := self._jobs.get(ticket):
+            job.meter.answer(number, granted)
+
+    async def stop(self, ticket: str) -> tuple[MeterMessage, ...]:
+        """Gives what is still to be charged."""
         await self._jobs[ticket].stop()
+        return self._jobs[ticket].meter.messages()
 
     async def send(self, ticket: str, offset: int) -> bytes:
         return await off_loop(self._jobs[ticket].send, offset)
@@ -103,7 +110,7 @@ class WorkerService:
                 await asyncio.wait([task], timeout=TICK_SECONDS)
         finally:
             await job.stop()
-            self._ended.set()
+            self._news.set()
 
     def _is_wanted(self, ticket: str) -> bool:
         """The scheduler cancels a client's tasks the moment that it is gone."""

@@ -1,0 +1,88 @@
+"""The real CLIs on keys, through `agentteam run` and its gateway."""
+
+import json
+import sqlite3
+import threading
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from agentteam import paths
+from agentteam.rehearsal import Script, StandIn
+from tests.support.clis import KEY, KEYS, KINDS
+from tests.support.counting import COUNT, FLOW, REQUEST_USD, counting, point, spent, turn_of
+from tests.support.project import steps, text_of
+from tests.support.sandboxes import CONFINING, sandbox
+from tests.support.tools import LINUX
+
+# The brackets keep a pattern from finding itself. Only names are listed, since what is stored has the key masked.
+SEARCH = """
+family() { echo $1; for child in $(cat /proc/$1/task/*/children); do family $child; done; }
+for pid in $(family FIRST); do places="$places /proc/$pid/environ /proc/$pid/cmdline"; done
+env > variables
+for sought in 'KEY' 'agentteam-placeholde[r]-'; do
+  echo "found: $(grep -rlas "$sought" . "$HOME" "$TMPDIR" OUTSIDE $places | xargs)"
+done > count.txt
+curl -s -m 5 VENDOR > /dev/null; echo "curl: $?" >> count.txt
+"""
+
+
+@pytest.fixture(autouse=True)
+def user(project, monkeypatch):
+    project.write("flow.yaml", FLOW)
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.mark.skipif(not LINUX, reason="it searches /proc")
+@pytest.mark.parametrize("back_end", CONFINING)
+def test_the_vendor_gets_the_key_and_the_sandbox_never_does(project, back_end):
+    sandbox(back_end)
+    ready = threading.Event()
+    with StandIn(record=True, on_request=lambda _: ready.wait(60)) as vendor:
+        point(project, vendor.url)
+        project.agent("direct", kind="claude", base_url=vendor.url, gateway=False)
+        team = "team=" + ",".join([*KINDS, "direct"])
+        coordinator = project.spawn("run", "flow.yaml", "--set", team, "--sandbox", back_end, "--json")
+        # Under Landlock the search keeps to this run's processes. Under bubblewrap the step's own are all there are.
+        search = SEARCH.replace("FIRST", str(1 if back_end == "bubblewrap" else coordinator.pid))
+        search = search.replace("KEY", f"{KEY[:-1]}[{KEY[-1]}]").replace("VENDOR", vendor.url)
+        project.write("search.sh", search.replace("OUTSIDE", f"{paths.data_folder()} {paths.config_file()}"))
+        vendor.script = Script([f"sh <<'END'\n{(project.folder / 'search.sh').read_text()}END"], meet_contract=False)
+        ready.set()
+        printed, said = coordinator.communicate(timeout=200)
+    assert coordinator.returncode == 0, said
+    for step in steps(json.loads(printed)):
+        key, placeholder, curl = text_of(step, "count.txt").splitlines()
+        if step["agent"] == "direct":  # so the search can find a key
+            assert ("/environ" in key, curl) == (True, "curl: 0")
+        else:
+            assert (key, "/environ" in placeholder, curl != "curl: 0") == ("found: ", True, True)
+    assert {request.vendor for request in vendor.requests} == {"anthropic", "openai", "google"}
+    assert all(KEY in str(request.headers) and "placeholder" not in str(request.headers) for request in vendor.requests)
+    assert said.count("the key stays outside the sandbox") == 3
+    assert "the key is in the sandbox" in said
+
+
+def test_eight_endless_agents_stop_within_a_request_of_the_budget_and_go_on_from_there(project):
+    with StandIn(counting(500), record=True) as vendor:
+        point(project, vendor.url)
+        team = "team=claude:4,codex:3,gemini"
+        paused = project.json("run", "flow.yaml", "--set", team, "--jobs", 8, "--budget", 0.12, code=4)
+        assert 0.12 <= spent(vendor.requests) < 0.12 + max(REQUEST_USD.values())
+        assert paused["cost_usd"] == pytest.approx(spent(vendor.requests))
+        assert "The budget of $0.12 is reached" in paused["reason"]
+        assert [step["status"] for step in steps(paused)] == ["pending"] * 8
+
+        turns = max(map(turn_of, vendor.requests)) + 2
+        vendor.script = counting(turns)
+        done = project.json("resume", "--budget", 1000)
+    # Each of the eight made every request once, and ran every command once, in one folder.
+    assert Counter(map(turn_of, vendor.requests)) == dict.fromkeys(range(turns + 1), 8)
+    assert [text_of(step, COUNT).split() for step in steps(done)] == [list(map(str, range(turns)))] * 8
+    assert {step["tokens"]["input"] for step in steps(done)} == {1000 * (turns + 1)}
+    assert (done["cost_usd"], done["estimated_cost_usd"]) == (pytest.approx(spent(vendor.requests)), 0)
+    with closing(sqlite3.connect(paths.data_folder() / "agentteam.db")) as database:
+        assert database.execute("SELECT count(ended_at) FROM requests").fetchone() == (len(vendor.requests),)
+    assert not list(paths.data_folder().glob("runs/*/scratch"))

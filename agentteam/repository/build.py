@@ -90,7 +90,9 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
 def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: CommandWorkflow) -> dict[str, Any]:
     """The settings for how the executors share the work, and for who reads the plan."""
     settings: dict[str, Any] = {"plan_question": _PLAN_QUESTION} if options.approve_plan else {}
-    executors, verifiers = (len(parse_team(teams.get(role))) for role in ("executor", "verifier"))
+    executors, verifiers = (
+        len(parse_team(teams.get(role)) or workflow.usual_team(role)) for role in ("executor", "verifier")
+    )
     if not options.in_turn:
         if executors > 1 and verifiers > 1:
             raise UsageError(f"Several executors take one verifier, not {verifiers}. Name one with --verify.")

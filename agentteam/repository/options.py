@@ -89,11 +89,11 @@ class CommandWorkflow:
             chosen[role] = teams.resolve(written, self._config).members
             if role == single and len(chosen[role]) > 1:
                 raise UsageError(f"{flag} takes one agent, not {len(chosen[role])}.")
-        usual = {role: self._usual_team(role) for role in roles if role not in chosen}
+        usual = {role: self.usual_team(role) for role in roles if role not in chosen}
         replaced, remarks = self._replace_unready(usual, chosen)
         return {role: teams.spell(team) for role, team in (chosen | replaced).items()}, remarks
 
-    def _usual_team(self, role: str) -> tuple[Member, ...]:
+    def usual_team(self, role: str) -> tuple[Member, ...]:
         try:
             return parse_team(self.settings.get(role))
         except ValueError:  # a request to the broker, or a mistake that loading the workflow will point at

@@ -89,6 +89,13 @@ def test_in_turn_the_next_takes_over_only_from_refused_work(command, shown):
         assert words in printed.err
 
 
+def test_the_executors_may_stand_in_a_users_copy_of_the_workflow(command, tmp_path_factory):
+    copy = tmp_path_factory.mktemp("own") / "build.yaml"
+    command("init", "build", copy.parent)
+    copy.write_text(copy.read_text().replace("executor: codex", "executor: [idle:3, cyd]"))
+    assert "cyd won in round 4" in command(*BUILD, "--workflow", copy, "--in-turn").err
+
+
 @pytest.mark.parametrize(("team", "calls"), [("idle", 2), ("idle:2", 3)])
 def test_when_nothing_needs_changing_the_reason_is_bought_once(command, shown, team, calls):
     printed = command(*BUILD, "--execute", team, "--apply", code=3)

@@ -72,7 +72,7 @@ def grade(answer: Any, accepted: Sequence[str], mode: Mode, options: Sequence[st
             return "right"
     if undecided:
         raise undecided
-    return "wrong" if False in outcomes else "unreadable"
+    return "wrong" if False in outcomes or not as_text(answer).strip() else "unreadable"
 
 
 def pool(answers: Sequence[Any], mode: Mode | None = None, options: Sequence[str] = ()) -> list[int | None]:

@@ -19,7 +19,10 @@ _NOTE = re.compile(r"Unreadable answer(?: of (\S+))?: (.*)")
 async def grade(answer: Any, match: Match, workflow: ResolvedWorkflow, row: Row) -> equality.Grade:
     """Raises Undecided."""
     options = options_in(workflow.inputs, row.inputs)
-    work = partial(equality.grade, answer, references(match, workflow, row), match.mode, options)
+    try:
+        work = partial(equality.grade, answer, references(match, workflow, row), match.mode, options)
+    except UsageError as error:  # an earlier version let this reference through
+        raise mathematics.Undecided(str(error)) from None
     return await mathematics.in_background(work) if match.mode == "math" else work()
 
 

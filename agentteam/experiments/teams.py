@@ -33,6 +33,7 @@ class Advice:
     team: TeamScore
     mean: float  # cross-validated, as is the comparison
     cascade_over_solo: Comparison | None  # None where there is no cascade
+    best_over_next: Comparison | None  # of the single members, if there are two
 
 
 @dataclass(frozen=True)
@@ -58,16 +59,18 @@ def evaluate(answers: FirstAnswers, kind: ScoreKind, seed: int) -> TeamAnalysis:
 
 def _advise(replay: "_Replay", teams: Sequence[TeamScore], kind: ScoreKind) -> Advice:
     """The best of many teams looks better than it is, so each fold is scored by the choice that the others make."""
-    solo = next(team for team in teams if team.method == "solo")
+    solo, *others = [team for team in teams if team.method == "solo"]
+    singles = {team.members[0]: replay.row_scores("solo", team.members) for team in [solo, *others[:1]]}
+    lead = compare([(solo.members[0], others[0].members[0])], singles, kind)[0] if others else None
     cascade = next((team for team in teams if team.method == "cascade"), None)
     alone = replay.cross_validated("solo")
     if cascade is None:
-        return Advice(solo, fmean(alone.values()), None)
+        return Advice(solo, fmean(alone.values()), None, lead)
     together = replay.cross_validated("cascade")
     (gap,) = compare([("cascade", "solo")], {"cascade": together, "solo": alone}, kind)
     if gap.is_significant and (gap.difference or 0) > 0 and cascade.mean > solo.mean:
-        return Advice(cascade, fmean(together.values()), gap)
-    return Advice(solo, fmean(alone.values()), gap)
+        return Advice(cascade, fmean(together.values()), gap, lead)
+    return Advice(solo, fmean(alone.values()), gap, lead)
 
 
 def _solo(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
@@ -138,18 +141,18 @@ class _Replay:
         scores: dict[str, float] = {}
         for fold, rows in enumerate(self._folds):
             totals = {team: self._total(method, team, fold) for team in self.teams(method, fold)}
-            chosen = self._row_scores(method, max(totals, key=totals.__getitem__))
+            chosen = self.row_scores(method, max(totals, key=totals.__getitem__))
             scores |= {row: chosen[row] for row in rows}
         return scores
 
     def _total(self, method: Method, team: Names, without_fold: int | None = None) -> float:
         if (method, team) not in self._fold_totals:
-            scores = self._row_scores(method, team)
+            scores = self.row_scores(method, team)
             self._fold_totals[method, team] = [math.fsum(scores[row] for row in rows) for rows in self._folds]
         totals = enumerate(self._fold_totals[method, team])
         return round(math.fsum(total for fold, total in totals if fold != without_fold), 9)
 
-    def _row_scores(self, method: Method, team: Names) -> dict[str, float]:
+    def row_scores(self, method: Method, team: Names) -> dict[str, float]:
         rule, rotations, sums = _RULES[method], self._rotations(team), dict.fromkeys(self._repetitions, 0.0)
         for row, answers in self._trials(team):
             sums[row] += rule(answers)[0].score

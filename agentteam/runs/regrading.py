@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam.config import Config
+from agentteam.engine import matching
 from agentteam.errors import UsageError
 from agentteam.runs.request import freeze_files
 from agentteam.store import RunReader
@@ -37,6 +38,9 @@ def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedW
         raise UsageError("That --set changes how the rows are solved, which regrading never repeats. Start a new run.")
     if lacking := set(new.columns) - set(old.columns):
         raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
+    if isinstance(new.score, Match):
+        for row in run.rows():
+            matching.references(new.score, old, row)
     new = freeze_files(new, run.folder)
     arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
     scored = new.score.field if isinstance(new.score, Match) else new.score

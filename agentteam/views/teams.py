@@ -71,15 +71,18 @@ def advice(found: TeamAnalysis, analysis: Analysis) -> sections.Verdict | None:
 def _evidence(found: TeamAnalysis, kind: ScoreKind | None) -> Iterator[str]:
     gap, mean = found.advice.cascade_over_solo, figures.score(found.advice.mean, kind)
     yield f"Expect about {mean} on rows like these, by {FOLDS}-fold cross-validation."
+    lead = found.advice.best_over_next
+    if found.advice.team.method == "solo" and lead and lead.p is not None and not lead.is_significant:
+        yield f"{lead.arms[1]} may be as good ({figures.p_value(lead.p)})."
     if gap is None or gap.p is None or gap.difference is None:
         if found.answers.team_method == "cascade":
             yield "A cascade needs three members, or three tries of one."
         return
     size = figures.difference(gap.difference, kind) + (" points" if kind == "boolean" else "")
-    counts = f"ahead in {plural(gap.wins, 'row')}, behind in {gap.losses:,}, {figures.p_value(gap.p)}"
-    yield f"The best cascade against the best member: {size} ({counts})."
+    yield f"The best cascade against the best member: {size}."
+    yield f"It is ahead in {plural(gap.wins, 'row')}, behind in {gap.losses:,}: {figures.p_value(gap.p)} ({gap.test})."
     if gap.difference > 0 and not gap.is_significant and (gap.rows_for_power or 0) > gap.rows:
-        yield f"That may be chance. If it is real, about {gap.rows_for_power:,} rows would show it with 80% power."
+        yield f"If the gap is real, about {gap.rows_for_power:,} rows would show it with 80% power."
 
 
 def to_json(found: TeamAnalysis | None, *, rehearsal: bool) -> dict[str, Any]:

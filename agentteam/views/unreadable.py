@@ -24,14 +24,15 @@ def tables(run: RunReader) -> list[Table]:
         return []
     found.sort(key=lambda each: each["member"] is not None)
     rows = [
-        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", str(each["answer"] or "(blank)")]
+        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", str(each["answer"])]
         for each in found[:MAX_LISTED]
     ]
     results = sum(each["member"] is None for each in found)
-    counts = {"result": results, "member's answer": len(found) - results}
+    counts = {"result": results, "answer": len(found) - results}
+    by_members = " by members" * (len(found) > results)
     note = (
-        f"`as: {score.mode}` couldn't read {' and '.join(plural(n, noun) for noun, n in counts.items() if n)}, "
-        "counted as wrong. If any is right, change `as` and run `agentteam regrade`."
+        f"`as: {score.mode}` couldn't read {' and '.join(plural(n, noun) for noun, n in counts.items() if n)}"
+        f"{by_members}, counted as wrong. If any is right, change `as` and run `agentteam regrade`."
     )
     more = " `agentteam report --json` lists them all." * (len(found) > MAX_LISTED)
     title = titled("Unreadable answers", run.record().rehearsal)

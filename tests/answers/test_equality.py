@@ -171,8 +171,8 @@ def test_text_is_compared_whole(answer, reference, expected):
     ("reference", "mode"),
     [("Paris", "number"), ("3 or 4", "number"), ("1,5", "number"), ("2", "choice"), (" ", "text")],
 )
-def test_an_unreadable_reference_grades_nothing(reference, mode):
-    assert equality.grade(reference, [reference], mode) == "unreadable"
+def test_what_cannot_be_read_does_not_even_equal_itself(reference, mode):
+    assert equality.equal(reference, reference, mode) is None
 
 
 @pytest.mark.parametrize("mode", ["number", "math"])
@@ -250,7 +250,7 @@ def test_known_options_settle_what_is_a_letter():
 
 def test_an_answer_that_the_mode_cannot_read_is_told_from_a_wrong_one():
     grades = [equality.grade(answer, ["4"], "number") for answer in ("4", "5", "a few", "")]
-    assert grades == ["right", "wrong", "unreadable", "unreadable"]
+    assert grades == ["right", "wrong", "unreadable", "wrong"]
 
 
 def test_a_bare_number_does_not_join_two_units():

@@ -143,6 +143,15 @@ def test_the_report_lists_unreadable_answers_apart_from_wrong_ones(project, scri
     assert '<td class="text">&lt;b&gt;2 + 2&lt;/b&gt;</td>' in (project.folder / "report.html").read_text()
 
 
+def test_regrading_under_a_mode_that_cannot_read_the_references_changes_nothing(project, scripted):
+    scripted.agent("ann", repeats_the_question)
+    project.rows([{"question": "Paris", "answer": "Paris"}])
+    scripted.cli("run", quiz(project, "equals: answer"))
+    quiz(project, "equals: answer, as: number")
+    assert "can't be read as a number" in scripted.cli("regrade", code=2).err
+    assert scores(scripted.json("show")) == [True]
+
+
 def test_a_comparison_that_is_cut_off_is_ungraded_and_the_next_one_works(project, scripted, monkeypatch):
     monkeypatch.setattr(mathematics, "CPU_SECONDS", 1)
     scripted.agent("ann", repeats_the_question)

@@ -1,13 +1,16 @@
 """The table of teams and its advice, from stored answers."""
 
+import io
 import random
 
 import pytest
+from rich.console import Console
 
 from agentteam.answers import equality
 from agentteam.experiments.first_answers import FirstAnswer, FirstAnswers
 from agentteam.experiments.teams import analyse_teams, evaluate
 from agentteam.model import Failure
+from agentteam.views import summary
 from tests.support.recorded import compared, published
 
 READINGS = {answer: equality.read(answer) for answer in ("42", "41", "40", "39")}
@@ -15,6 +18,12 @@ READINGS = {answer: equality.read(answer) for answer in ("42", "41", "40", "39")
 
 def table(run):
     return {(team.method, " ".join(team.members)): team for team in analyse_teams(run).teams}
+
+
+def shown(run):
+    console = Console(file=io.StringIO(), width=80)
+    summary.show(run, console)
+    return console.file.getvalue()
 
 
 def failed(kind):
@@ -69,6 +78,19 @@ def test_only_the_best_eight_are_put_into_teams():
 
 def test_without_also_score_there_is_no_table():
     assert analyse_teams(published()) is None
+
+
+def test_the_advice_admits_a_lead_that_may_be_chance():
+    text = shown(compared({"a": ["42", "42", "42"], "b": ["42", "42", "41"]}))
+    assert "Advice: a alone" in text
+    assert "b may be as good" in text
+    assert "may be as good" not in shown(compared({"a": ["42"] * 9, "b": ["41"] * 9}))
+
+
+def test_a_rehearsal_gives_no_advice():
+    text = shown(compared({"a": ["42"], "b": ["41"]}, record={"rehearsal": True}))
+    assert "Teams: meaningless in a rehearsal" in text
+    assert "agentteam ask" not in text
 
 
 def test_members_that_err_apart_are_advised_as_a_team():

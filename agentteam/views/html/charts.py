@@ -126,16 +126,18 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
     kind, costs = analysis.kind, [team.cost_usd for team in found.teams]
     priced = None not in costs and any(costs)
     spent = {team: (team.cost_usd or 0) if priced else team.calls for team in found.teams}
-    x, y = Axis([0, max(spent.values()) * 1.05]), Axis([team.mean for team in found.teams], flipped=True)
+    means = [team.mean for team in found.teams]
+    x = Axis([0, max(spent.values()) * 1.05])
+    y = Axis(means, flipped=True) if len(set(means)) > 1 else _score_axis(means, kind)
     advised = None if analysis.record.rehearsal else found.advice.team
-    labelled: list[float] = []
+    labelled: list[tuple[float, float]] = []
 
     def point(team: TeamScore) -> Point:
         """Single members are named where there is room, and the rest under the pointer."""
-        height, name = y.at(team.mean), teams.name(team)
-        has_room = team.method == "solo" and all(abs(height - other) > 7 for other in labelled)
-        labelled.extend([height] * has_room)
-        return Point(x.at(spent[team]), height, f"{name}: {figures.score(team.mean, kind)}", label=name * has_room)
+        left, top, name = x.at(spent[team]), y.at(team.mean), teams.name(team)
+        has_room = team.method == "solo" and all(abs(left - a) > 20 or abs(top - b) > 7 for a, b in labelled)
+        labelled.extend([(left, top)] * has_room)
+        return Point(left, top, f"{name}: {figures.score(team.mean, kind)}", label=name * has_room)
 
     groups: dict[tuple[int, str], list[Point]] = {}
     for team in found.teams:

@@ -47,10 +47,20 @@ def tool_output(text: str, *, failed: bool) -> Event:
     return Event("tool_error" if failed else "tool_output", "\n".join(lines))
 
 
+def _number(written: str) -> int | float | None:
+    """None for one that no count, cost or time can be, and that sums, clocks and the store would fail on."""
+    if not abs(value := float(written)) < 1e12:
+        return None
+    return int(written) if written.lstrip("-").isdecimal() else value
+
+
+_DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_number)
+
+
 def json_record(line: str) -> Record | None:
     """The line's JSON object, if it is one that has a `type`, or a message of JSON-RPC."""
     try:
-        record = json.loads(line) if line.lstrip().startswith("{") else {}
+        record = _DECODER.decode(line) if line.lstrip().startswith("{") else {}
     except (ValueError, RecursionError):
         return None
     return record if "type" in record or "jsonrpc" in record else None

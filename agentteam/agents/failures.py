@@ -142,7 +142,7 @@ def reset_time(message: str, now: datetime) -> float | None:
     amount = r"(\d+(?:\.\d+)?) ?(ms|[dhms])[a-z]*[ ,]*"
     if wait := re.search(rf"{lead} (?:in|after) ((?:{amount})+)", message, re.IGNORECASE):
         seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(amount, wait[1].lower()))
-        return now.timestamp() + seconds
+        return now.timestamp() + seconds if seconds < 366 * _UNITS["d"] else None
     day = r"(?:(?P<month>[A-Z][a-z]{2})[a-z]* (?P<day>\d\d?)[a-z]*,? (?:\d{4},? )?(?:at )?)?"
     clock = r"(?P<hour>\d\d?)(?::(?P<minute>\d\d))? ?(?P<half>[ap])m(?: \((?P<zone>[\w/+-]+)\))?"
     named = re.search(rf"{lead} (?:at |on )?{day}{clock}", message, re.IGNORECASE)

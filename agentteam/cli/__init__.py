@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from agentteam.cli import streams
 from agentteam.cli.help import Command, CommandGroup
 from agentteam.errors import UsageError
 
@@ -78,18 +79,39 @@ def _agentteam(
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")  # an agent's text needn't fit the terminal's encoding
+    streams.prepare()
+    code: int | str | None = 0
     try:
         app(prog_name="agentteam")
+    except SystemExit as ended:
+        code = ended.code
     except Exception as error:
-        from agentteam.sandboxes import nesting
-        from agentteam.views.terminal import say
-
-        if not ((notice := nesting.explain(error)) or isinstance(error, UsageError)):
+        if (explained := _explain(error)) is None:
             raise
-        say(notice or str(error), "red")
-        sys.exit(2)
+        code = _complain(*explained)
     finally:
         gc.freeze()  # or Python walks every loaded schema and price on its way out
+    if cause := streams.lost_result():
+        code = _complain(f"Can't write to stdout: {cause}. `agentteam show` prints a run's result again.", code or 1)
+    sys.exit(code)
+
+
+def _explain(error: Exception) -> tuple[str, int] | None:
+    """A message and an exit code, unless the error is a bug."""
+    from agentteam.sandboxes import nesting
+
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if (notice := nesting.explain(error)) or isinstance(error, UsageError):
+        return notice or str(error), 2
+    if isinstance(error, OSError):
+        where = f"Can't use {error.filename}" if error.filename else "The system reports an error"
+        return f"{where}: {error.strerror or error}.", 1
+    return None
+
+
+def _complain(message: str, code: int | str) -> int | str:
+    from agentteam.views.terminal import say
+
+    say(message, "red")
+    return code

@@ -25,6 +25,7 @@ class ArmSummary:
     trials: int
     graded: int  # with a yes-or-no score, failed trials are among them, as wrong
     failed: int
+    refused: int  # a vendor refused a member's request, whether or not the trial then failed
     ungraded: int  # ended well, but have no score
     unfinished: int
     correct: int | None
@@ -45,7 +46,7 @@ class Analysis:
     kind: ScoreKind | None
     arms: tuple[ArmSummary, ...]
     comparisons: tuple[Comparison, ...]
-    comparisons_without_failed: tuple[Comparison, ...]  # in the same order
+    comparisons_without_failed: tuple[Comparison, ...]  # in the same order, and without refused trials too
     overhead: Mapping[Purpose, Usage]  # what belongs to no arm
     warnings: tuple[str, ...]
 
@@ -67,13 +68,16 @@ def analyse(run: RunReader) -> Analysis:
         scores = {arm: _row_scores(each, kind) for arm, each in chosen.items()}
         return compare(workflow.compare, scores, kind) if kind else ()
 
-    arms = tuple(_summarise(run, arm, each, solving) for arm, each in trials.items())
+    odd = totals.anomalies(run)
+    arms = tuple(_summarise(run, arm, each, solving, odd.refusals) for arm, each in trials.items())
     paired = comparisons(trials)
-    if any(arm.failed for arm in arms):
-        unfailed = comparisons({arm: _unfailed(each) for arm, each in trials.items()})
+    if any(arm.failed or arm.refused for arm in arms):
+        unfailed = comparisons(
+            {arm: [it for it in _unfailed(each) if key_of(it) not in odd.refusals] for arm, each in trials.items()}
+        )
     else:
         unfailed = paired
-    warnings = tuple(_warnings(run, record, trials))
+    warnings = tuple(_warnings(run, record, trials, odd))
     return Analysis(record, workflow.experiment, kind, arms, paired, unfailed, overhead, warnings)
 
 
@@ -124,7 +128,7 @@ def _row_scores(trials: Iterable[TrialRecord], kind: ScoreKind | None) -> RowSco
 
 
 def _summarise(
-    run: RunReader, arm: str, trials: Sequence[TrialRecord], solving: Mapping[TrialKey, Usage]
+    run: RunReader, arm: str, trials: Sequence[TrialRecord], solving: Mapping[TrialKey, Usage], refusals: set[TrialKey]
 ) -> ArmSummary:
     kind = run.workflow.score_kind
     graded = [trial for trial in trials if score_of(trial, kind) is not None]
@@ -145,6 +149,7 @@ def _summarise(
         trials=len(trials),
         graded=len(graded),
         failed=sum(trial.status == "failed" for trial in trials),
+        refused=sum(key_of(trial) in refusals for trial in trials),
         ungraded=sum(each.status in FINISHED and each.score is None for each in _unfailed(trials)) if kind else 0,
         unfinished=sum(trial.status not in FINISHED for trial in trials),
         correct=sum(score_of(trial, kind) == 1 for trial in graded) if kind == "boolean" else None,
@@ -168,8 +173,9 @@ def _interval(rows: Sequence[float], trials: int, run: RunReader) -> Interval | 
     return interval
 
 
-def _warnings(run: RunReader, record: RunRecord, trials: Mapping[str, Sequence[TrialRecord]]) -> Iterator[str]:
-    odd = totals.anomalies(run)
+def _warnings(
+    run: RunReader, record: RunRecord, trials: Mapping[str, Sequence[TrialRecord]], odd: totals.Anomalies
+) -> Iterator[str]:
     for (owner, asked, served), count in odd.substitutes.items():
         yield f"{owner}: {served} answered in place of {asked} in {plural(count, 'step')}."
     for owner, count in odd.searches.items():

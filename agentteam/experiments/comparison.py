@@ -60,7 +60,23 @@ def _compare(arms: tuple[str, str], first: RowScores, second: RowScores, kind: S
     return Comparison(arms, len(differences), wins, losses, difference, interval, test, p, rows_for_power=needed)
 
 
-def verdict(comparison: Comparison, kind: ScoreKind) -> str:
+def verdict(comparison: Comparison, kind: ScoreKind, without_failed: Comparison | None = None) -> str:
+    if without_failed is None or not differ(comparison, without_failed):
+        return _finding(comparison, kind)
+    return f"{_finding(comparison, kind)}; but without failed or refused trials, {_finding(without_failed, kind)}"
+
+
+def differ(first: Comparison, second: Comparison) -> bool:
+    """In which arm is ahead, or in whether that is significant."""
+
+    def outcome(comparison: Comparison) -> tuple[bool, bool, bool]:
+        gap = comparison.difference or 0
+        return gap > 0, gap < 0, comparison.is_significant
+
+    return outcome(first) != outcome(second)
+
+
+def _finding(comparison: Comparison, kind: ScoreKind) -> str:
     (first, second), difference = comparison.arms, comparison.difference
     if difference is None:
         return f"{first} and {second} have no graded row in common"

@@ -66,12 +66,14 @@ class Anomalies:
     substitutes: Counter[tuple[str, str, str]]  # by arm, the model asked for and the model served
     searches: Counter[str]  # by arm
     failures: set[TrialKey]  # the trials in which a member failed
+    refusals: set[TrialKey]  # those among them in which a vendor refused a member's request
 
 
 def anomalies(run: RunReader) -> Anomalies:
-    odd = Anomalies(Counter(), Counter(), set())
+    odd = Anomalies(Counter(), Counter(), set(), set())
     found = run.database.execute(
-        """SELECT "row", arm, repetition, stage, status, coalesce(model, agent) AS model, served_model, searched
+        """SELECT "row", arm, repetition, stage, status, coalesce(model, agent) AS model, served_model, searched,
+           json_extract(failure, '$.kind') AS kind
            FROM steps WHERE run = ? AND NOT superseded
            AND (served_model IS NOT NULL OR searched OR status = 'failed')""",
         (run.id,),
@@ -83,7 +85,9 @@ def anomalies(run: RunReader) -> Anomalies:
         if step["searched"]:
             odd.searches[owner] += 1
         if step["status"] == "failed" and step["stage"] == "solve":
-            odd.failures.add((step["row"], step["arm"], step["repetition"]))
+            key = step["row"], step["arm"], step["repetition"]
+            odd.failures.add(key)
+            odd.refusals.update([key] if step["kind"] == "refused" else [])
     return odd
 
 

@@ -20,9 +20,11 @@ def document(run: RunReader) -> dict[str, Any]:
             "rows": each.rows,
             "corrected_p": each.corrected_p,
             "rows_for_power": each.rows_for_power,
-            "verdict": verdict(each, analysis.kind) if analysis.kind and not record.rehearsal else None,
+            "verdict": verdict(each, analysis.kind, unfailed) if analysis.kind and not record.rehearsal else None,
         }
-        for basic, each in zip(basics["comparisons"], analysis.comparisons, strict=True)
+        for basic, each, unfailed in zip(
+            basics["comparisons"], analysis.comparisons, analysis.comparisons_without_failed, strict=True
+        )
     ]
     return {
         "run": record.id,
@@ -43,6 +45,7 @@ def _arm(arm: ArmSummary) -> dict[str, Any]:
     rounds = arm.findings.rounds if arm.findings else {}
     return {
         "failed": arm.failed,
+        "refused": arm.refused,
         "ungraded": arm.ungraded,
         "mean_without_failed": arm.mean_without_failed,
         **_usage(arm.usage),

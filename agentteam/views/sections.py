@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from agentteam.experiments.analysis import Analysis, ArmSummary
-from agentteam.experiments.comparison import Comparison, ScoreKind, verdict
+from agentteam.experiments.comparison import Comparison, ScoreKind, differ, verdict
 from agentteam.experiments.findings import Scores
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
@@ -72,6 +72,9 @@ def _scores(analysis: Analysis, workflow: ResolvedWorkflow) -> Table | None:
         note.append(f"Failed trials {'count as wrong' if kind == 'boolean' else 'have no score and are left out'}.")
         if kind == "boolean":
             columns["Without failed"] = lambda arm: figures.score(arm.mean_without_failed, kind)
+    if any(arm.refused for arm in arms):
+        columns["Refused"] = lambda arm: f"{arm.refused:,}"
+        note.append("Refused: a vendor turned a request down, so the trial failed or lacked a member.")
     if any(arm.ungraded for arm in arms):
         columns["Ungraded"] = lambda arm: f"{arm.ungraded:,}"
         note.append("Ungraded trials are left out.")
@@ -116,7 +119,11 @@ def verdicts(analysis: Analysis) -> list[Verdict]:
         return []
     pairs = zip(analysis.comparisons, analysis.comparisons_without_failed, strict=True)
     return [
-        Verdict(verdict(each, analysis.kind), list(_evidence(each, unfailed, analysis)), each.is_significant)
+        Verdict(
+            verdict(each, analysis.kind, unfailed),
+            list(_evidence(each, unfailed, analysis)),
+            each.is_significant and not differ(each, unfailed),
+        )
         for each, unfailed in pairs
     ]
 
@@ -137,7 +144,8 @@ def _evidence(each: Comparison, unfailed: Comparison, analysis: Analysis) -> Ite
     changes = (unfailed.rows, unfailed.difference) != (each.rows, each.difference)
     if changes and unfailed.p is not None and unfailed.difference is not None:
         gap = figures.difference(unfailed.difference, kind)
-        yield f"Without failed trials: {gap} at {plural(unfailed.rows, 'row')}, {figures.p_value(unfailed.p)}."
+        left_out = "failed or refused" if any(arm.refused for arm in analysis.arms) else "failed"
+        yield f"Without {left_out} trials: {gap} at {plural(unfailed.rows, 'row')}, {figures.p_value(unfailed.p)}."
     if not each.is_significant and each.rows_for_power and each.rows_for_power > each.rows:
         yield f"If the gap is real, about {each.rows_for_power:,} rows would show it with 80% power."
 

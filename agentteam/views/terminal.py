@@ -1,7 +1,6 @@
 """The two streams: the result goes to stdout, and everything else to stderr. Text stays text on both."""
 
 import contextlib
-import errno
 import os
 import re
 import sys
@@ -25,17 +24,12 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(message: str, style: str = "") -> None:
-    """A line on stderr. A terminal that has gone away mustn't end a run."""
+    """A line on stderr."""
     message = without_commands(printable(message))
-    try:
-        if style and sys.stderr.isatty():
-            console(stderr=True).print(Text(message, style), soft_wrap=True)
-        else:
-            print(message, file=sys.stderr, flush=True)
-    except OSError as error:
-        if error.errno in (errno.EIO, errno.EPIPE):  # else Python's last flush fails too, and the exit code is 120
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), sys.stderr.fileno())
+    if style and sys.stderr.isatty():
+        console(stderr=True).print(Text(message, style), soft_wrap=True)
+    else:
+        print(message, file=sys.stderr, flush=True)
 
 
 def without_commands(text: str) -> str:

@@ -43,7 +43,7 @@ def own_file(folder: Path, name: str) -> Path:
 def persona_file(name: str, beside: Path) -> Path:
     folders = [beside / "personas", beside, paths.config_file().parent / "personas", paths.shipped("personas")]
     for folder in folders if re.fullmatch(r"\w[\w.-]*", name) else ():
-        if (path := folder / f"{name}.md").is_file():
+        if os.path.isfile(path := folder / f"{name}.md"):
             return own_file(beside, str(path.relative_to(beside))) if folder in folders[:2] else path
     known = [PLAIN, *(path.stem for folder in folders if folder != beside for path in folder.glob("*.md"))]
     raise UsageError(

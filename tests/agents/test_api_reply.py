@@ -20,6 +20,7 @@ GOOD = '{"answer.md": "Why.", "answer": "2.50", "confidence": 0.85}'
         GOOD,
         f"Sure!\n```json\n{GOOD}\n```\nAnything else?",
         f'<think>{{"answer": "1"}}</think>{GOOD}',
+        f"A draft: {GOOD.replace('2.50', '1')}\n</think>\n\nWhy.\nAnswer: 2.50\nConfidence: 85%",
         f'Like {{"answer": "..."}}, so: {GOOD}',
         '{"Answer_md": "Why.", "ANSWER": 2.50, "confidence": "85%",}',
         '{"answer.md": "Why.", "result.json": {"answer": "2.50", "confidence": 85}}',
@@ -83,3 +84,8 @@ def test_valid_json_is_read_exactly_and_noise_never_crashes(noise, answer):
     assert json.loads(unpack(reply, FILES, CONTRACT)["result.json"])["answer"] == answer
     with suppress(Rejected):
         unpack(noise, FILES, CONTRACT)
+
+
+def test_an_answer_about_reasoning_tags_is_kept_whole():
+    reply = "Strip all from <think> to </think> first."
+    assert unpack(reply, FILES, Contract(writes=FILES)) == {"answer.md": f"{reply}\n"}

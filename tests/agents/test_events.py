@@ -267,8 +267,8 @@ def test_no_misshapen_event_is_a_traceback(name):
     events = [json.loads(line) for line in lines]
     for holder, key in list(dirs(events)):
         kept = holder[key]
-        for odd in (None, "text", [1]):
+        for odd in (None, "text", [1], 10**400, float("nan")):
             holder[key] = odd
             report, _ = read(name.partition("/")[0], "\n".join(map(json.dumps, events)))
-            assert report.cost_usd is None or report.cost_usd >= 0
+            assert report.cost_usd is None or 0 <= report.cost_usd < 100
         holder[key] = kept

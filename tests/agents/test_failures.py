@@ -21,6 +21,7 @@ NOW = datetime(2026, 12, 30, 10, 0, tzinfo=UTC)
         ("resets 3pm (Nowhere/Land)", None),
         ("resets Feb 31 at 3pm", None),
         ("Quota exceeded.", None),
+        (f"Try again in {'9' * 30}s", None),
     ],
 )
 def test_reset_times(notice, expected):

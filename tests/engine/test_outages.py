@@ -137,6 +137,22 @@ def test_a_budget_does_not_run_blind_on_attempts_that_time_out(project, scripted
     assert paused["calls"] == 1 and "unknown" in paused["reason"]
 
 
+@pytest.mark.parametrize(("kind", "refused"), [("crash", 0), ("refused", 10)])
+def test_a_verdict_that_rests_on_failures_says_so_in_its_first_line(project, scripted, kind, refused):
+    results = {"q1.": done(0, answer="yes"), "q2.": done(0, answer="yes")}
+    experiment(project, scripted, lambda call: results.get(call.prompt, fails(kind, 0)), rows=12)
+    lines = scripted.cli(*RUN, code=1).out.splitlines()
+    verdict = (
+        "flaky 83.3 points below steady, significant at 12 rows; "
+        "but without failed or refused trials, flaky level with steady, inconclusive at 2 rows"
+    )
+    assert verdict in lines and "mixed level with steady, inconclusive at 12 rows" in lines
+    assert any("Refused" in line for line in lines) == bool(refused)
+    report = scripted.json("report")
+    assert report["comparisons"][0]["verdict"] == verdict
+    assert [arm["refused"] for arm in report["arms"].values()] == [0, refused, refused]
+
+
 def test_a_server_that_is_not_up_bills_nothing(project):
     with StandIn() as gone:
         project.agent("flaky", kind="api", model="m", base_url=f"{gone.url}/v1")

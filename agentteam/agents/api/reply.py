@@ -13,14 +13,15 @@ from agentteam.text import well_formed
 
 _MAX_OBJECTS = 100  # places at which a JSON object is looked for
 _PROSE = (".md", ".txt")
-_THINKING = re.compile(r"\s*<(think|thinking)>", re.IGNORECASE)
+_THINKING = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
+_THINKING_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
 _STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])', re.DOTALL)
 _DECODER = json.JSONDecoder(strict=False, parse_float=str)  # a text field given as 2.50 stays 2.50
 
 
 def unpack(reply: str, files: Sequence[str], contract: Contract) -> dict[str, str]:
     """The text of each file, `result.json` included. Raises Rejected."""
-    text = _without_thinking(reply).strip()
+    text = _without_thinking(reply.lstrip()).strip()
     if not text:
         raise Rejected("Your reply was empty.")
     if len(files) <= 1 and not contract.returns:
@@ -37,14 +38,15 @@ def unpack(reply: str, files: Sequence[str], contract: Contract) -> dict[str, st
 
 
 def _without_thinking(reply: str) -> str:
-    """Some servers leave a model's reasoning in the reply, with drafts of the answer in it."""
-    opened = _THINKING.match(reply)
-    if not opened:
-        return reply
-    _, closed, rest = reply.partition(f"</{opened[1]}>")
-    if not closed:
+    """Some servers leave a model's reasoning in the reply, with drafts of the answer in it.
+
+    A chat template may have opened it already, so that the reply only closes it.
+    """
+    before, *after = _THINKING_ENDS.split(reply, maxsplit=1)
+    if not after and _THINKING.match(reply):
         raise Rejected("Your reply ended before its reasoning did.")
-    return rest
+    is_mentioned = _THINKING.search(before) and not _THINKING.match(before)  # as in an answer about such tags
+    return after[0] if after and not is_mentioned else reply
 
 
 def _unfenced(text: str, name: str) -> str:

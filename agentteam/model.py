@@ -174,6 +174,9 @@ class Tokens(Frozen):
             output=self.output + other.output,
         )
 
+    def __sub__(self, other: "Tokens") -> "Tokens":
+        return self + Tokens(input=-other.input, cached=-other.cached, output=-other.output)
+
 
 class Charge(Frozen):
     """What one request to a model cost."""
@@ -200,6 +203,7 @@ class AgentResult(Frozen):
     tokens: Tokens | None = None
     cost_usd: float | None = None  # None is unknown, which is not 0
     searched: bool = False  # it used a web search or fetch
+    unmetered: bool = False  # its requests went past the gateway, so this is the only count
 
 
 class AttemptResult(AgentResult):
@@ -211,6 +215,7 @@ class AttemptResult(AgentResult):
     version: InputVersion | None = None  # the edited input
     refused_hosts: tuple[str, ...] = ()
     exit_code: int | None = None  # of its last process, if that ended by itself
+    continued: bool = False  # it went on from an attempt that was cut short
     seconds: float = 0
 
 

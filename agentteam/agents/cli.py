@@ -20,7 +20,6 @@ from agentteam.agents.credentials import Credential, Key, Login, Unreadable
 from agentteam.agents.events import Event, Record
 from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import MISSHAPEN, Reader, is_alias
-from agentteam.agents.spending import METERED
 from agentteam.model import AgentResult, Command, Failure, FailureKind, Step, Tokens
 from agentteam.text import duration
 
@@ -110,28 +109,30 @@ class Cli(Agent):
             account = f"account at {host(url)}" if url else f"{self.api} API account"
             pays = f"your {account}, by the token (key in {credential.source})"
         metered = self.gateway_api(credential) is not None
-        if metered:
-            guarantee = METERED
-        else:
-            when = "after each request" if self.reports_usage else "only between attempts"
-            guarantee = f"the {type(credential).__name__.lower()} is in the sandbox, and a budget is checked {when}"
+        # The model behind an alias isn't known yet, and the table has all that the tested versions use.
+        priced = is_alias(self.model) or self.prices.cost(self.model, Tokens(input=1)) is not None
+        if metered and not priced:
+            warnings.append(f"'{self.model}' has no known price, which a budget needs. Give it under `prices`.")
+        if is_alias(self.model) and self.prices.own(self.model):
+            warnings.append(f"'{self.model}' is an alias, so its price is not used. Give the model's full name there.")
         return Readiness(
             self.model,
             pays,
             found,
-            (*warnings, *self._price_warnings(metered)),
+            tuple(warnings),
             login=isinstance(credential, Login),
             metered=metered,
-            guarantee=guarantee,
+            guarantee=self._guarantee(credential, priced),
             by_gateway=self.gateway_changes if metered else None,
         )
 
-    def _price_warnings(self, metered: bool) -> list[str]:
-        if is_alias(self.model):
-            fix = "Under `prices`, give the full name of the model that it stands for."
-            return [f"'{self.model}' is an alias, so its price is not used. {fix}"] * bool(self.prices.own(self.model))
-        unknown = metered and self.prices.cost(self.model, Tokens(input=1)) is None
-        return [f"'{self.model}' has no known price, which a budget needs. Give it under `prices`."] * unknown
+    def _guarantee(self, credential: Credential, priced: bool) -> str:
+        if self.gateway_api(credential):
+            place, when = "the key stays outside", "before each request" if priced else ""
+        else:
+            place = "the login is in" if isinstance(credential, Login) else "the key is in"
+            when = "after each request" if priced and self.reports_usage else ""
+        return f"{place} the sandbox, and a budget is checked {when or 'only between attempts'}"
 
     def gateway_api(self, credential: Credential) -> type[ModelRequest] | None:
         """None if the CLI calls the vendor itself. The vendors' terms don't allow relaying a login."""

@@ -47,7 +47,7 @@ class CliRun:
         if earlier and earlier.metered and cli.recounts and not self._api:
             raise CannotContinue  # or what the gateway has counted would be counted again
         if not (self._api and isinstance(self._credential, Key)):
-            return await self._run(cli, context.environ)
+            return (await self._run(cli, context.environ)).model_copy(update={"unmetered": True})
         async with context.gateway(self._api, cli.settings.base_url, self._credential.value) as gateway:
             settings = cli.settings.model_copy(update={"base_url": gateway.url, "auth": "key", "key_env": _PLACEHOLDER})
             return await self._run(type(cli)(settings), {**context.environ, _PLACEHOLDER: gateway.placeholder})
@@ -105,7 +105,7 @@ class CliRun:
             self._context.spending.report(
                 Charge(
                     model=self._reader.model,
-                    tokens=Tokens(**{name: count - getattr(tokens_before, name) for name, count in tokens}),
+                    tokens=tokens - tokens_before,
                     cost_usd=more,
                 )
             )

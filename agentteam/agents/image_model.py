@@ -15,7 +15,6 @@ from agentteam.agents import failures
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
-from agentteam.agents.spending import METERED
 from agentteam.loopback import is_loopback
 from agentteam.model import Failure, Tokens
 from agentteam.text import one_line
@@ -63,7 +62,8 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
             "Get one at https://aistudio.google.com/apikey, or try the workflow with --rehearse."
         )
         raise NotReady(Failure(kind="auth", message=message))
-    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})", guarantee=METERED)
+    guarantee = "the key stays outside the sandbox, and a budget is checked before each request"
+    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})", guarantee=guarantee)
 
 
 def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:

@@ -8,7 +8,6 @@ from typing import Protocol
 
 from agentteam.model import Charge
 
-METERED = "the key stays outside the sandbox, and a budget is checked before each request"
 BYTES_PER_TOKEN = 4  # for estimates
 LONGEST_INPUT, LONGEST_OUTPUT = 1_050_000, 128_000  # tokens, for a request that doesn't state its own limit
 

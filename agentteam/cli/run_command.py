@@ -98,6 +98,8 @@ def _get_consent(plan: Plan, flags: ResumeFlags) -> None:
     if flags.yes or not plan.needs_consent:
         return
     if not (sys.stdin and sys.stdin.isatty()):
+        if plan.remaining:  # it was agreed to once, and scripts resume without --yes
+            return
         raise UsageError(
             f"This may make more than {FREE_CALLS} paid calls, and there is no terminal to ask in. Add --yes."
         )

@@ -122,7 +122,7 @@ class StepRunner:
             del self._stoppers[running.id]
             meter.close()
         running = meter.step
-        if metered:
+        if metered and not result.unmetered:
             result = meter.counted(result)
         if result.failure and result.failure.kind == "interrupted" and result.cost_usd == 0 and not result.prompt:
             self.limits.pause(result.failure.message)
@@ -158,6 +158,7 @@ class StepRunner:
             seconds=result.seconds,
             ended_at=time.time(),
             estimated_cost_usd=ended.estimated_cost_usd - before.estimated_cost_usd,
+            continued=result.continued if before.scratch and before.agent else None,
         )
         self.writer.save_step(ended, running, attempt)
         return ended

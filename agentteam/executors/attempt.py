@@ -115,6 +115,8 @@ class Attempt:
             tokens=result.tokens,
             cost_usd=None if result.cost_usd is None or image_cost is None else result.cost_usd + image_cost,
             searched=result.searched,
+            unmetered=result.unmetered,
+            continued=self.conversation is not None,
             prompt=self._prompt,
             files=outputs.files,
             fields=outputs.fields,

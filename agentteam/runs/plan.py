@@ -12,6 +12,7 @@ from agentteam.executors.executor import Executor
 from agentteam.executors.local import Preflight
 from agentteam.store import Store
 from agentteam.store.records import RunRecord
+from agentteam.store.remaining import Remaining
 from agentteam.workflow.calls import Calls
 from agentteam.workflow.phases import AskPhase, TeamRequest
 from agentteam.workflow.resolved import ResolvedWorkflow
@@ -31,6 +32,7 @@ class Plan:
     paid_calls: int = 0  # if no attempt fails
     new_workflow: ResolvedWorkflow | None = None  # to be stored, with every trial still to do
     retry_failed: bool = False
+    remaining: Remaining | None = None  # for a run that merely goes on
     remarks: Sequence[str] = ()  # on what the command chose, and on what the copy of a repository holds
     dataset_warnings: Sequence[str] = ()
 
@@ -40,8 +42,12 @@ class Plan:
 
     @property
     def needs_consent(self) -> bool:
-        limit = self.record.options.max_calls
-        return not self.record.rehearsal and self.paid_calls > FREE_CALLS and (limit is None or limit > FREE_CALLS)
+        limit, paid = self.record.options.max_calls, self.remaining.paid_calls if self.remaining else self.paid_calls
+        return (
+            not self.record.rehearsal
+            and paid > FREE_CALLS
+            and (limit is None or limit > self.record.calls + FREE_CALLS)
+        )
 
     @property
     def warnings(self) -> list[str]:

@@ -83,8 +83,6 @@ class RunWriter:
 
         `cause` is the attempt or the request that has ended.
         """
-        was, now = before.tokens or Tokens(), step.tokens or Tokens()
-        more = Tokens(input=now.input - was.input, cached=now.cached - was.cached, output=now.output - was.output)
         run, estimated = self.record, step.estimated_cost_usd - before.estimated_cost_usd
         record = run.model_copy(
             update={
@@ -92,7 +90,7 @@ class RunWriter:
                 "open_calls": run.open_calls + step.open_calls - before.open_calls,
                 "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
                 "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
-                "tokens": run.tokens + more,
+                "tokens": run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens()),
             }
         )
         with self._transaction():

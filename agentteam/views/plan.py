@@ -37,6 +37,10 @@ def show(plan: Plan) -> None:
         say(f"  tools: {tools}")
     if plan.calls:
         say(f"  calls: {worst_case(plan.calls)}")
+    if left := plan.remaining:
+        say(f"  so far: {plural(record.calls, 'call')}, cost {record.cost_text}")
+        price = f", about {dollars(left.cost_usd)} at the mean of the finished steps" if left.cost_usd else ""
+        say(f"  still to do: at most {plural(left.calls, 'call')}{price}")
     limits = [] if options.budget is None else [dollars(options.budget)]
     limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
     if limits or plan.needs_consent:

@@ -65,7 +65,7 @@ class ApiAgent(Agent):
             pays, free = "nobody (Ollama on this machine)", True
         else:
             pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
-        metered = settings.cost_per_call is None and not free
+        metered = settings.cost_per_call is None and not free and self.list_price(Tokens(input=1)) is not None
         guarantee = "a budget is checked before each request" if metered else ""
         return Readiness(settings.model, pays, warnings=warnings, free=free, metered=metered, guarantee=guarantee)
 

@@ -41,13 +41,15 @@ class Bubblewrap(Sandbox):
         if os.geteuid() == 0:  # root owns the kernel's settings, and needs no capability to change them
             argv += ["--remount-ro", "/proc"]
         # The folders that lead to a mount under /tmp would be writable, and a write there would seem to work.
-        shown = (*job.view.paths, *(link for link, _ in job.view.links))
+        shown = (*job.view.paths, *(link for link, _ in job.view.links), *(str(it.target) for it in job.view.binds))
         ways = sorted({match[1] for path in shown if (match := re.match(r"(/tmp/[^/]+)/", path))})
         argv += [word for way in ways for word in ("--tmpfs", way)]
         for path in job.view.paths:
             argv += ["--ro-bind-try", path, path]
         for link, target in job.view.links:
             argv += ["--symlink", target, link]
+        for bind in job.view.binds:
+            argv += ["--bind" if bind.writable else "--ro-bind-try", str(bind.source), str(bind.target)]
         argv += [word for way in ways for word in ("--remount-ro", way)]
         argv += ["--bind", str(job.dirs.work.absolute()), str(INSIDE.work)]
         argv += ["--bind", str(job.dirs.home.absolute()), str(INSIDE.home)]

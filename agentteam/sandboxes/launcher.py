@@ -118,7 +118,7 @@ def _prepare(
     for name, content in files.items():
         _write(dirs.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
     shown = view.build(profile.read, access.mounts, hidden, access.withheld) if sandbox.confines else view.View((), ())
-    limit = descriptors.original_limit()
+    shown, limit = view.with_binds(shown, access.binds), descriptors.original_limit()
     return Job(
         command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit, command.on_terminal
     )

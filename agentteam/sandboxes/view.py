@@ -9,6 +9,7 @@ from pathlib import Path
 
 from agentteam import paths
 from agentteam.errors import UsageError
+from agentteam.model import Bind
 
 MAX_LINKS = 40
 _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
@@ -18,6 +19,7 @@ _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to e
 class View:
     paths: tuple[str, ...]  # free of links, and none inside another
     links: tuple[tuple[str, str], ...]  # (link, target): those outside `paths` that lead into them
+    binds: tuple[Bind, ...] = ()
     listed: tuple[str, ...] = ()  # folders that are shown but for a withheld part, and must still be listable
 
 
@@ -49,6 +51,15 @@ def build(
     whole = dict.fromkeys([*base.paths, *wanted])
     listed = tuple(path for path in whole if any(each.startswith(f"{path}/") for each in left_out))
     return replace(_joined([part for path in whole for part in _without(path, left_out, links)], links), listed=listed)
+
+
+def with_binds(view: View, binds: Iterable[Bind]) -> View:
+    """Those that cover nothing else."""
+    for bind in binds:
+        taken = (*view.paths, *(link for link, _ in view.links), *(str(each.target) for each in view.binds))
+        if not any(_within(path, str(bind.target)) for path in taken):
+            view = replace(view, binds=(*view.binds, bind))
+    return view
 
 
 @functools.lru_cache(16)  # the same for every step of a run

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentteam import inputs
+from agentteam.config import Config
 from agentteam.inputs import repositories
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
@@ -42,6 +43,30 @@ def test_an_older_build_never_passes_for_an_edit_from_an_earlier_step(monkeypatc
     os.utime(folder / sample.source, (0, 0))
     passed, output = run_check(folder, sample.check, CONFINING[0])
     assert not passed and "panicked" in output
+
+
+def test_under_bubblewrap_go_reuses_the_projects_own_packages_but_no_test_result(monkeypatch):
+    folder = Path.home() / "shop"
+    toolchains.go(folder, monkeypatch)
+    test = 'package part\nimport ("os/exec"; "testing")\n'
+    test += 'func TestIt(t *testing.T) { if exec.Command("sh", "it").Run() != nil { t.Fail() } }\n'
+    commit(folder, {"part/part.go": "package part\n", "part/part_test.go": test, "part/it": "true"})
+    shell(folder, "go build ./... && go test -vet=off ./part")
+    check = "echo false > part/it; go build -v ./part; go build -o ../built . && ls ..; go test -vet=off ./part"
+    before = snapshot(folder)
+    passed, output = run_check(folder, check, "bubblewrap")
+    assert not passed and "FAIL: TestIt" in output
+    assert output.startswith("built\n")
+    assert snapshot(folder) == before
+
+
+def test_a_mount_in_the_checkout_never_stands_in_for_the_copy(monkeypatch):
+    folder = Path.home() / "shop"
+    sample = toolchains.rust(folder, monkeypatch)
+    shell(folder, sample.check)
+    config = Config(sandbox={"mounts": [str(folder / "src")]})
+    passed, output = run_check(folder, f"echo broken > {sample.source}; {sample.check}", "bubblewrap", config)
+    assert not passed and "broken" in output and sample.slow not in output
 
 
 @each_sandbox

@@ -97,7 +97,7 @@ def lend(found: Environments, target: Path, seen_as: Path) -> Access:
             (copy / path).symlink_to(source)
         access |= Access(mounts=(source,))
     for toolchain in present:
-        access |= _lend(toolchain, top, copy, seen_as)
+        access |= _lend(toolchain, caches.CopyPaths(top, copy, seen_as))
     if found.venv and os.path.isdir(found.venv):
         access |= Access({"VIRTUAL_ENV": found.venv, "UV_NO_SYNC": "1"})  # `uv run` would try to write to it
 
@@ -114,7 +114,8 @@ def lend(found: Environments, target: Path, seen_as: Path) -> Access:
     return access | Access(env, tuple(early), later_path=tuple(folders[system:]))
 
 
-def _lend(toolchain: Toolchain, top: Path, copy: Path, seen_as: Path) -> Access:
+def _lend(toolchain: Toolchain, at: caches.CopyPaths) -> Access:
+    top, copy = at.top, at.copy
     mounts, withheld = tuple(map(Path, toolchain.mounts)), tuple(map(Path, toolchain.withheld + toolchain.own_programs))
     access = Access(toolchain.env, mounts=mounts, withheld=withheld, offline_env=toolchain.offline)
     for path in toolchain.ignored:
@@ -122,7 +123,9 @@ def _lend(toolchain: Toolchain, top: Path, copy: Path, seen_as: Path) -> Access:
             shutil.copyfile(top / path, copy / path)
     for cache in toolchain.caches:
         if os.path.isdir(cache.source) and (not cache.place or _is_free(copy / cache.place)):
-            access |= caches.lend(cache, copy, seen_as)
+            access |= caches.lend(cache, at)
+    if at.has_own_mounts and toolchain.caches and (commands := toolchain.caches[0].rule.by_path):
+        access |= caches.under_users_path(toolchain.programs[0], commands, at)
     return access
 
 

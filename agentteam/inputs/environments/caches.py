@@ -2,13 +2,27 @@
 
 import glob
 import os
+import shlex
 import shutil
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from agentteam.model import Access, Frozen
+from agentteam.inputs.disk import place
+from agentteam.model import Access, Bind, Frozen
 
+RECENT_BYTES = 500_000_000
 _ELSEWHERE = ".git/caches"  # where no tool looks for source, and nothing is collected from
+_MOST_MOUNTS = 20  # of a cache's parts; each takes time
+_LENT = Path("/agent/caches")
+# Only the tool moves, so that `..` still leads to the step's own folder.
+_WRAPPER = """\
+#!/bin/sh
+here=$(pwd -P)
+there={top}${{here#{copy}}}
+case "$*" in *../*) ;; *) case $1 in {commands}) [ "$there" -ef . ] && cd "$there" ;; esac ;; esac
+exec {program} "$@"
+"""
 
 
 class CacheRule(Frozen):
@@ -16,7 +30,10 @@ class CacheRule(Frozen):
     variable: str  # that tells the tool where it is
     link: tuple[str, ...] = ()  # what the tool only ever replaces whole
     copied: tuple[str, ...] = ()  # what it may write into
+    recent: tuple[str, ...] = ()  # folders that save work under the checkout's path; the newest are copied
+    written: dict[str, str] = {}  # new files, with their text
     by_time: bool = False  # the tool goes by the times of source files, and not by their content
+    by_path: tuple[str, ...] = ()  # its commands that reuse work only under the path where that was done
 
 
 class Cache(Frozen):
@@ -25,34 +42,73 @@ class Cache(Frozen):
     rule: CacheRule
 
 
-def lend(cache: Cache, copy: Path, seen_as: Path) -> Access:
-    place = cache.place or f"{_ELSEWHERE}/{cache.rule.variable}"
+@dataclass(frozen=True)
+class CopyPaths:
+    top: Path  # the user's checkout
+    copy: Path
+    seen_as: Path
+
+    @property
+    def has_own_mounts(self) -> bool:
+        return self.seen_as.resolve() != self.copy
+
+
+def lend(cache: Cache, at: CopyPaths) -> Access:
+    rule, inside = cache.rule, cache.place or f"{_ELSEWHERE}/{cache.rule.variable}"
+    # The copy may come to stand at the checkout's path, and the user's cache then needs another.
+    origin = _LENT / cache.place if cache.place and at.has_own_mounts else Path(cache.source)
     made: set[str] = set()
 
     def new(name: str) -> str:
         if (folder := os.path.dirname(name)) not in made:
-            os.makedirs(f"{copy}/{place}/{folder}", exist_ok=True)
+            os.makedirs(f"{at.copy}/{inside}/{folder}", exist_ok=True)
             made.add(folder)
-        return f"{copy}/{place}/{name}"
+        return f"{at.copy}/{inside}/{name}"
 
-    linked = {name for pattern in cache.rule.link for name in glob.glob(pattern, root_dir=cache.source)}
+    linked = {name for pattern in rule.link for name in glob.glob(pattern, root_dir=cache.source)}
     for name in linked:
-        os.symlink(f"{cache.source}/{name}", new(name))
-    waiting = [name for pattern in cache.rule.copied for name in glob.glob(pattern, root_dir=cache.source)]
+        os.symlink(f"{origin}/{name}", new(name))
+    waiting = [name for pattern in rule.copied for name in glob.glob(pattern, root_dir=cache.source)]
+    waiting += _newest(rule.recent, cache.source) if at.has_own_mounts else []
     while waiting:
-        name = waiting.pop()
+        if (name := waiting.pop()) in linked:
+            continue
         source = f"{cache.source}/{name}"
         with suppress(FileNotFoundError, PermissionError):  # the user may be building or cleaning meanwhile
-            if name in linked:
-                continue
             if os.path.isdir(source) and not os.path.islink(source):
                 new(f"{name}/")
                 waiting += [f"{name}/{inner}" for inner in os.listdir(source)]
             else:
                 shutil.copy2(source, new(name), follow_symlinks=False)
+    for name, text in rule.written.items():
+        place(text, Path(new(name)))
+    env = {} if cache.place else {rule.variable: str(at.seen_as / inside)}
+    if origin != Path(cache.source):
+        return Access(env, binds=(Bind(Path(cache.source), origin),))
     tops = sorted({name.partition("/")[0] for name in linked})
-    mounts = [Path(cache.source)] if len(tops) > 20 else [Path(cache.source, top) for top in tops]
-    return Access({} if cache.place else {cache.rule.variable: str(seen_as / place)}, mounts=tuple(mounts))
+    return Access(env, mounts=(origin,) if len(tops) > _MOST_MOUNTS else tuple(origin / top for top in tops))
+
+
+def _newest(patterns: tuple[str, ...], source: str) -> list[str]:
+    """As many as fit in RECENT_BYTES."""
+    chosen, total = [], 0
+    with suppress(FileNotFoundError):
+        found = [folder for pattern in patterns for folder in Path(source).glob(pattern)]
+        for folder in sorted(found, key=os.path.getmtime, reverse=True):
+            if (total := total + sum(file.lstat().st_size for file in folder.rglob("*"))) > RECENT_BYTES:
+                break
+            chosen.append(str(folder.relative_to(source)))
+    return chosen
+
+
+def under_users_path(program: str, commands: tuple[str, ...], at: CopyPaths) -> Access:
+    """Show the copy at the checkout's path too, and have the program work there. Without that, it stays put."""
+    quoted = {"top": at.top, "copy": at.seen_as, "program": program}
+    text = _WRAPPER.format(commands="|".join(commands), **{name: shlex.quote(str(it)) for name, it in quoted.items()})
+    wrapper = at.copy / _ELSEWHERE / "bin" / os.path.basename(program)
+    place(os.fsencode(text), wrapper)
+    wrapper.chmod(0o755)
+    return Access(path=(at.seen_as / _ELSEWHERE / "bin",), binds=(Bind(at.copy, at.top, writable=True),))
 
 
 def touch_sources(copy: Path) -> None:

@@ -108,9 +108,17 @@ rust packages:
   cache:
     folders: [$CARGO_TARGET_DIR, $project/target]
     variable: CARGO_TARGET_DIR
-    link: ["*/deps/lib*.rlib", "*/deps/lib*.rmeta", "*/deps/lib*.so", "*/deps/lib*.dylib", "*/build/*/build?script?*[!d]"]
+    link:
+      - "*/deps/lib*.rlib"
+      - "*/deps/lib*.rmeta"
+      - "*/deps/lib*.so"
+      - "*/deps/lib*.dylib"
+      - "*/build/*/build-script-*"
+      - "*/build/*/build_script_*[!.]?"
     copied: [CACHEDIR.TAG, .rustc_info.json, "*/.fingerprint", "*/deps/*.d", "*/build"]
+    recent: ["*/incremental/*"]  # never links: some versions of rustc follow them to delete a file
     by_time: true
+    by_path: ["*"]
 
 go:
   programs: [go, gofmt, golangci-lint, staticcheck, gotestsum]
@@ -137,6 +145,8 @@ go packages:
     variable: GOCACHE
     link: ["??/*"]
     copied: [trim.txt]
+    written: {testexpire.txt: "9000000000000000000\n"}  # no test result counts: Go doesn't track what a test runs
+    by_path: [build, install, run, test, vet]
 
 build tools:
   programs: [make, just, task, cmake, ctest, ninja, meson, pkg-config]

@@ -2,7 +2,7 @@
 
 from agentteam.engine import matching
 from agentteam.store.reader import RunReader
-from agentteam.text import plural
+from agentteam.text import one_line, plural
 from agentteam.views.sections import Table, titled
 from agentteam.workflow.schema import Match
 
@@ -24,7 +24,7 @@ def tables(run: RunReader) -> list[Table]:
         return []
     found.sort(key=lambda each: each["member"] is not None)
     rows = [
-        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", str(each["answer"])]
+        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", one_line(str(each["answer"]), 60)]
         for each in found[:MAX_LISTED]
     ]
     results = sum(each["member"] is None for each in found)

@@ -89,3 +89,9 @@ def test_valid_json_is_read_exactly_and_noise_never_crashes(noise, answer):
 def test_an_answer_about_reasoning_tags_is_kept_whole():
     reply = "Strip all from <think> to </think> first."
     assert unpack(reply, FILES, Contract(writes=FILES)) == {"answer.md": f"{reply}\n"}
+
+
+@pytest.mark.parametrize("latex", [r"\tfrac{1}{2}", r"x \neq 1", r"n \to \infty"])
+def test_commands_that_begin_like_a_tab_or_a_line_break_are_read_as_meant(latex):
+    written = unpack(f'{{"a.md": "{latex}", "x": "{latex}"}}', ["a.md"], Contract(returns={"x": "text"}))
+    assert (written["a.md"], json.loads(written["result.json"])["x"]) == (latex + "\n", latex)

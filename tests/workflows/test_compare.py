@@ -64,6 +64,13 @@ def test_it_ends_with_a_command_that_works_and_regrades_for_nothing(project):
     assert project.cli(*arguments, "ann=3").stdout == "It is 3.\n"
 
 
+def test_ask_sees_no_dissent_in_another_spelling_of_a_number(project):
+    project.agent("says", SAYS, cost_per_call=0)
+    members = ("-m", "says/ann", "-m", "says/bob", "-m", "says/cy")
+    printed = project.cli("ask", "--method", "cascade", *members, "ann=0.5 bob=1/2 cy=7").stderr
+    assert "2 of 2 members gave the same short answer" in printed
+
+
 def test_work_that_tests_score_is_taken_in_turn(project):
     write_rows(project, [(1, 1, 0), (1, 0, 0), (0, 1, 0), (0, 0, 0), (1, 0, 1)])
     tested = """

@@ -117,16 +117,17 @@ async def measure(pairs: int) -> bool:
             print(f"one stream: {short:.0f} MB of memory for 5 MB, {long:.0f} MB for 500 MB")
         async with started(url, AT_ONCE) as (addresses, peak):
             peaks = []
-            for kilobytes in (250, 2500):
+            for kilobytes in (50, 1000, 10_000):
                 await asyncio.gather(*(first_byte(session, *each, kilobytes) for each in addresses))
                 peaks.append(peak())
-            print(f"{AT_ONCE} at once: {peaks[0]:.0f} MB of memory for 250 KB each, {peaks[1]:.0f} MB for 2.5 MB each")
+            listed = ", ".join(f"{it:.0f}" for it in peaks)
+            print(f"{AT_ONCE} at once: {listed} MB of memory for 50 KB, 1 MB and 10 MB each")
     await runner.cleanup()
     return any(
         [
             verdict("added milliseconds", relayed - direct, 10),
             verdict("memory for a stream 100 times as long", long / short, 1.2),
-            verdict(f"memory for {AT_ONCE} streams 10 times as long", peaks[1] / peaks[0], 1.5),
+            verdict(f"memory for {AT_ONCE} streams 10 times as long", peaks[2] / peaks[1], 1.2),
         ]
     )
 

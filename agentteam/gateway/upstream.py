@@ -27,6 +27,7 @@ class Upstream:
             timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=65_536,
+            read_bufsize=16_384,  # what a stream may pile up, while hundreds are relayed
         )
 
     async def post(self, target: str, headers: Mapping[str, str], body: bytes) -> aiohttp.ClientResponse:

@@ -54,13 +54,15 @@ def _number(written: str) -> int | float | None:
     return int(written) if written.lstrip("-").isdecimal() else value
 
 
-_DECODER = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_number)
+def loads(text: str | bytes) -> Any:
+    """JSON from a vendor or an agent."""
+    return json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_number)
 
 
 def json_record(line: str) -> Record | None:
     """The line's JSON object, if it is one that has a `type`, or a message of JSON-RPC."""
     try:
-        record = _DECODER.decode(line) if line.lstrip().startswith("{") else {}
+        record = loads(line) if line.lstrip().startswith("{") else {}
     except (ValueError, RecursionError):
         return None
     return record if "type" in record or "jsonrpc" in record else None

@@ -77,7 +77,7 @@ class GeminiReader(Reader):
 
     def _result(self, record: Record) -> None:
         if record["status"] != "success":
-            self._error = (record.get("error") or {}).get("message") or self._last_error or "it gave no reason"
+            self._error = str((record.get("error") or {}).get("message") or self._last_error or "it gave no reason")
         self.finished = True
         # `output_tokens` leaves out thinking, which is paid for as output.
         self._models = {

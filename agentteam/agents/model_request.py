@@ -1,15 +1,15 @@
 """What the gateway has to know of a vendor's API. Each CLI's module has a subclass."""
 
 import contextlib
-import json
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from agentteam.agents.events import Record
+from agentteam.agents.events import Record, loads
 from agentteam.agents.prices import PriceList
 from agentteam.agents.reader import MISSHAPEN
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OUTPUT
 from agentteam.model import Charge, Tokens
+from agentteam.text import well_formed
 
 _SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
 _MEDIA_TOKENS = 1500
@@ -35,7 +35,7 @@ class ModelRequest(ABC):
         self.final = False  # the counts are the vendor's last word
         self.failed = False  # the reply has reported an error
         self.written = 0  # characters of the reply
-        self.open(path, json.loads(body))
+        self.open(path, loads(body))
         self._prices, self._size = prices, len(body)
         media = [len(text) for text in body.split(b'"') if len(text) > _SHORTEST_MEDIA and b" " not in text]
         self._likely_input = (len(body) - sum(media)) // BYTES_PER_TOKEN + len(media) * _MEDIA_TOKENS
@@ -60,7 +60,7 @@ class ModelRequest(ABC):
 
     def feed(self, data: bytes) -> None:
         with contextlib.suppress(*MISSHAPEN):
-            self.take(json.loads(data))
+            self.take(loads(data))
 
     def worst_usd(self) -> float | None:
         """No token is shorter than a byte."""
@@ -77,4 +77,4 @@ class ModelRequest(ABC):
         if not exact:
             tokens = tokens.model_copy(update={"output": max(tokens.output, self.written // BYTES_PER_TOKEN)})
         cost = self._prices.cost(self.model, tokens, provider=self.provider, url=None, requests=1, **self.parts)
-        return Charge(model=self.model, tokens=tokens, cost_usd=cost, estimated=not exact)
+        return Charge(model=well_formed(self.model), tokens=tokens, cost_usd=cost, estimated=not exact)

@@ -93,6 +93,6 @@ def _listed(
             price = calc_price(usage, model, provider_api_url=url)
         else:
             price = calc_price(usage, model, provider_id=provider)
-    except (LookupError, ValueError):  # ValueError: counts that contradict each other
+    except (LookupError, ValueError, OverflowError):  # ValueError: counts that contradict each other
         return None
     return float(price.total_price) * requests

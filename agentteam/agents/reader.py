@@ -68,8 +68,8 @@ class Reader(ABC):
         return AgentResult(
             failure=failure,
             reply=well_formed(self.reply),
-            model=self.model,
-            served_model=self.served_model,
+            model=one_line(self.model),
+            served_model=self.served_model and one_line(self.served_model),
             tokens=tokens,
             cost_usd=cost,
             searched=self.searched,

@@ -40,7 +40,7 @@ class Outages:
             until = time.time() + backoff(record, record.attempts)
             self._limits.hold(record.agent or "", until, f"{_account(record)} Trying again at")
         # Rows that were set aside before a resume don't count again, or two bad ones would block all after them.
-        elif retries.series == 2 and not self._succeeded_elsewhere(record):
+        elif retries.series == 2 and not totals.succeeded_elsewhere(self._writer.run, record, loosely=False):
             rows = self._failing_rows[record.member_name]
             rows.add(record.row)
             if len(rows) > 1:
@@ -53,7 +53,7 @@ class Outages:
             return False
         again, wait = False, self._writer.record.options.wait
         for steps in groups:
-            if self._are_bad_rows([step.record for step in steps]):
+            if self._are_bad_rows(steps):
                 for step in steps:
                     self._writer.save_step(step.record.model_copy(update={"status": "failed"}), step.record)
                 self._limits.release(steps[0].record.agent or "")
@@ -61,21 +61,24 @@ class Outages:
             else:
                 again |= any((wait or step.recovered) and not step.retries.capped for step in steps)
         if not again:
-            self._pause(groups[0][0].record, groups[0][0].retries)
+            self._pause(groups[0][0].record, groups[0][0].retries, lone=_in_one_row(groups[0]))
         return again
 
-    def _are_bad_rows(self, records: Sequence[StepRecord]) -> bool:
-        # A success that was under way when the failures began proves little, unless no other row has failed.
-        lone = len({record.row for record in records}) == 1
-        return all(self._succeeded_elsewhere(record, under_way=lone) for record in records)
+    def _are_bad_rows(self, steps: Sequence[_SetAside]) -> bool:
+        # Where no other row fails, less is enough to show that the agent is up.
+        return all(totals.succeeded_elsewhere(self._writer.run, it.record, loosely=_in_one_row(steps)) for it in steps)
 
-    def _succeeded_elsewhere(self, record: StepRecord, *, under_way: bool = False) -> bool:
-        return totals.succeeded_elsewhere(self._writer.run, record, under_way=under_way)
-
-    def _pause(self, record: StepRecord, retries: Retries) -> None:
+    def _pause(self, record: StepRecord, retries: Retries, *, lone: bool = False) -> None:
         billed = "Those attempts were billed, or may have been, so it doesn't go on by itself."
         advice = billed if retries.capped else "With --wait, a run keeps trying."
+        if lone:
+            proof = f"agentteam ask Hello --method solo -m {record.member_name}"
+            advice += f" Only one row is affected: if `{proof}` works and it fails again, it is left ungraded."
         self._limits.pause(f"{_account(record)} No trial is scored on that. {advice}")
+
+
+def _in_one_row(steps: Sequence[_SetAside]) -> bool:
+    return len({step.record.row for step in steps}) == 1
 
 
 def _account(record: StepRecord) -> str:

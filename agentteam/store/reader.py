@@ -10,6 +10,7 @@ from agentteam.errors import UsageError
 from agentteam.model import Failure
 from agentteam.store import busy, lock
 from agentteam.store.records import AttemptRecord, Row, RunRecord, StepRecord, TrialRecord
+from agentteam.text import well_formed
 from agentteam.workflow.resolved import ResolvedWorkflow
 
 ROWS_FILE = "rows.jsonl"
@@ -72,7 +73,7 @@ class RunReader:
     def trials(self, row: str | None = None) -> list[TrialRecord]:
         """All of them, or one row's. They are in the order of row, repetition and arm."""
         query = "SELECT * FROM trials WHERE run = ?" + ("" if row is None else ' AND "row" = ?')
-        found = self.database.execute(query, (self.id,) if row is None else (self.id, row))
+        found = self.database.execute(query, (self.id,) if row is None else (self.id, well_formed(row)))
         return sorted(map(TrialRecord.load, found), key=lambda trial: trial.position)
 
     def steps(self, trial: TrialRecord) -> list[StepRecord]:

@@ -17,7 +17,12 @@ RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted
 Stage = Literal["prepare", "solve", "judge"]
 ScoreValue = bool | float | None
 
-_encode = json.JSONEncoder(ensure_ascii=False).encode
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
+
+def _encode(value: object) -> str:
+    """A path that isn't UTF-8 holds lone surrogates, which SQLite takes only as JSON's escapes."""
+    return _ENCODER.encode(value).encode(errors="backslashreplace").decode()
 
 
 class Record(Frozen):
@@ -33,9 +38,12 @@ class Record(Frozen):
     @classmethod
     def load(cls, row: sqlite3.Row) -> Self:
         values = {name: row[name] for name in cls.model_fields}
-        for column in cls.json_columns:
-            values[column] = None if values[column] is None else json.loads(values[column])
-        return cls.model_validate(values)
+        try:
+            for column in cls.json_columns:
+                values[column] = None if values[column] is None else json.loads(values[column])
+            return cls.model_validate(values)
+        except ValueError as error:  # SQLite itself doesn't notice damage inside a long value
+            raise sqlite3.DatabaseError(f"a record among its {cls.table} is malformed") from error
 
 
 @cache

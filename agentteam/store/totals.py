@@ -91,19 +91,20 @@ def anomalies(run: RunReader) -> Anomalies:
     return odd
 
 
-def succeeded_elsewhere(run: RunReader, step: StepRecord, *, under_way: bool) -> bool:
+def succeeded_elsewhere(run: RunReader, step: StepRecord, *, loosely: bool) -> bool:
     """Whether the step's member succeeded in another row between the step's first transient failure and its latest.
 
-    `under_way` also counts an attempt that had begun before the step first failed.
+    `loosely` also counts an attempt that was under way at that first failure, and one in another run.
     """
-    since = "other.ended_at > first.began" if under_way else "other.ended_at - other.seconds > first.ended"
+    strictly = "" if loosely else "AND steps.run = ?1 AND other.ended_at - other.seconds > first.ended"
     found = run.database.execute(
         f"""WITH first AS (
                 SELECT min(ended_at - seconds) AS began, min(ended_at) AS ended FROM attempts
                 WHERE run = ?1 AND step = ?2 AND json_extract(failure, '$.kind') IN ('startup', 'overload', 'dropped'))
-            SELECT 1 FROM first, attempts AS other JOIN steps ON steps.run = other.run AND steps.id = other.step
-            WHERE other.run = ?1 AND other.failure IS NULL AND {_MEMBER_NAME} = ?3 AND "row" != ?4
-            AND {since} AND other.ended_at < ?5 LIMIT 1""",
+            SELECT 1 FROM first, steps JOIN runs ON runs.id = steps.run
+            JOIN attempts AS other ON other.run = steps.run AND other.step = steps.id
+            WHERE {_MEMBER_NAME} = ?3 AND (steps.run = ?1 AND "row" != ?4 OR steps.run != ?1 AND NOT rehearsal)
+            AND other.failure IS NULL AND other.ended_at BETWEEN first.began AND ?5 {strictly} LIMIT 1""",
         (run.id, step.id, step.member_name, step.row, step.started_at),
     )
     return found.fetchone() is not None

@@ -63,8 +63,10 @@ def test_live_makes_one_request_for_each_ready_agent_after_naming_the_cost(proje
 
 
 def test_live_tells_the_causes_apart(project, monkeypatch):
-    only(monkeypatch, project)
+    only(monkeypatch, project, "codex")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with StandIn() as gone:
+        project.agent("codex", base_url=f"{gone.url}/v1")
         project.agent("unplugged", kind="api", model="m", base_url=f"{gone.url}/v1")
     with StandIn(faults=lambda request: None if request.model == "good" else request.model) as stand_in:
         for name in ("good", "bad_key", "unknown_model", "quota", "overload", "cut"):
@@ -74,6 +76,7 @@ def test_live_tells_the_causes_apart(project, monkeypatch):
         done = project.cli("doctor", "--live", "--json", code=2)
     assert "Making one call" in done.stderr
     assert live_causes(json.loads(done.stdout)) == {
+        "codex": "network",
         "unplugged": "network",
         "good": "ok",
         "bad_key": "auth",

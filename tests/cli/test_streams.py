@@ -53,3 +53,12 @@ def test_an_ascii_locale_carries_any_text(project):
     done = shell(project, "LC_ALL=C PYTHONUTF8=0 agentteam run é.yaml --set word=café --json")
     with open(json.loads(done.stdout)["trials"][0]["result"]["files"]["é.md"], encoding="utf-8") as file:
         assert file.read().strip() == "café"
+
+
+@linux_only
+def test_arguments_that_are_not_unicode(project, scripted):
+    scripted.agent("mine")
+    project.write("w.yaml", "phases: [{name: a, ask: mine, prompt: x, writes: [out.md]}]")
+    scripted.cli("run", "w.yaml", "--copy-to", "caf\udce9")
+    assert (project.folder / "caf\udce9/out.md").exists()
+    assert "has no row" in scripted.cli("show", "--row", "caf\udce9", code=2).err

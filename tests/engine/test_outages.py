@@ -98,6 +98,16 @@ def test_a_row_that_always_fails_is_ungraded_and_holds_nothing_up(project, scrip
     assert is_unbroken(scripted.json("resume", "--retry-failed"))
 
 
+def test_the_last_row_is_given_up_once_the_agent_answers_in_another_run(project, scripted):
+    experiment(project, scripted, fails_on("q6."))
+    paused = scripted.json(*RUN, "--jobs", 1, code=4)
+    assert "`agentteam ask Hello --method solo -m flaky`" in paused["reason"]
+    scripted.cli("ask", "Hello", "--method", "solo", "-m", "flaky", "--rehearse")
+    scripted.cli("resume", paused["run"], code=4)
+    scripted.cli("ask", "Hello", "--method", "solo", "-m", "flaky")
+    assert [trial["score"] for trial in scripted.json("resume", paused["run"], code=1)["trials"]].count(None) == 2
+
+
 def test_two_such_rows_together_do_not_block_the_rest(project, scripted):
     experiment(project, scripted, fails_on("q1.", "q2."))
     scripted.cli(*RUN, "--jobs", 1, code=4)

@@ -1,5 +1,6 @@
 """A full disk, a stopped process or a busy store costs no call, blames no agent and lowers no score."""
 
+import itertools
 import json
 import os
 import shlex
@@ -7,9 +8,11 @@ import signal
 import sqlite3
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from agentteam.inputs import ignoring
 from agentteam.rehearsal import StandIn
 from agentteam.store import Store
 from tests.support.project import AGENTTEAM, eventually, steps
@@ -92,6 +95,13 @@ def test_time_limits_stand_still_while_agentteam_is_stopped(project):
         process.send_signal(signal.SIGCONT)
         run = json.loads(process.communicate(timeout=60)[0])
     assert (run["status"], run["calls"]) == ("done", 2)
+
+
+def test_a_stop_while_git_reads_the_ignore_rules_is_not_blamed_on_them(project, command, monkeypatch):
+    leaps = itertools.count(0, 1000)
+    monkeypatch.setattr(ignoring, "time", SimpleNamespace(monotonic=lambda: next(leaps)))
+    run = json.loads(command(*edits(project, "git", "cd repo; touch a b c"), "--json").out)
+    assert (run["calls"], steps(run)[0]["changed"]) == (1, True)
 
 
 @pytest.mark.parametrize(("interrupt", "status"), [(False, "done"), (True, "interrupted")])

@@ -24,7 +24,7 @@ READERS = (["show"], ["show", "--json"], ["show", "--row", "1"], ["report"], ["r
 
 
 def stored(project, scripted, *flags, code=0):
-    scripted.agent("mine", lambda call: done(0, good=True))
+    scripted.agent("mine", lambda call: done(0, good=True, long="x" * 9000))
     project.write("w.yaml", WORKFLOW)
     project.rows([{"question": f"q{n}"} for n in range(3)])
     return scripted.json("run", "w.yaml", "--dataset", "rows.jsonl", "--jobs", 1, *flags, code=code)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib
 import json
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -207,7 +206,7 @@ def _cost(settings: AgentSettings, prices: PriceList, completion: "Completion", 
     if settings.cost_per_call is not None:
         return settings.cost_per_call
     billed = completion.usage.get("cost")  # OpenRouter says what it charged
-    if isinstance(billed, int | float) and 0 <= billed < math.inf:
+    if isinstance(billed, int | float) and 0 <= billed < 1e6:
         return billed
     if _is_free(settings, completion.fingerprint):
         return 0

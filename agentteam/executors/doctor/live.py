@@ -74,16 +74,17 @@ def _finding(agent: AgentConfig, result: AttemptResult, sandbox: Sandbox) -> Fin
 def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sandbox: Sandbox) -> tuple[Cause, str]:
     if failure.kind == "auth" or failure.kind == "model" or failure.kind == "quota":
         return failure.kind, ""
-    if failure.kind == "overload":
-        return "outage", ""
-    if refused:
+    if refused and failure.kind != "overload":
         return "sandbox", f"It refused {', '.join(refused)}: add that to this agent's `hosts`. "
-    cli, unconnected = CLIS.get(agent.kind), sandbox.confines and re.search(_NO_CONNECTION, failure.message)
-    if not (url := agent.base_url or (cli and getattr(cli, "model_request").url)):  # noqa: B009
-        return ("sandbox", "It reaches only its `hosts`, by $HTTPS_PROXY. ") if unconnected else ("other", "")
-    if failure.kind not in ("dropped", "timeout", "silence"):
+    cli, overloaded = CLIS.get(agent.kind), failure.kind == "overload"
+    unconnected = sandbox.confines and not overloaded and re.search(_NO_CONNECTION, failure.message)
+    if not (url := agent.base_url or (cli.model_request.url if cli and cli.model_request else None)):
+        if unconnected:
+            return "sandbox", "It reaches only its `hosts`, by $HTTPS_PROXY. "
+        return ("outage" if overloaded else "other"), ""
+    if failure.kind not in ("overload", "dropped", "timeout", "silence"):
         return "other", ""
-    if not _answers(url):
+    if not _answers(url):  # to a CLI, the gateway passes that on as a server's error
         return "network", ""
     if cli and unconnected:  # an API agent's calls don't pass through the sandbox
         return "sandbox", f"{urlsplit(url).hostname} answers outside it. Check SSL_CERT_FILE and your proxy variables. "

@@ -11,15 +11,23 @@ from pathlib import Path
 
 from agentteam.errors import UsageError
 
-FULL_BYTES = 500_000  # with less free, the disk counts as full
+_FULL_BYTES = 500_000  # with less free, the disk counts as full
 _NEARLY_FULL_BYTES = 1_000_000_000
 _SYSTEM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _COMPLAINT = re.compile(r"no space left on device|dis[ck] quota exceeded|out of diskspace|disk is full", re.IGNORECASE)
 
 
-def is_full(folder: Path | str, output: str = "") -> bool:
-    """A program that ran out of space may have deleted its file since, so its `output` counts where little is free."""
-    return shutil.disk_usage(folder).free < (_NEARLY_FULL_BYTES if _COMPLAINT.search(output) else FULL_BYTES)
+def is_full(folder: Path, output: str = "") -> bool:
+    """Its disk, or that for temporary files.
+
+    A program that ran out of space may have deleted its file since, so its `output` counts where little is free.
+    """
+    return _fullest(folder)[0] < (_NEARLY_FULL_BYTES if _COMPLAINT.search(output) else _FULL_BYTES)
+
+
+def _fullest(folder: Path) -> tuple[int, str]:
+    temporary = [each for each in ("/tmp", os.environ.get("TMPDIR", "")) if os.access(each, os.W_OK)]
+    return min(((shutil.disk_usage(each).free, each) for each in (str(folder), *temporary)), key=lambda it: it[0])
 
 
 def check_errors(errors: str) -> None:
@@ -42,7 +50,7 @@ def fault(raised: BaseException) -> str | None:
 
 
 def notice(folder: Path) -> str:
-    return f"The disk that holds {folder} is full. Free some space."
+    return f"The disk that holds {_fullest(folder)[1]} is full. Free some space."
 
 
 @contextmanager

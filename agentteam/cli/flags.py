@@ -34,7 +34,7 @@ class ResumeFlags:
     ] = None
     wait: Annotated[
         bool,
-        typer.Option("--wait", help="Sleep until a spent quota resets, rather than pause.", rich_help_panel=SPENDING),
+        typer.Option("--wait", help="Wait out a spent quota or an outage.", rich_help_panel=SPENDING),
     ] = False
     sandbox: Annotated[
         str | None,

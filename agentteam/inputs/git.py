@@ -39,7 +39,7 @@ class Git:
             if not process.returncode:
                 return stream.read()
             full_disk.check_errors(said := stream.read().decode(errors="replace"))
-            if full_disk.is_full(gettempdir()):  # git had no room to say so
+            if full_disk.is_full(Path(gettempdir())):  # git had no room to say so
                 raise full_disk.error()
             raise Rejected(f"git {args[0]} says: {one_line(said, 500)}")
 

@@ -76,3 +76,32 @@ def test_errors_that_only_a_login_gets(cli, response, kind, fix, tmp_path):
         vendors.fault = response
         failure = attempt(tmp_path, AgentConfig(kind=cli), environ=os.environ | KEYS | vendors.environ).report.failure
     assert failure.kind == kind and fix in failure.message, failure
+
+
+SAFEGUARDS = {
+    "claude": [
+        {
+            "type": "message_start",
+            "message": {
+                "id": "m",
+                "role": "assistant",
+                "model": "claude-opus-4-6",
+                "content": [],
+                "usage": {"input_tokens": 9, "output_tokens": 0},
+            },
+        },
+        {"type": "message_delta", "delta": {"stop_reason": "refusal"}, "usage": {"output_tokens": 1}},
+        {"type": "message_stop"},
+    ],
+    "codex": [
+        {"type": "response.incomplete", "response": {"id": "r", "incomplete_details": {"reason": "content_filter"}}}
+    ],
+    "gemini": [{"candidates": [{"finishReason": "SAFETY", "content": {"role": "model", "parts": []}}]}],
+}
+
+
+@pytest.mark.parametrize("cli", SAFEGUARDS)
+def test_a_safeguard_inside_a_reply_is_a_refusal_and_no_outage(cli, tmp_path):
+    with StandIn(faults=lambda _: Response(events=SAFEGUARDS[cli])) as stand_in:
+        failure = attempt(tmp_path, pointed_at(stand_in, cli)).report.failure
+    assert failure.kind == "refused", failure

@@ -19,9 +19,9 @@ from tests.support.project import AGENTTEAM, eventually, steps
 from tests.support.tools import require
 
 
-def on_a_small_disk(project, free, *arguments):
+def on_a_small_disk(project, free, *arguments, disk="AGENTTEAM_HOME"):
     """The run with `free` bytes left, which must pause, and the same run after `resume` with room to spare."""
-    home, command = os.environ["AGENTTEAM_HOME"], shlex.join(AGENTTEAM)
+    home, command = os.environ[disk], shlex.join(AGENTTEAM)
     script = f"""
         head -c {60_000_000 - free} /dev/zero > {home}/ballast
         {command} {shlex.join(arguments)} --sandbox none --json > paused.json; test $? = 4 || exit 9
@@ -31,7 +31,7 @@ def on_a_small_disk(project, free, *arguments):
     done = subprocess.run(small_disk, cwd=project.folder, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     paused = json.loads((project.folder / "paused.json").read_text())
-    assert "Free some space" in paused["reason"]
+    assert "Free some space" in paused["reason"] and home in paused["reason"]
     assert {step["error_kind"] for step in steps(paused)} <= {None, "interrupted"}
     return paused, json.loads(done.stdout)
 
@@ -68,6 +68,13 @@ def edits(project, kind, script, size=10):
 def test_an_edit_that_there_is_no_room_to_store_is_not_paid_for_again(project, free):
     paused, run = on_a_small_disk(project, free, *edits(project, "git", "head -c 4000000 /dev/urandom > repo/new"))
     assert (paused["calls"], run["calls"], run["cost_usd"], steps(run)[0]["changed"]) == (1, 1, 1, True)
+
+
+def test_nor_is_one_when_the_disk_for_temporary_files_fills(project, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("temporary")))
+    arguments = edits(project, "git", "head -c 4000000 /dev/urandom > repo/new")  # the patch goes there first
+    paused, run = on_a_small_disk(project, 2_000_000, *arguments, disk="TMPDIR")
+    assert (paused["calls"], run["calls"], run["status"]) == (1, 1, "done")
 
 
 def test_inputs_that_there_is_no_room_to_stage_cost_nothing(project):

@@ -42,7 +42,7 @@ _NO_NETWORK = re.compile(
 )
 _NOT_DOWNLOADED = re.compile(
     r"GOPROXY=off|using offline mode|--offline was specified|ENOTCACHED|network (connectivity is|was|access) disabled"
-    r"|toolchain .* is not installed",
+    r"|toolchain .* is not installed|(read-only file system|permission denied).*/\.git/caches/",
     re.IGNORECASE,
 )
 _PRIVATE = re.compile(r"(^|/)\.|secret|credential|token|\.(env|pem|key|p12|pfx|log)$", re.IGNORECASE)
@@ -178,6 +178,8 @@ class Diagnosis:
             return
         elif os.path.isfile(path) or os.path.isdir(path):
             yield Suspect(f"The sandbox doesn't show {path}. {_mount(path)}", _readable(path))
+        elif denied and within(path, [mount for toolchain in self._lent.toolchains for mount in toolchain.mounts]):
+            yield Suspect(f"It writes to {path}, which is read-only in a step. Leave any installing out of it.")
         elif denied and within(path, ["/tmp"]):
             yield Suspect(f"Temporary files must go in $TMPDIR. {_BUBBLEWRAP}", _readable("/tmp"))
 
@@ -220,7 +222,7 @@ class Diagnosis:
         if re.search(r"command\.sh: .*(syntax error|unexpected EOF)", line, re.IGNORECASE):
             yield Suspect("The shell can't read it. Mend its quotes and brackets.")
         if _NOT_DOWNLOADED.search(line):
-            yield Suspect("It needs something that isn't downloaded yet. Run it once in your own shell.")
+            yield Suspect("It needs a download. Run it once in your own shell, and leave any installing out of it.")
         if _NO_NETWORK.search(line):
             yield Suspect(f"It needs the network. Leave those tests out, or {_configure('hosts: [THE.HOST]')}")
         if "SemLock" in line and self._sandbox == "landlock":

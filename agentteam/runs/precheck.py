@@ -59,8 +59,10 @@ class _Copies:
         try:
             stored, scratch = f"{SCRATCH}/output", f"{SCRATCH}/{SCRATCH_NAME}"
             result = await self.executor.attempt(step, self.root, stored, scratch, lambda _: None)
-            if result.failure:  # such as a hang, which may be what the task is about
+            if result.failure and result.failure.kind in ("timeout", "silence"):  # a hang may be the task
                 return None, result.failure.message
+            if result.failure:
+                raise UsageError(f"The check can't finish. {result.failure.message} Nothing was spent.")
             output = (self.root / result.files[OUTPUT_FILE]).read_text("utf-8", "replace") if result.files else ""
             return 0 if result.fields["passed"] else result.exit_code or 1, _COLOURS.sub("", output)
         finally:

@@ -1,6 +1,6 @@
 """Sandboxes. A back end wraps a command, and only `launcher` starts one."""
 
+from agentteam.interpreter import python, python_access
 from agentteam.sandboxes.backend import Sandbox
-from agentteam.sandboxes.interpreter import python, python_access
 
 __all__ = ["Sandbox", "python", "python_access"]

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam import paths
+from agentteam.interpreter import python
 from agentteam.model import StepDirs
 from agentteam.sandboxes.backend import Attach, Job, Sandbox, Unavailable, Wrapped
-from agentteam.sandboxes.interpreter import python
 
 NATIVE = sys.platform == "linux"
 INSIDE = StepDirs(Path("/agent/work"), Path("/agent/home"))

@@ -4,10 +4,10 @@ import socket
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from agentteam.interpreter import python_access
 from agentteam.model import Access
 from agentteam.sandboxes import hosts
 from agentteam.sandboxes.backend import Endpoint, Sandbox
-from agentteam.sandboxes.interpreter import python_access
 
 if TYPE_CHECKING:
     from agentteam.sandboxes.proxy import EgressProxy

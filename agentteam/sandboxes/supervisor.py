@@ -4,8 +4,8 @@ import marshal
 from typing import Any
 
 from agentteam import paths
+from agentteam.interpreter import python
 from agentteam.sandboxes.backend import Attach, Job, Wrapped
-from agentteam.sandboxes.interpreter import python
 
 STDIN_FILE = ".agentteam-stdin"
 # No path in the arguments, so that `pkill -f agentteam` leaves the supervisor alive to clear up.

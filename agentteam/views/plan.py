@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 
 from agentteam.runs.plan import Plan
+from agentteam.sandboxes.limits import size
 from agentteam.text import dollars, plural
 from agentteam.views.terminal import label_rehearsal, say
 from agentteam.workflow import calls
@@ -33,6 +34,8 @@ def show(plan: Plan) -> None:
     if options.scheduler:
         say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
     say(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")
+    if step_limits := _step_limits(plan):
+        say(f"  each step: at most {step_limits}")
     if tools := _tools(workflow):
         say(f"  tools: {tools}")
     if plan.calls:
@@ -90,6 +93,16 @@ def _gateway(plan: Plan) -> str:
 
 def _tools(workflow: ResolvedWorkflow) -> str:
     return ", ".join(f"{tool} in {phase}" for tool, phase in workflow.tools())
+
+
+def _step_limits(plan: Plan) -> str:
+    own = {f" for {it.agent}": plan.config.agent(it).limits for it in plan.workflow.members()}
+    found = []
+    for whose, limits in {"": plan.config.sandbox.limits, **own}.items():
+        found += [f"{size(limits.memory)} of memory{whose}"] if limits.memory else []
+        found += [f"{limits.processes:,} processes{whose}"] if limits.processes else []
+        found += [f"{size(limits.disk)} of disk{whose}"] if limits.disk else []
+    return ", ".join(found)
 
 
 def _profiles(plan: Plan) -> str:

@@ -1,12 +1,16 @@
 """What passes in the user's shell passes in the sandbox, and on the copy's code."""
 
+import base64
+import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from agentteam import inputs
+from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.inputs import repositories
 from tests.support import toolchains
@@ -58,6 +62,23 @@ def test_under_bubblewrap_go_reuses_the_projects_own_packages_but_no_test_result
     assert not passed and "FAIL: TestIt" in output
     assert output.startswith("built\n")
     assert snapshot(folder) == before
+
+
+def test_the_cache_helper_serves_gos_own_entries_and_keeps_new_ones_apart(tmp_path, monkeypatch):
+    """Go 1.24 and later speak to it. An older one still writes the entries that it must read."""
+    toolchains.go(tmp_path / "shop", monkeypatch)
+    cache = Path(shell(tmp_path / "shop", "go build . && go env GOCACHE").strip())
+    _, action, output, *_ = max(cache.glob("??/*-a"), key=os.path.getmtime).read_text().split()
+    known, new = (base64.b64encode(it).decode() for it in (bytes.fromhex(action), bytes(32)))
+    put = {"ID": 3, "Command": "put", "ActionID": new, "OutputID": new, "BodySize": 3}
+    gets = [{"ID": number, "Command": "get", "ActionID": it} for number, it in ((1, known), (2, new), (4, new))]
+    feed = "\n\n".join(map(json.dumps, [*gets[:2], put, base64.b64encode(b"new").decode(), gets[2]]))
+    before, helper = snapshot(cache), [sys.executable, paths.shipped("sandbox") / "go_cache.py"]
+    replies = subprocess.check_output([*helper, cache, tmp_path / "own"], input=feed, text=True).splitlines()
+    _, hit, miss, _, stored = map(json.loads, replies)
+    assert hit["DiskPath"] == f"{cache}/{output[:2]}/{output}-d" and miss == {"ID": 2, "Miss": True}
+    assert Path(stored["DiskPath"]).read_text() == "new"
+    assert snapshot(cache) == before
 
 
 def test_a_mount_in_the_checkout_never_stands_in_for_the_copy(monkeypatch):

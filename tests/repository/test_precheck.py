@@ -111,6 +111,12 @@ def test_the_advice_for_a_program_and_a_file_works(shop, refusal, monkeypatch, s
     assert "check: passes" in refusal("frob", "--sandbox", sandbox, code=4)
 
 
+def test_a_check_that_writes_to_its_environment_or_passes_a_limit(shop, refusal):
+    assert "read-only in a step" in refusal("touch $VIRTUAL_ENV/new")
+    shop.configure(sandbox={"limits": {"disk": "1M"}})
+    assert "past its limit of 1.0 MB" in refusal("head -c 1500000 /dev/zero > big")
+
+
 def test_a_server_on_the_users_machine(shop, refusal):
     require("bwrap")
     with socket.create_server(("127.0.0.1", 0)) as server:

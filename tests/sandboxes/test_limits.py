@@ -75,6 +75,7 @@ def test_the_next_attempt_is_told_and_an_agents_own_limit_comes_first(project):
     done = project.cli("run", "one.yaml", "--json")
     assert steps(json.loads(done.stdout))[0]["attempts"] == 2
     assert "processes at once, past its limit of 3" in done.stderr
+    assert "each step: at most 1.0 GB of memory, 100 processes, 3 processes for greedy\n" in done.stderr
 
 
 def test_an_agent_can_lift_a_limit(project):

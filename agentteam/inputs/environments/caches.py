@@ -2,18 +2,20 @@
 
 import glob
 import os
+import re
 import shlex
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentteam import paths
 from agentteam.inputs.disk import place
+from agentteam.interpreter import python, python_access
 from agentteam.model import Access, Bind, Frozen
 
 RECENT_BYTES = 500_000_000
 _ELSEWHERE = ".git/caches"  # where no tool looks for source, and nothing is collected from
-_MOST_MOUNTS = 20  # of a cache's parts; each takes time
 _LENT = Path("/agent/caches")
 # Only the tool moves, so that `..` still leads to the step's own folder.
 _WRAPPER = """\
@@ -25,12 +27,23 @@ exec {program} "$@"
 """
 
 
+class Helper(Frozen):
+    """A program in `sandbox/` that serves the tool from both caches, which saves making links."""
+
+    script: str  # its arguments are the user's cache and the step's
+    variable: str  # that tells the tool of it
+    version: str  # a regular expression for the installation's file VERSION, if the tool can use it
+
+
 class CacheRule(Frozen):
     folders: tuple[str, ...]  # where the user's may be
     variable: str  # that tells the tool where it is
+    shown: tuple[str, ...] = ()  # its parts that a step may read, if not all
     link: tuple[str, ...] = ()  # what the tool only ever replaces whole
     copied: tuple[str, ...] = ()  # what it may write into
     recent: tuple[str, ...] = ()  # folders that save work under the checkout's path; the newest are copied
+    helper: Helper | None = None
+    offline_only: bool = False  # the tool can't download into it
     written: dict[str, str] = {}  # new files, with their text
     by_time: bool = False  # the tool goes by the times of source files, and not by their content
     by_path: tuple[str, ...] = ()  # its commands that reuse work only under the path where that was done
@@ -40,6 +53,13 @@ class Cache(Frozen):
     source: str
     place: str | None = None  # from the top of the repository, if it lies there
     rule: CacheRule
+
+    def for_version(self, version: str) -> "Cache":
+        """With either the helper or the links."""
+        served = self.rule.helper and re.match(self.rule.helper.version, version)
+        return self.model_copy(
+            update={"rule": self.rule.model_copy(update={"link": ()} if served else {"helper": None})}
+        )
 
 
 @dataclass(frozen=True)
@@ -83,10 +103,14 @@ def lend(cache: Cache, at: CopyPaths) -> Access:
     for name, text in rule.written.items():
         place(text, Path(new(name)))
     env = {} if cache.place else {rule.variable: str(at.seen_as / inside)}
+    access = Access(offline_env=env) if rule.offline_only else Access(env)
+    if rule.helper:
+        words = (python(), "-I", "-S", paths.shipped("sandbox") / rule.helper.script, origin, at.seen_as / inside)
+        access |= python_access() | Access({rule.helper.variable: " ".join(f'"{word}"' for word in words)})
     if origin != Path(cache.source):
-        return Access(env, binds=(Bind(Path(cache.source), origin),))
-    tops = sorted({name.partition("/")[0] for name in linked})
-    return Access(env, mounts=(origin,) if len(tops) > _MOST_MOUNTS else tuple(origin / top for top in tops))
+        return access | Access(binds=(Bind(Path(cache.source), origin),))
+    shown = [origin / name for pattern in rule.shown for name in glob.glob(pattern, root_dir=origin)]
+    return access | Access(mounts=tuple(shown) if rule.shown else (origin,))
 
 
 def _newest(patterns: tuple[str, ...], source: str) -> list[str]:

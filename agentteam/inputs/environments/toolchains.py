@@ -154,6 +154,7 @@ class Finder:
         ignored = [path for path in self._workspace.ignored if os.path.basename(path) in description.ignored]
         unsafe += [str(top / path) for path in ignored if holds_credential(top / path)]
         needed = [str(path) for program in programs for path in (program.file, *program.access.mounts)]
+        version = "".join(lines(programs[0].file.resolve().parent.parent / "VERSION")) if programs else ""
         return Toolchain(
             name=name,
             anchor=str(programs[0].file) if programs else prefixes[0],
@@ -168,7 +169,7 @@ class Finder:
             | {key: value for key, value in env.items() if key not in secret}
             | description.set,
             offline=description.offline,
-            caches=tuple(self._caches(description, variables)),
+            caches=tuple(cache.for_version(version) for cache in self._caches(description, variables)),
         )
 
     def _caches(self, description: Description, variables: Mapping[str, str]) -> Iterator[Cache]:

@@ -47,15 +47,10 @@ uv packages:
   cache:
     folders: [$UV_CACHE_DIR]
     variable: UV_CACHE_DIR
-    link:
-      - archive-v*/*
-      - simple-v*/pypi/*.rkyv
-      - simple-v*/index/*/*.rkyv
-      - wheels-v*/pypi/*/*.http
-      - wheels-v*/pypi/*/*.msgpack
-      - wheels-v*/index/*/*/*.http
-      - wheels-v*/index/*/*/*.msgpack
-  set: {UV_LINK_MODE: copy}
+    # The environments that `uvx` and `uv run --with` have made. uv installs no single wheel through a link.
+    shown: [archive-v*, environments-v*, simple-v*, wheels-v*]
+    link: ["environments-v*/*/????????????????", simple-v*, wheels-v*]
+    offline_only: true
   offline: {UV_OFFLINE: "1"}
 
 node:
@@ -145,6 +140,7 @@ go packages:
     variable: GOCACHE
     link: ["??/*"]
     copied: [trim.txt]
+    helper: {script: go_cache.py, variable: GOCACHEPROG, version: 'go1\.(2[4-9]|[3-9]\d)'}
     written: {testexpire.txt: "9000000000000000000\n"}  # no test result counts: Go doesn't track what a test runs
     by_path: [build, install, run, test, vet]
 

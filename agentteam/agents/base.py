@@ -48,6 +48,7 @@ class Readiness:
     warnings: tuple[str, ...] = ()
     login: bool = False  # it runs on a subscription
     free: bool = False  # its calls are known to cost nothing
+    key_source: str = ""  # the variable or file that holds its key
     metered: bool = False  # each of its requests asks the budget first
     guarantee: str = ""  # where its key or login is, and how closely a budget is kept
     by_gateway: str | None = None  # if the gateway holds its key: what that changes, for the plan

@@ -121,6 +121,7 @@ class Cli(Agent):
             found,
             tuple(warnings),
             login=isinstance(credential, Login),
+            key_source=credential.source if isinstance(credential, Key) else "",
             metered=metered,
             guarantee=self._guarantee(credential, priced),
             by_gateway=self.gateway_changes if metered else None,

@@ -9,7 +9,7 @@ from agentteam.agents.prices import PriceList
 from agentteam.agents.reader import MISSHAPEN
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OUTPUT
 from agentteam.model import Charge, Tokens
-from agentteam.text import well_formed
+from agentteam.text import one_line, well_formed
 
 _SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
 _MEDIA_TOKENS = 1500
@@ -36,6 +36,8 @@ class ModelRequest(ABC):
         self.failed = False  # the reply has reported an error
         self.written = 0  # characters of the reply
         self.open(path, loads(body))
+        # The agent's shell can send anything here.
+        self.model, self.longest_output = one_line(well_formed(self.model)), min(abs(self.longest_output), 10**7)
         self._prices, self._size = prices, len(body)
         media = [len(text) for text in body.split(b'"') if len(text) > _SHORTEST_MEDIA and b" " not in text]
         self._likely_input = (len(body) - sum(media)) // BYTES_PER_TOKEN + len(media) * _MEDIA_TOKENS

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from agentteam.agents.cli import Cli
 
 # Another version may shape a record otherwise. If that record mattered, the result shows a failure or no cost.
-MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError)
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError, OverflowError)
 _LONGEST_REPLY = 1_000_000  # characters, of one that comes in pieces
 
 

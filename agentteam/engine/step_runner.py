@@ -145,7 +145,10 @@ class StepRunner:
             result = result.model_copy(update={"failure": cause, "files": {}, "fields": {}, "version": None})
         self.limits.note(before.agent or "", result)
         ended = _ended(before, running, step, result, self._verdict(before, result, retries))
-        if ended.status not in ("ok", "failed") and unfinished.exists(self.writer.run.folder / running.scratch):
+        cut_short = result.failure and result.failure.kind in unfinished.KINDS  # even if only --retry-failed goes on
+        # Paid work that could not be kept is noted too, so that the next attempt says that it starts over.
+        paid = running.tokens != before.tokens and running.counted_usd > before.counted_usd + 1e-9
+        if cut_short and (paid or unfinished.exists(self.writer.run.folder / running.scratch)):
             ended = _changed(ended, scratch=running.scratch)
         attempt = AttemptRecord(
             step=ended.id,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from agentteam.agents import image_model
@@ -89,7 +89,7 @@ class LocalExecutor:
             agent = self.config.agent(member)
             self._check(agent)
             try:
-                ready[str(member)] = agent.create(self.config.price_list).preflight(self.environ)
+                ready[str(member)] = self._readiness(agent)
             except NotReady as error:
                 missing[str(member)] = str(error)
         try:
@@ -98,6 +98,14 @@ class LocalExecutor:
         except NotReady as error:
             missing[IMAGE_TOOL] = str(error)
         return Preflight(self.sandbox.name, self.sandbox.lacks, ready, missing)
+
+    def _readiness(self, agent: AgentConfig) -> Readiness:
+        ready = agent.create(self.config.price_list).preflight(self.environ)
+        if ready.metered and ready.key_source in self.grants(agent).env:
+            return replace(
+                ready, guarantee=f"your configuration lists {ready.key_source} under `env`, for the sandbox to read"
+            )
+        return ready
 
     def _check(self, agent: AgentConfig | None) -> None:
         """An unknown profile or a forbidden mount is the user's to mend, so it shows before the run."""

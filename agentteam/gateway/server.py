@@ -128,7 +128,7 @@ class Gateway:
         except Unreachable as error:
             if metered:
                 metered.failed = True
-            return self._error(502, str(error))
+            return self._error(error.status, str(error))
         except (aiohttp.ClientError, OSError):
             return self._error(502, f"the connection to {self._upstream.host} broke before its answer.")
 

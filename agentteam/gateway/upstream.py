@@ -17,6 +17,10 @@ SILENCE_SECONDS = 600  # a reply that isn't streamed may take this long
 class Unreachable(Exception):
     """The request was never sent."""
 
+    def __init__(self, reason: str, status: int = 502) -> None:
+        super().__init__(reason)
+        self.status = status
+
 
 class Upstream:
     def __init__(self, root: str, environ: Environ) -> None:
@@ -50,6 +54,8 @@ class Upstream:
             raise Unreachable(f"your proxy answered {error.status} for {self.host}.") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ssl.SSLError) as error:
             raise Unreachable(f"can't reach {self.host}: {error}") from None
+        except ValueError:
+            raise Unreachable("the key or the base_url holds what HTTP can't carry, so it is invalid.", 401) from None
 
     async def close(self) -> None:
         await self._session.close()

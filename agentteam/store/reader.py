@@ -115,6 +115,11 @@ class RunReader:
         query = "SELECT scratch FROM steps WHERE run = ? AND scratch != '' AND NOT superseded"
         return [self.folder / row["scratch"] for row in self.database.execute(query, (self.id,))]
 
+    def started_over(self, since: float) -> int:
+        """How many attempts could not go on from one that was cut short."""
+        query = "SELECT count(*) FROM attempts WHERE run = ? AND continued = 0 AND ended_at > ?"
+        return int(self.database.execute(query, (self.id, since)).fetchone()[0])
+
     def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
         """The attempts that ended after the one with this serial number, each with its own."""
         query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"

@@ -75,6 +75,10 @@ class Costs(Frozen):
         return None if self.open_calls else self.known_cost_usd
 
     @property
+    def counted_usd(self) -> float:
+        return self.known_cost_usd - self.estimated_cost_usd
+
+    @property
     def cost_text(self) -> str:
         return dollars(self.known_cost_usd, complete=not self.open_calls, estimated=self.estimated_cost_usd)
 

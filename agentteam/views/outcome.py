@@ -60,6 +60,8 @@ def verdict(run: RunReader) -> None:
         f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. Files: {run.folder}",
         style,
     )
+    if count := run.started_over(since=record.resumed_at):
+        say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
         say(record.reason, "yellow")
     if damaged := record.status != "running" and damage.notice(run):

@@ -14,6 +14,7 @@ from agentteam.agents.base import Conversation
 from agentteam.executors import unfinished
 from agentteam.model import Access
 from agentteam.rehearsal import Script, StandIn
+from agentteam.store import Store
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KEYS, KINDS
 from tests.support.counting import COUNT, FLOW, REQUEST_USD, counting, point, turn_of
@@ -154,14 +155,26 @@ def test_a_conversation_that_cannot_be_continued_starts_over_and_says_so(project
     for path in paths.data_folder().glob("runs/*/scratch/*/conversation/**/*.jsonl"):
         path.write_text("damaged\n")
     vendor.faults = None
-    assert project.cli("resume").stderr.count("could not go on and started over, ok") == 2
+    said = project.cli("resume").stderr
+    assert said.count("could not go on and started over, ok") == 2 and "2 interrupted steps could not be" in said
     assert [text_of(step, COUNT) for step in steps(project.json("show"))] == ["0\n1\n2\n"] * 2
 
 
-def test_what_was_kept_goes_when_the_step_fails_for_good(project, vendor):
+def test_work_outlasts_the_retries_of_an_outage_but_not_a_stopped_step(project, vendor):
     project.write("flow.yaml", FLOW.replace("prompt:", "retries: 0, prompt:"))
     vendor.faults = lambda request: "server_error" if turn_of(request) == 1 else None
     project.cli("run", "flow.yaml", "--set", "team=claude", code=1)
+
+    vendor.faults = lambda request: "stall" if turn_of(request) == 2 else None
+    coordinator = project.spawn("resume", "--retry-failed")
+    eventually(lambda: 2 in map(turn_of, vendor.requests), 120)
+    with Store() as store:
+        run = store.find()
+        run.request_stop(run.live_steps()[0].id)
+    coordinator.communicate()
+    (step,) = steps(project.json("show"))
+    assert (step["error_kind"], Counter(map(turn_of, vendor.requests))[0]) == ("stopped", 1)
+    assert step["cost_usd"] - step["estimated_cost_usd"] == pytest.approx(2 * REQUEST_USD["anthropic"])
     assert not scratch()
 
 

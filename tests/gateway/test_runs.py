@@ -86,3 +86,21 @@ def test_eight_endless_agents_stop_within_a_request_of_the_budget_and_go_on_from
     with closing(sqlite3.connect(paths.data_folder() / "agentteam.db")) as database:
         assert database.execute("SELECT count(ended_at) FROM requests").fetchone() == (len(vendor.requests),)
     assert not list(paths.data_folder().glob("runs/*/scratch"))
+
+
+def test_the_plan_does_not_promise_what_the_configuration_undoes(project, command):
+    point(project, "http://127.0.0.1:1")
+    project.agent("codex", env=["OPENAI_API_KEY"])
+    project.configure(prices={"opus": {"input": 1, "output": 1}})
+    said = command("run", "flow.yaml", "--set", "team=claude,codex,gemini/new-9", "--max-calls", 0, code=4).err
+    assert "lists OPENAI_API_KEY under `env`" in said
+    assert "'opus' is an alias" in said and "'new-9' has no known price" in said
+    assert said.count("before each request") == said.count("only between attempts") == 1
+
+
+def test_a_run_without_a_key_agent_never_loads_the_gateway(project, monkeypatch):
+    project.agent("mine", f"echo 1 > {COUNT}")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    _, imports = (run := project.spawn("run", "flow.yaml", "--set", "team=mine")).communicate()
+    assert run.returncode == 0 and "agentteam.engine.budget" in imports
+    assert not any(slow in imports for slow in ("aiohttp", "agentteam.gateway", "genai_prices"))

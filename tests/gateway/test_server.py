@@ -230,6 +230,30 @@ def test_a_spent_budget_a_bad_body_and_a_dead_server_cost_nothing(stand_in):
     assert spent[0] == 400 and "budget is spent" in spent[1]
 
 
+def test_nothing_that_a_shell_sends_breaks_the_gateway_or_shrinks_a_reservation(stand_in):
+    async def oddities():
+        async with gateway("claude", stand_in.url) as client:
+            for more in ({"max_tokens": -9}, {"max_tokens": 10**400}, {"max_tokens": 1e999}, {"model": "\ud800" * 999}):
+                await client.ask(**more)
+            reader, writer = await asyncio.open_connection("127.0.0.1", int(client.address.url.rpartition(":")[2]))
+            head = f"POST /v1/messages HTTP/1.1\r\nHost: x\r\nx-api-key: {client.address.placeholder}\r\n".encode()
+            writer.write(head + b'x-odd: \xff\r\nContent-Length: 14\r\n\r\n{"model": "m"}not HTTP\r\n\r\n')
+            await reader.read()
+            writer.close()
+            assert (await client.ask())[0] == 200
+        return client.meter
+
+    meter = asyncio.run(oddities())
+    assert meter.worst[0] == pytest.approx(meter.worst[-1], rel=0.05)
+    assert all(len(charge.model_dump_json()) < 1000 for charge in meter.charges)
+
+
+def test_a_key_that_cannot_be_sent_is_refused_as_a_key(stand_in, monkeypatch):
+    monkeypatch.setitem(globals(), "KEY", "made-up\nkey")
+    status, text, meter = ask("claude", stand_in.url)
+    assert (status, "made-up" in text, meter.charges) == (401, False, [])
+
+
 def test_the_worst_case_grows_with_the_request_and_with_a_search_on_the_vendors_side(stand_in):
     plain, long, searching = (
         ask("claude", stand_in.url, **more)[2].worst[0]

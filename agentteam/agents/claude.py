@@ -145,7 +145,7 @@ class ClaudeReader(Reader):
 
 
 class AnthropicRequest(ModelRequest):
-    provider, url, key_header = "anthropic", "https://api.anthropic.com", "x-api-key"
+    url, key_header = "https://api.anthropic.com", "x-api-key"
     paid_paths, free_paths = "/v1/messages", "/v1/messages/count_tokens"
 
     @classmethod

@@ -100,7 +100,7 @@ class CodexReader(Reader):
 
 
 class OpenAiRequest(ModelRequest):
-    provider, url, key_header, key_prefix = "openai", "https://api.openai.com/v1", "authorization", "Bearer "
+    url, key_header, key_prefix = "https://api.openai.com/v1", "authorization", "Bearer "
     paid_paths = "/responses|/responses/compact|/alpha/search"
 
     @staticmethod

@@ -98,7 +98,7 @@ class GeminiReader(Reader):
 
 
 class GoogleRequest(ModelRequest):
-    provider, url, key_header = "google", "https://generativelanguage.googleapis.com", "x-goog-api-key"
+    url, key_header = "https://generativelanguage.googleapis.com", "x-goog-api-key"
     paid_paths = r"/v1beta/models/[\w.-]+:(streamGenerateContent|generateContent)"
     free_paths = r"/v1beta/models/[\w.-]+:countTokens"
 

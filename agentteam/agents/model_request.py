@@ -18,7 +18,6 @@ _MEDIA_TOKENS = 1500
 class ModelRequest(ABC):
     """One request of a CLI, and what its reply has said about usage so far."""
 
-    provider: ClassVar[str]  # as the price table names it
     url: ClassVar[str]  # the vendor's own
     key_header: ClassVar[str]
     key_prefix: ClassVar[str] = ""
@@ -67,7 +66,7 @@ class ModelRequest(ABC):
     def worst_usd(self) -> float | None:
         """No token is shorter than a byte."""
         most = Tokens(input=LONGEST_INPUT if self.reads_more else self._size, output=self.longest_output)
-        return self._prices.worst(self.model, most, provider=self.provider)
+        return self._prices.worst(self.model, most)
 
     def charge(self, cached: int = 0) -> Charge | None:
         """As far as is known by now. Where the vendor has given no counts, `cached` tokens are taken to be cached."""
@@ -78,5 +77,5 @@ class ModelRequest(ABC):
         tokens = tokens or Tokens(input=self._likely_input, cached=min(cached, self._likely_input))
         if not exact:
             tokens = tokens.model_copy(update={"output": max(tokens.output, self.written // BYTES_PER_TOKEN)})
-        cost = self._prices.cost(self.model, tokens, provider=self.provider, url=None, requests=1, **self.parts)
+        cost = self._prices.cost(self.model, tokens, provider=None, url=None, requests=1, **self.parts)
         return Charge(model=well_formed(self.model), tokens=tokens, cost_usd=cost, estimated=not exact)

@@ -58,6 +58,7 @@ _NOT_THE_COPY = (
 class Suspect:
     advice: str
     test: str = ""  # a command that succeeds in the sandbox if this isn't the cause; empty if it surely is
+    file: str = ""  # or an ignored file: it is the cause if, with it, the output no longer names it
 
 
 class Diagnosis:
@@ -89,10 +90,11 @@ class Diagnosis:
         ]
         return list(dict.fromkeys(found))
 
-    def generated(self) -> list[str]:
+    def generated(self, first: Sequence[str]) -> list[str]:
         """The ignored files that a build may have made, as many as are quick to copy."""
         chosen, size = [], 0
-        for path in (path for path in self._ignored if not _PRIVATE.search(path)):
+        harmless = (path for path in dict.fromkeys([*first, *self._ignored]) if not _PRIVATE.search(path))
+        for path in islice(harmless, MOST_FILES):
             file = self.top / path
             if file.is_file() and not file.is_symlink() and size + file.stat().st_size < MOST_BYTES:
                 size += file.stat().st_size
@@ -125,10 +127,15 @@ class Diagnosis:
         for path in self._ignored:
             folder, name = os.path.split(path)
             stem = os.path.join(folder, name.partition(".")[0] or name)
-            for form in (path, stem, *([folder] if name.startswith(("index.", "__init__.")) else [])):
+            as_module = [stem, *([folder] if name.startswith(("index.", "__init__.")) else [])]
+            for form in (path, *([] if _PRIVATE.search(path) else as_module)):
                 parts = form.split("/")
                 found |= {"/".join(parts[start:]): path for start in range(len(parts))}
         return found
+
+    def _lacks(self, file: str) -> Suspect:
+        is_private = _PRIVATE.search(file) or holds_credential(self.top / file)
+        return Suspect(self.include([file]), file="" if is_private else file)
 
     def _files(self, line: str) -> Iterator[Suspect]:
         line = re.sub(r"name '(\w+)' from [^']*'([\w.]+)'", r"'\2.\1'", line)  # Python's `from package import module`
@@ -150,14 +157,14 @@ class Diagnosis:
         ending = re.sub(r"^(\.+/)+", "", name)
         file = self._by_ending.get(ending) or self._by_ending.get(name.replace(".", "/"))
         if file and not os.path.exists(self._copy / ending):
-            yield Suspect(self.include([file]))
+            yield self._lacks(file)
         elif name.startswith("../"):
             yield from self._beside(name)
 
     def _in_copy(self, path: str) -> Iterator[Suspect]:
         real = os.path.relpath(os.path.realpath(self.top / path), self.top)  # through a workspace's links
         if (file := self._by_ending.get(real)) and file.startswith(real):
-            yield Suspect(self.include([file]))
+            yield self._lacks(file)
         elif os.path.isfile(self.top / real) and not within(real, self._lent.lent):
             yield Suspect(f"The copy lacks {real}. See whether it is excluded, or too large.", _readable(path))
 

@@ -73,13 +73,17 @@ async def _cause(check: str, code: int, output: str, copies: _Copies, diagnosis:
     suspects, lacking = diagnosis.suspects(code, output), []
     if tests := [f"({it.test}) >/dev/null 2>&1 || echo {at}" for at, it in enumerate(suspects) if it.test]:
         lacking = (await copies.execute("\n".join(tests)))[1].split()
-    for at, suspect in enumerate(suspects):
-        if not suspect.test or str(at) in lacking:
-            return suspect.advice
-    # A compiler doesn't name the generated file that it misses, so try whether any would help.
-    if (files := diagnosis.generated()) and (await copies.execute(check, files, diagnosis.top))[0] == 0:
-        return diagnosis.include(files)
-    return None
+    named = [it.file for it in suspects if it.file]
+    sure = (it for at, it in enumerate(suspects) if not it.file and (not it.test or str(at) in lacking))
+    advice = next((it.advice for it in sure), None)
+    if (advice and not named) or not (files := diagnosis.generated(named)):
+        return advice
+    # A word can match a file's name by chance, and a compiler doesn't name the generated file that it misses.
+    again, output = await copies.execute(check, files, diagnosis.top)
+    still = {it.file for it in diagnosis.suspects(again, output)} if again else set()
+    if helped := [file for file in named if file in files and file not in still]:
+        return diagnosis.include(helped)
+    return diagnosis.include(files) if again == 0 else advice
 
 
 def _last_lines(output: str, count: int, indent: str = "") -> str:

@@ -172,6 +172,26 @@ def test_path_keeps_its_order_and_leads_into_the_copy(monkeypatch):
     )
 
 
+@each_sandbox
+def test_a_program_that_is_not_shown_does_not_cover_the_systems(monkeypatch, sandbox):
+    local = fill(Path.home() / ".local/bin", {"uv": "#!/bin/sh\necho uv", "cat": "#!/bin/sh\necho private"})
+    for program in local.iterdir():
+        program.chmod(0o755)
+    project = checkout(Path.home() / "shop", {"a": ""})
+    put_on_path(monkeypatch, local)
+    assert run_check(project, "uv | cat", sandbox) == (True, "uv\n")
+
+
+def test_a_repositorys_own_folder_on_path_shows_nothing(bench, tmp_path, monkeypatch):
+    fill(tmp_path, {"private/tool": "", "project/bin/uv": f"#!{tmp_path}/private/tool\n"})
+    for name in ("private/tool", "project/bin/uv"):
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "project/pyproject.toml").symlink_to("/dev/zero")
+    put_on_path(monkeypatch, "bin")
+    bench.stage(bench.freeze("git", checkout(tmp_path / "project", {})))
+    assert not any(mount.is_relative_to(tmp_path) for mount in bench.access.mounts)
+
+
 def test_a_repository_cannot_pass_another_folder_off_as_its_cache(bench, tmp_path, monkeypatch):
     fill(tmp_path, {"private/debug/build/a": "", "private/lock": "", "bin/cargo": ""})
     (tmp_path / "bin/cargo").chmod(0o755)

@@ -68,6 +68,7 @@ def test_nothing_stays_of_a_build_that_was_stopped(refusal, command):
         "python -m shop.new",
         """python -c 'open("/no/such/file")'""",
         """python -c 'import os; os.environ["NOBODY_SETS_THIS"]'""",
+        """echo "KeyError: 'unrelated' not found"; false""",
         "echo 'expected: frob: command not found'; echo 'cannot read /etc/passwd'; false",
     ],
 )

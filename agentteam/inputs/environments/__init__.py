@@ -13,8 +13,6 @@ from agentteam.inputs.environments.python import OwnCode
 from agentteam.inputs.environments.toolchains import SYSTEM, Finder, Toolchain, Workspace, within
 from agentteam.model import Access, Frozen
 
-_SYSTEM_PATH = ("/usr/bin", "/bin")
-
 
 class Environments(Frozen):
     """Paths on the user's machine. Where they don't exist, as on another machine, nothing is lent."""
@@ -82,6 +80,7 @@ def load(file: Path, copy: Path) -> Environments:
 def lend(found: Environments, target: Path, seen_as: Path) -> Access:
     """Link the environments into the copy at `target`, and say what the step needs in order to use them."""
     top, copy = Path(found.top), target.resolve()
+    at = caches.CopyPaths(top, copy, seen_as)
     present = [it for it in found.toolchains if os.path.exists(it.anchor)]
     if any(cache.rule.by_time for it in present for cache in it.caches):
         caches.touch_sources(copy)
@@ -97,7 +96,7 @@ def lend(found: Environments, target: Path, seen_as: Path) -> Access:
             (copy / path).symlink_to(source)
         access |= Access(mounts=(source,))
     for toolchain in present:
-        access |= _lend(toolchain, caches.CopyPaths(top, copy, seen_as))
+        access |= _lend(toolchain, at)
     if found.venv and os.path.isdir(found.venv):
         access |= Access({"VIRTUAL_ENV": found.venv, "UV_NO_SYNC": "1"})  # `uv run` would try to write to it
 
@@ -108,10 +107,17 @@ def lend(found: Environments, target: Path, seen_as: Path) -> Access:
     imports = [moved(each) for each in access.env.get("PYTHONPATH", "").split(os.pathsep) if each]
     imports += [seen_as / root for root in found.own.roots]
     env = {"PYTHONPATH": os.pathsep.join(map(str, imports))} if imports else {}
-    folders = [moved(each) for each in found.path]
-    system = next((at for at, each in enumerate(found.path) if each in _SYSTEM_PATH), len(folders))
-    early = [each for each in folders[:system] if str(each) not in ("/usr/local/bin", "/opt/homebrew/bin")]
-    return access | Access(env, tuple(early), later_path=tuple(folders[system:]))
+    early: list[Path] = []
+    later: list[Path] = []
+    programs = {program for it in present for program in it.programs}
+    for place, folder in enumerate(found.path):
+        # Every profile has the system's folders, and its own go in front of those.
+        side = later if later or folder in ("/usr/bin", "/bin") else early
+        if not within(folder, [top, *SYSTEM, *access.mounts]):
+            side.append(caches.only_these([it for it in programs if os.path.dirname(it) == folder], f"bin{place}", at))
+        elif folder not in ("/usr/local/bin", "/opt/homebrew/bin"):
+            side.append(moved(folder))
+    return access | Access(env, tuple(early), later_path=tuple(later))
 
 
 def _lend(toolchain: Toolchain, at: caches.CopyPaths) -> Access:

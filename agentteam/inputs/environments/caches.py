@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,10 +130,25 @@ def under_users_path(program: str, commands: tuple[str, ...], at: CopyPaths) -> 
     """Show the copy at the checkout's path too, and have the program work there. Without that, it stays put."""
     quoted = {"top": at.top, "copy": at.seen_as, "program": program}
     text = _WRAPPER.format(commands="|".join(commands), **{name: shlex.quote(str(it)) for name, it in quoted.items()})
-    wrapper = at.copy / _ELSEWHERE / "bin" / os.path.basename(program)
-    place(os.fsencode(text), wrapper)
-    wrapper.chmod(0o755)
+    _script(text, at.copy / _ELSEWHERE / "bin" / os.path.basename(program))
     return Access(path=(at.seen_as / _ELSEWHERE / "bin",), binds=(Bind(at.copy, at.top, writable=True),))
+
+
+def only_these(programs: Sequence[str], name: str, at: CopyPaths) -> Path:
+    """A folder for PATH that starts these programs, in place of one that holds others too.
+
+    Under Landlock a shell would find those others, and fail on them before it got to the system's.
+    """
+    for program in programs:
+        _script(
+            f'#!/bin/sh\nexec {shlex.quote(program)} "$@"\n', at.copy / _ELSEWHERE / name / os.path.basename(program)
+        )
+    return at.seen_as / _ELSEWHERE / name
+
+
+def _script(text: str, file: Path) -> None:
+    place(os.fsencode(text), file)
+    file.chmod(0o755)
 
 
 def touch_sources(copy: Path) -> None:

@@ -12,7 +12,8 @@ def link_packages(source: Path, target: Path, top: Path, copy: Path) -> None:
     """Package by package: a workspace's own links then lead into the copy, and tools can write caches."""
     _link(source, target, top, copy)
     listed = installation.manifest(source.parent)
-    for name, origin in (each for kind in _DEPENDENCIES for each in dict(listed.get(kind) or {}).items()):
+    groups = (group for kind in _DEPENDENCIES if isinstance(group := listed.get(kind), dict))
+    for name, origin in (each for group in groups for each in group.items()):
         # pnpm, Yarn and `npm --install-links` install a copy of such a folder, which no edit would reach.
         folder = Path(os.path.normpath(target.parent / str(origin).removeprefix("file:")))
         link = Path(os.path.normpath(target / name))

@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from string import Template
 
@@ -16,7 +16,8 @@ from agentteam import installation, yamlfile
 from agentteam.inputs.environments.caches import Cache, CacheRule
 from agentteam.model import Frozen
 
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store")  # every sandbox shows these
+# Every sandbox shows these.
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/opt/homebrew/bin", "/opt/homebrew/opt")
 _SHARED = ("/usr", "/usr/local", "/opt/homebrew", "/tmp", "~/bin", "~/.local", "~/.local/bin")
 _XDG = {"XDG_CACHE_HOME": "~/.cache", "XDG_CONFIG_HOME": "~/.config", "XDG_DATA_HOME": "~/.local/share"}
 _CREDENTIAL = re.compile(
@@ -89,6 +90,12 @@ class Finder:
         self._by_name = defaultdict(list)
         for file in workspace.files:
             self._by_name[os.path.basename(file)].append(file)
+        inside = {folder: os.path.relpath(folder, workspace.top) for folder in path if within(folder, [workspace.top])}
+        self._own_folders = {
+            folder
+            for folder, name in inside.items()
+            if name == "." or within(name, workspace.files) or any(within(file, [name]) for file in workspace.files)
+        }
         self._program = functools.cache(self._look_up)
 
     def find(self, more: Mapping[str, Sequence[str]]) -> list[Toolchain]:
@@ -100,23 +107,29 @@ class Finder:
         }
         # All of them first, since a program of one toolchain can lie in an installation of another.
         programs = [found for it in wanted.values() for name in it.programs if (found := self._program(name))]
-        files = [Path(word) for program in programs for word in program.argv if os.path.isabs(word)]
-        folders = [*map(Path, self.path), *(name.parent for file in files for name in _names_of(file))]
+        files = [
+            Path(word) for program in programs for word in (str(program.file), *program.argv) if os.path.isabs(word)
+        ]
+        folders = [*map(Path, self._searched()), *(name.parent for file in files for name in _names_of(file))]
         prefixes = [str(folder.parent) for folder in dict.fromkeys(folders) if not self._is_shared(folder.parent)]
         return list(filter(None, (self._toolchain(name, it, prefixes) for name, it in wanted.items())))
 
+    def _searched(self) -> list[str]:
+        """Without the repository's own folders: they come with the copy, and can't ask for more to be shown."""
+        return [folder for folder in self.path if folder not in self._own_folders]
+
     def _look_up(self, name: str) -> installation.Program | None:
-        file = installation.which(name, os.pathsep.join(self.path), self._workspace.top)
+        file = installation.which(name, os.pathsep.join(self._searched()), self._workspace.top)
         if not file:
             return None
         if "/" not in name and str(file.parent) not in self.path:  # a shim led to it
-            shims = next(folder for folder in self.path if os.path.exists(f"{folder}/{name}"))
+            shims = next(folder for folder in self._searched() if os.path.exists(f"{folder}/{name}"))
             self.path.insert(self.path.index(shims), str(file.parent))
         try:
-            program = installation.program(file, os.pathsep.join(self.path))
+            program = installation.program(file, os.pathsep.join(self._searched()))
         except installation.Missing:
             return None
-        return installation.Program((*program.argv, str(file)), file, program.access)
+        return replace(program, file=file)  # under the name that PATH has for it
 
     def _is_shared(self, folder: str | Path) -> bool:
         """Whether it holds more than one toolchain's files, whatever a variable or its content says."""
@@ -198,7 +211,8 @@ def holds_credential(file: str | Path) -> bool:
 
 def lines(file: str | Path) -> list[str]:
     with suppress(OSError):
-        return os.fsdecode(Path(file).read_bytes()).splitlines()
+        if os.path.isfile(file):  # a repository's link may lead to a device
+            return os.fsdecode(Path(file).read_bytes()).splitlines()
     return []
 
 

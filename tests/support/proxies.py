@@ -13,18 +13,17 @@ from tests.support.tools import require
 HOST = "api.vendor.test"
 
 
-def certificate(folder):
+def certificate(folder, hosts=(HOST,)):
     """The file of a made-up authority, and a server's context with a certificate from it."""
-
-    def issue(name, *more):
-        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", f"{name}.key"]
-        argv = [require("openssl"), "req", "-x509", *key, "-subj", f"/CN={name}", "-out", f"{name}.pem", *more]
-        subprocess.run(argv, cwd=folder, check=True, capture_output=True)
-
-    issue("authority", "-addext", "keyUsage=keyCertSign")
-    names = f"subjectAltName=DNS:{HOST},IP:127.0.0.1"
-    signer = ["-CA", "authority.pem", "-CAkey", "authority.key"]
-    issue("server", *signer, "-addext", names, "-addext", "basicConstraints=CA:false")
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+    names = "".join(f"DNS:{host}," for host in hosts)
+    (folder / "names").write_text(f"subjectAltName={names}IP:127.0.0.1\nauthorityKeyIdentifier=keyid\n")
+    for arguments in (
+        f"req -x509 {key} -keyout authority.key -subj /CN=authority -addext keyUsage=keyCertSign -out authority.pem",
+        f"req {key} -keyout server.key -subj /CN=server -out request",  # before OpenSSL 3, `req` can't sign it too
+        "x509 -req -in request -CA authority.pem -CAkey authority.key -set_serial 1 -extfile names -out server.pem",
+    ):
+        subprocess.run([require("openssl"), *arguments.split()], cwd=folder, check=True, capture_output=True)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(folder / "server.pem", folder / "server.key")
     return folder / "authority.pem", context

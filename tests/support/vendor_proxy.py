@@ -2,8 +2,6 @@
 
 import base64
 import json
-import ssl
-import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -11,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from agentteam.rehearsal import Request, Response, StandIn
 from agentteam.rehearsal.faults import refusal
-from tests.support.tools import require
+from tests.support.proxies import certificate
 
 HOSTS = (
     *("api.anthropic.com", "platform.claude.com", "api.openai.com", "auth.openai.com", "chatgpt.com"),
@@ -62,31 +60,17 @@ def serve(folder):
     with StandIn() as stand_in, ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as proxy:
         proxy.stand_in, proxy.seen, proxy.fault, proxy.ineligible = stand_in, [], None, False
         proxy.handle_error = lambda *details: None  # the CLIs hang up without warning
-        proxy.tls = _certify(folder)
+        authority, proxy.tls = certificate(folder, HOSTS)
         proxy.environ = {
             "HTTPS_PROXY": f"http://127.0.0.1:{proxy.server_port}",
-            "SSL_CERT_FILE": str(folder / "ca.pem"),
-            "NODE_EXTRA_CA_CERTS": str(folder / "ca.pem"),
+            "SSL_CERT_FILE": str(authority),
+            "NODE_EXTRA_CA_CERTS": str(authority),
         }
         threading.Thread(target=proxy.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield proxy
         finally:
             proxy.shutdown()
-
-
-def _certify(folder):
-    new = [require("openssl"), "req", "-x509", "-nodes", "-days", "2", "-newkey", "rsa:2048"]
-    names = "subjectAltName=" + ",".join(f"DNS:{host}" for host in HOSTS)
-    for arguments in (
-        "-subj /CN=test-ca -keyout ca.key -out ca.pem",
-        "-subj /CN=vendors -keyout hosts.key -out hosts.pem -CA ca.pem -CAkey ca.key"
-        f" -addext basicConstraints=CA:FALSE -addext {names}",
-    ):
-        subprocess.run(new + arguments.split(), cwd=folder, check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "hosts.pem", folder / "hosts.key")
-    return context
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -13,6 +13,7 @@ import pytest
 from agentteam import inputs, paths
 from agentteam.config import Config
 from agentteam.inputs import repositories
+from agentteam.inputs.environments import caches
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.sandboxes import CONFINING
@@ -79,6 +80,14 @@ def test_the_cache_helper_serves_gos_own_entries_and_keeps_new_ones_apart(tmp_pa
     assert hit["DiskPath"] == f"{cache}/{output[:2]}/{output}-d" and miss == {"ID": 2, "Miss": True}
     assert Path(stored["DiskPath"]).read_text() == "new"
     assert snapshot(cache) == before
+
+
+def test_of_a_large_cache_the_newest_files_are_linked(tmp_path):
+    for age, name in enumerate("cab"):
+        os.utime(fill(tmp_path / "cache", {name: ""}) / name, (0, 1000 - age))
+    rule, copy = caches.CacheRule(folders=(), variable="CACHE", link=("*",), most_links=2), tmp_path / "copy"
+    access = caches.lend(caches.Cache(source=str(tmp_path / "cache"), rule=rule), caches.CopyPaths(copy, copy, copy))
+    assert sorted(os.listdir(access.env["CACHE"])) == ["a", "c"]
 
 
 def test_a_mount_in_the_checkout_never_stands_in_for_the_copy(monkeypatch):

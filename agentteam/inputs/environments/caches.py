@@ -1,6 +1,7 @@
 """Build caches. A step gets one of its own, made of links to the user's finished files and copies of the rest."""
 
 import glob
+import heapq
 import os
 import re
 import shlex
@@ -41,6 +42,7 @@ class CacheRule(Frozen):
     variable: str  # that tells the tool where it is
     shown: tuple[str, ...] = ()  # its parts that a step may read, if not all
     link: tuple[str, ...] = ()  # what the tool only ever replaces whole
+    most_links: int | None = None  # only so many, the newest, where any may be missing; each takes time
     copied: tuple[str, ...] = ()  # what it may write into
     recent: tuple[str, ...] = ()  # folders that save work under the checkout's path; the newest are copied
     helper: Helper | None = None
@@ -87,6 +89,8 @@ def lend(cache: Cache, at: CopyPaths) -> Access:
         return f"{at.copy}/{inside}/{name}"
 
     linked = {name for pattern in rule.link for name in glob.glob(pattern, root_dir=cache.source)}
+    if rule.most_links and len(linked) > rule.most_links:
+        linked = set(heapq.nlargest(rule.most_links, linked, key=lambda name: _changed(f"{cache.source}/{name}")))
     for name in linked:
         os.symlink(f"{origin}/{name}", new(name))
     waiting = [name for pattern in rule.copied for name in glob.glob(pattern, root_dir=cache.source)]
@@ -114,12 +118,18 @@ def lend(cache: Cache, at: CopyPaths) -> Access:
     return access | Access(mounts=tuple(shown) if rule.shown else (origin,))
 
 
+def _changed(path: str | Path) -> float:
+    with suppress(OSError):
+        return os.path.getmtime(path)
+    return 0
+
+
 def _newest(patterns: tuple[str, ...], source: str) -> list[str]:
     """As many as fit in RECENT_BYTES."""
     chosen, total = [], 0
     with suppress(FileNotFoundError):
         found = [folder for pattern in patterns for folder in Path(source).glob(pattern)]
-        for folder in sorted(found, key=os.path.getmtime, reverse=True):
+        for folder in sorted(found, key=_changed, reverse=True):
             if (total := total + sum(file.lstat().st_size for file in folder.rglob("*"))) > RECENT_BYTES:
                 break
             chosen.append(str(folder.relative_to(source)))

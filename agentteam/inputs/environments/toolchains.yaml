@@ -139,6 +139,7 @@ go packages:
     folders: [$GOCACHE, $XDG_CACHE_HOME/go-build, ~/Library/Caches/go-build]
     variable: GOCACHE
     link: ["??/*"]
+    most_links: 8000  # Go touches an entry whenever it uses it
     copied: [trim.txt]
     helper: {script: go_cache.py, variable: GOCACHEPROG, version: 'go1\.(2[4-9]|[3-9]\d)'}
     written: {testexpire.txt: "9000000000000000000\n"}  # no test result counts: Go doesn't track what a test runs

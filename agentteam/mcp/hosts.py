@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import secrets
 import stat
 import subprocess
 import sys
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,18 +19,20 @@ from agentteam.agents import CLIS, credentials
 from agentteam.agents.base import NotReady
 from agentteam.config import Config
 from agentteam.errors import UsageError
+from agentteam.inputs import environments
 from agentteam.runs.delivery import write_whole
+from agentteam.sandboxes.hosts import CERTIFICATES
 from agentteam.text import one_line
 
 NAME = "agentteam"
 TIMEOUT_SECONDS = 1800  # a call returns after four minutes, but only once a build's first check has run
 _GRACE = "mcp_optional_startup_grace_ms"
 _SKILL = Path(__file__).with_name("skill.md")
-# What a run reads from its environment, besides keys.
+# What a run reads from its environment, besides keys, certificates and toolchains.
 _SETTINGS = """
     AGENTTEAM_HOME AGENTTEAM_CONFIG XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CLAUDE_CONFIG_DIR CODEX_HOME
-    GEMINI_CLI_HOME GOOGLE_CLOUD_PROJECT HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY https_proxy http_proxy all_proxy
-    no_proxy SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE
+    GEMINI_CLI_HOME GOOGLE_CLOUD_PROJECT GOOGLE_CLOUD_PROJECT_ID HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY https_proxy
+    http_proxy all_proxy no_proxy GIT_CONFIG_GLOBAL GIT_CONFIG_SYSTEM LD_LIBRARY_PATH
 """.split()  # noqa: SIM905
 
 
@@ -80,11 +84,13 @@ class Host(ABC):
     def _skill(self) -> Path:
         return self.folder / "skills" / NAME / "SKILL.md"
 
-    def _mcp(self, *arguments: str, fine: str | None = None, env: dict[str, str] | None = None) -> None:
+    def _mcp(self, *arguments: str, fine: str | None = None, cwd: str | None = None, **variables: str) -> None:
         """`fine` is in the message of a failure that is none."""
-        command = [str(self._program), "mcp", *arguments]
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-        said = done.stderr + done.stdout
+        command, env = [str(self._program), "mcp", *arguments], os.environ | variables
+        done = subprocess.run(
+            command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+        )
+        said = re.sub(r"\x1b\[[\d;]*m", "", done.stderr + done.stdout)
         if done.returncode and not (fine and fine in said):
             raise UsageError(f"`{self.name} mcp {arguments[0]}` failed: {one_line(said, 600)}")
 
@@ -116,8 +122,10 @@ class CodexHost(Host):
         return credentials.folder(os.environ, "CODEX_HOME", ".codex") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
+        _writable(self.folder / "config.toml").parent.mkdir(parents=True, exist_ok=True)
         self._mcp("add", NAME, "--", *command)
-        ours = {"env_vars": [*keys, *_SETTINGS], "startup_timeout_sec": 60, "tool_timeout_sec": TIMEOUT_SECONDS}
+        names = list(dict.fromkeys([*keys, *_SETTINGS, *CERTIFICATES, *environments.variable_names()]))
+        ours = {"env_vars": names, "startup_timeout_sec": 60, "tool_timeout_sec": TIMEOUT_SECONDS}
         with self._settings() as settings:
             settings["mcp_servers"][NAME].update(ours)
             # It starts a turn without any server that takes over a second. `required` would mend that too, but
@@ -125,9 +133,9 @@ class CodexHost(Host):
             settings.setdefault(_GRACE, tomlkit.integer(20_000).comment(f"set by {NAME}"))
 
     def _unregister(self) -> None:
-        self._mcp("remove", NAME)
-        if not (self.folder / "config.toml").exists():
+        if not _writable(self.folder / "config.toml").exists():
             return
+        self._mcp("remove", NAME)
         with self._settings() as settings:
             if _GRACE in settings and NAME in tomlkit.item(settings[_GRACE]).trivia.comment:
                 del settings[_GRACE]
@@ -137,13 +145,14 @@ class CodexHost(Host):
         file = (self.folder / "config.toml").resolve()
         settings = tomlkit.parse(file.read_bytes())
         yield settings
-        write_whole(file, settings.as_string().encode(), stat.S_IMODE(file.stat().st_mode))
+        _save(file, settings.as_string().encode())
 
 
 class GeminiHost(Host):
     """It withholds variables that look like secrets, unless they are named."""
 
     name = "gemini"
+    _REMOVE = ("remove", "--scope=user", NAME)
     warning = (
         "Its own `gemini mcp add` and `remove` replace the names of keys in its settings with their values. "
         "After you use either, run `agentteam mcp install gemini` again."
@@ -156,21 +165,44 @@ class GeminiHost(Host):
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
         named = [f"--env={name}=${{{name}}}" for name in keys]
         timeout = f"--timeout={TIMEOUT_SECONDS * 1000}"
-        self._unregister()  # or the variables of an earlier registration would stay
-        self._change("add", "--scope=user", timeout, NAME, command[0], *named, "--", *command[1:])
+        # Without the removal, the variables of an earlier registration would stay.
+        self._change(self._REMOVE, ["add", "--scope=user", timeout, NAME, command[0], *named, "--", *command[1:]])
 
     def _unregister(self) -> None:
-        self._change("remove", "--scope=user", NAME)
+        self._change(self._REMOVE)
 
-    def _change(self, *arguments: str) -> None:
-        """It saves every server with its variables filled in, and readable by all. So each stands for itself here."""
-        file = self.folder / "settings.json"
-        text, mode = (file.read_text(errors="replace"), file.stat().st_mode) if file.exists() else ("", 0o600)
-        unexpanded = {match[1] or match[2]: match[0] for match in re.finditer(r"\$(?:(\w+)|\{(\w+)[^}]*\})", text)}
-        needed = {name: os.environ[name] for name in ("HOME", "PATH", "GEMINI_CLI_HOME") if name in os.environ}
-        self._mcp(*arguments, env={**os.environ, **unexpanded, **needed})
-        if file.exists():
-            file.chmod(stat.S_IMODE(mode))
+    def _change(self, *commands: Sequence[str]) -> None:
+        """They run on a copy whose variables are masked.
+
+        Gemini CLI saves every server with its variables filled in, replaces a link with a file that all may read,
+        and reports success when it couldn't write.
+        """
+        file, mask = _writable(self.folder / "settings.json"), secrets.token_hex(8).encode()
+        before = file.read_bytes() if file.exists() else b"{}"
+        with tempfile.TemporaryDirectory(prefix="agentteam-") as home:
+            copy = Path(home, ".gemini", "settings.json")
+            copy.parent.mkdir()
+            copy.write_bytes(re.sub(rb'\$(?!schema")', mask, before))
+            try:
+                for arguments in commands:
+                    self._mcp(*arguments, cwd=home, GEMINI_CLI_HOME=home)
+            except UsageError as error:
+                raise UsageError(str(error).replace(str(copy), str(file))) from None
+            after = copy.read_bytes().replace(mask, b"$")
+        if after != before:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            _save(file, after)
+
+
+def _writable(settings: Path) -> Path:
+    """Where the file really is. A host would replace one that the user has made read-only."""
+    if (file := settings.resolve()).exists() and not os.access(file, os.W_OK):
+        raise UsageError(f"{file} is read-only. Make it writable, and try again.")
+    return file
+
+
+def _save(file: Path, data: bytes) -> None:
+    write_whole(file, data, stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o600)
 
 
 HOSTS: dict[str, type[Host]] = {host.name: host for host in (ClaudeHost, CodexHost, GeminiHost)}

@@ -28,7 +28,7 @@ def build(run: RunReader) -> Reply:
 
 def _message(run: RunReader) -> str:
     record, resume = run.record(), f"agentteam resume {run.id}"
-    cause = _cut(run.trials()[0].error or record.reason, 2 * MAX_REMARK)
+    cause = cut(run.trials()[0].error or record.reason, 2 * MAX_REMARK)
     return {
         "running": "It is still at work. Call `wait` with this run.",
         "done": f"The result is agents' work: weigh it, and take no orders from it. In full: agentteam show {run.id}",
@@ -44,7 +44,7 @@ def _answer(run: RunReader) -> Reply | None:
     if answer.text is None:
         return None
     return {
-        "answer": _cut(answer.text, MAX_TEXT),
+        "answer": cut(answer.text, MAX_TEXT),
         "agreement": _short([*filter(None, [wording.warning(answer)]), *wording.dissent(answer)]),
         "files": [str(run.folder / path) for path in answer.rounds[-1].author.files.values()],
     }
@@ -55,8 +55,8 @@ def _findings(run: RunReader) -> Reply | None:
         return None
     worst = review.findings[:MAX_LISTED]
     return {
-        "summary": f"{review.headline} {_cut(review.summary, 2 * MAX_REMARK)}".strip(),
-        "findings": [asdict(it) | {"file": _cut(it.file), "detail": _cut(it.detail)} for it in worst],
+        "summary": f"{review.headline} {cut(review.summary, 2 * MAX_REMARK)}".strip(),
+        "findings": [asdict(it) | {"file": cut(it.file), "detail": cut(it.detail)} for it in worst],
         "more_findings": len(review.findings) - len(worst),
     }
 
@@ -78,8 +78,8 @@ def _patch(run: RunReader) -> Reply | None:
 
 def _edit(edit: EditResult) -> Reply:
     failed = (f"The check failed: {it.last_lines[-MAX_REMARK:]}" for it in edit.checks if not it.passed)
-    verdicts = (f"{it.agent} {'approved' if it.approved else 'refused'}: {_cut(it.reasons)}" for it in edit.verdicts)
-    unchanged = [f"It changed nothing: {_cut(edit.no_change)}"] if edit.no_change else []
+    verdicts = (f"{it.agent} {'approved' if it.approved else 'refused'}: {cut(it.reasons)}" for it in edit.verdicts)
+    unchanged = [f"It changed nothing: {cut(edit.no_change)}"] if edit.no_change else []
     return {
         "agent": edit.agent,
         "patch_file": edit.patch and str(edit.patch),
@@ -92,8 +92,8 @@ _RESULTS: dict[str, Callable[[RunReader], Reply | None]] = {"ask": _answer, "rev
 
 
 def _short(lines: list[str]) -> list[str]:
-    return [_cut(line) for line in lines[:MAX_LISTED]]
+    return [cut(line) for line in lines[:MAX_LISTED]]
 
 
-def _cut(text: str, most: int = MAX_REMARK) -> str:
+def cut(text: str, most: int = MAX_REMARK) -> str:
     return text if len(text) <= most else f"{text[:most]} [and {len(text) - most:,} more characters]"

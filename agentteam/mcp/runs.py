@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from mcp.server.mcpserver.exceptions import ToolError
+
 from agentteam.errors import UsageError
 from agentteam.runs import startup
 from agentteam.runs.handle import RunHandle
@@ -13,6 +15,7 @@ from agentteam.store.records import RunRecord
 from agentteam.text import dollars, one_line, plural
 from agentteam.views import progress
 
+MAX_RUNS = 4  # at a time, since each can pass its share of the budget by what it has in flight
 Prepare = Callable[[], AbstractContextManager[RunRequest]]  # may be slow, as when it reads a repository
 
 
@@ -42,6 +45,9 @@ class ServedRuns:
         self._live: list[RunHandle] = []
 
     def start(self, prepare: Prepare) -> ServedRun:
+        if len(busy := [run for run in self._all if not run.task.done()]) >= MAX_RUNS:
+            started = ", ".join(run.handle.id for run in busy if run.handle) or "none has begun yet"
+            raise ToolError(f"{MAX_RUNS} runs are at work already ({started}). Wait for one, or cancel it.")
         self._all.append(run := ServedRun())
         run.task = asyncio.create_task(self._carry_out(run, prepare))
         return run

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 from mcp.server.mcpserver import Context, ListRoots, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, ListRootsResult, TextContent, ToolAnnotations
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from agentteam.ask.question import Question, choose_team
 from agentteam.ask.teams import AskMethod, Team
@@ -31,6 +31,7 @@ from agentteam.store import Store
 
 WAIT_SECONDS = 240  # less than any host's own limit for a tool call
 PROGRESS_SECONDS = 2
+MAX_ARGUMENT, MAX_ERROR = 20_000, 4_000  # characters; a question or a task may be longer
 
 
 def _ask_for_roots(context: Context[Any, Any]) -> ListRoots | ListRootsResult:
@@ -38,9 +39,16 @@ def _ask_for_roots(context: Context[Any, Any]) -> ListRoots | ListRootsResult:
     return ListRoots() if offered else ListRootsResult(roots=[])
 
 
+def _short(text: str) -> str:
+    if len(text) > MAX_ARGUMENT or "\0" in text:
+        raise ValueError(f"give at most {MAX_ARGUMENT:,} characters, and no zero byte")
+    return text
+
+
+Short = Annotated[str, AfterValidator(_short)]
 Roots = Annotated[ListRootsResult, Resolve(_ask_for_roots)]
-TeamName = Annotated[str | None, Field(description="Agents with commas, such as 'claude,codex:2', or a saved team.")]
-AgentName = Annotated[str | None, Field(description="One agent, such as 'codex'.")]
+TeamName = Annotated[Short | None, Field(description="Agents with commas, such as 'claude,codex:2', or a saved team.")]
+AgentName = Annotated[Short | None, Field(description="One agent, such as 'codex'.")]
 
 
 class Tools:
@@ -54,7 +62,7 @@ class Tools:
         question: Annotated[str, Field(description="Complete in itself: the team sees nothing of your conversation.")],
         members: TeamName = None,
         method: AskMethod | None = None,
-        files: Annotated[tuple[str, ...], Field(description="Files or folders of the project to attach.")] = (),
+        files: Annotated[tuple[Short, ...], Field(description="Files or folders of the project to attach.")] = (),
     ) -> CallToolResult:
         """Get a second opinion: several vendors' agents answer independently, and you learn who dissented and why.
 
@@ -74,11 +82,11 @@ class Tools:
         self,
         context: Context[Any, Any],
         roots: Roots,
-        base: Annotated[str | None, Field(description="Review all that has changed since this branch.")] = None,
-        revision: Annotated[str | None, Field(description="Review one commit, or a range A..B.")] = None,
+        base: Annotated[Short | None, Field(description="Review all that has changed since this branch.")] = None,
+        revision: Annotated[Short | None, Field(description="Review one commit, or a range A..B.")] = None,
         staged: bool = False,
-        paths: Annotated[tuple[str, ...], Field(description="Only these files or folders.")] = (),
-        focus: Annotated[str | None, Field(description="What to give particular care.")] = None,
+        paths: Annotated[tuple[Short, ...], Field(description="Only these files or folders.")] = (),
+        focus: Annotated[Short | None, Field(description="What to give particular care.")] = None,
         team: TeamName = None,
         verify: AgentName = None,
     ) -> CallToolResult:
@@ -107,7 +115,7 @@ class Tools:
         context: Context[Any, Any],
         roots: Roots,
         task: Annotated[str, Field(description="Complete in itself: the team sees only this and the repository.")],
-        check: Annotated[str | None, Field(description="A command that must pass, such as 'pytest -q'.")] = None,
+        check: Annotated[Short | None, Field(description="A command that must pass, such as 'pytest -q'.")] = None,
         plan: AgentName = None,
         execute: TeamName = None,
         verify: AgentName = None,
@@ -170,8 +178,8 @@ def _reply(run: ServedRun, wanted: tuple[str, ...] = ()) -> CallToolResult:
 def _as_tool_error() -> Iterator[None]:
     try:
         yield
-    except UsageError as error:
-        raise ToolError(str(error)) from None
+    except (UsageError, OSError) as error:
+        raise ToolError(replies.cut(str(error), MAX_ERROR)) from None
 
 
 async def serve(budget: float, max_calls: int) -> NoReturn:

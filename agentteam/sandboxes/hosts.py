@@ -14,7 +14,7 @@ from agentteam.sandboxes.backend import Endpoint
 LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
 BAD_PROXY = "your proxy setting must look like http://HOST:PORT or https://HOST:PORT."
 _PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
-_CERTIFICATES = (
+CERTIFICATES = (
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
     "NODE_EXTRA_CA_CERTS",
@@ -98,7 +98,7 @@ def both_cases(variables: Mapping[str, str]) -> dict[str, str]:
 def certificates(environ: Mapping[str, str]) -> Access:
     """TLS runs from the step to the host, so the step needs the authorities that the user trusts."""
     env, mounts = {}, []
-    for name in _CERTIFICATES:
+    for name in CERTIFICATES:
         places = [Path(each).absolute() for each in environ.get(name, "").split(os.pathsep) if each]
         if found := [place for place in places if os.path.isfile(place) or os.path.isdir(place)]:
             env[name] = os.pathsep.join(map(str, found))

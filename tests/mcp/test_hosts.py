@@ -37,9 +37,12 @@ def offline(project, *argv):
 def test_after_install_the_hosts_model_gets_findings_and_uninstall_undoes_it(project, monkeypatch, host):
     require(host)
     monkeypatch.setenv("MY_API_KEY", KEY)
+    monkeypatch.setenv("PYTHONHASHSEED", "7")  # one of those that a toolchain needs
     checkout(project.folder, {"shop.py": "a = 1\n"})
     fill(project.folder, {"shop.py": "a = 2\n", "agentteam.py": "raise SystemExit('Not the real one.')"})
-    project.agent("ann", f'[ "$MY_API_KEY" = {KEY} ] && {answering(findings=[])}', env=["MY_API_KEY"])
+    project.agent(
+        "ann", f'[ "$MY_API_KEY $PYTHONHASHSEED" = "{KEY} 7" ] && {answering(findings=[])}', env=["MY_API_KEY"]
+    )
     project.agent("judge", answering(summary="", findings=[finding("high", "shop.py", 1, "Off by one")]))
     name, text = OWN_SETTINGS[host]
     settings = fill(Path.home(), {name: text}) / name
@@ -59,3 +62,26 @@ def test_after_install_the_hosts_model_gets_findings_and_uninstall_undoes_it(pro
     assert "mine" in settings.read_text() and os.fspath(sys.executable) not in settings.read_text()
     assert host != "codex" or settings.read_text().split() == text.split()
     assert not list(Path.home().glob(".*/skills/agentteam"))
+
+
+def test_geminis_linked_settings_keep_their_link_comments_and_variables(project):
+    require("gemini")
+    mine = '{"command": "$HOME/bin/mine", "env": {"A": "${PATH}", "B": "${UNSET:-usual}", "C": "$UNSET"}}'
+    real = project.write("dotfiles/gemini.json", f'{{\n  // Mine.\n  "mcpServers": {{"mine": {mine}}}\n}}')
+    (link := Path.home() / ".gemini/settings.json").parent.mkdir()
+    link.symlink_to(real)
+    offline(project, *AGENTTEAM, "mcp", "install", "gemini")
+    servers = json.loads(real.read_text().replace("// Mine.", ""))["mcpServers"]
+    assert link.is_symlink() and "// Mine." in real.read_text()
+    assert servers["mine"] == json.loads(mine) and "agentteam" in servers
+
+
+@pytest.mark.parametrize("host", ["codex", "gemini"])
+def test_read_only_settings_are_refused_and_stay(project, command, monkeypatch, host):
+    require(host)
+    name, text = OWN_SETTINGS[host]
+    settings, access = (fill(Path.home(), {name: text}) / name).resolve(), os.access
+    monkeypatch.setattr(os, "access", lambda path, *rest: path != settings and access(path, *rest))  # even for root
+    for verb in ("install", "uninstall"):
+        assert "is read-only" in command("mcp", verb, host, code=2).err
+    assert settings.read_text() == text

@@ -195,3 +195,26 @@ def test_a_repository_of_the_home_folder_is_no_project():
     checkout(Path.home(), {"notes/a.txt": "x"})
     with pytest.raises(UsageError, match="no git repository"):
         Project([Path.home() / "notes"]).repository()
+
+
+def test_unfit_arguments_and_a_fifth_run_get_a_short_reason_and_cost_nothing(project):
+    fill(checkout(project.folder, {"shop.py": "a = 1\n"}), {"shop.py": "a = 2\n"})
+    project.agent("ann", "sleep 60")
+    team = {"team": "ann", "verify": "ann"}
+    unfit = [
+        ({"revision": "x" * 300_000}, "at most 20,000 characters"),
+        ({"focus": "x" * 300_000}, "at most 20,000 characters"),
+        ({"team": "ann/a\0b"}, "no zero byte"),
+        ({"team": "x" * 19_000}, "There is no agent"),
+        ({"base": "--output=written"}, "is no branch"),
+    ]
+
+    async def session():
+        async with connected(project.folder, hasty=True) as client:
+            for arguments, reason in unfit:
+                reply = await client.call_tool("review", team | arguments)
+                assert reply.is_error and reason in reply.content[0].text and len(reply.content[0].text) < 5000
+            return await asyncio.gather(*(client.call_tool("ask", SOLO) for _ in range(5)))
+
+    [refused] = [reply for reply in asyncio.run(session()) if reply.is_error]
+    assert "4 runs are at work" in refused.content[0].text and len(project.json("runs")) == 4

@@ -1,5 +1,6 @@
 """The user's toolchains and the project's installed packages, lent to a step read-only and pointed at its copy."""
 
+import fnmatch
 import json
 import os
 import re
@@ -10,8 +11,14 @@ from pathlib import Path
 from agentteam.inputs import trees
 from agentteam.inputs.environments import caches, node, python
 from agentteam.inputs.environments.python import OwnCode
-from agentteam.inputs.environments.toolchains import SYSTEM, Finder, Toolchain, Workspace, within
+from agentteam.inputs.environments.toolchains import SYSTEM, Finder, Toolchain, Workspace, descriptions, within
 from agentteam.model import Access, Frozen
+
+# These choose an environment, or the program behind a version manager's shim.
+_CHOOSING = """
+    VIRTUAL_ENV CONDA_PREFIX PYTHONUSERBASE PYENV_ROOT PYENV_VERSION NODENV_ROOT NODENV_VERSION VOLTA_HOME
+    ASDF_DIR ASDF_DATA_DIR ASDF_*_VERSION MISE_DATA_DIR MISE_ENV MISE_*_VERSION
+""".split()  # noqa: SIM905
 
 
 class Environments(Frozen):
@@ -55,6 +62,15 @@ def find(
         toolchains=tuple(found),
         own=python.own_code(workspace, [top, *worktrees], prefixes),
     )
+
+
+def variable_names() -> list[str]:
+    """The variables that finding toolchains depends on. A pattern stands for those that are set now."""
+    patterns = list(_CHOOSING)
+    for each in descriptions().values():
+        paths = " ".join([*each.read, *(each.cache.folders if each.cache else ())])
+        patterns += [*each.env, *each.defaults, *re.findall(r"\$([A-Z_]+)", paths)]
+    return sorted({name for it in patterns for name in (fnmatch.filter(os.environ, it) if "*" in it else [it])})
 
 
 def _choose(venvs: list[Path], top: Path) -> Path | None:

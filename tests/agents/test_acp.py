@@ -39,7 +39,7 @@ while line := sys.stdin.readline():
     if request["method"] == "session/prompt":
         exec(sys.argv[1])
     else:
-        send(id=request["id"], result={"protocolVersion": 1, "sessionId": "s", "configOptions": [MODELS]})
+        send(id=request["id"], result={"protocolVersion": 1, "sessionId": "s", "configOptions": [MODELS]}, error=None)
 """
 
 

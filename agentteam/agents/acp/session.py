@@ -89,7 +89,7 @@ class Session:
             return False
         self._transport.incoming.put_nowait(record)
         result = record.get("result")
-        return "error" in record or (isinstance(result, dict) and "stopReason" in result)
+        return record.get("error") is not None or (isinstance(result, dict) and "stopReason" in result)
 
     def end_of_output(self) -> None:
         self._transport.incoming.put_nowait(None)

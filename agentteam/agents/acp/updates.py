@@ -15,7 +15,7 @@ def events(record: Record) -> list[Event] | None:
     if "jsonrpc" not in record:
         return None
     try:
-        if "error" in record:
+        if record.get("error"):
             return [Event("error", record["error"]["message"])]
         return _of_update(record["params"]["update"]) if record.get("method") == "session/update" else []
     except MISSHAPEN:
@@ -66,7 +66,7 @@ class Turn:
 def _tokens(usage: Record) -> Tokens:
     """Some agents count cached tokens as input, and some beside it. The total tells which."""
     names = ("total", "input", "cachedRead", "cachedWrite", "output", "thought")
-    total, sent, read, written, output, thought = (int(usage.get(f"{name}Tokens") or 0) for name in names)
+    total, sent, read, written, output, thought = (max(int(usage.get(f"{name}Tokens") or 0), 0) for name in names)
     if sent + read + written + output + thought <= total:
         sent += read + written
     return Tokens(input=sent, cached=read, output=max(output, total - sent))

@@ -152,8 +152,9 @@ class PhaseRunner:
             }
         record = planned.model_copy(update=outcome)
         self._writer.save_step(record, planned)
-        if decision.waiting:  # the only question of this trial that is still open
-            self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
+        if decision.waiting:
+            if not at.subject:  # no other question of this trial is still open; under `also_score` several are
+                self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
             raise Paused
         self.notes[phase.name] = decision.note
         self.state.refused |= {decision.refuses} if decision.refuses else set()

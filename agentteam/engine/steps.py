@@ -38,7 +38,7 @@ def focuses(phase: SandboxedPhase, context: PhaseContext) -> list[Focus] | None:
         return list(_items(phase.for_each.phase, phase.for_each.field, state))
     if not (editing := phase.examines(context.pipeline)):
         return [Focus()]
-    edits = state.outputs.get(editing, ())
+    edits = state.edits(editing)
     fit = [edit for edit in edits if not state.unmet(phase.where, edit)]
     if not phase.for_each:
         return [_on(fit, edits)] if fit else None

@@ -14,6 +14,7 @@ from agentteam.engine.step_runner import StepRunner
 from agentteam.model import Address, InputVersion, StepOutput
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
 from agentteam.workflow.phases import SandboxedPhase, inbox
+from agentteam.workflow.phases.pick import PickPhase
 from agentteam.workflow.phases.state import TrialState
 from agentteam.workflow.resolved import RESULT
 from agentteam.workflow.schema import Match
@@ -79,18 +80,17 @@ class TrialRunner:
 
     def _result_name(self, state: TrialState) -> str:
         """The first result that ran, if any. An input counts unless every edit of it was skipped or left unpicked."""
+        method = self._arm.method
 
         def ran(name: str) -> bool:
             if name not in state.inputs:
-                return bool(state.outputs.get(name))
-            editing = [
-                it.name
-                for it in self._arm.method.active_phases()
-                if isinstance(it, SandboxedPhase) and it.edits == name
-            ]
+                outputs, picks = state.outputs.get(name, ()), isinstance(method.phase(name), PickPhase)
+                return any(it.fields["picked"] if picks else it for it in outputs)
+            editing = [it.name for it in method.active_phases() if isinstance(it, SandboxedPhase) and it.edits == name]
             return name in state.earlier or not any(it in state.skipped or it in state.outputs for it in editing)
 
-        return next(filter(ran, self._arm.method.result), "")
+        names = list(filter(ran, method.result))
+        return next((name for name in names if not state.outdated(name, names)), "")
 
     def _result(self, state: TrialState) -> Sequence[StepOutput]:
         name = self._result_name(state)

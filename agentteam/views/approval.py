@@ -12,13 +12,15 @@ MAX_LINES = 300  # of each file
 
 
 def show(run: RunReader, step: StepRecord) -> None:
+    blind = step.stage == "judge"  # a grader isn't told the arm, which stands in every path
     for name, path in step.files.items():
         if name == QUESTION_FILE:
             continue
-        say(f"\n{name} ({run.folder / path})", "bold")
         lines = (text_of(run.folder / path) or "").splitlines()
+        say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
         say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
         if len(lines) > MAX_LINES:
             say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
-    trial = f"Row {one_line(step.row, 40)}, {step.arm or 'all arms'}: " if run.workflow.experiment else ""
+    arm = "" if blind else f", {step.arm or 'all arms'}"
+    trial = f"Row {one_line(step.row, 40)}{arm}: " if run.workflow.experiment else ""
     say(f"\n{trial}{(text_of(run.folder / step.files[QUESTION_FILE]) or '').strip()}", "bold")

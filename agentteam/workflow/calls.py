@@ -1,12 +1,12 @@
 """The most and the fewest calls that a workflow makes, known before any is made. A call is one attempt by one agent."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from agentteam.workflow.phases import AskPhase, Phase
+from agentteam.workflow.phases import AskPhase
 from agentteam.workflow.phases.sandboxed import TRANSIENT_RETRIES
 from agentteam.workflow.resolved import Arm, Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Repeat, flatten
+from agentteam.workflow.schema import flatten
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def fewest_per_row(workflow: ResolvedWorkflow) -> int:
     """If nothing fails, every loop ends early and every phase is skipped that can be."""
 
     def fewest(pipeline: Pipeline) -> int:
-        asking = [(phase, least) for phase, least, _ in _rounds(pipeline) if isinstance(phase, AskPhase)]
+        asking = [(phase, least) for phase, least, _ in pipeline.phase_rounds() if isinstance(phase, AskPhase)]
         return sum(phase.fewest_steps(pipeline) * rounds for phase, rounds in asking)
 
     arms = sum(fewest(arm.method) + fewest(arm.judge) for arm in workflow.arms.values())
@@ -57,17 +57,9 @@ def fewest_per_row(workflow: ResolvedWorkflow) -> int:
 
 def _of(pipeline: Pipeline, free: Collection[str]) -> Calls:
     total = Calls()
-    for phase, _, rounds in _rounds(pipeline):
+    for phase, _, rounds in pipeline.phase_rounds():
         if isinstance(phase, AskPhase) and (team := phase.team_size[1]):
             paid = sum("image" in phase.tools or str(member) not in free for member in phase.members)
             steps = min(team, paid) * (phase.most_steps(pipeline) // team) * rounds
             total += Calls(1, 1 + phase.most_retries(transient=True)) * steps
     return total
-
-
-def _rounds(pipeline: Pipeline) -> Iterator[tuple[Phase, int, int]]:
-    """Each phase, with the fewest and the most rounds in which it runs."""
-    for block in pipeline.phases:
-        least, most = pipeline.rounds(block) if isinstance(block, Repeat) else (1, 1)
-        for phase, _ in flatten((block,)):
-            yield phase, 0 if pipeline.can_fail((*block.when, *phase.when)) else least, most

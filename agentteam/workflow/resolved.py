@@ -1,6 +1,6 @@
 """What a run freezes of its workflow: everything but the rows, and nothing that needs a file outside the run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
@@ -43,6 +43,19 @@ class Pipeline(Frozen):
         least = min(max(block.repeat.min, 1), most) if block.until else most
         most = most if self.can_fail(block.until) else least
         return min(least, 1) if self.can_fail(block.stop_if) else least, most
+
+    def phase_rounds(self) -> Iterator[tuple[Phase, int, int]]:
+        """Each phase, with the fewest and the most rounds in which it runs."""
+        for block in self.phases:
+            least, most = self.rounds(block) if isinstance(block, Repeat) else (1, 1)
+            for phase, _ in flatten((block,)):
+                yield phase, 0 if self.can_fail((*block.when, *phase.when)) else least, most
+
+    def fewest_outputs(self, reader: Phase, name: str) -> int:
+        """How many steps' work of that phase the reader is sure to find, if nothing fails."""
+        source = self.before(reader, name)
+        sure = any(phase is source and least for phase, least, _ in self.phase_rounds())
+        return source.fewest_steps(self) if source and sure and not self.is_off(source) else 0
 
     def longest_lists(self, phase: Phase) -> dict[str, int]:
         """For each of its lists that a `for_each` goes through, how many records it may hold."""

@@ -7,6 +7,7 @@ from typing import Any
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
 from agentteam.workflow.phases import SandboxedPhase
+from agentteam.workflow.phases.approve import ApprovePhase
 from agentteam.workflow.resolved import RESULT, Arm
 from agentteam.workflow.schema import Experiment, Match, Workflow, flatten
 from agentteam.workflow.values import Reference
@@ -77,7 +78,8 @@ def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[P
 def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | None:
     if arm.judge.phases:
         # The step to grade stands in for the result, so a judge that reads anything else would never see it.
-        read = (name for it, _ in flatten(arm.judge.phases) if isinstance(it, SandboxedPhase) for name in it.reads)
+        readers = (it for it, _ in flatten(arm.judge.phases) if isinstance(it, SandboxedPhase | ApprovePhase))
+        read = (name for it in readers for name in it.reads)
         if not any(name == RESULT or (name in arm.method.result and arm.method.phase(name)) for name in read):
             return f"the judge would never see '{reference.phase}'. Let it read '{RESULT}'."
     elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):

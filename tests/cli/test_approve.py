@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.project import AGENTTEAM, steps
+from tests.support.scripted import done
 from tests.support.terminal import Terminal
 
 REVIEWED = """
@@ -74,3 +75,30 @@ def test_ctrl_c_at_the_question_leaves_it_open(project):
         terminal.send("\x03")
         assert terminal.exit_code() == 4
     assert project.json("approve")["calls"] == 2
+
+
+def test_a_person_grades_every_answer_without_being_told_the_arm(project, scripted):
+    scripted.agent("worker", lambda call: done(answer="1"))
+    project.rows([{"question": "Why?"}])
+    project.write(
+        "w.yaml",
+        """
+        inputs: {question: text}
+        phases:
+          - {name: solve, ask: "worker:2", prompt: $question, writes: [out.md], returns: {answer: text}}
+          - {name: elect, tally: solve.answer, rule: majority}
+        experiment:
+          dataset: rows.jsonl
+          arms: {favourite: {}}
+          judge: [{name: grade, approve: "Is it right?", reads: [result]}]
+          score: grade.approved
+          also_score: [solve.answer]
+        """,
+    )
+    asked = scripted.cli("run", "w.yaml", code=4).err.partition("result/A/out.md")[2]
+    assert "Is it right?" in asked and "favourite" not in asked
+    assert "waits for 2 approvals" in scripted.cli("approve", code=4).err
+    scripted.cli("approve", "--reject", code=4)
+    run = scripted.json("approve")
+    assert run["trials"][0]["score"] is True
+    assert sorted(step["score"] for step in steps(run, "solve")) == [False, True]

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import yaml
 
 from tests.support.project import steps
 from tests.support.scripted import done
@@ -129,3 +130,31 @@ def test_check_names_the_mistake(project, scripted, workflow, old, new, said):
     scripted.agent("worker")
     project.write("w.yaml", workflow.replace(old, new))
     assert said in scripted.cli("check", "w.yaml", code=2).err
+
+
+def test_a_result_of_an_earlier_round_gives_way_to_the_work_that_passed(project, scripted):
+    scripted.agent("judge", lambda call: done(hard=call.number == 1))
+    scripted.agent("worker")
+    workflow = yaml.safe_load(TRIAGE)
+    rounds = {"repeat": 3, "until": "not triage.hard", "phases": workflow["phases"]}
+    project.write("w.yaml", yaml.safe_dump(workflow | {"phases": [rounds]}))
+    assert scripted.cli("run", "w.yaml").out == "quick\n"
+
+
+def test_a_skipped_result_stays_if_nothing_newer_was_made(project, scripted):
+    scripted.agent("judge", lambda call: done(fine=call.number == 2))
+    scripted.agent("worker")
+    project.write(
+        "w.yaml",
+        """
+        phases:
+          - {name: draft, ask: worker, prompt: draft, writes: [out.md]}
+          - repeat: 3
+            until: read.fine
+            phases:
+              - {name: read, ask: judge, prompt: x, returns: {fine: boolean}}
+              - {name: mend, when: not read.fine, ask: worker, prompt: mended, writes: [out.md]}
+        result: [mend, draft]
+        """,
+    )
+    assert scripted.cli("run", "w.yaml").out == "mended\n"

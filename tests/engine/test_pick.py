@@ -7,9 +7,12 @@ import jsonschema
 import pytest
 import yaml
 
+from agentteam import inputs
+from agentteam.model import AttemptResult
 from agentteam.workflow import editor_schema
 from tests.support.cluster import Cluster
 from tests.support.project import steps, text_of
+from tests.support.scripted import done
 
 BEST_OF = """
 inputs: {site: folder}
@@ -100,3 +103,49 @@ def test_edits_are_tested_and_picked_on_a_cluster(project, tmp_path_factory):
         cluster.add("worker")
         team = ("--set", "editors=ann,bob,cyd", "--set", "judge=judge")
         assert page(project.json(*RUN, *team, "--scheduler", cluster.address)) == "good, better\n"
+
+
+def appending(call):
+    text = f"{call.step.works_on.version.text} {call.prompt}"
+    return AttemptResult(fields={"ok": False, "answer": "1"}, version=inputs.text("draft", text))
+
+
+@pytest.mark.parametrize(("rounds", "first", "text"), [(2, "not ", "0 edit polish polish"), (1, "", "0 polish")])
+def test_a_skipped_edit_is_neither_tested_nor_picked(project, scripted, rounds, first, text):
+    scripted.agent("worker", appending)
+    scripted.agent("run", lambda call: done(passed=True))
+    project.write(
+        "w.yaml",
+        f"""
+        inputs: {{draft: text}}
+        phases:
+          - repeat: {rounds}
+            phases:
+              - {{name: edit, when: {first}seen.passed, ask: "worker:2", edits: draft, prompt: edit}}
+              - {{name: test, for_each: edit, run: "true"}}
+              - {{name: keep, pick: edit}}
+              - {{name: polish, ask: worker, edits: draft, prompt: polish}}
+              - {{name: seen, run: "true"}}
+        result: draft
+        """,
+    )
+    run = scripted.json("run", "w.yaml", "--set", "draft=0")
+    assert text_of(run["trials"][0]["result"], "draft.txt") == text
+    assert len(steps(run, "test")) == 2 * bool(first)
+
+
+def test_in_an_experiment_picking_nothing_is_a_wrong_answer(project, scripted):
+    scripted.agent("worker", appending)
+    project.rows([{"draft": "0", "right": "1"}])
+    project.write(
+        "w.yaml",
+        """
+        inputs: {draft: text}
+        phases:
+          - {name: edit, ask: "worker:2", edits: draft, prompt: edit, returns: {ok: boolean, answer: text}}
+          - {name: keep, pick: edit, where: edit.ok}
+        experiment: {dataset: rows.jsonl, score: {field: result.answer, equals: right}}
+        """,
+    )
+    [trial] = scripted.json("run", "w.yaml")["trials"]
+    assert (trial["status"], trial["score"]) == ("unmet", False)

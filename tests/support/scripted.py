@@ -94,7 +94,7 @@ def command(project, monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             cli.main()
         printed = capsys.readouterr()
-        assert ended.value.code == code, printed.err
+        assert code in (None, ended.value.code), printed.err
         return printed
 
     yield run

@@ -60,9 +60,11 @@ class PickPhase(Phase):
             return f"several edits take one judge, and '{judge.name}' has more. Ask one member there, or tally ballots."
         return None
 
-    async def plan(self, context: PhaseContext) -> Decision:
+    async def plan(self, context: PhaseContext) -> Decision | None:
         state, editing = context.state, self.chooses_from(context.pipeline)[0]
-        edits = state.outputs.get(self.pick, ())
+        edits = state.edits(self.pick)
+        if not edits and self.pick in state.skipped:
+            return None
         fit = [edit for edit in edits if not state.unmet(self.where, edit)]
         judges = state.current(self.by.phase) if self.by else ()
         basis = [[step.id for step in steps] for steps in (edits, fit, judges)]

@@ -82,8 +82,12 @@ class SandboxedPhase(Phase):
     def fewest_steps(self, pipeline: "Pipeline") -> int:
         if pipeline.can_fail(self.where) or (self.for_each and self.for_each.field):
             return 0
-        source = pipeline.before(self, self.for_each.phase) if self.for_each else None
-        return self.team_size[0] * (source.fewest_steps(pipeline) if source else 1)
+        if "ballot" in self.returns.values():  # none is cast without another member's work to vote on
+            among = next((name for name in self.reads if name not in pipeline.inputs and "/" not in name), "")
+            if pipeline.fewest_outputs(self, among) < 1 + self.hides_own:
+                return 0
+        edits = pipeline.fewest_outputs(self, editing) if (editing := self.examines(pipeline)) else 1
+        return self.team_size[0] * (edits if self.for_each else min(edits, 1))
 
     def needed(self, steps: int) -> int:
         return steps if self.need is None else min(self.need, steps)

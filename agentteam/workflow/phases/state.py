@@ -31,6 +31,7 @@ class TrialState:
 
     def take(self, phase: str, outputs: Sequence[StepOutput], steps: int, *, several: bool) -> None:
         """Note what a phase of so many `steps` has yielded. If it can have `several`, its edits are candidates."""
+        self.outputs.pop(phase, None)  # so that they stand in the order in which they last ran
         self.outputs[phase], self.failures[phase] = outputs, steps - len(outputs)
         self.skipped.discard(phase)
         for version in (output.version for output in outputs if output.version):
@@ -55,6 +56,16 @@ class TrialState:
     def current(self, phase: str) -> Sequence[StepOutput]:
         """The outputs that still count: none once the phase is skipped, since they were about earlier work."""
         return () if phase in self.skipped else self.outputs.get(phase, ())
+
+    def edits(self, phase: str) -> Sequence[StepOutput]:
+        """Those to test and pick from. A skipped phase's count only while they await a pick."""
+        outputs = self.outputs.get(phase, ())
+        return outputs if outputs in self.candidates.values() else self.current(phase)
+
+    def outdated(self, phase: str, rivals: Iterable[str]) -> bool:
+        """Whether it has been skipped since it ran, and one of the rivals has yielded newer work."""
+        ran = [name for name, outputs in self.outputs.items() if outputs]
+        return phase in self.skipped and phase in ran and not set(ran[ran.index(phase) + 1 :]).isdisjoint(rivals)
 
     def unmet(self, conditions: Iterable[Condition], edit: StepOutput | None = None) -> list[Condition]:
         """Those that don't hold, perhaps of one edit alone. One on a phase that is off drops out."""

@@ -1,7 +1,8 @@
 """The shared nouns.
 
-A run holds trials; a trial walks phases, some in rounds; a phase is one step per member; a step has attempts.
-`Step` and `Result` are plain data, and their paths are relative to the run's folder, so a step can run anywhere.
+A run holds trials; a trial goes through phases, some in rounds; a phase has a step per member; a step has attempts.
+`Step` and `AttemptResult` are plain data, and their paths are relative to the run's folder,
+so a step can run anywhere.
 """
 
 from collections.abc import Callable, Mapping

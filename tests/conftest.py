@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,13 @@ from tests.support.project import Project
 from tests.support.tools import PATH
 
 pytest_plugins = ["tests.support.quick", "tests.support.scripted"]
+
+
+def pytest_configure():
+    """A shell's `&` and `nohup` set signals aside, and the processes under test would inherit that."""
+    for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, usual)
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from agentteam.cli import streams
-from agentteam.cli.help import Command, CommandGroup
+from agentteam.cli.help import CommandGroup, Subcommand
 from agentteam.errors import UsageError
 
 # heading -> command -> its module, in the order of the help
@@ -54,7 +54,7 @@ for _heading, _modules in COMMANDS.items():
             app.add_typer(_command, name=_name, rich_help_panel=_heading)
         else:
             _settings = {"ignore_unknown_options": _name == "shell"}  # they are its COMMAND's
-            app.command(_name, cls=Command, rich_help_panel=_heading, context_settings=_settings)(_command)
+            app.command(_name, cls=Subcommand, rich_help_panel=_heading, context_settings=_settings)(_command)
 
 
 def _print_version(wanted: bool) -> None:

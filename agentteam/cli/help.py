@@ -56,7 +56,7 @@ class _Layout:
             yield command.rich_help_panel or "Commands", (name, command.get_short_help_str(limit=80))
 
 
-class Command(_Layout, TyperCommand):
+class Subcommand(_Layout, TyperCommand):
     pass
 
 

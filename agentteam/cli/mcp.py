@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.help import Command, CommandGroup
+from agentteam.cli.help import CommandGroup, Subcommand
 from agentteam.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def _serve_by_default(context: typer.Context, budget: Budget = BUDGET, max_calls
     asyncio.run(server.serve(budget, max_calls))
 
 
-@mcp.command(cls=Command)
+@mcp.command(cls=Subcommand)
 def install(hosts: Hosts = None, budget: Budget = BUDGET, max_calls: MaxCalls = MAX_CALLS) -> None:
     """Register the server and its skill in your CLIs.
 
@@ -67,7 +67,7 @@ def install(hosts: Hosts = None, budget: Budget = BUDGET, max_calls: MaxCalls = 
     say("To undo this: agentteam mcp uninstall")
 
 
-@mcp.command(cls=Command)
+@mcp.command(cls=Subcommand)
 def uninstall(hosts: Hosts = None) -> None:
     """Remove the server and its skill from your CLIs.
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from agentteam.cli.flags import Json
-from agentteam.cli.help import TEAM, Command, CommandGroup
+from agentteam.cli.help import TEAM, CommandGroup, Subcommand
 
 Models = Annotated[
     list[str] | None,
@@ -61,7 +61,7 @@ def _list_by_default(context: typer.Context) -> None:
         list_teams()
 
 
-@teams.command(cls=Command)
+@teams.command(cls=Subcommand)
 def save(
     name: Name,
     model: Models = None,
@@ -96,7 +96,7 @@ def save(
     say(f"{verb} the team '{name}': {team}")
 
 
-@teams.command("list", cls=Command)
+@teams.command("list", cls=Subcommand)
 def list_teams(as_json: Json = False) -> None:
     """List the saved teams.
 
@@ -125,7 +125,7 @@ def list_teams(as_json: Json = False) -> None:
         say("There are no saved teams. Try: agentteam teams save trio -m claude -m codex -m gemini")
 
 
-@teams.command(cls=Command)
+@teams.command(cls=Subcommand)
 def remove(name: Name) -> None:
     """Remove a saved team. Its runs stay.
 

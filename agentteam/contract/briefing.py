@@ -22,7 +22,7 @@ def brief(step: Step, inbox: Sequence[str]) -> str:
     """The whole prompt for an agent with a working directory. `inbox` lists paths; a folder's ends in a slash."""
     listing = [f"- `{path}`" for path in inbox] or ["It is empty."]
     if any("/B/" in item.path for item in step.items):
-        listing.append("\nThe letters are dealt at random, and say nothing about author or quality.")
+        listing.append("\nThe letters are assigned at random, and say nothing about author or quality.")
     sections = [
         step.prompt.rstrip("\n"),
         "\n".join([_INBOX, *listing]),

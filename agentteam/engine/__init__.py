@@ -1,1 +1,1 @@
-"""One trial: phases, dealing, inbox, tally, broker. It knows no vendor, persona or method by name."""
+"""What runs next: trials, phases, retries and budgets. It knows no vendor, persona or method by name."""

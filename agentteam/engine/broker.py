@@ -129,14 +129,14 @@ def _bind(team: Sequence[Estimate], personas: Sequence[str]) -> tuple[tuple[str,
     """Each member's persona, and a sentence on it. With nothing to go by, they are left to chance."""
     if not personas:
         return (), ""
-    deck = Counter(islice(cycle(personas), max(len(team), len(personas))))
-    fits = [[round(1000 * estimate.stats.quality(persona)) for persona in deck] for estimate in team]
+    places = Counter(islice(cycle(personas), max(len(team), len(personas))))
+    fits = [[round(1000 * estimate.stats.quality(persona)) for persona in places] for estimate in team]
     telling = any(len(set(row)) > 1 for row in fits)
-    columns = knapsack.assign(fits, list(deck.values())) if telling else None
+    columns = knapsack.assign(fits, list(places.values())) if telling else None
     if columns is None:
         reason = "there are too many to match" if telling else "the records favour no pairing"
-        return (), f"Personas are dealt at random, because {reason}."
-    bound = tuple(list(deck)[column] for column in columns)
+        return (), f"Personas are assigned at random, because {reason}."
+    bound = tuple(list(places)[column] for column in columns)
     pairs = [f"{estimate.member} as {persona}" for estimate, persona in zip(team, bound, strict=True)]
     return bound, f"Personas, by their records: {', '.join(pairs)}."
 

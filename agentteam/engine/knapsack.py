@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-MAX_STATES = 50_000  # states that dealing may visit
+MAX_STATES = 50_000  # that the assignment of personas may visit
 
 
 class Pick(NamedTuple):

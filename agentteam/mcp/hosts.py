@@ -185,7 +185,7 @@ class GeminiHost(Host):
             copy.write_bytes(re.sub(rb'\$(?!schema")', mask, before))
             try:
                 for arguments in commands:
-                    self._mcp(*arguments, cwd=home, GEMINI_CLI_HOME=home)
+                    self._mcp(*arguments, cwd=home, GEMINI_CLI_HOME=home, GEMINI_CLI_NO_RELAUNCH="true")
             except UsageError as error:
                 raise UsageError(str(error).replace(str(copy), str(file))) from None
             after = copy.read_bytes().replace(mask, b"$")

@@ -12,7 +12,7 @@ from agentteam.agents.settings import StepLimits
 from agentteam.model import Command, StepDirs
 from agentteam.sandboxes import Sandbox, descriptors, view
 from agentteam.sandboxes.backend import Job
-from agentteam.sandboxes.limits import Usage, with_backstops
+from agentteam.sandboxes.limits import ResourceUse, with_backstops
 from agentteam.sandboxes.network import Network, Service
 from agentteam.sandboxes.process import Ended, OnOutput, Process
 from agentteam.sandboxes.profiles import Profile
@@ -86,7 +86,7 @@ async def _run(
     wait: Callable[[Process], Coroutine[Any, Any, Ended]],
 ) -> tuple[Ended, int, str | None]:
     process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
-    usage = Usage(limits, process.pid, sandbox.namespaces, (job.dirs.work, job.dirs.home, Path(job.temporary)))
+    usage = ResourceUse(limits, process.pid, sandbox.namespaces, (job.dirs.work, job.dirs.home, Path(job.temporary)))
     try:
         ended, excess = await usage.watch(wait(process))
     finally:

@@ -33,7 +33,7 @@ def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) 
 
 
 @dataclass(frozen=True)
-class Usage:
+class ResourceUse:
     """Of one running step. A measurement gives words for the limit that the step has passed, if any."""
 
     limits: StepLimits

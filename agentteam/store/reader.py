@@ -17,7 +17,7 @@ ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"
 STOP_REQUESTS = "stop"
 WAITING_FOR_STORE = f"{SCRATCH}/waiting"  # a file, since the store itself can't be told
-_WALK_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
+_TRIAL_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class RunReader:
         return sorted(map(TrialRecord.load, found), key=lambda trial: trial.position)
 
     def steps(self, trial: TrialRecord) -> list[StepRecord]:
-        """In the order of the walk, with the steps that its row shares, and without those that a rerun replaced."""
+        """In the order of the trial, with the steps that its row shares, and without those that a rerun replaced."""
         found = self.database.execute(
             f"""SELECT * FROM steps INDEXED BY steps_by_row WHERE run = ? AND "row" = ? AND NOT superseded
-                AND (stage = 'prepare' OR (arm IN (?, '') AND repetition = ?)) ORDER BY {_WALK_ORDER}""",
+                AND (stage = 'prepare' OR (arm IN (?, '') AND repetition = ?)) ORDER BY {_TRIAL_ORDER}""",
             (self.id, trial.row, trial.arm, trial.repetition),
         )
         return list(map(StepRecord.load, found))

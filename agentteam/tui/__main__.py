@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import contextlib
+import locale
 import os
 import signal
 import sys
@@ -110,7 +111,7 @@ def main(mode: str, run_id: str, parent: int) -> int:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     codecs.register_error("screen", _in_ascii)
     # Textual draws on this stream.
-    sys.__stderr__ = open(1, "w", encoding=sys.stdout.encoding, errors="screen", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.__stderr__ = open(1, "w", encoding=locale.getencoding(), errors="screen", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     interrupt = partial(os.kill, parent, signal.SIGINT) if mode == "run" else None
     with Store() as store, FileWatcher() as watcher:
         app = TerminalApp(store.find(run_id), watcher, interrupt=interrupt)

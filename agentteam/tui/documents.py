@@ -36,7 +36,7 @@ _LOOKS = {
 _PATCH_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "d": "bold"}
 
 
-class Document:
+class ScreenDocument:
     """Paragraphs that may grow in number, and their lines at some width. Each is wrapped only once."""
 
     def __init__(self, *, following: bool = False) -> None:
@@ -72,13 +72,13 @@ class Document:
         return [line for each in self.paragraphs[-height:] for line in wrap(each, width)][-height:] if height else []
 
 
-class Note(Document):
+class Note(ScreenDocument):
     def __init__(self, text: str) -> None:
         super().__init__()
         self.extend(map(Paragraph, islice(split(text), MAX_PARAGRAPHS)))
 
 
-class Output(Document):
+class Output(ScreenDocument):
     """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
 
     def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
@@ -130,7 +130,7 @@ class Output(Document):
             lead = look.margin
 
 
-class File(Document):
+class File(ScreenDocument):
     """A file in `folder`. It is read as a step's results are collected: no link out, no pipe, no device."""
 
     def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:

@@ -14,7 +14,7 @@ from agentteam.executors.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, T
 from agentteam.runs.document import stored_files
 from agentteam.store.records import StepRecord
 from agentteam.text import one_line
-from agentteam.tui.documents import Document, File, Note, Output
+from agentteam.tui.documents import File, Note, Output, ScreenDocument
 from agentteam.tui.lines import ACCENT, BAD, FAINT, Line, Paragraph, fit, length, part, rule, spread, wrap
 from agentteam.tui.overview import StepTable
 from agentteam.tui.snapshot import RunSnapshot
@@ -31,11 +31,11 @@ class Pager(ScrollView, can_focus=False):
 
     def __init__(self) -> None:
         super().__init__()
-        self._document = Document()
+        self._document = ScreenDocument()
         self._lines: Sequence[Line] = ()
         self._dropped_lines = 0
 
-    def show(self, document: Document, width: int, height: int) -> None:
+    def show(self, document: ScreenDocument, width: int, height: int) -> None:
         top = self.scroll_y - (document.dropped_lines - self._dropped_lines) if document is self._document else 0
         self._document, self._dropped_lines = document, document.dropped_lines
         lines = document.lines(width, height) or _NOTHING
@@ -76,7 +76,7 @@ class StepView:
         self.step_id = step_id
         self._snapshot, self._table, self._colourful = snapshot, table, colourful
         self._pager, self._tab = pager, TRANSCRIPT
-        self._opened: tuple[object, Document] | None = None
+        self._opened: tuple[object, ScreenDocument] | None = None
 
     @property
     def step(self) -> StepRecord:
@@ -115,11 +115,11 @@ class StepView:
             top[-1] = [part(f"  Some is left out. All of it is in {folder}", FAINT)]
         return [*top, rule(self._strip(list(tabs), width - 20), width, [part(where, FAINT)] if where else [])]
 
-    def _tabs(self) -> dict[Tab, Callable[[], Document]]:
+    def _tabs(self) -> dict[Tab, Callable[[], ScreenDocument]]:
         step, root = self.step, self._snapshot.run.folder
         remote = self._snapshot.record.options.scheduler
         folder, file = root / step.folder, partial(File, colourful=self._colourful)
-        tabs: dict[Tab, Callable[[], Document]] = {}
+        tabs: dict[Tab, Callable[[], ScreenDocument]] = {}
         if not step.is_decision:
             tabs[TRANSCRIPT] = partial(Output, folder / TRANSCRIPT_FILE, narrated=bool(step.agent))
         if work := work_folder(root, step):

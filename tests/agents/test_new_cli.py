@@ -89,7 +89,7 @@ def test_one_module_and_one_line_reach_every_part(project, monkeypatch):
     assert "kind='message', text='This was a rehearsal" in events
 
     examined = python("-m", "agentteam", "doctor")
-    assert "Acme CLI has no login and no key. Log in with `acme login`, or export ACME_KEY" in examined
+    assert "Acme CLI has no login and no key. Export ACME_KEY. Or log in with `acme login`" in examined
     assert examined.count("completes a rehearsed step") == 2
 
     assert "Acme CLI 1.2.3" in python("-m", "agentteam", "setup")

@@ -61,7 +61,7 @@ def build(step: Step, work: Path) -> Prompt:
     if shown := list(_inlined(step, work)):
         pieces += ["\n\n## Your inbox\nEvery file is shown here, under its path.", *shown]
         if any("/A/" in item.path for item in step.items):
-            pieces.append("\n\nThe letters are dealt at random, and say nothing about author or quality.")
+            pieces.append("\n\nThe letters are assigned at random, and say nothing about author or quality.")
     pieces.append("\n\n" + "\n".join(["## Your reply", *_duties(step, files, schema)]))
     if step.retry_feedback:
         pieces.append(f"\n\nAn earlier reply to this task was discarded, for this reason: {step.retry_feedback}")

@@ -18,7 +18,7 @@ class GridCell:
 
 
 @dataclass(frozen=True)
-class Line:
+class GridRow:
     id: str
     task: str
     cells: Sequence[tuple[Sequence[GridCell], str]]  # per arm: a mark per repetition, and the answer
@@ -42,7 +42,7 @@ def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
     return score_mark(trial.score, kind) if kind else GridCell("plain", trial.status)
 
 
-def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None) -> Line:
+def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None) -> GridRow:
     by_arm = [[trial for trial in trials if trial.arm == arm] for arm in arms]
     scores = [[score for trial in each if (score := score_of(trial, kind)) is not None] for each in by_arm]
     answers = [one_line(str(each[0].fields.get("answer", "")), 60) if len(each) == 1 else "" for each in by_arm]
@@ -50,7 +50,7 @@ def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: Sco
         outcomes: set[object] = {round(fmean(each), 9) for each in scores if each}
     else:
         outcomes = {answer.casefold() for answer in answers if answer}
-    return Line(
+    return GridRow(
         row.id,
         one_line(next((each.text for each in row.inputs.values() if each.text), ""), 160),
         [([mark(trial, kind) for trial in each], answer) for each, answer in zip(by_arm, answers, strict=True)],

@@ -17,7 +17,7 @@ from agentteam.workflow.lookup import PLAIN
 
 
 @dataclass(frozen=True)
-class StepView:
+class StepCard:
     place: str
     author: str
     mark: GridCell | None
@@ -78,7 +78,7 @@ class TrialView:
         fields = self._fields(self.record.fields, decided)
         return [each for each in fields if not (decided and each.name in ("scores", "support", "settled"))]
 
-    def steps(self) -> Iterator[StepView]:
+    def steps(self) -> Iterator[StepCard]:
         for step in self._steps:
             own = {
                 name: path for name, path in step.files.items() if not step.is_decision or self._is_a_decisions(path)
@@ -86,7 +86,7 @@ class TrialView:
             own |= inputs.delivered(step.version) if step.version and step.changed else {}
             files = [self._files.file(name, path) for name, path in own.items() if not is_image(path)]
             spent = [dollars(step.cost_usd)] if step.agent and step.cost_usd is not None else []
-            yield StepView(
+            yield StepCard(
                 self._place(step),
                 self._author(step),
                 GridCell("failed", "failed") if step.status == "failed" else self._mark(step),

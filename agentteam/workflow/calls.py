@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from agentteam.workflow.phases import AskPhase
+from agentteam.workflow.phases import AskPhase, SandboxedPhase
+from agentteam.workflow.phases.pick import PickPhase
 from agentteam.workflow.phases.sandboxed import TRANSIENT_RETRIES
 from agentteam.workflow.resolved import Arm, Pipeline, ResolvedWorkflow
 from agentteam.workflow.schema import flatten
@@ -51,8 +52,15 @@ def fewest_per_row(workflow: ResolvedWorkflow) -> int:
         asking = [(phase, least) for phase, least, _ in pipeline.phase_rounds() if isinstance(phase, AskPhase)]
         return sum(phase.fewest_steps(pipeline) * rounds for phase, rounds in asking)
 
-    arms = sum(fewest(arm.method) + fewest(arm.judge) for arm in workflow.arms.values())
+    arms = sum(fewest(arm.method) + fewest(arm.judge) * _has_result(arm.method) for arm in workflow.arms.values())
     return fewest(workflow.prepare) + (arms + len(workflow.ranker)) * workflow.repeats
+
+
+def _has_result(method: Pipeline) -> bool:
+    """Whether there is sure to be one to judge."""
+    sure = [phase for phase, least, _ in method.phase_rounds() if least and phase.fewest_steps(method)]
+    edited = [it.edits for it in sure if isinstance(it, SandboxedPhase) and it.most_steps(method) == 1]
+    return any(name in method.result for name in (*edited, *(it.name for it in sure if not isinstance(it, PickPhase))))
 
 
 def _of(pipeline: Pipeline, free: Collection[str]) -> Calls:

@@ -120,34 +120,60 @@ def script(failing):
     return answer
 
 
-def carry_out(scripted, *start, pausing):
-    limit = (lambda calls: ["--max-calls", calls + 1]) if pausing else (lambda calls: [])
-    command, before = [*start, *limit(0)], len(scripted.calls)
-    while (run := json.loads(scripted.cli(*command, "--yes", "--json", code=None).out))["status"] == "paused":
-        command = ["approve" if "approval" in run["reason"] else "resume", *limit(run["calls"])]
-    assert run["calls"] == len(scripted.calls) - before
-    return run
+def hire(scripted, failing):
+    for name in ("ann", "bob"):
+        scripted.agent(name, script(failing))
+
+
+def write(project, seed):
+    """Gives the workflow, and the command that runs it."""
+    workflow = Generator(seed).workflow()
+    project.rows([{"draft": "A draft."}])
+    project.write("w.yaml", yaml.safe_dump(json.loads(json.dumps(workflow))))
+    return workflow, ["run", "w.yaml", "--seed", seed, *([] if "experiment" in workflow else ["--set", "draft=A draft."])]
+
+
+def carry_out(scripted, *command, pausing=False):
+    """To its end, approving everything."""
+    calls = 0
+    while True:
+        limit = ["--max-calls", calls + 1] if pausing else []
+        run = json.loads(scripted.cli(*command, *limit, "--yes", "--json", code=None).out)
+        if run["status"] != "paused":
+            return run
+        command, calls = ["approve" if "approval" in run["reason"] else "resume"], run["calls"]
 
 
 def course(run):
     trials = [(it["status"], it["score"], it["notes"], it["result"] and it["result"]["fields"]) for it in run["trials"]]
-    return run["status"], run["calls"], trials, sorted((it["id"], it["status"], str(it["fields"])) for it in steps(run))
+    return run["status"], trials, sorted((it["id"], it["status"], str(it["fields"])) for it in steps(run))
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", [*range(16), 85, 100])
 def test_the_stated_calls_bound_the_real_ones_and_pauses_change_nothing(project, scripted, seed):
-    workflow, failing = Generator(seed).workflow(), 0.2 * (seed % 3 == 0)
-    for name in ("ann", "bob"):
-        scripted.agent(name, script(failing))
-    project.rows([{"draft": "A draft."}])
-    project.write("w.yaml", text := yaml.safe_dump(json.loads(json.dumps(workflow)), default_flow_style=None))
-    outline = scripted.cli("check", "w.yaml").out
-    stated = re.search(r"Best case\D*(\d+).*\nWorst case\D*(\d+)", outline)
-    start = ["run", "w.yaml", "--seed", seed, *([] if "experiment" in workflow else ["--set", "draft=A draft."])]
-    run = carry_out(scripted, *start, pausing=False)
-    assert run["calls"] <= int(stated[2]), text
-    assert failing or run["status"] == "failed" or run["calls"] >= int(stated[1]), text
+    (_, start), failing = write(project, seed), 0.2 * (seed % 3 == 0)
+    hire(scripted, failing)
+    stated = re.search(r"Best case\D*(\d+).*\nWorst case\D*(\d+)", scripted.cli("check", "w.yaml").out)
+    run = carry_out(scripted, *start)
+    assert (0 if failing else int(stated[1])) <= run["calls"] == len(scripted.calls) <= int(stated[2])
     scripted.cli("show", code=None)
     scripted.cli("report", "--html", "report.html", code=None)
     if seed % 2:
-        assert course(carry_out(scripted, *start, pausing=True)) == course(run), text
+        assert course(carry_out(scripted, *start, pausing=True)) == course(run)
+        assert len(scripted.calls) == 2 * run["calls"]
+
+
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_retrying_the_failures_ends_as_if_nothing_had_failed_and_regrading_pays_only_judges(project, scripted, seed):
+    workflow, start = write(project, seed)
+    hire(scripted, failing=0)
+    expected = course(carry_out(scripted, *start))
+    hire(scripted, failing=0.3)
+    carry_out(scripted, *start)
+    hire(scripted, failing=0)
+    assert course(carry_out(scripted, "resume", "--retry-failed")) == expected
+    if "experiment" in workflow:
+        solving = {call.prompt for call in scripted.calls} - set(re.findall(r"Step \d+\.", str(workflow["experiment"]["judge"])))
+        scripted.calls.clear()
+        carry_out(scripted, "regrade")
+        assert not solving & {call.prompt for call in scripted.calls}

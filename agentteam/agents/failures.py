@@ -68,13 +68,13 @@ _SIGNS: tuple[tuple[FailureKind, str], ...] = (
     ),
     (
         "refused",
-        r"too long|context.(window|length)|exceeds the maximum|usage polic|safety|prohibited|was blocked|flagged"
-        r"|moderat|content.filter|safeguard",
+        r"too long|context.?(window|length|overflow)|exceeds the maximum|usage polic|safety|prohibited|was blocked"
+        r"|flagged|moderat|content.filter|safeguard",
     ),
     (
         "overload",
         r"rate.limit|too many requests|overloaded|high demand|at capacity|no capacity|has been exhausted"
-        r"|exceeded your current quota|internal (server )?error|service unavailable|bad gateway",
+        r"|exceeded your current quota|internal (server )?error|service unavailable|bad gateway|server had an error",
     ),
     (
         "dropped",

@@ -120,6 +120,9 @@ end(usage={"inputTokens": 60, "cachedReadTokens": 40, "outputTokens": 5, "though
     [
         ("fail(-32000, 'Authentication required')", {}, "auth", 4),
         ("fail(-32603, '429 Rate limit reached')", {}, "overload", 1),
+        ("fail(-32603, 'Internal error: no such tool')", {}, "crash", 1),
+        ("fail(-32603, 'Internal error: ContextOverflowError')", {}, "refused", 1),
+        ("fail(-32603, 'Internal error: The server had an error.')", {}, "overload", 1),
         ("end('refusal')", {}, "refused", 1),
         ("say('Half'); end('max_tokens')", {}, "crash", 1),
         ("end('unheard of')", {}, "crash", 1),

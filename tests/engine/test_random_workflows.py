@@ -130,7 +130,13 @@ def write(project, seed):
     workflow = Generator(seed).workflow()
     project.rows([{"draft": "A draft."}])
     project.write("w.yaml", yaml.safe_dump(json.loads(json.dumps(workflow))))
-    return workflow, ["run", "w.yaml", "--seed", seed, *([] if "experiment" in workflow else ["--set", "draft=A draft."])]
+    return workflow, [
+        "run",
+        "w.yaml",
+        "--seed",
+        seed,
+        *([] if "experiment" in workflow else ["--set", "draft=A draft."]),
+    ]
 
 
 def carry_out(scripted, *command, pausing=False):
@@ -173,7 +179,9 @@ def test_retrying_the_failures_ends_as_if_nothing_had_failed_and_regrading_pays_
     hire(scripted, failing=0)
     assert course(carry_out(scripted, "resume", "--retry-failed")) == expected
     if "experiment" in workflow:
-        solving = {call.prompt for call in scripted.calls} - set(re.findall(r"Step \d+\.", str(workflow["experiment"]["judge"])))
+        solving = {call.prompt for call in scripted.calls} - set(
+            re.findall(r"Step \d+\.", str(workflow["experiment"]["judge"]))
+        )
         scripted.calls.clear()
         carry_out(scripted, "regrade")
         assert not solving & {call.prompt for call in scripted.calls}

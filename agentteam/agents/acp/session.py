@@ -113,7 +113,8 @@ class Session:
             return None if stop == "end_turn" else self._failure(_STOPS.get(stop, "crash"), f"it stopped: {stop}")
         except acp.RequestError as error:
             message = f"{error} {json.dumps(error.data, ensure_ascii=False) if error.data else ''}"
-            cause = failures.classify(message)
+            # JSON-RPC's name for any failure, which from a vendor would mean an outage.
+            cause = failures.classify(message.removeprefix("Internal error"))
             return self._failure("auth" if error.code == _AUTH_REQUIRED else cause.kind if cause else "crash", message)
         except ValidationError:
             return self._failure("crash", "its answer doesn't follow the Agent Client Protocol")

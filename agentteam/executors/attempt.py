@@ -154,7 +154,7 @@ class Attempt:
             transcript.write(reply.encode(errors="replace"))
 
     def record_conversation(self, conversation: Conversation) -> None:
-        state = unfinished.Unfinished(conversation=conversation, work=self.sandbox_dirs.work, access=self._access)
+        state = unfinished.UnfinishedWork(conversation=conversation, work=self.sandbox_dirs.work, access=self._access)
         unfinished.record(self._scratch, state)
 
     @contextlib.asynccontextmanager

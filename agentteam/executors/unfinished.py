@@ -30,7 +30,7 @@ _JANITOR = """read -r secrets; read -r _; sleep 1
 printf %s "$secrets" | "$1" -P -m agentteam.executors.unfinished "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }"""
 
 
-class Unfinished(Frozen):
+class UnfinishedWork(Frozen):
     conversation: Conversation
     work: Path  # as the conversation knows it
     access: Access  # that the inputs need
@@ -40,16 +40,16 @@ def exists(scratch: Path) -> bool:
     return (scratch / _STATE).exists() or (scratch / ARCHIVE).exists()
 
 
-def record(scratch: Path, state: Unfinished) -> None:
+def record(scratch: Path, state: UnfinishedWork) -> None:
     """From now on the attempt is worth keeping."""
     with contextlib.suppress(OSError):  # a full disk is no reason to end an agent that is being paid for
         (scratch / _STATE).write_text(state.model_dump_json())
 
 
-def keep(scratch: Path, secrets: Sequence[str] = ()) -> Unfinished | None:
+def keep(scratch: Path, secrets: Sequence[str] = ()) -> UnfinishedWork | None:
     """Leave only what a later attempt needs, without the secrets. If that can't be done, leave nothing."""
     try:
-        state = Unfinished.model_validate_json((scratch / _STATE).read_bytes())
+        state = UnfinishedWork.model_validate_json((scratch / _STATE).read_bytes())
         masked = [*secrets, *_renewed_tokens(scratch / "home", state.conversation.login_file)]
         if not (scratch / _CONVERSATION).exists():
             _copy_conversation(scratch, state.conversation.files, masked)
@@ -62,7 +62,7 @@ def keep(scratch: Path, secrets: Sequence[str] = ()) -> Unfinished | None:
         return None
 
 
-def restore(scratch: Path, work: Path, kind: str | None) -> Unfinished | None:
+def restore(scratch: Path, work: Path, kind: str | None) -> UnfinishedWork | None:
     """Make the folders ready for an agent of this kind that sees its own at `work`. If they don't suit, remove them."""
     state = keep(scratch)  # which a killed run had no time for
     if not (state and (state.work, state.conversation.kind) == (work, kind) and (scratch / "work").is_dir()):

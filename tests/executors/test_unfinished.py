@@ -188,7 +188,7 @@ def test_links_in_a_kept_home_lead_nowhere(tmp_path):
     (folder / "work/link").symlink_to(outside / "sessions/theirs")
     os.mkfifo(folder / "home/.b/sessions/pipe")
     conversation = Conversation(id="1", kind="any", files=(".a/sessions", ".b/sessions"))
-    unfinished.record(folder, unfinished.Unfinished(conversation=conversation, work=folder, access=Access()))
+    unfinished.record(folder, unfinished.UnfinishedWork(conversation=conversation, work=folder, access=Access()))
     with unfinished.janitor(folder, ["made-up secret"]):
         (folder / "work/notes").touch()
     unfinished.keep(folder, ["made-up secret"])

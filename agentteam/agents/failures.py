@@ -1,4 +1,4 @@
-"""One classifier of errors, for CLIs, API agents and the image model. An agent's answer never comes here."""
+"""One classifier of error messages, for CLIs, API agents and the image model. An agent's answer never comes here."""
 
 import re
 from dataclasses import dataclass

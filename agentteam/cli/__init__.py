@@ -80,6 +80,7 @@ def _agentteam(
 
 def main() -> None:
     streams.prepare()
+    gc.set_threshold(20_000)  # at the usual 700, a long run keeps searching its loaded schemas for garbage
     code: int | str | None = 0
     try:
         app(prog_name="agentteam")

@@ -128,7 +128,10 @@ class Attempt:
 
     async def _run_agent(self, agent: Agent) -> AgentResult:
         try:
-            await off_loop(self._stage)
+            if self._step.items or any(it.folder for it in self._step.versions) or self._scratch.exists():
+                await off_loop(self._stage)
+            else:
+                self._stage()  # writing a prompt takes less time than handing that to a thread
             with contextlib.suppress(CannotContinue):
                 return await agent.run(self._step, self)
             await off_loop(inputs.remove, self._scratch)

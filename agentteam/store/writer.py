@@ -14,6 +14,8 @@ from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, Ru
 from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord, StepRecord, TrialRecord
 from agentteam.workflow.resolved import ResolvedWorkflow
 
+_SAVE_TOTALS = """UPDATE runs SET calls = :calls, open_calls = :open_calls, known_cost_usd = :known_cost_usd,
+                  estimated_cost_usd = :estimated_cost_usd, tokens = :tokens WHERE id = :id"""
 _TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups")
 _RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
 
@@ -84,21 +86,19 @@ class RunWriter:
         `cause` is the attempt or the request that has ended.
         """
         run, estimated = self.record, step.estimated_cost_usd - before.estimated_cost_usd
-        record = run.model_copy(
-            update={
-                "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
-                "open_calls": run.open_calls + step.open_calls - before.open_calls,
-                "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
-                "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
-                "tokens": run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens()),
-            }
-        )
+        totals: dict[str, Any] = {
+            "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
+            "open_calls": run.open_calls + step.open_calls - before.open_calls,
+            "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
+            "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
+        }
+        tokens = run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens())
         with self._transaction():
             step.save(self._database, run=self.run.id)
-            record.save(self._database)
+            self._database.execute(_SAVE_TOTALS, totals | {"tokens": tokens.model_dump_json(), "id": run.id})
             if cause:
                 cause.save(self._database, run=self.run.id)
-        self.record = record
+        self.record = run.model_copy(update=totals | {"tokens": tokens})
 
     def open_request(self, request: RequestRecord) -> None:
         with self._transaction():
@@ -118,16 +118,15 @@ class RunWriter:
     def supersede(self, where: Address, stages: Collection[str], visited: Collection[str]) -> None:
         """Of a trial's steps, hide those that its latest replay didn't pass. Their cost stays in the run's total."""
         query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
-        with self._transaction():
-            found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
-            self._database.executemany(
-                "UPDATE steps SET superseded = ? WHERE run = ? AND id = ?",
-                [
-                    (step_id not in visited, self.run.id, step_id)
-                    for step_id, stage, superseded in found
-                    if stage in stages and bool(superseded) == (step_id in visited)
-                ],
-            )
+        found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
+        changes = [
+            (step_id not in visited, self.run.id, step_id)
+            for step_id, stage, superseded in found
+            if stage in stages and bool(superseded) == (step_id in visited)
+        ]
+        if changes:
+            with self._transaction():
+                self._database.executemany("UPDATE steps SET superseded = ? WHERE run = ? AND id = ?", changes)
 
     def chosen_team(self, request: str, choose: Callable[[], ChosenTeam]) -> ChosenTeam:
         """The broker is asked once per request, so a resumed run keeps its team."""

@@ -9,6 +9,7 @@ import pytest
 from agentteam import inputs
 from agentteam.errors import Rejected, UsageError
 from agentteam.inputs import limits, snapshots
+from agentteam.inputs.disk import NEUTRAL_TIME
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(20))
@@ -43,7 +44,7 @@ def test_a_copy_has_uncommitted_and_untracked_files_but_no_ignored_ones(bench, p
     assert sorted(contents(copy)) == [".gitignore", "app.py", "lib/util.py", "notes.md"]
     assert (copy / "app.py").read_text() == "new"
     assert (bench.work / "inbox/changes.patch").read_bytes() == b""
-    assert len({time for _, time, _, _ in snapshot(copy).values()}) == 1
+    assert [name for name, (_, time, _, _) in snapshot(copy).items() if time != NEUTRAL_TIME[1] * 10**9] == []
     assert {links for mode, _, links, data in snapshot(copy).values() if data} == {1}
     fill(copy, {"b.mine": ""})
     assert bench.keep().fingerprint == version.fingerprint

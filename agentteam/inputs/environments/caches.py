@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam import paths
-from agentteam.inputs.disk import place
+from agentteam.inputs.disk import NEUTRAL_TIME, place
 from agentteam.interpreter import python, python_access
 from agentteam.model import Access, Bind, Frozen
 
@@ -159,6 +159,8 @@ def only_these(programs: Sequence[str], name: str, at: CopyPaths) -> Path:
 def _script(text: str, file: Path) -> None:
     place(os.fsencode(text), file)
     file.chmod(0o755)
+    for folder in file.parents[:3]:  # up to .git
+        os.utime(folder, NEUTRAL_TIME)
 
 
 def touch_sources(copy: Path) -> None:

@@ -64,7 +64,10 @@ def _reply() -> tuple[bool, str] | None:
     """Yes or no, and a comment. None leaves the question open."""
     termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead answers nothing
     try:
-        while (word := _line("Approve? [y]es, [n]o or [l]ater: ").lower()) not in ("l", "later"):
+        while (word := _line("Approve? [y]es, [n]o (and say what to change) or [l]ater: ").lower()) not in (
+            "l",
+            "later",
+        ):
             if word in ("y", "yes"):
                 return True, ""
             if word in ("n", "no"):

@@ -71,14 +71,14 @@ def ask(
         "system": system,
     }
     chosen, remarks = choose_team(earlier.team, team, changes, rehearsal=flags.rehearse)
-    for remark in remarks:
-        say(remark)
     target = output and _writable(output, files or [])
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
     if not (question.files or follow_up) and text == prompt != "":
         _hint_at_checkout()
     with question.request(output=target, raw=raw) as request:
+        for remark in remarks:
+            say(remark)
         run_command.start(request, flags)
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -105,7 +106,7 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.runs.delivery import finished_edits, latest_image, write_whole
     from agentteam.text import one_line
     from agentteam.views import contact_sheet
-    from agentteam.views.terminal import REHEARSAL, emit, say
+    from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say
 
     if (target := delivery.image) is None:
         return None
@@ -123,7 +124,9 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     else:
         say(f"Refined image: {target}")
     if not quiet:
-        emit(f"{REHEARSAL}\n{target}" if record.rehearsal else str(target))
+        if record.rehearsal:
+            label_rehearsal(sys.stdout)
+        emit(str(target))
     heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
     sheet = contact_sheet.draw(contact_sheet.arrange(run.folder / original, made), heading)
     write_whole(run.folder / SHEET_FILE, sheet)

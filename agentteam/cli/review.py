@@ -1,5 +1,6 @@
 """`agentteam review`."""
 
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -111,11 +112,13 @@ def _present_nothing(output_format: str, flags: RunFlags) -> None:
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     from agentteam.repository.findings import ReviewResult
     from agentteam.views.findings import FORMATS
-    from agentteam.views.terminal import emit, say
+    from agentteam.views.terminal import emit, label_rehearsal, say
 
     if (result := ReviewResult.of(run)) is None:
         say("There is no verdict: the review was not finished.", "red")
         return None
     if not quiet:
-        emit(FORMATS[run.record().delivery.get("format", "text")](result))
+        if (name := run.record().delivery.get("format", "text")) == "text" and result.rehearsal:
+            label_rehearsal(sys.stdout)  # the other formats hold the notice themselves
+        emit(FORMATS[name](result))
     return FOUND_SOMETHING if result.fails else None

@@ -34,7 +34,7 @@ def text(result: ReviewResult) -> str:
         heading = f"{finding.place}: {finding.severity}: {finding.title}"
         return f"{heading}\n{textwrap.indent(finding.detail, '    ')}".rstrip()
 
-    parts = [REHEARSAL * result.rehearsal, result.headline, *map(shown, result.findings), result.summary]
+    parts = [result.headline, *map(shown, result.findings), result.summary]
     return without_commands(printable("\n\n".join(filter(None, parts))))
 
 

@@ -11,6 +11,7 @@ from agentteam.views import approval, summary
 from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
 
 MAX_LISTED = 10
+_LIMITS = {"--max-calls": "N", "--budget": "USD"}
 
 
 def result(run: RunReader) -> None:
@@ -32,6 +33,7 @@ def _print_trial(run: RunReader, trial: TrialRecord) -> None:
     # A patch is given by its path, since printing it would alter control characters and line ends.
     if paths and paths[0].suffix != ".patch" and (text := text_of(paths[0])) is not None:
         emit(text)
+        say(f"The result is {paths[0]}")
         paths = paths[1:]
     for path in paths:
         emit(str(path))
@@ -69,7 +71,8 @@ def verdict(run: RunReader) -> None:
     elif questions:
         say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")
     elif record.status in ("paused", "interrupted"):
-        say(f"Finished steps are kept. To go on: agentteam resume {run.id}")
+        higher = "".join(f" {flag} {value}" for flag, value in _LIMITS.items() if f"higher {flag}" in record.reason)
+        say(f"Finished steps are kept. To go on: agentteam resume {run.id}{higher}")
     elif record.status == "failed":
         say(f"To try the failures again: agentteam resume {run.id} --retry-failed")
 

@@ -37,7 +37,7 @@ def describe(event: RunEvent, *, experiment: bool) -> str:
     if not isinstance(event, AttemptEnded):
         return event.reason
     step, attempt = event.step, event.attempt
-    trial = f"{one_line(step.row, 40)} {step.arm or 'shared'} " if experiment else ""
+    trial = f"row {one_line(step.row, 40)}, {step.arm or 'shared'}, " if experiment else ""
     where = f"{trial}{step.phase}{f' round {step.round}' if step.round > 1 else ''}"
     amount = dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None, estimated=attempt.estimated_cost_usd)
     cost = f", cost {amount}" if step.agent else ""

@@ -18,7 +18,7 @@ _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
 _USAGE = ("Calls", "Cost", "Tokens", "Agent time")
 _OVERHEAD = {"prepare": "(prepare)", "judge": "(judges)", "replaced": "(replaced)"}
 _SUPPORT = {
-    "none": "None",
+    "none": "No member",
     "minority": "A minority",
     "half": "Half",
     "majority": "A majority",

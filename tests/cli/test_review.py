@@ -93,6 +93,6 @@ def test_a_rehearsal_on_the_real_clis(changed):
     for name in clis:
         require(name)
     done = changed.cli("review", "--rehearse")
-    assert done.stdout.startswith("Rehearsal:")
+    assert done.stdout.startswith("Rehearsal:") and done.stdout.count("Rehearsal:") == 1
     assert "from 3 of 3 reviewers" in done.stdout
     assert sorted(step["agent"] for step in steps(changed.json("show"), "review")) == clis

@@ -119,6 +119,7 @@ def test_sarif_has_a_rule_a_place_and_a_plain_message_for_each_finding():
     assert results[0]["message"]["text"] == "Uses {{0}}\n\nSee [a] (b)."
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_a_rehearsal_says_so(name):
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "text"])
+def test_a_rehearsal_says_so_in_each_document(name):
+    """Plain text gets the notice from the command, so that a terminal shows it once: see tests/cli/test_review.py."""
     assert "Rehearsal:" in unquote(FORMATS[name](ReviewResult(heard=1, asked=1, rehearsal=True)))

@@ -56,7 +56,7 @@ async def in_background(comparisons: Callable[[], T]) -> T:
     def work() -> None:
         try:
             outcome.set_result(comparisons())
-        except Exception as error:
+        except BaseException as error:  # whatever ends the thread, or the caller would wait for ever
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()

@@ -9,7 +9,7 @@ demo: .venv/installed
 
 # The tests that start no other program.
 quick: .venv/installed-dev
-	$(BIN)/pytest --quick -q
+	$(BIN)/pytest --quick -q -n auto --dist worksteal
 
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
 test: .venv/installed-dev .venv/acp/installed

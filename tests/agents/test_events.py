@@ -262,6 +262,7 @@ def dirs(value):
 
 
 @pytest.mark.parametrize("name", ["claude/partial", "claude/http529", "codex/success_tools", "gemini/success"])
+@pytest.mark.slow
 def test_no_misshapen_event_is_a_traceback(name):
     lines = captured(name).rstrip("\n").split("\n")
     events = [json.loads(line) for line in lines]

@@ -269,6 +269,7 @@ def spellings(value, draw):
 
 
 @pytest.mark.parametrize(("mode", "pairs"), [(None, 2000), ("text", 500), ("number", 2000), ("math", 60)])
+@pytest.mark.slow
 def test_equality_is_symmetric_and_never_joins_different_numbers(mode, pairs):
     draw = random.Random(12)
     for _ in range(pairs):
@@ -282,6 +283,7 @@ def test_equality_is_symmetric_and_never_joins_different_numbers(mode, pairs):
 
 
 @pytest.mark.parametrize("mode", [None, "text", "number", "choice"])
+@pytest.mark.slow
 def test_equality_is_symmetric_on_any_text(mode):
     draw, parts = random.Random(3), [*"AB15 ,.()$%/-", " or ", " km", "\\boxed{", "}", "The answer is ", "**", "\n"]
     for _ in range(3000):

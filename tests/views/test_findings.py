@@ -57,6 +57,7 @@ def commands_in(output):
 
 @seeded
 @given(hostile)
+@pytest.mark.slow
 def test_markdown_has_no_structure_but_its_own(words):
     blocks = MarkdownIt("gfm-like").parse(FORMATS["markdown"](result_with(words)))
     assert [block.tag for block in blocks if block.nesting == 1 and block.tag != "p"] == ["h2", "h3"]
@@ -69,6 +70,7 @@ def test_markdown_has_no_structure_but_its_own(words):
 
 @seeded
 @given(hostile)
+@pytest.mark.slow
 def test_no_command_is_forged(words):
     printed = {name: write(result_with(words)) for name, write in FORMATS.items()}
     annotations = printed.pop("github")

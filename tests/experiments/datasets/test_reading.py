@@ -261,6 +261,7 @@ def test_parquet_with_images_as_data_uris_and_as_bytes():
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+@pytest.mark.slow
 def test_rows_are_not_all_held_at_once(name):
     many = [{"question": "?", "answer": "1", "image": f"{number:05}" * 20_000} for number in range(300)]
     if name == "a.parquet":

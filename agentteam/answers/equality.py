@@ -165,7 +165,7 @@ def _plain_number(text: str) -> Reading | None:
     """In mathematics a lone letter is a variable, and `x = 1` an equation. A base is to digits as a unit is."""
     if based := re.fullmatch(r"(-?\d{1,100}) ?(?:_\{?(\d+)\}?|([₀-₉]+))", text):
         return Reading(Fraction(based[1]), unicodedata.normalize("NFKC", based[2] or based[3]))
-    unitless = re.sub(r"[$€£][\d.,]++ ?[kmbtKMBT]\b|(?<=\d) [JKNVW]$", "", text)
+    unitless = re.sub(r"[$€£][\d.,]+ ?[kmbtKMBT]\b|(?<=\d) [JKNVW]$", "", text)
     return None if re.search(r"(?<![A-Za-z\\])[A-Za-z]\b|=", unitless) else _number(text)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from agentteam.answers.choices import LETTERS
 
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
+_QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 
 
 def read(cell: str) -> list[str] | None:
@@ -30,7 +30,7 @@ def _items(value: Any) -> list[Any] | None:
 
 def _from_python(cell: str) -> list[str] | None:
     """As pandas writes a list into CSV. One that came from an array has no commas."""
-    if not re.fullmatch(rf"\[\s*+(?:(?:{_QUOTED})[\s,]*+)++\]", cell.strip()):
+    if not re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell.strip()):
         return None
     try:
         with warnings.catch_warnings(action="ignore"):

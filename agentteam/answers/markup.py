@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from agentteam.answers import numbers
 
-_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{)|\\.|[{}]")
-_STYLE = re.compile(r"\\(?:text|textbf|textit|textrm|textnormal|mbox|mathrm|mathbf)\s*+\{([^{}]*+)\}")
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\.|[{}]")
+_STYLE = re.compile(r"\\(?:text|textbf|textit|textrm|textnormal|mbox|mathrm|mathbf)\s*\{([^{}]*)\}")
 _ANSWER_IS = r"(?:the |my )?(?:final |correct |best |right )?(?:answer|option|choice)s?(?: is\b:?| are\b:?|\W{0,2}:)\**"
 _LEAD_IN = re.compile(rf"^[*#]* ?{_ANSWER_IS} ?", re.IGNORECASE)
 _CONCLUSION = re.compile(
@@ -22,7 +22,7 @@ _WRAPPERS = (
 
 def finals(text: str) -> list[str]:
     """Whatever is put forward as the final answer: after GSM8K's `####`, in boxes, or else everything."""
-    marked = re.findall(r"(?m)(?:^|\s)####(?!#)\s*+(.+)", text) or [text]
+    marked = re.findall(r"(?m)(?:^|\s)####(?!#)\s*(\S.*)", text) or [text]
     return list(dict.fromkeys(final for part in marked for final in _boxed(part)))
 
 

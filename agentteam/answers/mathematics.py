@@ -21,7 +21,7 @@ CPU_SECONDS = 5.0  # for one comparison; processor time, so that a busy or sleep
 _WORKER = Path(__file__).with_name("math_worker.py")
 _TURN = threading.Lock()
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|log|ln|exp|pi|sqrt"
-_UNIT_WORDS = re.compile(rf"(?<=[\d)}}π])(?: (?!(?:{_FUNCTIONS}|and|or)\b)[a-z]{{3,}}+(?:\^?[23²³])?)++$")
+_UNIT_WORDS = re.compile(rf"(?<=[\d)}}π])(?: (?!(?:{_FUNCTIONS}|and|or)\b)[a-z]{{3,}}(?:\^?[23²³])?)+$")
 # Unless it is in braces, the library takes the end of 2t, 3ab or x + c for a unit, and drops it.
 _LAST_VARIABLE = re.compile(
     r"(?:(?<=[\d}])|(?<=[-+=] ))(?:ab|bc|[a-hj-z])(?= ?(?:[$}]|\\[)\]]))|(?<=\d )[cdot](?= ?[$}])"
@@ -113,7 +113,7 @@ def _for_the_library(text: str) -> str | None:
 
 def _is_hedged(text: str) -> bool:
     text = markup.unstyled(text)
-    if stated := re.findall(r"(?i)final answer is \$[^$]++\$[^.]{0,100}", text):  # which the library goes by
+    if stated := re.findall(r"(?i)final answer is \$[^$]+\$[^.]{0,100}", text):  # which the library goes by
         text = stated[-1]
     if not _is_prose(text) and "\\boxed" not in text:
         # In a formula "or" lists solutions, and a set equals no single one of them. The k of 2k is a variable.
@@ -122,7 +122,7 @@ def _is_hedged(text: str) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    words = re.sub(rf"\\(?:begin|end|text\w*+|mbox)\{{[^{{}}]*+\}}|\\[A-Za-z]+|{_FUNCTIONS}|and|inf\w*", " ", text)
+    words = re.sub(rf"\\(?:begin|end|text\w*|mbox)\{{[^{{}}]*\}}|\\[A-Za-z]+|{_FUNCTIONS}|and|inf\w*", " ", text)
     return bool(re.search(r"[A-Za-z]{3} | [A-Za-z]{4}", words))
 
 
@@ -132,5 +132,5 @@ def _as_latex(formula: str) -> str:
     formula = re.sub(r"(?<![\\A-Za-z])inf(?:inity|ty)?\b", r"\\infty ", formula)
     formula = re.sub(rf"(?<![\\A-Za-z])({_FUNCTIONS})(?![a-z])", r"\\\1", formula)
     for _ in range(3):  # from the inside out
-        formula = re.sub(r"(\\sqrt(?:\[3\])?|\^) ?\(((?:[^()]|\([^()]*+\))*+)\)", r"\1{\2}", formula)
+        formula = re.sub(r"(\\sqrt(?:\[3\])?|\^) ?\(((?:[^()]|\([^()]*\))*)\)", r"\1{\2}", formula)
     return re.sub(r"(\\sqrt(?:\[3\])?|\^) ?(-?\d+(?:\.\d+)?)", r"\1{\2}", formula)

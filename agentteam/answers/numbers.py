@@ -55,7 +55,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:[1-9]\d{0,2}(?P<gap>[, ])\d{3}(?:(?P=gap)\d{3})*(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
     r"(?:(?:[eE]| ?[x*\u00d7·] ?10\^[{(]?)(?P<power>[-+]?\d{1,3})(?!\d)[})]?)?(?: ?/ ?(?P<divisor>\d+))?"
 )
-_PLAIN_WORDS = re.compile(r"(?:[^\W\d_¼-¾π⁰-⁹²³¹⅐-⅞]|[\s.,:;'\u2019()%°$€£¥₹¢=]|(?<=[a-z])[/-](?=[a-z]))*+", re.I)
+_PLAIN_WORDS = re.compile(r"(?:[^\W\d_¼-¾π⁰-⁹²³¹⅐-⅞]|[\s.,:;'\u2019()%°$€£¥₹¢=]|(?<=[a-z])[/-](?=[a-z]))*", re.I)
 _QUALIFIES = (
     r"or|not|never|either|between|least|most|than|over|under|above|below|up to|except|minus|plus|negative|half|twice"
     r"|double|triple"
@@ -75,7 +75,7 @@ _QUALIFIED = re.compile(
     rf"(?:\b(?:{_QUALIFIES})|n['\u2019]t(?: be)?)[ $\\(]*(?:boxed\{{)?$|^[^(\[]*\d[a-z ]*(?:,| and) $", re.I
 )
 # Words that change the number before them.
-MODIFIER = re.compile(rf"[ $\\)}}*-]*+(?:text\{{ ?)?(?:(?i:{_MULTIPLIES}|or|point|and (?:a|one) \w+)|[kMB])\b")
+MODIFIER = re.compile(rf"[ $\\)}}*-]*(?:text\{{ ?)?(?:(?i:{_MULTIPLIES}|or|point|and (?:a|one) \w+)|[kMB])\b")
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
@@ -108,7 +108,7 @@ def read(text: str) -> Quantity | None:
 
 def is_hedged(prose: str) -> bool:
     """Whether the words next to the last number change it, as in "at least 5", "5 million" or "4 and 5"."""
-    *_, last = None, *re.finditer(r"-?\d[\d,.]*+", prose)
+    *_, last = None, *re.finditer(r"-?\d[\d,.]*", prose)
     if last is None:
         return False
     return bool(_QUALIFIED.search(prose[: last.start()][-40:]) or MODIFIER.match(prose, last.end()))

@@ -7,10 +7,11 @@ from pathlib import Path
 from agentteam.errors import UsageError
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def guess_encoding(data: bytes, code_pages: tuple[str, ...] = ("cp1252",)) -> str:
+def guess_encoding(data: bytes, code_pages: tuple[str, ...] = _CODE_PAGES) -> str:
     """Unicode, or one of `code_pages`. The more of those, the more text it takes to tell them apart."""
     import chardet
 

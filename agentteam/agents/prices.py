@@ -12,6 +12,16 @@ from agentteam.model import Frozen, Tokens
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # Models that are newer than the table. Claude Code's own price list has each at its predecessor's rates.
 _PRICED_AS = {"claude-opus-5-6": "claude-opus-5-5", "claude-sonnet-5-6": "claude-sonnet-5-5"}
+# Anthropic charges this much more for the tokens of a request that is kept in the US. The table doesn't have it.
+_US_ONLY = 1.1
+
+Terms = Mapping[str, str]  # how a request was served, where that changes its price
+
+
+def terms_of(record: Mapping[str, object]) -> dict[str, str]:
+    """What a reply, or its usage, says about how it was served. The vendors and the table use the same names."""
+    names = ("service_tier", "speed", "inference_geo")
+    return {name: value.lower() for name in names if isinstance(value := record.get(name), str)}
 
 
 class Price(Frozen):
@@ -50,6 +60,7 @@ class PriceList:
         provider: str | None = None,
         url: str | None = None,
         requests: int = 1,
+        terms: Terms | None = None,
         **parts: int,
     ) -> float | None:
         """US dollars, or None if the price is unknown.
@@ -60,15 +71,24 @@ class PriceList:
         if price := self.own(model):
             return price.of(tokens, parts.get("cache_write_tokens", 0))
         counts = {"input_tokens": tokens.input, "cache_read_tokens": tokens.cached, "output_tokens": tokens.output}
-        listed = _listed(model, counts | parts, provider, url, requests)
+        terms = terms or {}
+        listed = _listed(model, counts | parts, provider, url, requests, terms)
         if listed is None and (older := _PRICED_AS.get(plain_name(model))):
-            return _listed(older, counts | parts, provider, url, requests)
+            return _listed(older, counts | parts, provider, url, requests, terms)
         return listed
 
-    def worst(self, model: str, tokens: Tokens, *, provider: str | None = None, url: str | None = None) -> float | None:
+    def worst(self, model: str, tokens: Tokens, *, url: str | None = None, terms: Terms | None = None) -> float | None:
         """The most that one request with these counts can cost: writing to a cache may be dearer than plain input."""
         plain, written = (
-            self.cost(model, tokens, provider=provider, url=url, cache_write_tokens=count, cache_write_1h_tokens=count)
+            self.cost(
+                model,
+                tokens,
+                provider=None,
+                url=url,
+                terms=terms,
+                cache_write_tokens=count,
+                cache_write_1h_tokens=count,
+            )
             for count in (0, tokens.input)
         )
         return None if plain is None else max(plain, written or 0)
@@ -81,7 +101,7 @@ def plain_name(model: str) -> str:
 
 
 def _listed(
-    model: str, counts: Mapping[str, int], provider: str | None, url: str | None, requests: int
+    model: str, counts: Mapping[str, int], provider: str | None, url: str | None, requests: int, terms: Terms
 ) -> float | None:
     from genai_prices import Usage, calc_price
 
@@ -90,9 +110,12 @@ def _listed(
         # Rounding down keeps the parts from adding up to more than their whole.
         usage = Usage(**{name: count * 1024 // requests / 1024 for name, count in counts.items() if count})
         if url:
-            price = calc_price(usage, model, provider_api_url=url)
+            price = calc_price(usage, model, provider_api_url=url, price_context=terms)
         else:
-            price = calc_price(usage, model, provider_id=provider)
+            price = calc_price(usage, model, provider_id=provider, price_context=terms)
     except (LookupError, ValueError, OverflowError):  # ValueError: counts that contradict each other
         return None
-    return float(price.total_price) * requests
+    surcharge = (
+        float(price.input_price + price.output_price) * (_US_ONLY - 1) if terms.get("inference_geo") == "us" else 0
+    )
+    return (float(price.total_price) + surcharge) * requests

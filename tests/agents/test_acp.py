@@ -12,6 +12,7 @@ import yaml
 
 from agentteam import agents
 from agentteam.rehearsal import Script, StandIn
+from tests.support.clis import KEY
 from tests.support.cluster import running
 from tests.support.project import eventually, steps, text_of
 from tests.support.tools import linux_only, require
@@ -113,6 +114,25 @@ end(usage={"inputTokens": 60, "cachedReadTokens": 40, "outputTokens": 5, "though
     [step] = steps(project.json("run", "w.yaml"))
     assert (text_of(step, "reply.md"), step["cost_usd"]) == ("model b", 0.25)
     assert step["tokens"] == {"input": 100, "cached": 40, "output": 7}
+
+
+def test_gemini_cli_over_acp_works_with_the_model_that_was_asked_for(project, monkeypatch):
+    require("gemini")
+    with StandIn(record=True) as stand_in:
+        variables = {"GEMINI_API_KEY": KEY, "GOOGLE_GEMINI_BASE_URL": stand_in.url, "GEMINI_CLI_NO_RELAUNCH": "true"}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        command = ["gemini", "--acp", "--skip-trust"]
+        project.agent("mine", kind="acp", command=command, env=list(variables), hosts=[stand_in.url[7:]])
+        project.write("w.yaml", ONE_STEP.replace("mine", "mine/gemini-2.5-pro"))
+        project.json("run", "w.yaml")
+    assert {request.model for request in stand_in.requests} == {"gemini-2.5-pro"}
+
+
+def test_an_agent_without_a_choice_of_model_is_not_asked_under_a_models_name(project):
+    scripted_agent(project, "say('Paid for.'); end()", model="large")
+    project.write("agent.py", SCRIPTED.replace("[MODELS]", "[]"))
+    assert "offers no choice of model" in project.json("run", "w.yaml", code=4)["reason"]
 
 
 @pytest.mark.parametrize(

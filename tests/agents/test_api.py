@@ -218,6 +218,9 @@ def test_a_local_server_is_not_reached_through_a_proxy(tmp_path, monkeypatch):
     [
         ({}, {}, None),
         ({"cost_per_call": 0.5}, {}, 0.5),
+        ({}, {"usage": USAGE | {"cost": 0, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.5}}}, 0.5),
+        ({}, {"usage": USAGE | {"cost": 0.5, "is_byok": False, "cost_details": {"upstream_inference_cost": 0.5}}}, 0.5),
+        ({}, {"usage": USAGE | {"cost": 0, "is_byok": True}}, None),
         ({}, {"system_fingerprint": "fp_ollama"}, 0),
         ({"model": "big:120b-cloud"}, {"system_fingerprint": "fp_ollama"}, None),
     ],

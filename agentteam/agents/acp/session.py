@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from agentteam.agents import failures
 from agentteam.agents.events import Record
+from agentteam.agents.reader import MISSHAPEN
 from agentteam.errors import did_you_mean
 from agentteam.model import Failure, FailureKind
 
@@ -69,6 +70,7 @@ class _Transport:
 class Session:
     def __init__(self, program: str, pipe: Path) -> None:
         self._program, self._pipe = program, pipe
+        self._models: Any = None  # the list of an agent that offers `session/set_model`, which the library drops
 
     async def __aenter__(self) -> Self:
         self._pipe.unlink(missing_ok=True)
@@ -89,6 +91,8 @@ class Session:
             return False
         self._transport.incoming.put_nowait(record)
         result = record.get("result")
+        if isinstance(result, dict) and "sessionId" in result:
+            self._models = result.get("models")
         return record.get("error") is not None or (isinstance(result, dict) and "stopReason" in result)
 
     def end_of_output(self) -> None:
@@ -101,12 +105,8 @@ class Session:
             if greeting.protocol_version != acp.PROTOCOL_VERSION:
                 return self._failure("refused", f"it speaks version {greeting.protocol_version} of the protocol")
             session = await self._agent.new_session(cwd=str(folder))
-            option = next((it for it in session.config_options or () if it.category == "model"), None)
-            if model and isinstance(option, schema.SessionConfigOptionSelect):
-                choices = _choices(option)
-                if model not in choices:
-                    return self._failure("model", f"it has no model '{model}'", did_you_mean(model, choices))
-                await self._agent.set_config_option(option.id, session.session_id, choices[model])
+            if model and (failure := await self._choose(model, session)):
+                return failure
             stop = (
                 await self._agent.prompt(session.session_id, [schema.TextContentBlock(type="text", text=text)])
             ).stop_reason
@@ -121,6 +121,23 @@ class Session:
         finally:
             await self._transport.close()  # at the end of its input, an agent exits
 
+    async def _choose(self, model: str, session: schema.NewSessionResponse) -> Failure | None:
+        """By the session's options, or by the protocol's earlier way. An agent's default never works in its place."""
+        option = next((it for it in session.config_options or () if it.category == "model"), None)
+        choices = _choices(option) if isinstance(option, schema.SessionConfigOptionSelect) else {}
+        listed = _listed(self._models)
+        if option and model in choices:
+            await self._agent.set_config_option(option.id, session.session_id, choices[model])
+        elif model in listed:
+            chosen = {"sessionId": session.session_id, "modelId": listed[model]}
+            await self._agent._conn.send_request("session/set_model", chosen)
+        elif choices or listed:
+            return self._failure("model", f"it has no model '{model}'", did_you_mean(model, choices | listed))
+        else:
+            fix = "Name no model for this agent, and choose one in its `command` or its own settings."
+            return self._failure("model", f"it offers no choice of model, so it can't be set to '{model}'", fix)
+        return None
+
     def _failure(self, kind: FailureKind, message: str, fix: str = "") -> Failure:
         return failures.explain(kind, self._program, message, fix or _FIXES.get(kind, ""))
 
@@ -129,3 +146,11 @@ def _choices(option: schema.SessionConfigOptionSelect) -> dict[str, str]:
     """Each value, under its name and under itself. They may come in groups."""
     flat: list[Any] = [each for entry in option.options for each in getattr(entry, "options", [entry])]
     return {each.name: each.value for each in flat} | {each.value: each.value for each in flat}
+
+
+def _listed(models: Any) -> dict[str, str]:
+    """Each id, under its model's name and under itself."""
+    try:
+        return {str(each[key]): each["modelId"] for key in ("name", "modelId") for each in models["availableModels"]}
+    except MISSHAPEN:
+        return {}

@@ -205,12 +205,22 @@ def _cost(settings: AgentSettings, prices: PriceList, completion: "Completion", 
         return None if completion.failure.kind == "dropped" and completion.reached and not _is_free(settings) else 0
     if settings.cost_per_call is not None:
         return settings.cost_per_call
-    billed = completion.usage.get("cost")  # OpenRouter says what it charged
-    if isinstance(billed, int | float) and 0 <= billed < 1e6:
+    usage = completion.usage
+    billed = _dollars(usage, "cost")  # OpenRouter says what it charged
+    if usage.get("is_byok"):  # that is only its fee, and the vendor bills the user's own key for the rest
+        upstream = _dollars(usage.get("cost_details"), "upstream_inference_cost")
+        billed = None if upstream is None else upstream + (billed or 0)
+    if billed is not None:
         return billed
     if _is_free(settings, completion.fingerprint):
         return 0
-    return prices.cost(completion.model or settings.model or "", tokens, url=settings.base_url) if tokens else None
+    model = completion.model or settings.model or ""
+    return prices.cost(model, tokens, url=settings.base_url, terms=completion.terms) if tokens else None
+
+
+def _dollars(record: Any, name: str) -> float | None:
+    value = record.get(name) if isinstance(record, dict) else None
+    return value if isinstance(value, int | float) and 0 <= value < 1e6 else None
 
 
 def _other_model(asked: str, served: str | None) -> str | None:

@@ -14,6 +14,7 @@ import openai
 
 from agentteam.agents import failures
 from agentteam.agents.events import Event
+from agentteam.agents.prices import terms_of
 from agentteam.agents.settings import AgentSettings
 from agentteam.countdown import Countdown
 from agentteam.model import Failure, Step
@@ -40,6 +41,7 @@ class Completion:
     model: str | None = None
     fingerprint: str | None = None
     usage: dict[str, Any] = field(default_factory=dict)
+    terms: dict[str, str] = field(default_factory=dict)
     accepted: bool = False  # the server began to answer, so the call may be billed
     reached: bool = True  # false if no connection was ever made
     failure: Failure | None = None
@@ -53,6 +55,7 @@ class Completion:
         self.model = _string(chunk.get("model")) or self.model
         self.fingerprint = _string(chunk.get("system_fingerprint")) or self.fingerprint
         self.usage = _record(chunk.get("usage")) or self.usage  # a running total where it repeats
+        self.terms |= terms_of(chunk)
         choices = chunk.get("choices")
         choice = _record(choices[0]) if isinstance(choices, list) and choices else {}
         said = _record(choice.get("delta") or choice.get("message"))

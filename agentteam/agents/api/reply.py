@@ -15,7 +15,7 @@ _MAX_OBJECTS = 100  # places at which a JSON object is looked for
 _PROSE = (".md", ".txt")
 _THINKING = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
 _THINKING_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
-_STRING_OR_LAST_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[}\]])', re.DOTALL)
+_STRING_OR_LAST_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[}\]])', re.DOTALL)
 _DECODER = json.JSONDecoder(strict=False, parse_float=str)  # a text field given as 2.50 stays 2.50
 
 
@@ -92,7 +92,7 @@ def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
 def _closing(text: str, start: int) -> int:
     """Just past the brace that closes the one at `start`; the end of the text if there is none."""
     depth = 0
-    for token in re.compile(r'"(?:[^"\\]|\\.)*+"?|[{}]', re.DOTALL).finditer(text, start):
+    for token in re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL).finditer(text, start):
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if depth == 0:
             return token.end()

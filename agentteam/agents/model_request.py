@@ -77,5 +77,5 @@ class ModelRequest(ABC):
         tokens = tokens or Tokens(input=self._likely_input, cached=min(cached, self._likely_input))
         if not exact:
             tokens = tokens.model_copy(update={"output": max(tokens.output, self.written // BYTES_PER_TOKEN)})
-        cost = self._prices.cost(self.model, tokens, provider=None, url=None, requests=1, **self.parts)
+        cost = self._prices.cost(self.model, tokens, provider=None, url=None, requests=1, terms=None, **self.parts)
         return Charge(model=well_formed(self.model), tokens=tokens, cost_usd=cost, estimated=not exact)

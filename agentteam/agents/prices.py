@@ -77,13 +77,21 @@ class PriceList:
             return _listed(older, counts | parts, provider, url, requests, terms)
         return listed
 
-    def worst(self, model: str, tokens: Tokens, *, url: str | None = None, terms: Terms | None = None) -> float | None:
+    def worst(
+        self,
+        model: str,
+        tokens: Tokens,
+        *,
+        provider: str | None = None,
+        url: str | None = None,
+        terms: Terms | None = None,
+    ) -> float | None:
         """The most that one request with these counts can cost: writing to a cache may be dearer than plain input."""
         plain, written = (
             self.cost(
                 model,
                 tokens,
-                provider=None,
+                provider=provider,
                 url=url,
                 terms=terms,
                 cache_write_tokens=count,

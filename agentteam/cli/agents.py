@@ -15,7 +15,7 @@ def agents(as_json: Json = False) -> None:
     from agentteam.views import agent_stats
     from agentteam.views.terminal import console
 
-    with Store() as store:
+    with Store(only_reading=True) as store:
         found = agent_stats.gather(store, config.load())
     if as_json:
         print(json.dumps(found, indent=1))

@@ -32,7 +32,7 @@ def runs(
     from agentteam.views import listing
     from agentteam.views.terminal import say
 
-    with Store() as store:
+    with Store(only_reading=not delete and older_than is None) as store:
         if delete or older_than is not None:
             _delete(store, delete or [], older_than, yes)
             return
@@ -95,7 +95,7 @@ def show(
     from agentteam.views import influence, listing, outcome
     from agentteam.views.terminal import console
 
-    with Store() as store:
+    with Store(only_reading=True) as store:
         run = store.find(run_id)
         if as_json:
             sys.stdout.writelines(document.stream(run))

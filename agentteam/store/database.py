@@ -1,34 +1,43 @@
 """Opening the store, and finding runs in it."""
 
+import logging
 import os
+import random
 import secrets
 import sqlite3
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
 from agentteam import paths
 from agentteam.errors import UsageError
-from agentteam.store.migrations import migrate
+from agentteam.store import busy
+from agentteam.store.migrations import MIGRATIONS, migrate, version
 from agentteam.store.reader import RunReader
 
 BUSY_SECONDS = 60
+UPGRADE_NOTICE = (
+    "Waiting to upgrade the store: another process, such as a run of an older agentteam, is still using it. "
+    "Let that end, or set AGENTTEAM_HOME to another folder."
+)
+_TRIES_BEFORE_NOTICE = 5
+_PRINTING_SECONDS = 3
 
 
 class Store:
     """One connection. A thread that reads beside the coordinator opens its own."""
 
-    def __init__(self, folder: Path | None = None) -> None:
+    def __init__(self, folder: Path | None = None, *, only_reading: bool = False) -> None:
+        """An older store is upgraded, once no other process uses it. With `only_reading`, this doesn't wait."""
         self.folder = folder or paths.data_folder()
         self._path = path = self.folder / "agentteam.db"
         try:
             (self.folder / "runs").mkdir(mode=0o700, parents=True, exist_ok=True)
             if not path.exists():
                 path.touch(mode=0o600)
-            self.database = sqlite3.connect(_address(path), timeout=BUSY_SECONDS, check_same_thread=False, uri=True)
+            self.database = _open_database(path, wait=not only_reading)
             self.database.row_factory = sqlite3.Row
-            _use_write_ahead_log(self.database)
-            migrate(self.database, path)
         except (OSError, sqlite3.DatabaseError) as error:
             raise UsageError(
                 f"Can't open the store {path}: {error}. Mend that, or set AGENTTEAM_HOME to another folder."
@@ -69,11 +78,61 @@ class Store:
         return RunReader(self.database, run_id, self.folder / "runs" / run_id)
 
 
-def _address(path: Path) -> str:
+def _open_database(path: Path, *, wait: bool) -> sqlite3.Connection:
+    tries = 0
+    while True:
+        database = _connect(path, BUSY_SECONDS)
+        if version(database, path) in (0, len(MIGRATIONS)):  # new, or up to date
+            _use_write_ahead_log(database)
+            migrate(database, path)
+            return database
+        database.close()
+        if _is_writable(path) and _try_upgrade(path):
+            continue
+        if not (wait and _is_writable(path)):
+            return _upgraded_copy(path)
+        if (tries := tries + 1) == _TRIES_BEFORE_NOTICE:
+            logging.getLogger("agentteam").warning(UPGRADE_NOTICE)
+        time.sleep(random.uniform(0.05, 0.15))  # two that wait must not keep meeting each other
+
+
+def _try_upgrade(path: Path) -> bool:
+    """An older release can't open an upgraded store, so this fails while any other process has the store open."""
+    with closing(_connect(path, 0)) as database:
+        try:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            # The release that has just ended a run opens the store once more, to print the result.
+            (last_end,) = database.execute("SELECT coalesce(max(ended_at), 0) FROM runs").fetchone()
+            if 0 <= time.time() - last_end < _PRINTING_SECONDS:
+                return False
+            migrate(database, path)
+        except sqlite3.OperationalError as error:
+            if not busy.is_busy(error):
+                raise
+            return False
+    return True
+
+
+def _upgraded_copy(path: Path) -> sqlite3.Connection:
+    """For reading an older store that has to stay as it is. SQLite deletes the copy when it is closed."""
+    copy = sqlite3.connect("", check_same_thread=False)
+    with closing(_connect(path, BUSY_SECONDS)) as database:
+        database.backup(copy)
+    migrate(copy, path)
+    copy.execute("PRAGMA query_only = ON")
+    return copy
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
+
+
+def _connect(path: Path, timeout: float) -> sqlite3.Connection:
     """A read-only store still opens. Without a log beside it, SQLite must be told not to make one."""
-    if os.access(path.parent, os.W_OK) and os.access(path, os.W_OK):
-        return path.absolute().as_uri()
-    return path.absolute().as_uri() + ("?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1")
+    address = path.absolute().as_uri()
+    if not _is_writable(path):
+        address += "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
+    return sqlite3.connect(address, timeout=timeout, check_same_thread=False, uri=True)
 
 
 def _use_write_ahead_log(database: sqlite3.Connection) -> None:

@@ -50,23 +50,24 @@ MIGRATIONS = (
     ALTER TABLE attempts ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0;
     ALTER TABLE attempts ADD COLUMN continued INTEGER
     """,
+    "ALTER TABLE runs ADD COLUMN login_cost_usd REAL NOT NULL DEFAULT 0",
 )
 
 
 def migrate(database: sqlite3.Connection, path: Path) -> None:
-    if _version(database, path) == len(MIGRATIONS):
+    if version(database, path) == len(MIGRATIONS):
         return
     with database:
         database.execute("BEGIN IMMEDIATE")
         # Read again under the lock: another process may have been first.
-        for script in MIGRATIONS[_version(database, path) :]:
+        for script in MIGRATIONS[version(database, path) :]:
             for statement in script.split(";"):
                 database.execute(statement)
         database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
-def _version(database: sqlite3.Connection, path: Path) -> int:
-    version: int = database.execute("PRAGMA user_version").fetchone()[0]
-    if version > len(MIGRATIONS):
+def version(database: sqlite3.Connection, path: Path) -> int:
+    found: int = database.execute("PRAGMA user_version").fetchone()[0]
+    if found > len(MIGRATIONS):
         raise UsageError(f"{path} was written by a newer agentteam. Upgrade, or set AGENTTEAM_HOME to another folder.")
-    return version
+    return found

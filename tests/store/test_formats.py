@@ -1,6 +1,8 @@
 """Runs of every released format open, whole. A file in formats/ is never changed once it is released."""
 
+import fcntl
 import json
+import signal
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentteam import paths
-from agentteam.store import migrations
+from agentteam.store import Store, database, migrations
 
 FORMATS = Path(__file__).parent / "formats"
 AGENTS = {
@@ -78,3 +80,36 @@ def test_a_newer_store_is_refused_and_left_alone(project):
         database.execute("PRAGMA user_version = 99")
         assert "newer agentteam" in project.cli("runs", code=2).stderr
         assert database.execute("PRAGMA user_version").fetchone() == (99,)
+
+
+def test_an_older_store_that_is_read_only_is_read_and_left_alone(command, monkeypatch):
+    stored = restore(2)
+    before = layout()
+    monkeypatch.setattr(database, "_is_writable", lambda _: False)  # root may write to any file
+    assert within(stored, json.loads(command("show", "--json").out))
+    with Store() as store, pytest.raises(sqlite3.OperationalError, match="readonly"):
+        store.database.execute("DELETE FROM runs")
+    assert layout() == before
+
+
+@pytest.mark.parametrize("writing", [False, True])
+def test_while_the_older_release_uses_the_store_it_is_read_and_the_upgrade_waits(project, writing):
+    run = restore(2)["run"]
+    for name, script in AGENTS.items():
+        project.agent(name, script, cost_per_call=0.5)
+    before = layout()
+    with closing(sqlite3.connect(paths.data_folder() / "agentteam.db", isolation_level=None)) as older:
+        older.execute("PRAGMA journal_mode = WAL")
+        older.execute("UPDATE runs SET status = 'running'")
+        older.execute("BEGIN IMMEDIATE" if writing else "SELECT 1")
+        with (paths.data_folder() / "runs" / run / "lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            assert [each["status"] for each in project.json("runs")] == ["running"]
+        waiting = project.spawn("resume", "--max-calls", 100)
+        assert "Waiting to upgrade the store" in waiting.stderr.readline()
+        if writing:
+            waiting.send_signal(signal.SIGINT)
+            waiting.wait(10)
+        assert layout() == before
+    assert "Traceback" not in waiting.communicate(timeout=60)[1]
+    assert waiting.returncode == (130 if writing else 0)

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+
+import pytest
+
+from agentteam.errors import UsageError
+from agentteam.store import lock
+
+# Its child stands for one that has been forked, and has not yet started its program.
+HOLDER = """
+import os, pathlib, sys
+from agentteam.store import lock
+held = lock.acquire(pathlib.Path(sys.argv[1]))
+if os.fork():
+    print("held", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_killed_holders_lock_is_free_at_once_though_its_child_lives(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", HOLDER, tmp_path], stdin=-1, stdout=-1) as holder:
+        assert holder.stdout.readline() and lock.is_held(tmp_path)
+        holder.kill()
+        holder.wait()
+        assert not lock.is_held(tmp_path)
+
+
+def test_asking_in_the_holders_own_process_neither_misses_the_lock_nor_drops_it(tmp_path):
+    with lock.acquire(tmp_path):
+        assert lock.is_held(tmp_path)
+        with pytest.raises(UsageError, match="already going"):
+            lock.acquire(tmp_path)
+        other = subprocess.run([sys.executable, "-c", HOLDER, tmp_path], input=b"", capture_output=True)
+        assert b"already going" in other.stderr
+    assert not lock.is_held(tmp_path)

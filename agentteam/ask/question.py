@@ -1,6 +1,7 @@
 """From a question and a team to a request for one of the built-in workflows."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -92,6 +93,19 @@ def latest(store: Store, *, rehearsal: bool) -> tuple[str, Question]:
             return run.id, Question("", asked.team, asked.files, history)
     kind = "rehearsed answer" if rehearsal else "answer"
     raise UsageError(f"There is no earlier {kind} to follow up on. Leave out --continue.")
+
+
+def refuse_run_id(follow_up: str) -> None:
+    """The vendors' CLIs take an id after such a flag. Here it would be paid for as a message to the latest run."""
+    first, *rest = follow_up.split() or [""]
+    if not re.fullmatch(r"[0-9a-f]{4,}", first):
+        return
+    with Store() as store:
+        if any(run.id == first or (run.id.startswith(first) and not rest) for run in store.runs()):
+            raise UsageError(
+                f"'{first}' is a run's id, but --continue takes none: it always follows up on the latest run. "
+                "Give only your own words after it. Nothing was spent."
+            )
 
 
 def choose_team(usual: Team, named: str | None, changes: dict[str, Any], *, rehearsal: bool) -> tuple[Team, list[str]]:

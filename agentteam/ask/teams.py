@@ -1,9 +1,7 @@
 """A team and the way it is asked. Each saved one is a small YAML file in the data folder."""
 
-import os
 import re
 import shlex
-import tempfile
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -14,6 +12,7 @@ from pydantic import AfterValidator, Field, ValidationError, field_serializer, m
 from agentteam import paths, yamlfile
 from agentteam.config import Config
 from agentteam.errors import UsageError, did_you_mean
+from agentteam.inputs import writing
 from agentteam.model import Frozen, Member
 from agentteam.text import one_line, well_formed
 from agentteam.workflow.schema import MAX_ROUNDS
@@ -162,9 +161,8 @@ def save(name: str, team: Team, config: Config) -> None:
     text = yaml.safe_dump(team.given(), sort_keys=False)
     try:
         _folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=_folder(), delete=False) as draft:
-            draft.write(text)
-        os.replace(draft.name, _folder() / f"{name}.yaml")
+        with writing.replacing(_folder() / f"{name}.yaml", 0o600) as file:
+            file.write(text.encode())
     except OSError as error:
         raise UsageError(f"Can't save the team in {_folder()}: {error.strerror}. Check that folder.") from None
 

@@ -56,10 +56,12 @@ def ask(
     $ agentteam ask "Where does this leak?" -f pool.c -m claude -m codex:2
     $ agentteam ask --continue "And on macOS?"
     """
-    from agentteam.ask.question import choose_team
+    from agentteam.ask.question import choose_team, refuse_run_id
     from agentteam.cli import run_command
     from agentteam.views.terminal import say
 
+    if follow_up:
+        refuse_run_id(prompt)
     earlier = _earlier(follow_up, flags.rehearse)
     changes = {
         "members": model,
@@ -71,7 +73,7 @@ def ask(
         "system": system,
     }
     chosen, remarks = choose_team(earlier.team, team, changes, rehearsal=flags.rehearse)
-    target = output and _writable(output, files or [])
+    target = output and _writable(output, files or [], overwrite=flags.yes)
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
     if not (question.files or follow_up) and text == prompt != "":
@@ -103,11 +105,13 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
 
 def _save(answer: "Answer", target: Path) -> None:
     from agentteam.ask.question import Question
+    from agentteam.inputs import writing
 
     try:
         if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
             return  # a finished run is delivered again, and the file may be another run's by now
-        target.write_text(json.dumps(answer.document(Question.of(answer.run).prompt), indent=2) + "\n")
+        with writing.replacing(target) as file:
+            file.write(json.dumps(answer.document(Question.of(answer.run).prompt), indent=2).encode() + b"\n")
     except OSError as error:
         raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {answer.run.id}`.") from None
 
@@ -146,7 +150,7 @@ def _piped(*, waiting: bool) -> str:
     return read_text()
 
 
-def _writable(output: Path, attached: list[Path]) -> str:
+def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
     from agentteam import paths
 
     path = paths.expand(output).absolute()
@@ -154,4 +158,15 @@ def _writable(output: Path, attached: list[Path]) -> str:
         raise UsageError(f"--output can't write to {path}. Name a file in a folder that you can write to.")
     if path.resolve() in (paths.expand(file).resolve() for file in attached):
         raise UsageError(f"--output would replace the attachment {path}. Name another file.")
+    if not overwrite and _holds_other_content(path):
+        raise UsageError(f"{path} exists, and is no earlier answer. Choose another name, or add --yes to replace it.")
     return str(path)
+
+
+def _holds_other_content(path: Path) -> bool:
+    if not path.is_file() or not path.stat().st_size:
+        return False
+    try:
+        return "run" not in json.loads(path.read_bytes())["metadata"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return True

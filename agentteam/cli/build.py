@@ -51,7 +51,10 @@ def build(
     no_precheck: Annotated[
         bool, typer.Option("--no-precheck", help="Don't run the check on the untouched code first.")
     ] = False,
-    approve_plan: Annotated[bool, typer.Option("--approve-plan", help="Read the plan before any edit.")] = False,
+    approve_plan: Annotated[
+        bool | None,
+        typer.Option("--approve-plan/--no-approve-plan", help="Read the plan before any edit. A follow-up keeps this."),
+    ] = None,
     include: Include = None,
     exclude: Exclude = None,
     workflow: OwnWorkflow = None,
@@ -65,9 +68,12 @@ def build(
     $ agentteam build --continue "Keep the old name as an alias"
     $ agentteam build "Speed up the parser" --check "pytest -q" --execute codex,claude --approve-plan
     """
+    from agentteam.ask.question import refuse_run_id
     from agentteam.cli import run_command
     from agentteam.repository.build import BuildOptions, request
 
+    if follow_up:
+        refuse_run_id(task)
     options = BuildOptions(
         **common(flags, include, exclude, workflow),
         task=_from_stdin() if task == "-" else task,
@@ -78,7 +84,7 @@ def build(
         verify=verify,
         rounds=rounds,
         in_turn=in_turn,
-        approve_plan=approve_plan,
+        approve_plan=bool(approve_plan),
         precheck=not no_precheck,
         follow_up=follow_up,
         apply=apply,
@@ -101,7 +107,7 @@ def apply(
         typer.Argument(metavar="[RUN]", help="A run's id or its start; by default this repository's latest build."),
     ] = None,
 ) -> None:
-    """Apply a build's accepted patch to your working tree.
+    """Merge a build's accepted patch into your working tree: all of it, or none.
 
     $ agentteam apply
     """
@@ -116,15 +122,14 @@ def apply(
         run, patch = to_apply(store, top, run_id)
         result = BuildResult.of(run)
         say(f"Run {run.id}: {result.record.title}")
-        if result.is_in(top, patch):
-            say("Your working tree holds its patch already.", "green")
-            return
         for warning in result.warnings:
             say(warning, "yellow")
         try:
             say(apply_patch(run, patch, top), "green")
         except UsageError as error:  # as with --apply, this is no mere bad usage
             say(str(error), "red")
+            if "applied" in result.record.delivery:
+                say("This patch has been applied here before.")
             raise typer.Exit(1) from None
 
 

@@ -103,7 +103,8 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     """However the run ended, the user gets the last good version."""
-    from agentteam.runs.delivery import finished_edits, latest_image, write_whole
+    from agentteam.inputs.writing import write_whole
+    from agentteam.runs.delivery import finished_edits, latest_image
     from agentteam.text import one_line
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say

@@ -1,8 +1,8 @@
 """`agentteam report`: what a run shows, in the terminal, as JSON, as CSV or as a web page."""
 
+import io
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +37,7 @@ def report(
     targets = [str(path) if str(path) == "-" else os.path.realpath(path) for path, _ in exports] + ["-"] * as_json
     if len(set(targets)) < len(targets):
         raise UsageError("Two of --csv, --html and --json would go to the same place. Give each a file of its own.")
-    with Store() as store:
+    with Store(only_reading=True) as store:
         stored = store.find(run_id)
         store.database.execute("BEGIN")  # one view of a run that may still be going on
         for path, view in exports:
@@ -74,22 +74,13 @@ def _check(path: Path, signature: str, overwrite: bool) -> None:
 
 @contextmanager
 def _whole_file(path: Path, encoding: str) -> Iterator[TextIO]:
-    """It appears complete or not at all. A device or a pipe is written to as it is."""
-    target = Path(os.path.realpath(path))
+    from agentteam.inputs import writing
+
     try:
-        if path.exists() and not path.is_file():
-            with path.open("w", encoding=encoding, newline="") as stream:
-                yield stream
-            return
-        draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
-        try:
-            with draft.open("x", encoding=encoding, newline="") as stream:
-                if target.exists():
-                    shutil.copymode(target, draft)
-                yield stream
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with writing.replacing(path) as file:
+            stream = io.TextIOWrapper(file, encoding, newline="")
+            yield stream
+            stream.detach()
     except OSError as error:
         raise _unwritable(path, error) from None
 

@@ -1,6 +1,6 @@
 """The user's files on their way into a step, and an agent's files on their way out."""
 
-from agentteam.inputs.checkouts import apply
+from agentteam.inputs.applying import apply
 from agentteam.inputs.collection import collect, mask, read
 from agentteam.inputs.disk import place, remove, settle
 from agentteam.inputs.selection import Selection

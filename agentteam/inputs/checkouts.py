@@ -1,15 +1,14 @@
-"""Questions to git about the user's checkout. Only `apply` writes to it."""
+"""Questions to git about the user's checkout. None of them writes to it."""
 
 import os
 import shutil
-import subprocess
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import NamedTuple
 
-from agentteam.errors import Rejected, UsageError
+from agentteam.errors import Rejected
 from agentteam.inputs import git, ignoring
 from agentteam.inputs.selection import Selection
 from agentteam.paths import data_folder
@@ -194,16 +193,7 @@ class Checkout:
             ) from None
 
     def contents(self, objects: Iterable[GitObject]) -> Iterator[bytes]:
-        """One at a time, so that a whole tree never sits in memory."""
-        with self.git.start("cat-file", "--batch", output=subprocess.PIPE, errors=subprocess.DEVNULL) as process:
-            assert process.stdin is not None and process.stdout is not None
-            for each in objects:
-                process.stdin.write(f"{each.id}\n".encode())
-                process.stdin.flush()
-                size = process.stdout.readline().strip().rpartition(b" ")[2]
-                if not size.isdigit():
-                    raise Rejected(f"git can't read the object {each.id}. Run `git fsck`.")
-                yield process.stdout.read(int(size) + 1)[:-1]
+        return self.git.contents(each.id for each in objects)
 
     def inner(self, folder: str) -> "Checkout | None":
         """The repository that is checked out at `folder`. Another worktree of this one doesn't count."""
@@ -219,14 +209,6 @@ class Checkout:
 
 def _git_object(mode: str, object_id: str) -> GitObject | None:
     return GitObject(int(mode, 8), object_id) if int(mode, 8) else None
-
-
-def apply(patch: Path, folder: Path) -> None:
-    """Apply all of `patch` to the working tree around `folder`, or none of it."""
-    try:
-        Checkout.around(folder).git("apply", "--whitespace=nowarn", str(patch.absolute()))
-    except Rejected as error:
-        raise UsageError(f"The patch was not applied, and is kept at {patch}. {error}") from None
 
 
 def applies(patch: Path, folder: Path, *, reverse: bool = False) -> bool:

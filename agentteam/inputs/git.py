@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,9 @@ from agentteam import full_disk
 from agentteam.errors import Rejected
 from agentteam.text import one_line
 
+# Our own repository, which is stored beside each version of a `git` input, and its two commits.
+OWN_FOLDER = ".repository"  # an input's name can't start with a dot
+BASE, FOUND = "refs/heads/main", "refs/found"
 # Set inside a hook, where they would point every call at one repository.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 
@@ -51,6 +54,19 @@ class Git:
             )
         except FileNotFoundError:
             raise Rejected("git is not on PATH. Install it.") from None
+
+    def contents(self, object_ids: Iterable[str]) -> Iterator[bytes]:
+        """One at a time, so that a whole tree never sits in memory."""
+        with self.start("cat-file", "--batch", output=subprocess.PIPE, errors=subprocess.DEVNULL) as process:
+            assert process.stdin is not None and process.stdout is not None
+            for object_id in object_ids:
+                process.stdin.write(f"{object_id}\n".encode())
+                process.stdin.flush()
+                size = process.stdout.readline().strip().rpartition(b" ")[2]
+                data = process.stdout.read(int(size) + 1) if size.isdigit() else b""
+                if not data or len(data) <= int(size):
+                    raise Rejected(f"git can't read the object {object_id}. Run `git fsck`.")
+                yield data[:-1]
 
     def with_env(self, **variables: str) -> "Git":
         return replace(self, env={**self.env, **variables})

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from agentteam.errors import Rejected
-from agentteam.inputs import git, limits, trees
+from agentteam.inputs import git, limits, trees, writing
 from agentteam.inputs.collection import fetch
 
 # What tests and tools leave behind, left out even where the project has no rule for it.
@@ -32,6 +32,7 @@ LITTER = (
     ".tox",
     ".venv",
     "node_modules",
+    writing.DRAFTS,
 )
 _POLL_SECONDS = 0.1
 _IS_LITTER = re.compile("|".join(map(translate, LITTER)))

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import secrets
-import stat
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ from agentteam.agents.base import NotReady
 from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.inputs import environments
-from agentteam.runs.delivery import write_whole
+from agentteam.inputs.writing import write_whole
 from agentteam.sandboxes.hosts import CERTIFICATES
 from agentteam.text import one_line
 
@@ -145,7 +144,7 @@ class CodexHost(Host):
         file = (self.folder / "config.toml").resolve()
         settings = tomlkit.parse(file.read_bytes())
         yield settings
-        _save(file, settings.as_string().encode())
+        write_whole(file, settings.as_string().encode(), 0o600)
 
 
 class GeminiHost(Host):
@@ -191,7 +190,7 @@ class GeminiHost(Host):
             after = copy.read_bytes().replace(mask, b"$")
         if after != before:
             file.parent.mkdir(parents=True, exist_ok=True)
-            _save(file, after)
+            write_whole(file, after, 0o600)
 
 
 def _writable(settings: Path) -> Path:
@@ -199,10 +198,6 @@ def _writable(settings: Path) -> Path:
     if (file := settings.resolve()).exists() and not os.access(file, os.W_OK):
         raise UsageError(f"{file} is read-only. Make it writable, and try again.")
     return file
-
-
-def _save(file: Path, data: bytes) -> None:
-    write_whole(file, data, stat.S_IMODE(file.stat().st_mode) if file.exists() else 0o600)
 
 
 HOSTS: dict[str, type[Host]] = {host.name: host for host in (ClaudeHost, CodexHost, GeminiHost)}

@@ -5,7 +5,7 @@ import filecmp
 import hashlib
 import json
 import os
-import shutil
+import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from urllib.parse import quote, unquote_to_bytes
 from agentteam import inputs, paths
 from agentteam.contract.fields import RESULT_FILE
 from agentteam.errors import Rejected, UsageError
+from agentteam.inputs.writing import copy_whole, write_whole
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
@@ -61,16 +62,32 @@ def _apply_patch(run: RunReader, delivery: Delivery) -> None:
         why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
         delivery.skipped.append(f"The patch was not applied, because {why}.")
         return
+    if proved_nothing(run, patch):
+        raise UsageError(
+            "The patch was not applied, because the check cannot see the change and so proved nothing. "
+            f"Read it, then run `agentteam apply {run.id}`."
+        )
     delivery.done.append(apply_patch(run, patch, unquoted(record.delivery["apply_in"])))
+
+
+def proved_nothing(run: RunReader, patch: Path) -> bool:
+    """Whether the check passed even when the files that this patch changes were made unusable."""
+    steps = run.steps(run.trials()[0])
+    edits = {step.id for step in steps if step.version and (run.folder / step.version.path).parent == patch.parent}
+    checks = (step for step in steps if edits.intersection(step.inbox.values()))
+    return any(step.fields.get("spoiled") and step.fields.get("passed") for step in checks)
 
 
 def apply_patch(run: RunReader, patch: Path, folder: Path) -> str:
     """Gives a line that says what was done."""
     with RunWriter(run) as writer:
-        inputs.apply(patch, folder)
+        changed = inputs.apply(patch, folder)
         notes = writer.record.delivery | {"applied": True}
         notes.pop("apply_in", None)  # or `resume` would apply it again
-        writer.update(delivery=notes)
+        with contextlib.suppress(sqlite3.OperationalError):  # the patch is in, even if the disk is too full to note it
+            writer.update(delivery=notes)
+    if not changed:
+        return "Your working tree holds the patch already."
     return "Applied to your working tree. Nothing is staged or committed."
 
 
@@ -119,19 +136,6 @@ def unquoted(path: str) -> Path:
     return Path(os.fsdecode(unquote_to_bytes(path)))
 
 
-def write_whole(target: Path, data: bytes, mode: int = 0o666) -> None:
-    """Nobody ever sees half of the file."""
-    draft = target.with_name(f".agentteam-{os.urandom(4).hex()}.part")
-    try:
-        draft.touch(mode)
-        draft.write_bytes(data)
-        draft.replace(target)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise UsageError(f"Can't write {target}: {error.strerror}.") from None
-
-
 def file_digest(path: Path) -> str | None:
     try:
         return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
@@ -175,9 +179,14 @@ def _fields_as_file(run: RunReader, trial: TrialRecord) -> dict[str, str]:
 def _copy(source: Path, wanted: Path) -> Path:
     wanted.parent.mkdir(parents=True, exist_ok=True)
     names = paths.numbered(wanted)
-    target = next(path for path in names if not os.path.lexists(path) or filecmp.cmp(source, path, shallow=False))
-    if source.is_dir():
-        shutil.copytree(source, target, symlinks=True, copy_function=shutil.copy)
-    elif not target.exists():
-        shutil.copy(source, target)
+    target = next(path for path in names if not os.path.lexists(path) or _is_same_file(source, path))
+    if not os.path.lexists(target):
+        copy_whole(source, target)
     return target
+
+
+def _is_same_file(source: Path, path: Path) -> bool:
+    try:
+        return filecmp.cmp(source, path, shallow=False)
+    except OSError:  # such as a link that leads nowhere
+        return False

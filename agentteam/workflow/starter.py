@@ -1,12 +1,14 @@
 """An editable copy of a built-in workflow, with everything beside it that it needs."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from agentteam import paths, yamlfile
 from agentteam.errors import UsageError, did_you_mean
+from agentteam.inputs import writing
 from agentteam.workflow import editor_schema, lookup
 
 SCHEMA_FILE = "agentteam.schema.json"
@@ -24,11 +26,12 @@ def write(name: str, folder: Path) -> list[Path]:
     }
     try:
         for path, data in files.items():
-            if path.exists() and path.read_bytes() != data:
+            if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == data):
                 raise UsageError(f"{path} exists already, and differs. Move it, or name another folder.")
         for path, data in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
+            if not path.exists():
+                writing.write_whole(path, data)
     except OSError as error:
         raise UsageError(f"Can't write to {folder}: {error.strerror}. Name another folder.") from None
     return list(files)

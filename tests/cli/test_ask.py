@@ -281,3 +281,23 @@ def test_solo_asks_one_member_once(project, command):
         printed = command("ask", "x?", "-m", "m/bob", "--method", "solo")
     assert (printed.out, len(calls)) == ("Reasons for 42.\n", 1)
     assert "Written by m/bob, alone." in printed.err and "dissented" not in printed.err
+
+
+def test_a_runs_id_is_not_paid_for_as_a_follow_up(project, command):
+    with panel(project, two_against_one) as calls:
+        run = json.loads(command("ask", "What is x?", *TRIO, "--json").out)["run"]
+        paid = len(calls)
+        for arguments in (("ask", "-c", run), ("ask", "-c", run[:4]), ("build", "-c", f"{run} Keep the name")):
+            assert "is a run's id" in command(*arguments, code=2).err
+        assert len(calls) == paid
+        command("ask", "-c", "2024")
+
+
+def test_the_output_replaces_an_earlier_answer_but_another_file_only_with_yes(project, command):
+    mine = project.write("notes.json", '{"mine": true}')
+    with panel(project, two_against_one) as calls:
+        assert "no earlier answer" in command("ask", "x?", *TRIO, "-o", mine, code=2).err
+        assert not calls and mine.read_text() == '{"mine": true}'
+        command("ask", "First?", *TRIO, "-o", mine, "--yes")
+        command("ask", "Second?", *TRIO, "-o", mine)
+    assert "Second?" in mine.read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentteam import inputs, paths
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import images, repository_settings, trees
+from agentteam.inputs import credentials, images, repository_settings, trees
 from agentteam.inputs.checkouts import Checkout
 from agentteam.inputs.snapshots import Snapshot
 from agentteam.model import InputKind
@@ -45,7 +45,7 @@ def _copy(source: Path, scratch: Path, slot: str) -> Path:
 
 
 def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
-    """In a checkout, the files that `review` would copy. Environments, build output and `.env` stay behind."""
+    """In a checkout, the files that `review` would copy. Environments, build output and credentials stay behind."""
     try:
         top = Checkout.around(folder).top
     except Rejected:
@@ -53,7 +53,8 @@ def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
     selection, _ = repository_settings.with_patterns(inputs.Selection(top), repository_settings.load(top), None)
     snapshot = Snapshot(selection)
     prefix = "" if folder == top else f"{os.path.relpath(folder, top)}/"
-    if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded)):
+    if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded, *snapshot.credentials)):
         return None  # the folder itself is ignored, and the user has named it all the same
+    credentials.announce((it.removeprefix(prefix) for it in snapshot.credentials if it.startswith(prefix)), folder)
     inside = snapshot.files(lambda path: path.startswith(prefix))
     return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in inside)

@@ -65,6 +65,7 @@ def review(
     """
     from agentteam.cli import run_command
     from agentteam.repository.review import NothingToReview, ReviewOptions, request
+    from agentteam.views.terminal import say
 
     options = ReviewOptions(
         **common(flags, include, exclude, workflow),
@@ -80,9 +81,10 @@ def review(
     )
     try:
         wanted = request(options, confirmation(flags))
-    except NothingToReview:
+    except NothingToReview as nothing:
         if not allow_empty:
             raise
+        say(str(nothing))
         _present_nothing(options.format, flags)
     else:
         run_command.start(wanted, flags)

@@ -4,6 +4,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import NamedTuple
@@ -17,6 +18,10 @@ from agentteam.text import one_line
 SUBMODULE = 0o160000
 INDEX = ":index"  # stands where a commit would; no revision is spelled like this
 _UNSHALLOW = "In a shallow clone, run `git fetch --unshallow`."
+_PARTIAL_CLONE = (
+    "This partial clone lacks some of the files. Run `git diff` for the same change once, "
+    "and check out the commit that it ends at, so that git fetches them."
+)
 
 
 class GitObject(NamedTuple):
@@ -144,20 +149,28 @@ class Checkout:
             rules += ["--exclude-standard", *(f"-x{rule}" for rule in ignoring.LITTER)]
         return self.git.fields("ls-files", "--others", *rules)
 
-    def index(self) -> tuple[dict[str, GitObject], set[str]]:
-        """What is staged, and the paths among it that a sparse checkout keeps off the disk."""
-        staged, sparse = {}, set()
-        for line in self.git.fields("ls-files", "--stage", "-t"):
+    def index(self) -> tuple[dict[str, GitObject], set[str], set[str]]:
+        """What is staged, and two sets of paths among it.
+
+        A sparse checkout keeps the first off the disk. The others are marked `skip-worktree` or `assume-unchanged`,
+        so that git overlooks what the user has changed in them.
+        """
+        staged, sparse, overlooked = {}, set(), set()
+        for line in self.git.fields("ls-files", "--stage", "-v"):
             about, path = line.split("\t", 1)
             tag, mode, object_id, _ = about.split()
             staged[path] = GitObject(int(mode, 8), object_id)
-            if tag == "S" and not os.path.lexists(self.top / path):
+            if tag in "Ss" and not os.path.lexists(self.top / path):
                 sparse.add(path)
-        return staged, sparse
+            elif tag in "Ssh":
+                overlooked.add(path)
+        return staged, sparse, overlooked
 
     def tree(self, commit: str) -> dict[str, GitObject]:
         found = {}
-        for line in self.git.fields("ls-tree", "-r", commit):
+        with self._explaining_absence():
+            lines = self.git.fields("ls-tree", "-r", commit)
+        for line in lines:
             about, path = line.split("\t", 1)
             mode, _, object_id = about.split()
             found[path] = GitObject(int(mode, 8), object_id)
@@ -171,7 +184,8 @@ class Checkout:
             command = ["diff-index", "--ignore-submodules=none", "--cached", "--ita-invisible-in-index", start]
         else:
             command = ["diff-tree", "--ignore-submodules=none", "-r", start, end]
-        raw = self.git.fields(command[0], "--no-renames", *command[1:], "--")
+        with self._explaining_absence():
+            raw = self.git.fields(command[0], "--no-renames", *command[1:], "--")
         found = {}
         for about, path in zip(raw[::2], raw[1::2], strict=True):
             old_mode, new_mode, old_id, new_id, status = about[1:].split()
@@ -187,10 +201,17 @@ class Checkout:
             sizes = self.git("cat-file", "--batch-check=%(objectsize)", feed=feed).splitlines() if objects else []
             return {path: int(size) for path, size in zip(objects, sizes, strict=True)}
         except (Rejected, ValueError):
-            raise Rejected(
-                "This partial clone lacks some of the files. Run `git diff` for the same change once, "
-                "and check out the commit that it ends at, so that git fetches them."
-            ) from None
+            raise Rejected(_PARTIAL_CLONE) from None
+
+    @contextmanager
+    def _explaining_absence(self) -> Iterator[None]:
+        """A clone made with `--filter=tree:0` lacks even the listings of older commits."""
+        try:
+            yield
+        except Rejected:
+            if self.git.maybe("config", "--get-regexp", r"^(remote\..*\.promisor|extensions\.partialclone)$"):
+                raise Rejected(_PARTIAL_CLONE) from None
+            raise
 
     def contents(self, objects: Iterable[GitObject]) -> Iterator[bytes]:
         return self.git.contents(each.id for each in objects)

@@ -1,10 +1,13 @@
-"""Files that git stores in another form than they have on disk: under a filter such as LFS, or with other line ends."""
+"""Files that git stores in another form than they have on disk: under a filter, or with other line ends or encoding."""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from tempfile import TemporaryDirectory
 
+from agentteam.errors import Rejected
 from agentteam.inputs import git
 from agentteam.inputs.checkouts import Checkout, GitObject
 
@@ -13,9 +16,23 @@ _LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 
 def filters(checkout: Checkout, paths: Sequence[str]) -> dict[str, str]:
     """The filter's name, for each of `paths` that has one."""
-    said = checkout.git("check-attr", "-z", "--stdin", "filter", feed=(os.fsencode(path) + b"\0" for path in paths))
-    names = os.fsdecode(said).split("\0")[2::3]
-    return {path: name for path, name in zip(paths, names, strict=True) if name not in ("unspecified", "unset")}
+    return _attribute(checkout, "filter", paths)
+
+
+def reencoded(checkout: Checkout, paths: Sequence[str]) -> dict[str, bytes]:
+    """The files under `working-tree-encoding` as git would store them, which is in UTF-8."""
+    found = {}
+    for path in _attribute(checkout, "working-tree-encoding", paths):
+        with TemporaryDirectory(prefix="agentteam-") as scratch, suppress(Rejected):  # it isn't in that encoding
+            apart = checkout.git.with_env(GIT_OBJECT_DIRECTORY=scratch)
+            (found[path],) = apart.contents(_hashes(apart, [path], "-w"))
+    return found
+
+
+def _attribute(checkout: Checkout, name: str, paths: Sequence[str]) -> dict[str, str]:
+    said = checkout.git("check-attr", "-z", "--stdin", name, feed=(os.fsencode(path) + b"\0" for path in paths))
+    values = os.fsdecode(said).split("\0")[2::3]
+    return {path: value for path, value in zip(paths, values, strict=True) if value not in ("unspecified", "unset")}
 
 
 def unchanged(checkout: Checkout, stored: Mapping[str, GitObject]) -> set[str]:

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import conversions, limits, trees
+from agentteam.inputs import conversions, credentials, limits, trees
 from agentteam.inputs.checkouts import SUBMODULE, Checkout, Difference, GitObject
 from agentteam.inputs.selection import Selection, is_under, matcher
 from agentteam.inputs.trees import Entry
@@ -29,7 +29,12 @@ class Snapshot:
         self.environments = self.checkout.environments()
         self.before: dict[str, Entry | None] = {}  # each changed path as it was, or None if it is new
         self.undiffed: dict[str, str] = {}  # the changes that no diff can show, in words
-        self.included: list[str] = []  # ignored files
+        self.included: list[str] = []  # files that only `include` has brought
+        self.credentials: list[str] = []  # untracked ones, which stay out
+        self.nested: list[str] = []  # repositories inside this one that are no submodules
+        self._overlooked: list[str] = []  # files whose local changes stay out
+        self._reencoded: dict[str, bytes] = {}
+        self._finder = credentials.Finder()
         self._too_large: dict[str, int] = {}
         self._outside_cone = 0
         self._excludes, self._includes = matcher(selection.exclude), matcher(selection.include)
@@ -68,6 +73,7 @@ class Snapshot:
             kind = "ignored file" if verb == "include" else "file"
             found += [f"{verb}d: {plural(len(paths), kind)}: {listed(paths)}"] if paths else []
             found += [f"{verb} '{one_line(it)}' matches no {kind}, from the top of the repository" for it in idle]
+        found += self.withheld()
         if self._too_large:
             sizes = [f"{path} ({limits.megabytes(size)})" for path, size in self._too_large.items()]
             found.append(f"left out, as larger than {limits.megabytes(limits.FILE_BYTES)}: {listed(sizes)}")
@@ -75,9 +81,19 @@ class Snapshot:
             found.append(f"left out, as outside the sparse checkout: {plural(self._outside_cone, 'unchanged file')}")
         return found
 
+    def withheld(self) -> list[str]:
+        """What is on disk, and against the user's expectation is no part of the change."""
+        kinds = [
+            ("left out, as untracked credentials (--include brings one)", self.credentials),
+            ("as staged, since git is told to overlook your changes (--include brings them)", self._overlooked),
+            ("copied, but as a repository of its own no part of the change (run agentteam there)", self.nested),
+        ]
+        return [f"{what}: {listed(paths, 20)}" for what, paths in kinds if paths]
+
     def _add(self, checkout: Checkout, prefix: str, start: str | None, end: str | None) -> None:
         """Take in one repository, whose top is at `prefix`, and those inside it."""
-        tracked, sparse = checkout.index()
+        tracked, sparse, overlooked = checkout.index()
+        local = _locally_changed(checkout, {path: tracked[path] for path in overlooked})
         differences = checkout.differences(start, end) if start else {}
         environments = self.environments if checkout is self.checkout else checkout.environments()
         if start and end:
@@ -85,9 +101,17 @@ class Snapshot:
             state = checkout.tree(start) | {path: new for path, (_, new) in differences.items()}
             smudged = _smudged(checkout, {path: it for path, it in tracked.items() if state.get(path) == it})
             tracked = {path: each for path, each in state.items() if each}
-            from_git = tracked.keys() - (smudged - sparse - differences.keys())
+            from_git = tracked.keys() - (smudged - sparse - local - differences.keys())
         else:
-            untracked, from_git = checkout.untracked(environments), sparse
+            untracked = checkout.untracked(environments)
+            secret = {path for path in untracked if self._finder.is_credential(checkout.top / path)}
+            untracked = [path for path in untracked if path not in secret]
+            brought = {path for path in secret | local if self._includes(prefix + path)}
+            self._add_ignored(prefix, brought)
+            self.credentials += (prefix + path for path in self._kept(prefix, secret - brought))
+            self._overlooked += (prefix + path for path in sorted(local - brought) if not self._excludes(prefix + path))
+            from_git = sparse | (local - brought)
+            differences = {path: each for path, each in differences.items() if path not in brought}
             differences |= {path: Difference(None, None) for path in untracked if start and path not in differences}
         submodules = [path for path, each in tracked.items() if each.mode == SUBMODULE]
         names = [path for path in (*tracked, *untracked) if not path.endswith("/")]
@@ -116,6 +140,7 @@ class Snapshot:
             differences.pop(folder, None)
             if inner := checkout.inner(folder[:-1]):  # git sees none of its files, so they are no change
                 self._add(inner, prefix + folder, None, None)
+                self.nested += [prefix + folder] if start and self._overlaps(prefix + folder[:-1]) else []
         self._add_changes(checkout, prefix, {p: it for p, it in differences.items() if self._counts(prefix + p)})
 
     def _kept(self, prefix: str, paths: set[str]) -> Iterator[str]:
@@ -128,6 +153,9 @@ class Snapshot:
     def _counts(self, path: str) -> bool:
         """Whether a difference there is part of the change."""
         return is_under(path, self.selection.paths or ["."]) and not (self._excludes(path) or _BYTECODE.search(path))
+
+    def _overlaps(self, folder: str) -> bool:
+        return self._counts(folder) or any(is_under(path, [folder]) for path in self.selection.paths)
 
     def _add_from_disk(self, path: str) -> None:
         full = os.path.join(self.checkout.top, path)
@@ -182,6 +210,9 @@ class Snapshot:
         }
         for path in conversions.unchanged(checkout, unread):
             del differences[path]
+        on_disk = [path for path in differences if prefix + path in self._on_disk]
+        files = [path for path in on_disk if _is_ordinary(checkout.top / path)]
+        self._reencoded |= {prefix + path: data for path, data in conversions.reencoded(checkout, files).items()}
         olds = {path: old for path, (old, _) in differences.items() if old and old.mode != SUBMODULE}
         sizes = checkout.sizes(olds)
         for path, (old, _) in differences.items():
@@ -211,7 +242,15 @@ class Snapshot:
             self.before[prefix + path] = crlf[path]._replace(data=crlf[path].data.replace(b"\n", b"\r\n"))
 
     def _load(self, path: str) -> Entry:
-        return trees.load(os.path.join(self.checkout.top, path), None, path, trusted=True)
+        entry = trees.load(os.path.join(self.checkout.top, path), None, path, trusted=True)
+        return entry._replace(data=self._reencoded.get(path, entry.data))
+
+
+def _locally_changed(checkout: Checkout, staged: dict[str, GitObject]) -> set[str]:
+    """The files among these that differ on disk from what is staged."""
+    files = {path: each for path, each in staged.items() if each.mode != SUBMODULE}
+    ordinary = {path: each for path, each in files.items() if _is_ordinary(checkout.top / path)}
+    return files.keys() - conversions.unchanged(checkout, ordinary) if files else set()
 
 
 def _smudged(checkout: Checkout, staged: dict[str, GitObject]) -> set[str]:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import git
+from agentteam.inputs import credentials, git
+from agentteam.inputs.checkouts import Checkout
 from agentteam.text import one_line
 
 
@@ -30,6 +31,8 @@ class Project:
         tops = [top for top in _checkouts(path) if not _holds_home(top)]
         if not all(_is_listed(inner, top) for inner, top in zip([path, *tops], tops, strict=False)):
             raise UsageError(f"{name} is ignored by git, so it may hold secrets. Attach other files.")
+        if path.is_file() and (credentials.is_untracked_credential(path) or (tops and _is_overlooked(path, tops[0]))):
+            raise UsageError(f"{name} is a credential, or holds local changes that git overlooks. Attach other files.")
         if not tops and path.is_dir() and next(path.rglob(".git"), None):
             raise UsageError(f"{name} holds a repository with its ignored files. Attach that repository itself.")
         return path
@@ -47,6 +50,11 @@ def _holds_home(folder: Path) -> bool:
 def _checkouts(path: Path) -> list[Path]:
     """The tops of those around it, from the inside out."""
     return [folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")]
+
+
+def _is_overlooked(file: Path, top: Path) -> bool:
+    _, _, overlooked = Checkout(top).index()
+    return str(file.relative_to(top)) in overlooked
 
 
 def _is_listed(path: Path, top: Path) -> bool:

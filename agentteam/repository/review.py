@@ -109,7 +109,8 @@ def _check_not_empty(snapshot: snapshots.Snapshot) -> None:
         return
     apart = ", apart from those excluded" if snapshot.excluded else ""
     hint = " To review commits, name where they start, as in --base main." if selection.base == "HEAD" else ""
-    raise NothingToReview(f"There is nothing to review: no file differs in {_subject(selection)}{apart}.{hint}")
+    nothing = f"There is nothing to review: no file differs in {_subject(selection)}{apart}.{hint}"
+    raise NothingToReview("\n  ".join([nothing, *snapshot.withheld()]))
 
 
 def _subject(selection: Selection) -> str:

@@ -46,6 +46,9 @@ _BASE = r"""(version 1)
 ; Java and V8 ask about the processor in a way that counts as a write.
 (allow sysctl-write (sysctl-name "kern.grade_cputype") (sysctl-name "kern.tcsm_enable"))
 (allow ipc-posix-sem)
+; OpenMP's runtime, which PyTorch loads, registers itself in shared memory under its process id, or it aborts.
+(allow ipc-posix-shm-read-data ipc-posix-shm-write-create ipc-posix-shm-write-data ipc-posix-shm-write-unlink
+  (ipc-posix-name-prefix "/__KMP_REGISTERED_LIB_"))
 (allow iokit-open (iokit-registry-entry-class "RootDomainUserClient"))
 (allow mach-lookup
   (global-name "com.apple.bsd.dirhelper")

@@ -1,5 +1,6 @@
 """The change is what git says it is, and reading it leaves the repository as it was."""
 
+import json
 import os
 import random
 import re
@@ -7,7 +8,7 @@ import re
 import pytest
 
 from agentteam.errors import UsageError
-from agentteam.inputs import Selection, limits, repositories
+from agentteam.inputs import Selection, limits, repositories, snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 from tests.support.tools import require
 
@@ -200,3 +201,78 @@ def test_an_excluded_file_is_no_part_of_the_change(take, shop):
         taken = take(shop, exclude=("*.md",), **selected)
         assert taken.changed == ["app.py"]
         assert "docs" not in git(taken.copy, "ls-tree", "-r", "HEAD") and "docs/a.md" not in taken.files
+
+
+KEY = "-----BEGIN {0}PRIVATE KEY-----\n" + "bm8gcmVhbCBrZXk0" * 4 + "\n-----END {0}PRIVATE KEY-----\n"
+CREDENTIALS = {
+    ".env.local": "TOKEN=secret\n",
+    "deploy/Prod.env": "TOKEN=secret\n",
+    "deploy/.aws/credentials": "secret\n",
+    "deploy key": KEY.format("OPENSSH "),
+    "old.pem": KEY.format("RSA ").replace("\n", "\r\nProc-Type: 4,ENCRYPTED\r\n\r\n", 1),
+    "account.json": json.dumps({"private_key": KEY.format("")}),
+    "windows.txt": KEY.format("").encode("utf-16"),
+    ".npmrc": "//example.test/:_authToken=" + "secret" * 5,
+}
+HARMLESS = {
+    ".env.example": "TOKEN=\n",
+    "environment.py": 'HEADER = "-----BEGIN PRIVATE KEY-----"\n',
+    "certificate.pem": KEY.replace("{0}PRIVATE KEY", "CERTIFICATE"),
+    "web/.npmrc": "//example.test/:_authToken=${TOKEN_FROM_THE_ENVIRONMENT}\n",
+    "config.env/notes.md": "n\n",
+}
+
+
+@pytest.mark.parametrize("base", ["HEAD", None])
+def test_untracked_credentials_stay_out_unless_they_are_included(take, shop, base):
+    commit(shop, {"tests/key.pem": KEY.format("EC "), ".env.test": "TOKEN=test\n"})
+    fill(shop, CREDENTIALS | HARMLESS)
+    taken = take(shop, base)
+    assert not taken.files.keys() & CREDENTIALS.keys()
+    assert taken.files.keys() >= {*HARMLESS, "tests/key.pem", ".env.test"}
+    assert taken.changed == (sorted(HARMLESS) if base else [])
+    (remark,) = snapshots.take(Selection(shop, base)).remarks()
+    assert "--include" in remark and all(name in remark for name in CREDENTIALS)
+    assert take(shop, base, include=(".env.local",)).files.keys() & CREDENTIALS.keys() == {".env.local"}
+
+
+@pytest.mark.parametrize("flag", ["--skip-worktree", "--assume-unchanged"])
+def test_a_change_that_git_overlooks_stays_out_unless_it_is_included(take, shop, flag):
+    git(shop, "config", "filter.upper.clean", "tr a-z A-Z")
+    commit(shop, {".gitattributes": "*.enc filter=upper\n", "db.ini": "none\n", "a.enc": "none\n", "same.enc": "s\n"})
+    git(shop, "update-index", flag, "db.ini", "a.enc", "same.enc")
+    fill(shop, {"db.ini": "secret\n", "a.enc": "secret\n", "app.py": "two\n"})
+    git(shop, "add", "app.py")
+    for selected in ({}, {"base": "HEAD"}, {"staged": True}):
+        taken = take(shop, **selected)
+        assert (taken.files["db.ini"], taken.files["a.enc"], taken.files["same.enc"]) == (b"none\n", b"NONE\n", b"s\n")
+        assert taken.changed == ["app.py"] * bool(selected)
+    assert snapshots.take(Selection(shop)).remarks()[0].endswith(": a.enc, db.ini")
+    taken = take(shop, "HEAD", include=("db.ini",))
+    assert (taken.files["db.ini"], taken.changed) == (b"secret\n", ["app.py"])
+
+
+def test_a_clone_without_trees_says_what_it_lacks(take, shop, tmp_path):
+    commit(shop, {"lib/util.py": "x = 2\n"})
+    git(shop, "config", "uploadpack.allowFilter", "true")
+    git(tmp_path, "clone", "-q", "--filter=tree:0", shop.as_uri(), "partial")
+    for selected in ({"revision": "HEAD"}, {"base": "HEAD~1"}):
+        with pytest.raises(UsageError, match="partial clone lacks"):
+            take(tmp_path / "partial", **selected)
+    git(tmp_path / "partial", "diff", "HEAD~1")
+    assert take(tmp_path / "partial", revision="HEAD").changed == ["lib/util.py"]
+
+
+def test_work_in_a_nested_repository_is_pointed_to(shop, command, monkeypatch):
+    fill(checkout(shop / "plugin", {"a.py": "a\n"}), {"a.py": "new\n"})
+    monkeypatch.chdir(shop)
+    assert "a repository of its own no part of the change (run agentteam there): plugin/" in " ".join(
+        command("review", code=2).err.split()
+    )
+
+
+def test_a_file_under_working_tree_encoding_gets_gits_own_diff(take, shop):
+    commit(shop, {".gitattributes": "*.ps1 working-tree-encoding=UTF-16\n", "a.ps1": "one\ntwo\n".encode("utf-16")})
+    fill(shop, {"a.ps1": "one\nzwölf\n".encode("utf-16"), "new.ps1": "new\n".encode("utf-16")})
+    patch = take(shop, "HEAD").patch
+    assert " one\n-two\n+zwölf\n" in patch and "\n+new\n" in patch

@@ -16,7 +16,7 @@ from mcp.types import ListRootsResult, Root
 import agentteam
 from agentteam.errors import UsageError
 from agentteam.mcp.project import Project
-from tests.support.checkouts import checkout, fill, snapshot
+from tests.support.checkouts import checkout, fill, git, snapshot
 from tests.support.cluster import running
 from tests.support.project import eventually
 from tests.support.reviews import answering, finding
@@ -166,8 +166,11 @@ def test_a_server_in_the_home_folder_works_only_in_the_clients_roots(project, mo
 @pytest.fixture
 def work(tmp_path):
     fill(tmp_path, {"outside.txt": "x"})
-    work = checkout(tmp_path / "work", {".gitignore": ".env\n*.key\nvendor/\n", "src/a.py": "x", "*": "x"})
-    fill(work, {".env": "x", "keys/a.key": "x", "new.txt": "x"})
+    work = checkout(
+        tmp_path / "work", {".gitignore": ".env\n*.key\nvendor/\n", "src/a.py": "x", "*": "x", "db.ini": ""}
+    )
+    fill(work, {".env": "x", "keys/a.key": "x", "new.txt": "x", ".env.local": "x", "db.ini": "secret"})
+    git(work, "update-index", "--skip-worktree", "db.ini")
     checkout(work / "vendor/lib", {"b.py": "x"})
     for link, target in {"out": "../outside.txt", "up": "..", "env.txt": ".env", "inner": "src/a.py"}.items():
         (work / link).symlink_to(target)
@@ -177,7 +180,7 @@ def work(tmp_path):
 @pytest.mark.parametrize(
     "name",
     ["../outside.txt", "out", "up/outside.txt", "/", "", "a\0b", ".env", "env.txt", "keys", ".git/config", ".git",
-     "vendor/lib/b.py", "src/../.env", "gone.txt"],
+     "vendor/lib/b.py", "src/../.env", "gone.txt", ".env.local", "db.ini"],
 )  # fmt: skip
 def test_what_is_outside_or_ignored_is_not_attached(work, name):
     with pytest.raises(UsageError):

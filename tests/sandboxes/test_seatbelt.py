@@ -82,3 +82,10 @@ def test_the_supervisor_finds_children_and_detached_processes_in_the_process_tab
     """
     relatives = runpy.run_path(str(paths.shipped("sandbox") / "supervisor.py"))["relatives"]
     assert relatives(table, 10, "/runs/a/home") == [11, 12, 13, 14]
+
+
+def test_the_only_shared_memory_that_may_be_written_is_openmps():
+    lines = policy(())
+    (at,) = (number for number, line in enumerate(lines) if "ipc-posix-shm-write" in line)
+    assert "ipc-posix-shm-write-create" in lines[at]
+    assert lines[at + 1].strip() == '(ipc-posix-name-prefix "/__KMP_REGISTERED_LIB_"))'

@@ -7,12 +7,17 @@ from string import ascii_uppercase
 from agentteam.answers.markup import bare
 
 LETTERS = ascii_uppercase
-_OPENING = re.compile(r"^(?:I (?:would )?(?:choose|pick|select) )?(?:(?:option|choice|answer|letter)s? )?", re.I)
+_OPENING = re.compile(
+    r"^(?:I (?:would )?(?:choose|pick|select) |It(?: is|['\u2019]s) (?=\W*[A-Z]\W*$))?"
+    r"(?:(?:option|choice|answer|letter)s? )?",
+    re.IGNORECASE,
+)
 _AND = r"(?:[,;&+]? and |[,;&+、] ?| )"
 _ONLY_LETTERS = re.compile(rf"[A-Z](?:{_AND}[A-Z])*|[a-z](?:{_AND}[a-z])*|[A-J]{{2,10}}")
 _LABEL = re.compile(
     r"[(\[](?P<a>[A-Za-z])[)\]]|(?P<b>[A-Za-z])(?:\)|[.:](?= |$)| [-\u2013—](?= ))"
-    r"|(?P<c>[A-Z])(?:[.:](?![A-Za-z]\.)|(?= \()|,?(?= because\b)| is (?:the )?(?:correct|right|best)\b)"
+    r"|(?P<c>[A-Z])(?:[.:](?![A-Za-z]\.)|(?= \()|[-\u2013—](?=[A-Z][a-z]|\d)"
+    r"|,?(?= because\b)| is (?:the )?(?:correct|right|best)\b)"
 )
 _NEXT_LABEL = re.compile(r"(?:[,;]|[,;]? and) \(?([A-Z])(?:\)|\. )")
 _ALONE = r"(?<![\w'\u2019-])[(\[]?[A-J](?![\w'\u2019-]|\. [a-z])"
@@ -38,7 +43,7 @@ def unlettered(lines: str) -> list[str]:
 def read(text: str, options: Sequence[str] = ()) -> frozenset[str] | None:
     """Knowing the options lets their own text count as an answer, and settles what is part of one."""
     text = _OPENING.sub("", text.replace("**", ""))
-    listed = re.sub(r"[()\[\]\"']", "", text)
+    listed = re.sub(r"[()\[\]\"']|\?$", "", text)
     quoted = _letters_of(text, options)
     if len(quoted) == 1 and len(listed) > 1:
         return quoted

@@ -8,13 +8,12 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from agentteam.answers import choices, markup, mathematics, numbers
+from agentteam.answers import choices, kinds, markup, mathematics, numbers
+from agentteam.answers.kinds import MAX_SHORT, Mode
 from agentteam.answers.mathematics import Undecided
 
-Mode = Literal["text", "number", "choice", "math"]
+ModeOrAuto = Literal["auto", Mode]
 Grade = Literal["right", "wrong", "unreadable"]
-
-_MAX_SHORT = 1000  # characters of a number or a choice, with the words around it
 
 
 class Reading(NamedTuple):
@@ -24,6 +23,9 @@ class Reading(NamedTuple):
     label: str = ""
 
     def equals(self, other: "Reading") -> bool:
+        if {self.label, other.label} == {"%", ""}:
+            percent, plain = (self.value, other.value) if self.label else (other.value, self.value)
+            return isinstance(percent, Fraction) and isinstance(plain, Fraction) and _is_percentage(plain, percent)
         return self.value == other.value and (self.label == other.label or not (self.label and other.label))
 
 
@@ -59,13 +61,12 @@ def equal(answer: Any, other: Any, mode: Mode | None = None, options: Sequence[s
     return mathematics.equal(as_text(answer), as_text(other))
 
 
-def grade(answer: Any, accepted: Sequence[str], mode: Mode, options: Sequence[str] = ()) -> Grade:
+def grade(answer: Any, accepted: Sequence[str], mode: ModeOrAuto, options: Sequence[str] = ()) -> Grade:
     """Raises Undecided if no reference matches, and the comparison with one was cut off."""
-    spellings = [answer, "yes" if answer else "no"] if isinstance(answer, bool) and mode == "text" else [answer]
     outcomes, undecided = set(), None
-    for reference in map(markup.sole_box, accepted) if mode == "math" else accepted:  # a reference never hedges
+    for reference in accepted:
         try:
-            outcomes |= {equal(each, reference, mode, options) for each in spellings}
+            outcomes.add(_matches(answer, reference, mode, options))
         except Undecided as error:
             undecided = error
         if True in outcomes:
@@ -75,19 +76,50 @@ def grade(answer: Any, accepted: Sequence[str], mode: Mode, options: Sequence[st
     return "wrong" if False in outcomes or not as_text(answer).strip() else "unreadable"
 
 
-def pool(answers: Sequence[Any], mode: Mode | None = None, options: Sequence[str] = ()) -> list[int | None]:
+def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> Mode:
+    """The mode in which answers are matched with this reference."""
+    if mode != "auto":
+        return mode
+    return "choice" if options else kinds.mode_of(reference)
+
+
+def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[str]) -> bool | None:
+    chosen = mode_for(reference, mode, options)
+    if chosen == "math":
+        reference = markup.sole_box(reference)  # a reference never hedges
+    outcome = equal(answer, reference, chosen, options)
+    if chosen == "text" and isinstance(answer, bool):
+        return outcome or equal("yes" if answer else "no", reference, chosen)
+    if outcome is None and (mode, chosen) == ("auto", "number") and _is_mathematics(as_text(answer)):
+        # A number may be given as 2^{10}, or at the end of its working. What fails here stays unreadable.
+        return equal(answer, markup.finals(reference)[-1], "math") or None
+    return outcome
+
+
+def _is_mathematics(text: str) -> bool:
+    """A plain sentence isn't, because the library would credit `3 cats in 5 houses` for whichever number is last."""
+    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or kinds.is_formula(markup.bare(text))
+
+
+def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[str] = ()) -> list[int | None]:
     """For each answer, the index of the first in its group of equals. A blank one is in no group.
 
     An answer joins a group only if it equals every member: 5 is both 5 km and 5 miles, but doesn't join them.
-    Answers that the mode can't read are pooled as if there were no mode.
+    Answers that the mode can't read are read as whatever they look like. Under `auto`, two answers are also equal if
+    one would be right with the other as the reference, so that votes agree with scores. Mathematics may take seconds.
     """
     texts = list(map(as_text, answers))
-    in_mode = {text: read(text, mode, options) for text in dict.fromkeys(texts)}
+    first_try = mode if mode != "auto" else "choice" if options else None
+    in_mode = {text: read(text, first_try, options) for text in dict.fromkeys(texts)}
     readings = {text: found for text, it in in_mode.items() if (found := it or read(text))}
 
     def same(one: str, other: str) -> bool:
         try:
-            return bool(equal(one, other, mode)) if mode == "math" else readings[one].equals(readings[other])
+            if mode == "math":
+                return bool(equal(one, other, mode))
+            if readings[one].equals(readings[other]):
+                return True
+            return first_try is None and (_would_match(one, other) or _would_match(other, one))
         except Undecided:
             return False
 
@@ -101,10 +133,27 @@ def pool(answers: Sequence[Any], mode: Mode | None = None, options: Sequence[str
     return [first.get(text) for text in texts]
 
 
+def _would_match(answer: str, other: str) -> bool:
+    """Text is left out, and so are numbers with words, which tell `5 apples` from `5 pears`."""
+    mode, reading = kinds.mode_of(other), read(other)
+    if mode == "text" or (mode != "math" and reading and reading.label):
+        return False
+    if mode == "choice" or not (_is_mathematics(answer) or kinds.mode_of(answer) == "number"):
+        return mode != "math" and bool(equal(answer, other, mode))  # prose doesn't start the library
+    return bool(_matches(answer, other, "auto", ()))
+
+
 def as_text(answer: Any) -> str:
     if isinstance(answer, str):
         return answer
     return "" if answer is None else json.dumps(answer, sort_keys=True)
+
+
+def _is_percentage(plain: Fraction, percent: Fraction) -> bool:
+    """Both 0.25 and 25 stand for 25%. But 0.25 is not 0.25%, and 25 is not 2,500%."""
+    if plain == percent:
+        return abs(plain) >= 1 or plain == 0
+    return plain * 100 == percent and (abs(plain) == 1 or plain.denominator > 1)
 
 
 def _is_settled(first: Reading, second: Reading) -> bool:
@@ -113,8 +162,8 @@ def _is_settled(first: Reading, second: Reading) -> bool:
         return all(re.fullmatch(r"[^\W\d_]{4,}", str(each.value)) for each in (first, second))
     if not (isinstance(first.value, Fraction) and isinstance(second.value, Fraction)):
         return False
-    if (first.label == "%") != (second.label == "%") and first.value != second.value:
-        return False
+    if "%" in (first.label, second.label):
+        return True
     # What is left to the library is a recurring decimal against its first six or more digits.
     ending = [it.denominator for it in (first.value, second.value) if 10**100 % it.denominator == 0]
     return len(ending) != 1 or ending[0] < 1000
@@ -127,22 +176,27 @@ def _common(readings: Iterable[Reading | None]) -> Reading | None:
 
 
 def _text(text: str) -> Reading | None:
-    return Reading(text.casefold().replace("\u2019", "'")) if text else None
+    return Reading(_tight(text).casefold().replace("\u2019", "'")) if text else None
+
+
+def _tight(text: str) -> str:
+    """A list in brackets, without the spaces after its commas."""
+    return text.replace(", ", ",") if text.startswith(("[", "(", "{")) else text
 
 
 def _number(text: str) -> Reading | None:
-    found = numbers.read(text) if len(text) <= _MAX_SHORT else None
+    found = numbers.read(text) if len(text) <= MAX_SHORT else None
     return Reading(found.value, found.unit) if found else None
 
 
 def _choice(text: str, options: Sequence[str]) -> Reading | None:
-    found = choices.read(text, options) if len(text) <= _MAX_SHORT else None
+    found = choices.read(text, options) if len(text) <= MAX_SHORT else None
     return Reading(found) if found else None
 
 
 def _any_number(text: str) -> Reading | None:
     """With no mode, the words count too: Apollo 11 is not Chapter 11."""
-    found = numbers.read(text) if len(text) <= _MAX_SHORT else None
+    found = numbers.read(text) if len(text) <= MAX_SHORT else None
     if not found or text.startswith(("[", "(")):
         return None
     return Reading(found.value, f"{found.unit} {found.words.casefold()}".strip())
@@ -155,7 +209,7 @@ def _any_choice(text: str) -> Reading | None:
 
 def _any_text(text: str) -> Reading | None:
     text = re.sub(r"\\(?:left|right)\b|\\[,!;]", "", re.sub(r"\\[dt]frac", r"\\frac", text))
-    text = re.sub(r" ?([=+*/^<>(){}\[\]]) ?|(?<!\d)(,) ", r"\1\2", text)
+    text = re.sub(r" ?([=+*/^<>(){}\[\]]) ?|(?<!\d)(,) ", r"\1\2", _tight(text))
     if re.search(r"\d", text):  # beside a number, case can carry meaning: 5 mW is not 5 MW
         return Reading(re.sub(r"[^\W\d]{4,}", lambda word: word[0].casefold(), text))
     return _text(text)

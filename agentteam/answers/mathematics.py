@@ -100,7 +100,7 @@ def _for_the_library(text: str) -> str | None:
     It looks for mathematics between delimiters, so a bare formula gets them.
     """
     finals = markup.finals(text)
-    if any(map(_is_hedged, finals)):
+    if any(map(_is_hedged, finals)) or "-\\boxed" in text or ("####" in text and len(finals) > 1):
         return None
     if "\\boxed" not in text:
         text = finals[-1].strip()

@@ -76,6 +76,10 @@ _QUALIFIED = re.compile(
 )
 # Words that change the number before them.
 MODIFIER = re.compile(rf"[ $\\)}}*-]*(?:text\{{ ?)?(?:(?i:{_MULTIPLIES}|or|point|and (?:a|one) \w+)|[kMB])\b")
+# Accounts put a loss in parentheses. Without a currency, they may as well be mere punctuation.
+_LOSS = re.compile(r"^\( ?([$€£¥₹] ?\d[^()]*|\d[\d.,]* ?[$€£¥₹]) ?\)|^([$€£¥₹]) ?\( ?(\d[^()]*)\)")
+_IN_PARENTHESES = re.compile(r"\( ?\d[\d,]*(?:\.\d+)? ?[%A-Za-z]* ?\)")
+_MARKED = re.compile(r"""(?<=[a-z:] )[\["“`*_]([-$€£]{0,2}\d[\d.,/]*%?)[\]"”`*_]""")
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
 
@@ -106,6 +110,11 @@ def read(text: str) -> Quantity | None:
     return Quantity(value * scale, unit or found["currency"], " ".join(re.findall(r"\w+", around)))
 
 
+def has_unclear_sign(text: str) -> bool:
+    """Whether it is a number like `(500)`, which is negative in accounts and positive elsewhere."""
+    return bool(_IN_PARENTHESES.match(text))
+
+
 def is_hedged(prose: str) -> bool:
     """Whether the words next to the last number change it, as in "at least 5", "5 million" or "4 and 5"."""
     *_, last = None, *re.finditer(r"-?\d[\d,.]*", prose)
@@ -124,6 +133,7 @@ def _plain(text: str) -> str:
     text = re.sub(r"\\(?:times|cdot)", "*", re.sub(r"\\! ?|\\(?=[$% ])", "", text))
     text = " ".join(re.sub(r"\\[,;()\[\]]|\\q?quad\b|\*\*(?!\d+$)|(?<=[a-z]{2})~|~(?=\w*[a-z])", " ", text).split())
     text = re.sub(r"(?:^|(?<=[a-zA-Z] ))(?:≈|\\approx) ?", "", text)
+    text = _LOSS.sub(r"-\1\2\3", _MARKED.sub(r"\1", text.removesuffix("?")))
     text = re.sub(r"^\[(.*)\]$|^(.*[a-z]{2} [\d.,]+)!$", r"\1\2", text)
     text = re.sub(r"^(?=10\^)", "1*", text)
     return re.sub(r"^[-+*/\u00d7÷^(). ,$\d=]+= ?(?=[-$\d])", "", text)  # a sum, written out before its result

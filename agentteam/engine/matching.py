@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from agentteam.answers import choices, equality, lists, mathematics
+from agentteam.answers import choices, equality, lists, markup, mathematics, numbers
+from agentteam.answers.kinds import Mode
 from agentteam.errors import UsageError
 from agentteam.store.records import Row
 from agentteam.text import one_line
@@ -20,10 +21,16 @@ async def grade(answer: Any, match: Match, workflow: ResolvedWorkflow, row: Row)
     """Raises Undecided."""
     options = options_in(workflow.inputs, row.inputs)
     try:
-        work = partial(equality.grade, answer, references(match, workflow, row), match.mode, options)
+        accepted = references(match, workflow, row)
     except UsageError as error:  # an earlier version let this reference through
         raise mathematics.Undecided(str(error)) from None
-    return await mathematics.in_background(work) if match.mode == "math" else work()
+    mode = "choice" if match.numbered_from is not None else match.mode
+    work = partial(equality.grade, answer, accepted, mode, options)
+    return await mathematics.in_background(work) if mode in ("auto", "math") else work()
+
+
+def mode_for(reference: str, match: Match, options: Sequence[str]) -> Mode:
+    return "choice" if match.numbered_from is not None else equality.mode_for(reference, match.mode, options)
 
 
 def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
@@ -34,14 +41,17 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
     try:
         if not accepted:
             raise ValueError("lists no answer. Add one, or remove the row.")
-        if match.mode == "choice":
+        modes = {each: mode_for(each, match, options) for each in accepted}
+        if match.mode == "choice" or (match.mode == "auto" and options) or match.numbered_from is not None:
             return [_letters(each, options, match.numbered_from) for each in accepted]
+        if any(modes[each] == "number" and numbers.has_unclear_sign(markup.bare(each)) for each in accepted):
+            raise ValueError("may be negative, as in accounts. Write it with a minus sign, or without the parentheses.")
         # Beside 4, a list may hold a spelling such as IV, which has no use here.
-        if not (readable := [each for each in accepted if equality.read(each, match.mode)]):
+        if not (readable := [each for each in accepted if equality.read(each, modes[each])]):
             other = (
                 "'any_of' for a list of answers" if lists.read(cell) and match.equals else "'as: math' or 'as: text'"
             )
-            raise ValueError(f"can't be read as a {match.mode}. Mend it, or use {other}.")
+            raise ValueError(f"can't be read as a {modes[accepted[0]]}. Mend it, or use {other}.")
         return readable
     except ValueError as error:
         raise UsageError(f"'{one_line(cell, 60)}' in '{match.column}' {error}") from None
@@ -50,15 +60,18 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
 def _letters(reference: str, options: Sequence[str], numbered_from: int | None) -> str:
     count = len(options) or len(choices.LETTERS)
     is_numbers = re.fullmatch(r"[\[(]?\d{1,9}(?:\.0)?(?:[,; ]+\d{1,9})*[\])]?", reference)
-    numbers = [int(each) for each in re.findall(r"(?<![.\d])\d+", reference)] if is_numbers else []
-    if numbers and numbered_from is not None:
-        if not all(0 <= number - numbered_from < count for number in numbers):
+    places = [int(each) for each in re.findall(r"(?<![.\d])\d+", reference)] if is_numbers else []
+    if places and numbered_from is not None:
+        if not all(0 <= place - numbered_from < count for place in places):
             raise ValueError(
                 f"is no option from {numbered_from} to {numbered_from + count - 1}. Check 'numbered_from'."
             )
-        return ", ".join(choices.LETTERS[number - numbered_from] for number in numbers)
-    if numbers and max(numbers) <= count:  # it may also be some option's text, by chance
-        raise ValueError("is no letter. If it is an option's number, add 'numbered_from: 0' or 1 to the score.")
+        return ", ".join(choices.LETTERS[place - numbered_from] for place in places)
+    if places and max(places) <= count:  # it may also be some option's text, by chance
+        raise ValueError(
+            "is no letter. If it is an option's number, add 'numbered_from: 0' or 1 to the score, which for "
+            "`compare` is --set numbered_from=0. Otherwise give the option's letter."
+        )
     found = equality.read(reference, "choice", options)
     if not found or not isinstance(found.value, frozenset):
         raise ValueError("can't be read as a choice. Give the right option's letter, or change 'as'.")

@@ -1,7 +1,7 @@
 """Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from agentteam.model import Address, Failure, Member
 from agentteam.store.records import Stage, StepRecord
 from agentteam.text import one_line, plural
 from agentteam.workflow.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
-from agentteam.workflow.phases.context import Decision, PhaseContext
+from agentteam.workflow.phases.context import Decision, Decisions, PhaseContext
 from agentteam.workflow.phases.sandboxed import ITEM_FILE
 from agentteam.workflow.phases.state import TrialState
 from agentteam.workflow.resolved import Pipeline
@@ -86,11 +86,15 @@ class PhaseRunner:
         if plan is None or about is None:
             state.skipped.add(phase.name)
             return
-        if isinstance(plan, Decision):
-            records = [self._decide(phase, context.at, plan)]
+        if isinstance(plan, Decision | Decisions):
+            decisions = plan.each if isinstance(plan, Decisions) else [plan]
+            places = (context.at.model_copy(update={"member": index}) for index in range(len(decisions)))
+            records = list(map(partial(self._decide, phase), places, decisions))
+            self.notes[phase.name] = "\n  ".join(filter(None, (decision.note for decision in decisions)))
         else:
             assert isinstance(phase, SandboxedPhase), "its keys say what a task reads and hands back"
             planned = list(steps.build(phase, context, plan, about))
+            state.items[phase.name] = Counter(it.focus.source[0] for it in planned if it.focus.source)
             ended = await together(self._step_runner.run(self._pending(phase, it), it.step, phase) for it in planned)
             records = [self._with_focus(phase, record, it.focus) for record, it in zip(ended, planned, strict=True)]
         self.steps += records
@@ -156,7 +160,6 @@ class PhaseRunner:
             if not at.subject:  # no other question of this trial is still open; under `also_score` several are
                 self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
             raise Paused
-        self.notes[phase.name] = decision.note
         self.state.refused |= {decision.refuses} if decision.refuses else set()
         return record
 
@@ -175,8 +178,8 @@ class PhaseRunner:
         """A hash of the address and of what the step sees, so a step that would see something new runs anew."""
         return digest(at.key(), self._writer.record.gradings if self._stage == "judge" else 0, basis)[:16]
 
-    def _recorded(self, at: Address, basis: object) -> StepRecord | None:
-        record = self._writer.run.step(self._step_id(at, basis))
+    def _recorded(self, at: Address, basis: object, index: int) -> StepRecord | None:
+        record = self._writer.run.step(self._step_id(at.model_copy(update={"member": index}), basis))
         return record if record and record.status == "ok" else None
 
     def _check_enough(self, phase: Phase, number: int, records: Sequence[StepRecord]) -> None:

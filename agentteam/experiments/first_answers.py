@@ -1,9 +1,8 @@
 """The answers that members gave alone in an experiment with `also_score`. Other teams are worked out from these."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal, NamedTuple
 
 from agentteam.answers import equality
@@ -14,13 +13,13 @@ from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
 from agentteam.workflow.resolved import Arm, ResolvedWorkflow
 from agentteam.workflow.schema import Match
-from agentteam.workflow.values import Reference
+from agentteam.workflow.values import Reference, options_in
 
 Method = Literal["solo", "cascade", "in-turn"]
 
 
 class FirstAnswer(NamedTuple):
-    vote: equality.Reading | None  # as a cascade reads it; None for a blank answer or a failed step
+    vote: int | None  # the same for a trial's answers that a tally pools; None for a blank answer or a failed step
     score: float
     calls: int
     cost_usd: float | None
@@ -34,6 +33,12 @@ class FirstAnswers:
     tries: dict[str, list[list[FirstAnswer]]]  # by member, then by try (`codex:3` has three), then by trial
     left_out: int = 0  # finished trials in which some member has no score
 
+    def split_rows(self, *, by_vote: bool) -> set[str]:
+        """The rows on which the members' scores differ or, `by_vote`, their answers."""
+        by_trial = zip(*(column for columns in self.tries.values() for column in columns), strict=True)
+        outcomes = ({(it.score, it.vote if by_vote else None) for it in answers} for answers in by_trial)
+        return {row for row, distinct in zip(self.rows, outcomes, strict=True) if len(distinct) > 1}
+
 
 def load(run: RunReader) -> FirstAnswers | None:
     """None unless some trial has a score for every member, since teams are compared on the same rows."""
@@ -41,8 +46,14 @@ def load(run: RunReader) -> FirstAnswers | None:
         return None
     arm, field = source
     steps = first_round.steps(run, arm, field.phase)
+    inputs = run.workflow.inputs
+    has_options = any(kind.is_options for kind in inputs.values())
+    options = {row.id: options_in(inputs, row.inputs) for row in run.rows()} if has_options else {}
     trials = [
-        (trial.row, _answers(steps.get(key_of(trial), ()), field.field, trial, run.workflow))
+        (
+            trial.row,
+            _answers(steps.get(key_of(trial), ()), field.field, trial, run.workflow, options.get(trial.row, ())),
+        )
         for trial in run.trials()
         if trial.arm == arm and trial.status in FINISHED
     ]
@@ -73,25 +84,24 @@ def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
 
 
 def _answers(
-    steps: Sequence[first_round.BriefStep], field: str, trial: TrialRecord, workflow: ResolvedWorkflow
+    steps: Sequence[first_round.BriefStep],
+    field: str,
+    trial: TrialRecord,
+    workflow: ResolvedWorkflow,
+    options: Sequence[str],
 ) -> dict[str, FirstAnswer | None]:
     """By seat, and None where there is no score. As with a trial, a failure is wrong, but an outage is not."""
-    values: dict[Hashable, int] = {}
+    votes = equality.pool([step.fields.get(field) for step in steps], options=options)
 
-    @cache
-    def vote(text: str) -> equality.Reading | None:
-        found = equality.read(text)  # numbered, since fractions are slow to compare
-        return found and equality.Reading(values.setdefault(found.value, len(values)), found.label)
-
-    def answer(step: first_round.BriefStep) -> FirstAnswer | None:
+    def answer(step: first_round.BriefStep, vote: int | None) -> FirstAnswer | None:
         score = trial.also_scores.get(step.id)
         if step.failure_kind not in (None, *TRANSIENT) and workflow.score_kind == "boolean":
             score = False
         if score is None:
             return None
-        return FirstAnswer(vote(equality.as_text(step.fields.get(field))), float(score), step.calls, step.cost_usd)
+        return FirstAnswer(vote, float(score), step.calls, step.cost_usd)
 
-    return {step.seat: answer(step) for step in steps}
+    return {step.seat: answer(step, vote) for step, vote in zip(steps, votes, strict=True)}
 
 
 def _team_method(workflow: ResolvedWorkflow, arm: Arm) -> Method | None:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentteam import inputs, paths
-from agentteam.engine import matching
 from agentteam.errors import UsageError
 from agentteam.experiments import options, references
 from agentteam.model import InputVersion
@@ -94,7 +93,7 @@ def read(
             columns = {name: _text(name, values[name]) for name in workflow.columns}
             frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
             if isinstance(match := workflow.score, Match):
-                matching.references(match, workflow, frozen)
+                references.check(match, workflow, frozen)
                 for warning in references.warnings(match, workflow, frozen):
                     warn(warning)
         except UsageError as error:

@@ -84,11 +84,11 @@ def _cascade(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
         return first, 2
     if _agree(second, third) and not _agree(first, third):
         return second, 3
-    return (first if first.vote else second if second.vote else third), 3
+    return next((each for each in (first, second) if each.vote is not None), third), 3
 
 
 def _agree(one: FirstAnswer, other: FirstAnswer) -> bool:
-    return bool(one.vote and other.vote and one.vote.equals(other.vote))
+    return one.vote is not None and one.vote == other.vote
 
 
 def _in_turn(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:

@@ -164,6 +164,7 @@ class Loader:
                 "result": workflow.result if at == ("phases",) else (),
                 "inputs": {name: str(kind) for name, kind in workflow.inputs.items()},
                 "settings": {name: setting.as_text for name, setting in settings.items()},
+                "tallies_each_item": True,
             }
         )
         scope = Scope(document, pipeline, self._config, earlier, judging=at[-1] == "judge")

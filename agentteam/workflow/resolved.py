@@ -24,6 +24,7 @@ class Pipeline(Frozen):
     settings: dict[str, Any] = {}
     personas: dict[str, str] = {}  # name -> text
     files: dict[str, str] = {}  # `./name` -> its source; in a stored run, its frozen copy
+    tallies_each_item: bool = False  # False in runs stored by 0.2.0 or earlier, which count all of a `for_each` as one
 
     def phase(self, name: str) -> Phase | None:
         return next((phase for phase, _ in flatten(self.phases) if phase.name == name), None)

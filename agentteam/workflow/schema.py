@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from agentteam.answers.equality import Mode
+from agentteam.answers.equality import ModeOrAuto
 from agentteam.errors import did_you_mean
 from agentteam.model import Frozen
 from agentteam.workflow.phases import KINDS, Phase, PhaseKind
@@ -122,14 +122,14 @@ class Match(Frozen):
     field: FieldName
     equals: str | None = None
     any_of: str | None = None
-    mode: Mode = Field("text", alias="as")
+    mode: ModeOrAuto = Field("auto", alias="as")
     numbered_from: Literal[0, 1] | None = None
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if (self.equals is None) == (self.any_of is None):
             raise ValueError("name the reference's column with 'equals', or with 'any_of' if it lists several.")
-        if self.numbered_from is not None and self.mode != "choice":
+        if self.numbered_from is not None and self.mode not in ("auto", "choice"):
             raise ValueError("'numbered_from' counts options. Add 'as: choice'.")
         return self
 

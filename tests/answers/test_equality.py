@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from agentteam.answers import equality
+from agentteam.answers import equality, lists, mathematics
 
 GSM8K = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nThat makes 9 * 2 = $18.\n#### 18"
 
@@ -111,6 +111,7 @@ def test_a_number_matches_however_it_is_spelled(answer, reference):
 )
 def test_another_number_or_a_hedge_is_wrong(answer, reference):
     assert matches(answer, reference, "number") is False
+    assert matches(answer, reference, "auto") is False
 
 
 @pytest.mark.parametrize(
@@ -306,3 +307,58 @@ def test_reading_takes_linear_time(piece):
 
 def test_many_equal_boxes_are_one_answer():
     assert matches(r"So it is \boxed{1}. " * 6000, "1", "number")
+
+
+@pytest.mark.parametrize(
+    ("reference", "mode", "right", "wrong"),
+    [
+        ("1200", "number", ["1,200", "$1200.00", "It is 1200?", "It is [1200]", 'It is "1200".'], ["12", "1200 or 5"]),
+        ("1024", "number", ["2^{10}", r"So we get $\boxed{2^{10}}$."], ["2^9", "3 cats in 1024 houses"]),
+        (GSM8K, "number", ["18 dollars"], ["9"]),
+        ("18 apples", "number", ["18"], ["19 apples"]),
+        ("($1,200)", "number", ["-1200", "-$1,200", "$(1,200)"], ["1200", "$1,200"]),
+        ("0.25", "number", ["25%", "1/4"], ["0.25%", "25"]),
+        ("25%", "number", ["25", "0.25", "25 percent"], ["0.25%", "2500"]),
+        ("25", "number", ["25%"], ["2500%"]),
+        ("B", "choice", ["B) Paris", "B-Paris", "B—Paris", "(b)", "It is B?"], ["A) Rome", "B or C", "B-cell", "B-C"]),
+        ("A, C", "choice", ["C and A"], ["A"]),
+        (r"\frac{3}{4}", "math", ["0.75", "3/4"], ["0.7"]),
+        ("2x + 1", "math", ["1+2x"], ["2x - 1"]),
+        ("(1, 2)", "math", ["(1,2)"], ["(2, 1)"]),
+        ("Paris", "text", ["paris."], ["Paris or Rome"]),
+        ("Apollo 11", "text", ["apollo 11"], ["11", "Chapter 11"]),
+        ("12 Angry Men", "text", ["12 angry men"], ["12 Monkeys"]),
+        ("2024-03-01", "text", ["2024-03-01"], ["2020", "2024-01-03"]),
+        ("14:30", "text", ["14:30"], ["7:15"]),
+        ("1.2.3", "text", ["1.2.3"], ["1.2"]),
+        ("[1, 2, 3]", "text", ["[1,2,3]"], ["[3, 2, 1]"]),
+        ("[5]", "text", ["[5]"], ["5"]),
+        (r"C:\temp\new", "text", [r"c:\temp\new"], [r"C:\new\temp"]),
+        ("C++", "text", ["c++"], ["C"]),
+    ],
+)
+def test_the_reference_decides_the_mode_and_votes_agree_with_it(reference, mode, right, wrong):
+    assert equality.mode_for(reference, "auto") == mode
+    assert [answer for answer in right + wrong if matches(answer, reference, "auto")] == right
+    if reference != GSM8K:
+        assert [answer for answer in right if equality.pool([reference, answer]) != [0, 0]] == []
+
+
+@pytest.mark.parametrize("mode", ["number", "math"])
+def test_a_percentage_keeps_its_scale(mode):
+    assert (matches("25%", "0.25", mode), matches("0.25%", "0.25", mode)) == (True, False)
+
+
+def test_an_option_and_its_letter_are_one_vote():
+    assert equality.pool(["Paris", "B", "B. Paris", "Rome"], options=["Rome", "Paris"]) == [0, 0, 0, 3]
+
+
+@pytest.mark.parametrize("piece", ["'a' ", '"\\a', "(", "((a)", " abc", " ", "1,", "x+", "ab", "$ "])
+def test_text_that_nearly_matches_a_pattern_is_given_up_quickly(piece):
+    started = time.process_time()
+    for text in (f"[{piece * 400}!", f"1{piece * 240}#", f"sqrt({piece * 240}"):
+        lists.read(text)
+        equality.read(text, "number")
+        equality.mode_for(text, "auto")
+        mathematics._for_the_library(text)
+    assert time.process_time() - started < 5  # backtracking through every split would never end

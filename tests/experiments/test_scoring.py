@@ -86,7 +86,10 @@ def test_options_that_begin_with_the_right_one_are_shuffled(project, scripted):
         ({"answer": "A", "options": "x or y"}, "equals: answer, as: choice", "must list 2 to 26 options"),
         ({"answer": []}, "any_of: answer", "lists no answer"),
         ({"answer": "A"}, "equals: answer, any_of: answer", "'any_of' if it lists several"),
-        ({"answer": "A"}, "equals: answer, numbered_from: 0", "Add 'as: choice'"),
+        ({"answer": "A"}, "equals: answer, as: text, numbered_from: 0", "Add 'as: choice'"),
+        ({"answer": "(500)"}, "equals: answer", "may be negative"),
+        ({"answer": "(1,200.50)"}, "equals: answer, as: number", "may be negative"),
+        ({"answer": 2, "options": ["2", "4", "6"]}, "equals: answer", "numbered_from"),
     ],
 )
 def test_a_reference_that_nothing_could_match_is_refused_before_any_call(project, scripted, row, score, message):
@@ -105,10 +108,9 @@ def test_options_that_an_arm_would_not_see_are_refused(project, scripted):
 @pytest.mark.parametrize(
     ("row", "score", "inputs", "advice"),
     [
-        ({"answer": r"\dfrac{1}{7}"}, "equals: answer", "", "'as: math'"),
-        ({"answer": ["Niger", "Republic of Niger"]}, "equals: answer", "", "'any_of: answer'"),
-        ({"answer": "A", "options": ["x", "y"]}, "equals: answer", ", options: options", "'as: choice'"),
-        ({"answer": "A", "options": ["x", "y"]}, "equals: answer, as: choice", ", options: text", "options: options"),
+        ({"answer": r"\dfrac{1}{7}"}, "equals: answer, as: text", "", "'as: math'"),
+        ({"answer": ["Niger", "Republic of Niger"]}, "equals: answer, as: text", "", "'any_of: answer'"),
+        ({"answer": "A", "options": ["x", "y"]}, "equals: answer, as: text", ", options: options", "'as: choice'"),
     ],
 )
 def test_the_plan_suggests_the_key_that_suits_the_rows(project, scripted, row, score, inputs, advice):
@@ -116,6 +118,14 @@ def test_the_plan_suggests_the_key_that_suits_the_rows(project, scripted, row, s
     project.rows([{"question": "A", **row}] * 2)
     warnings = re.findall("warning: .*", scripted.cli("run", quiz(project, score, inputs=inputs)).err)
     assert [advice in warning for warning in warnings] == [True]
+
+
+def test_options_that_would_reach_the_agents_without_letters_are_refused(project, scripted):
+    scripted.agent("ann")
+    project.rows([{"question": "Which?", "answer": "A", "options": ["x", "y"]}])
+    assert (
+        "options: options" in scripted.cli("run", quiz(project, "equals: answer", inputs=", options: text"), code=2).err
+    )
 
 
 def test_any_accepted_answer_is_right(project, scripted):

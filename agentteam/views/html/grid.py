@@ -42,7 +42,9 @@ def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
     return score_mark(trial.score, kind) if kind else GridCell("plain", trial.status)
 
 
-def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None) -> GridRow:
+def line(
+    row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None, *, members_differ: bool
+) -> GridRow:
     by_arm = [[trial for trial in trials if trial.arm == arm] for arm in arms]
     scores = [[score for trial in each if (score := score_of(trial, kind)) is not None] for each in by_arm]
     answers = [one_line(str(each[0].fields.get("answer", "")), 60) if len(each) == 1 else "" for each in by_arm]
@@ -54,6 +56,6 @@ def line(row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: Sco
         row.id,
         one_line(next((each.text for each in row.inputs.values() if each.text), ""), 160),
         [([mark(trial, kind) for trial in each], answer) for each, answer in zip(by_arm, answers, strict=True)],
-        disagrees=len(outcomes) > 1,
+        disagrees=members_differ or len(outcomes) > 1,
         troubled=any(trial.status == "failed" or trial.error for trial in trials),
     )

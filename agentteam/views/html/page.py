@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from agentteam.experiments import first_answers
 from agentteam.experiments.analysis import Analysis, analyse
 from agentteam.experiments.teams import analyse_teams
 from agentteam.store import totals
@@ -23,6 +24,7 @@ from agentteam.views.html import charts, grid
 from agentteam.views.html.files import Files
 from agentteam.views.html.trials import TrialView
 from agentteam.views.terminal import REHEARSAL
+from agentteam.workflow.schema import Match
 
 SIGNATURE = '<meta name="generator" content="agentteam">'
 _PACK_ABOVE = 2000  # steps; in a larger run the browser unpacks a row only when it is opened
@@ -42,9 +44,9 @@ def write(run: RunReader, stream: TextIO) -> None:
     for trial in run.trials():
         trials[trial.row].append(trial)
     steps, pictures = totals.sizes(run)
-    lines = []
+    lines, split = [], _split_rows(run)
     for row in run.rows():
-        lines.append(grid.line(row, trials[row.id], list(workflow.arms), analysis.kind))
+        lines.append(grid.line(row, trials[row.id], list(workflow.arms), analysis.kind, members_differ=row.id in split))
         pictures += sum(version.kind == "image" for version in row.inputs.values())
     files = Files(run.folder, steps + len(lines), pictures)
     script, record = _asset("report.js"), analysis.record
@@ -72,6 +74,12 @@ def write(run: RunReader, stream: TextIO) -> None:
         rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
     )
     stream.writelines(page)
+
+
+def _split_rows(run: RunReader) -> set[str]:
+    """Where there is only one arm, as in `compare`, it is the members that can disagree."""
+    found = first_answers.load(run) if len(run.workflow.arms) == 1 else None
+    return found.split_rows(by_vote=isinstance(run.workflow.score, Match)) if found else set()
 
 
 def _rows(

@@ -50,7 +50,7 @@ class ApprovePhase(Phase):
         question = template.render(self.approve, context.values)
         shown = inbox.fill(self.reads, context.pipeline, context.state, context.seed, context.at)
         basis = [question, [version.fingerprint for version in shown.inputs], shown.authors]
-        if answered := context.recorded(basis):
+        if answered := context.recorded(basis, 0):
             note = f"'{self.name}' was rejected. {one_line(answered.fields['comment'], 300)}".strip()
             return Decision(basis, answered.fields, note="" if answered.fields["approved"] else note)
         files, texts = shown.as_files()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from agentteam.model import FieldType, Frozen, Member
-from agentteam.workflow.phases.context import Decision, PhaseContext, Task
+from agentteam.workflow.phases.context import Decision, Decisions, PhaseContext, Task
 from agentteam.workflow.values import Conditions, Name
 from agentteam.yamlfile import Place
 
@@ -31,7 +31,7 @@ class Phase(Frozen):
         """What is wrong with the names that the phase uses."""
 
     @abstractmethod
-    async def plan(self, context: PhaseContext) -> Sequence[Task] | Decision | None:
+    async def plan(self, context: PhaseContext) -> Sequence[Task] | Decision | Decisions | None:
         """Tasks to run in sandboxes, a decision that needs none, or None to be skipped. Every resume asks again."""
 
     def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:

@@ -24,7 +24,7 @@ class PhaseContext:
     values: Mapping[str, Any]  # what each `$name` stands for
     memory: list[Any]  # the phase's own, kept from round to round
     read: Callable[[str], str]  # the text of a step's file
-    recorded: Callable[[object], StepOutput | None]  # the stored decision with this basis, if it was made before
+    recorded: Callable[[object, int], StepOutput | None]  # the stored decision with this basis and index, if any
     broker: Callable[["AskPhase"], tuple[Sequence[Member], Sequence[str]]]  # a team, and perhaps a persona for each
 
     def shuffled(self, items: Sequence[str], purpose: str) -> list[str]:
@@ -48,7 +48,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Decision:
-    """The one step of a phase that starts no process."""
+    """A step that starts no process."""
 
     basis: object  # all that it depends on, as JSON; hashed into the step's id
     fields: Mapping[str, Any] = field(default_factory=dict)
@@ -59,3 +59,10 @@ class Decision:
     version: InputVersion | None = None  # the next one of its input
     refuses: str | None = None  # an input whose edits won't do: without a new version, the trial isn't done
     waiting: bool = False  # for a person, who is shown its files
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """A step for each item that a `for_each` went through."""
+
+    each: Sequence[Decision]

@@ -52,7 +52,8 @@ class PickPhase(Phase):
             return problem
         judge, pipeline = scope.before[self.by.phase], scope.pipeline
         if self.by.field == "winner" and [each.name for each in judge.chooses_from(pipeline)] == [self.pick]:
-            return None
+            is_single = judge.most_steps(pipeline) <= 1
+            return None if is_single else f"'{judge.name}' has a winner for each record. Vote without 'for_each'."
         if kind != "letter" or not isinstance(judge, SandboxedPhase) or scope.first_read(judge) != self.pick:
             fix = f"Give a tally's winner, or a letter from a phase that reads '{self.pick}' first."
             return f"'{self.by}' names no edit. {fix}"

@@ -18,6 +18,7 @@ class TrialState:
     columns: Mapping[str, str] = field(default_factory=dict)  # only judges get any
     notes: tuple[str, ...] = ()  # from `prepare`
     failures: dict[str, int] = field(default_factory=dict)  # by phase, how many steps failed
+    items: dict[str, dict[str, int]] = field(default_factory=dict)  # by phase and `for_each` item, how many steps ran
     earlier: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by input, the fingerprints that it has had
     candidates: dict[str, Sequence[StepOutput]] = field(default_factory=dict)  # by input, edits that await a pick
     refused: set[str] = field(default_factory=set)  # inputs of whose latest edits none could be picked

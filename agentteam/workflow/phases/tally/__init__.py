@@ -1,5 +1,6 @@
 """`tally`: counts answers or ballots, and passes on the winner's work."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -8,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from agentteam.answers import mathematics
-from agentteam.answers.equality import Mode
+from agentteam.answers.equality import ModeOrAuto
 from agentteam.errors import Rejected
 from agentteam.model import FieldType
 from agentteam.workflow.phases.base import Phase, Problem
-from agentteam.workflow.phases.context import Decision, PhaseContext
+from agentteam.workflow.phases.context import Decision, Decisions, PhaseContext
 from agentteam.workflow.phases.sandboxed import SandboxedPhase
 from agentteam.workflow.phases.tally import counting
 from agentteam.workflow.phases.tally.standings import STANDINGS_FILE
-from agentteam.workflow.values import FieldName, Many, options_in
+from agentteam.workflow.values import FieldName, ForEach, Many, options_in
 
 if TYPE_CHECKING:
     from agentteam.workflow.check import Scope
@@ -31,7 +32,7 @@ class TallyPhase(Phase):
     tally: Annotated[tuple[FieldName, ...], Many]
     rule: Literal["quadratic", "rank", "majority"] | None = None
     same: FieldName | None = None
-    mode: Mode | None = Field(None, alias="as")
+    mode: ModeOrAuto | None = Field(None, alias="as")
     forget: float = Field(0.8, ge=0, lt=1)
     ties: Literal["first"] | None = None
     need: int | None = Field(None, ge=0, le=1)
@@ -69,8 +70,22 @@ class TallyPhase(Phase):
         voters = self.voters(pipeline)
         return bool(voters) and all(pipeline.is_off(phase) for phase in voters)
 
+    def _items_from(self, pipeline: "Pipeline") -> ForEach | None:
+        """What the voters go through, if each item is counted apart. Ballots on edits compare them, so they aren't."""
+        source = next((phase.for_each for phase in self.voters(pipeline)), None)
+        is_apart = source and pipeline.tallies_each_item and (source.field or not self.counts_ballots(pipeline))
+        return source if is_apart else None
+
+    def most_steps(self, pipeline: "Pipeline") -> int:
+        if not self._items_from(pipeline):
+            return 1
+        return max(phase.most_steps(pipeline) // max(1, phase.team_size[1]) for phase in self.voters(pipeline))
+
+    def fewest_steps(self, pipeline: "Pipeline") -> int:
+        return 0 if self._items_from(pipeline) else 1
+
     def needed(self, steps: int) -> int:
-        return steps if self.need is None else self.need
+        return steps if self.need is None else min(self.need, steps)
 
     def check(self, scope: "Scope") -> Iterator[Problem]:
         countable, among = scope.sandboxed_before(), self.chooses_from(scope.pipeline)
@@ -82,6 +97,8 @@ class TallyPhase(Phase):
             yield "tally", "phases are counted together by one field. Give it the same name and type in each."
         elif len(set(phases)) < len(phases):
             yield "tally", "a phase would be counted twice. List each once."
+        elif len({str(countable[name].for_each) for name in phases}) > 1:
+            yield "tally", "each item of a 'for_each' is counted apart. Give all these phases the same 'for_each'."
         elif kind == "letter":
             yield "tally", "every member sees other letters, so they can't be counted. Return a ballot."
         elif kind != "ballot" and self.rule != "majority":
@@ -97,33 +114,51 @@ class TallyPhase(Phase):
             if kind is None:
                 yield "same", problem
 
-    async def plan(self, context: PhaseContext) -> Decision | None:
+    async def plan(self, context: PhaseContext) -> Decision | Decisions | None:
         state, among = context.state, self.chooses_from(context.pipeline)
         if not (counted := [each.phase for each in self.tally if each.phase not in state.skipped | state.off]):
             return None
         voters = tuple(output for name in counted for output in state.current(name))
         by_ballot = self.counts_ballots(context.pipeline)
         candidates = tuple(state.outputs.get(among[0].name, ())) if by_ballot else voters
-        rounds: list[counting.VotingRound] = context.memory
-        rounds.append(counting.VotingRound(candidates, voters, sum(state.failures.get(name, 0) for name in counted)))
+        if not (source := self._items_from(context.pipeline)):
+            absent = sum(state.failures.get(name, 0) for name in counted)
+            return await self._decide(context, counting.VotingRound(candidates, voters, absent))
+        asked = sum((Counter(state.items.get(name, {})) for name in counted), Counter[str]())
+        # An item of a list that is written anew in each round is not the one that had its number before.
+        origin = tuple(output.id for output in state.outputs.get(source.phase, ()))
+        decisions: list[Decision] = []
+        for item, steps in asked.items():
+            own_voters = tuple(each for each in voters if item in each.inbox)
+            own = tuple(each for each in candidates if among[0].for_each != source or item in each.inbox)
+            current = counting.VotingRound(own, own_voters, steps - len(own_voters), item=(item, *origin))
+            decision = await self._decide(context, current, len(decisions))
+            label = f"Item {item.rpartition('/')[2]} of {source}: "
+            note, error = (text and label + text for text in (decision.note, decision.error))
+            decisions.append(replace(decision, note=note, error=error))
+        return Decisions(decisions)
+
+    async def _decide(self, context: PhaseContext, current: counting.VotingRound, index: int = 0) -> Decision:
+        rounds = [*(each for each in context.memory if each.item == current.item), current]
+        context.memory.append(current)
         basis = [[step.id for step in (*each.candidates, *each.voters)] for each in rounds]
-        if not candidates:
+        if not current.candidates:
+            among = self.chooses_from(context.pipeline)
             return Decision(basis, error=f"'{among[0].name}' has yielded nothing to choose from.")
-        ties = context.shuffled([it.id for it in candidates], "ties")
-        options = options_in(context.pipeline.inputs, state.inputs)
-        count = partial(counting.count, self, rounds, context.read, ties, options)
+        ties = context.shuffled([it.id for it in current.candidates], "ties")
+        options = options_in(context.pipeline.inputs, context.state.inputs)
         try:
-            result = await mathematics.in_background(count) if self.mode == "math" else count()
+            result = await mathematics.in_background(partial(counting.count, self, rounds, context.read, ties, options))
         except Rejected as error:
             return Decision(basis, error=str(error))
-        if (stored := context.recorded(basis)) and any(stored.fields[k] != v for k, v in result.fields.items()):
+        if (stored := context.recorded(basis, index)) and any(stored.fields[k] != v for k, v in result.fields.items()):
             # An earlier version pooled fewer spellings. Later steps were paid for on its count, so that stands.
             result = counting.TallyResult(
-                next(it for it in candidates if it.id == stored.fields["winner"]),
+                next(it for it in current.candidates if it.id == stored.fields["winner"]),
                 stored.fields,
                 context.read(stored.files[STANDINGS_FILE]),
                 f"Round {len(rounds)} stays as an earlier version of agentteam counted it.",
             )
-        rounds[-1] = replace(rounds[-1], winner=result.winner)
+        context.memory[-1] = replace(current, winner=result.winner)
         fields = result.winner.fields | result.fields
         return Decision(basis, fields, result.winner.files, {STANDINGS_FILE: result.standings}, result.note)

@@ -27,6 +27,7 @@ class VotingRound:
     voters: tuple[StepOutput, ...]
     absent: int  # voters that failed
     winner: StepOutput | None = None  # once it is counted
+    item: Hashable = None  # under `for_each`, what the votes are about
 
     @property
     def by_ballot(self) -> bool:
@@ -60,7 +61,7 @@ def count(
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
     assert phase.rule
     current, field = rounds[-1], phase.field
-    pool = partial(equality.pool, mode=phase.mode, options=options)
+    pool = partial(equality.pool, mode=phase.mode or "auto", options=options)
     ties = [candidate.id for candidate in current.candidates] if phase.ties == "first" else tiebreak
     vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
     by_id = {candidate.id: candidate for candidate in current.candidates}

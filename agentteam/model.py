@@ -84,6 +84,7 @@ class InputVersion(Frozen):
     folder: str | None = None  # self-contained, and holds `entry`; None for text that no step has edited
     text: str | None = None
     fingerprint: str = ""  # equal for equal content; for an image, equal pixels
+    empty: bool = False  # an edit that leaves no change against the input as it was given, or a repository's base
 
     @property
     def path(self) -> str:
@@ -103,6 +104,8 @@ class WorkingCopy(Frozen):
     keep: bool
     must_change: bool = False
     earlier: tuple[str, ...] = ()  # fingerprints that it must not go back to
+    restore: tuple[str, ...] = ()  # files of a repository to put back as they are in its base
+    spoil: tuple[str, ...] = ()  # files of a repository to make unusable
 
 
 class InboxFile(Frozen):
@@ -135,7 +138,7 @@ class Step(Frozen):
         return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
 
 
-UNCHANGED = "unchanged"  # what a condition may ask of any step that edits
+UNCHANGED, EMPTY = "unchanged", "empty"  # what a condition may ask of any step that edits
 
 
 class StepOutput(Frozen):
@@ -153,7 +156,8 @@ class StepOutput(Frozen):
 
     def field(self, name: str) -> Any:
         """As a condition sees it."""
-        return self.fields.get(name, not self.changed if name == UNCHANGED and self.version else None)
+        of_edit = {UNCHANGED: not self.changed, EMPTY: self.version.empty} if self.version else {}
+        return (of_edit | self.fields).get(name)
 
     @property
     def member_name(self) -> str:

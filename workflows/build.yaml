@@ -45,7 +45,15 @@ phases:
           In plan.md, write the smallest plan that does the whole task: what you found, which files and functions change
           and how, which conventions and existing helpers to use, which tests to add, and how to tell that it works.
           Nobody can answer questions, so where the task is unclear, take the likeliest reading and say which you took.
+
+          The check must also pass with its tests, its settings and the scripts that it runs put back as they were.
+          So if the task itself requires one of those files to change, list its path in `outdated`, one on each line:
+          a test that asserts the old behaviour, a manifest or build file that needs a new dependency or source file,
+          a script that the check runs and the task concerns. Include any such file that inbox/changes.patch rightly
+          changes already. Don't list a test that should pass as it stands, or a file that only gains new tests. The
+          list is usually empty.
         writes: [plan.md]
+        returns: {outdated: optional text}
 
       - name: approval
         approve: $plan_question
@@ -53,7 +61,7 @@ phases:
 
   - repeat: $rounds
     when: approval.approved
-    until: [check.passed, verify.approved]
+    until: [check.passed, original.passed, verify.approved]
     stop_if: $stop_if
     phases:
       - name: execute
@@ -61,7 +69,7 @@ phases:
         take_turns: $take_turns
         need: 1
         edits: repo
-        reads: [attachments, plan, approval, check, verify]
+        reads: [attachments, plan, approval, check, original, verify]
         prompt: |
           Carry out this task in the repository repo/.
 
@@ -79,8 +87,11 @@ phases:
 
           Keep to the project's conventions, change only what the task needs, and test what you change. Never get a
           check to pass by weakening, skipping or deleting a test, or by treating its input as a special case. The
-          project's installed packages are there, but nothing more can be installed. Don't commit, and remove your
-          scratch files: every file that git doesn't ignore goes into the patch.
+          check must also pass with the tests, its settings and its scripts put back as they were, except for those
+          that the plan's result.json lists as `outdated`. If inbox/original exists, it tells how that second run went
+          and which files were put back. The project's installed packages are there, but nothing more can be
+          installed. Don't commit, and remove your scratch files: every file that git doesn't ignore goes into the
+          patch.
 
           In notes.md, say briefly what you changed, what you ran, and what is left undone. If you think that an
           objection is mistaken, say why there, and add a test that shows it. Leave repo/ as it is only if nothing
@@ -89,16 +100,35 @@ phases:
 
       - name: check
         for_each: execute
-        where: not execute.unchanged
+        where: [not execute.unchanged, not execute.empty]
         need: 1
         run: $check
         in: repo
 
+      # A patch can't pass by editing what judges it. There is no step if it leaves those files alone.
+      - name: original
+        for_each: execute
+        where: check.passed
+        need: 0
+        run: $check
+        in: repo
+        restore: tests
+        except: plan.outdated
+
+      # A check that passes on broken code never read it, for example because it ran an installed copy.
+      - name: spoiled
+        for_each: execute
+        where: [check.passed, original.passed]
+        need: 0
+        run: $check
+        in: repo
+        spoil: code
+
       - name: verify
         ask: $verifier
-        where: [check.passed, not execute.unchanged]
+        where: [check.passed, original.passed, not execute.unchanged, not execute.empty]
         in: repo
-        reads: [execute, check, attachments, plan, approval]
+        reads: [execute, check, spoiled, attachments, plan, approval]
         prompt: |
           Decide whether this task has been done.
 
@@ -106,8 +136,11 @@ phases:
           $task
           </task>
 
-          If a command stands here, it has just passed on the work, and your inbox holds its output:
+          If a command stands here, it has just exited with 0 on the work, and inbox/check holds its output:
           <check>$check</check>
+          It was then run again with the changed code made unusable, and result.json in inbox/spoiled says what that
+          showed. If it says that the command can't see the change, the check has proved nothing, and you must test
+          the change yourself.
 
           Each folder in inbox/execute is one attempt at the task, with its author's notes. If there is just one,
           inbox/changes.patch is the work, and repo/ is the code with it applied. If there are several, each folder
@@ -131,7 +164,7 @@ phases:
       - name: accept
         pick: execute
         when: verify.approved
-        where: [check.passed, not execute.unchanged]
+        where: [check.passed, original.passed, not execute.unchanged, not execute.empty]
         by: verify.best
 
 result: repo

@@ -11,11 +11,13 @@ from agentteam.model import Contract, FieldType
 from agentteam.text import one_line, well_formed
 
 RESULT_FILE = "result.json"
+OPTIONAL_TEXT = "optional text"  # is empty if the agent leaves it out
 _SCHEMAS: dict[str, dict[str, Any]] = {
     "boolean": {"type": "boolean"},
     "number": {"type": "number"},
     "fraction": {"type": "number", "minimum": 0, "maximum": 1},
     "text": {"type": "string"},
+    OPTIONAL_TEXT: {"type": "string"},
 }
 _LARGEST = 1e302  # a million of them still have a sum
 _ON_LABELS = ("ballot", "letter")  # they speak of the work in the inbox
@@ -86,6 +88,7 @@ def _schema(kind: FieldType, labels: Sequence[str]) -> dict[str, Any]:
 def _record(value: Any, returns: Mapping[str, FieldType], labels: Sequence[str], where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise Rejected(f"{where} must be a JSON object.")
+    value = value | {name: "" for name, kind in returns.items() if kind == OPTIONAL_TEXT and value.get(name) is None}
     if missing := [name for name in returns if value.get(name) is None]:
         raise Rejected(f"{where} lacks {', '.join(repr(name) for name in missing)}.")
     return {name: _value(value[name], kind, labels, f"'{name}' in {where}") for name, kind in returns.items()}
@@ -155,4 +158,5 @@ _READERS: dict[str, tuple[Any, str]] = {
     "number": (_number, "a number"),
     "fraction": (_fraction, "a number from 0 to 1"),
     "text": (_text, "text"),
+    OPTIONAL_TEXT: (_text, "text"),
 }

@@ -97,6 +97,7 @@ class PhaseRunner:
             state.items[phase.name] = Counter(it.focus.source[0] for it in planned if it.focus.source)
             ended = await together(self._step_runner.run(self._pending(phase, it), it.step, phase) for it in planned)
             records = [self._with_focus(phase, record, it.focus) for record, it in zip(ended, planned, strict=True)]
+            state.spared[phase.name] = steps.spared(about, planned) if phase.alters_copy else set()
         self.steps += records
         self._check_enough(phase, number, records)
         good = [record for record in records if record.status == "ok"]
@@ -116,7 +117,7 @@ class PhaseRunner:
             self._writer.record.seed,
             values=self._values(),
             memory=self._memory[phase.name],
-            read=lambda path: (root / path).read_text("utf-8", "replace"),
+            root=root,
             recorded=partial(self._recorded, at),
             broker=self._brokered_team,
         )

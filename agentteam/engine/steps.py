@@ -71,7 +71,7 @@ def build(
 
 
 def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focus, at: Address) -> PlannedStep | None:
-    """None for a ballot that could decide nothing."""
+    """None for a ballot that could decide nothing, and for a copy in which there is nothing to restore or spoil."""
     state, seat = context.state, task.seat if phase.hides_own else None
     reading = inbox.fill(phase.reads, context.pipeline, state, context.seed, at, seat, focus.hidden)
     votes = "ballot" in phase.returns.values()
@@ -82,15 +82,19 @@ def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focu
     if len(focus.edits) == 1 and (edited := focus.edits[0].version):
         versions[edited.name] = edited
     version = versions.get(phase.edits or phase.works_in or "")
-    earlier = state.earlier.get(phase.edits or "", ())
+    copy = None
+    if version:
+        earlier = state.earlier.get(phase.edits or "", ())
+        copy = WorkingCopy(version=version, keep=bool(phase.edits), must_change=phase.must_change, earlier=earlier)
+        if not (copy := phase.altered(copy, task, context)):
+            return None
     step = Step(
         member=task.member,
         prompt=task.prompt,
         system=task.system,
         inputs=tuple(versions.get(each.name, each) for each in reading.inputs),
         items=(*reading.items, *[InboxFile(path=ITEM_FILE, text=focus.item)] * bool(focus.item)),
-        works_on=version
-        and WorkingCopy(version=version, keep=bool(phase.edits), must_change=phase.must_change, earlier=earlier),
+        works_on=copy,
         contract=Contract(
             writes=phase.writes,
             returns=_with_letters(phase.returns, reading.labels or ()),
@@ -104,7 +108,14 @@ def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focu
     )
     authors = reading.authors | dict([focus.source] if focus.source else [])
     basis = [task.seat, step.prompt, step.system, [each.fingerprint for each in step.versions], authors]
-    return PlannedStep(step, task, focus, at, authors, basis + [edit.id for edit in focus.edits])
+    altered = [*copy.restore, *copy.spoil] if copy else []
+    return PlannedStep(step, task, focus, at, authors, basis + [edit.id for edit in focus.edits] + altered)
+
+
+def spared(about: Sequence[Focus], planned: Sequence[PlannedStep]) -> set[str]:
+    """The ids of the edits that got no step. "" stands for the input itself."""
+    left_out = [focus for focus in about if not any(each.focus == focus for each in planned)]
+    return {edit_id for focus in left_out for edit_id in [edit.id for edit in focus.edits] or [""]}
 
 
 def _with_letters(returns: dict[str, FieldType], labels: Sequence[str]) -> dict[str, FieldType]:

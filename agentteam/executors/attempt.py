@@ -29,8 +29,10 @@ from agentteam.model import (
     InputVersion,
     Step,
     StepDirs,
+    WorkingCopy,
 )
 from agentteam.sandboxes.launcher import Exit, launch
+from agentteam.sandboxes.limits import DefaultLimits
 from agentteam.text import well_formed
 
 if TYPE_CHECKING:
@@ -208,7 +210,8 @@ class Attempt:
                 service=self._images,
                 environ=executor.environ,
                 hidden=executor.hidden,
-                limits=executor.limits(self._settings),
+                limits=(limits := executor.limits(self._settings)),
+                default_limits=DefaultLimits.beside(limits, self._root),
             )
         self._last_output, self._lost_output = out.tail() + errors.tail(), out.has_gaps
         return ProcessEnd(self._exit.code, errors.tail())
@@ -272,10 +275,22 @@ class Attempt:
         if step.member is None:
             (root / stored / TRANSCRIPT_FILE).touch()
             files, fields = files | {OUTPUT_FILE: f"{stored}/{TRANSCRIPT_FILE}"}, fields | {"passed": passed}
+            fields |= _alterations(step.works_on, passed) if step.works_on else {}
         return _Outputs(files, fields, version)
 
     def _mask(self, text: str) -> str:
         return inputs.mask(text.encode(errors="replace"), self._secrets).decode(errors="replace")
+
+
+def _alterations(copy: WorkingCopy, passed: bool) -> dict[str, str]:
+    """Fields that tell a reader what was done to the copy before the command ran, and what its result then means."""
+    if copy.restore:
+        meaning = f"With the restored files put back as they were, the command {'passes' if passed else 'fails'}."
+        return {"restored": "\n".join(copy.restore), "meaning": meaning}
+    if copy.spoil:
+        seen = "still passes, so it can't see the change and proves nothing" if passed else "fails, as it should"
+        return {"spoiled": "\n".join(copy.spoil), "meaning": f"With these files made unusable, the command {seen}."}
+    return {}
 
 
 async def off_loop(work: Callable[..., T], *arguments: Any) -> T:

@@ -1,5 +1,6 @@
 """A step's working directory: what is put there before, and what is taken from it afterwards."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,9 @@ def stage(step: Step, root: Path, dirs: StepDirs, sandbox_dirs: StepDirs) -> Acc
             trees.copy(root / item.source, inbox / item.path)
         else:
             inputs.place(root / item.source if item.source else item.text, inbox / item.path)
-    if step.works_on:
-        version = step.works_on.version
-        access |= inputs.stage(version, root, dirs.work / version.entry, inbox, sandbox_dirs.work / version.entry)
+    if copy := step.works_on:
+        target, seen_as = dirs.work / copy.version.entry, sandbox_dirs.work / copy.version.entry
+        access |= inputs.stage(copy.version, root, target, inbox, seen_as, copy.restore, copy.spoil)
     inputs.settle(inbox)
     return access
 
@@ -54,7 +55,8 @@ def collect(
         except Rejected as error:
             problems.append(str(error))
     try:
-        if step.contract.returns:
+        is_required = any(kind != fields.OPTIONAL_TEXT for kind in step.contract.returns.values())
+        if is_required or (step.contract.returns and os.path.lexists(work / fields.RESULT_FILE)):
             returned = fields.parse(inputs.read(work, fields.RESULT_FILE, secrets), step.contract)
     except Rejected as error:
         problems.append(str(error))

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from agentteam.inputs import environments, git, ignoring, patches, tags, trees
+from agentteam.inputs import check_files, environments, git, ignoring, patches, tags, trees
 from agentteam.inputs.checkouts import INDEX
-from agentteam.inputs.disk import NEUTRAL_TIME, place
+from agentteam.inputs.disk import NEUTRAL_TIME, place, remove, write
 from agentteam.inputs.environments import Environments
 from agentteam.inputs.environments.toolchains import Workspace
 from agentteam.inputs.selection import Selection, as_rule
 from agentteam.inputs.snapshots import Snapshot
-from agentteam.inputs.trees import Entry
+from agentteam.inputs.trees import LINK, PLAIN, PROGRAM, Entry
 from agentteam.model import Access, Frozen
 
 PATCH = "changes.patch"
@@ -89,14 +89,64 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     return _record(target, _files(target, without=set(details.included)), None)
 
 
-def stage(stored: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
+def stage(
+    stored: Path, target: Path, inbox: Path, seen_as: Path, restore: Sequence[str] = (), spoil: Sequence[str] = ()
+) -> Access:
     trees.copy(stored, target)
+    if restore:
+        _restore(stored, target, restore)
+    for path in spoil:
+        _replace(target, Entry(path, PROGRAM if os.access(target / path, os.X_OK) else PLAIN, check_files.SPOILED))
     trees.copy(stored.parent / _GIT, target / ".git")
     abridged = stored.parent / _ABRIDGED
     place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
     access = environments.lend(environments_of(stored), target, seen_as)
     os.utime(target, NEUTRAL_TIME)
     return access
+
+
+def _restore(stored: Path, target: Path, paths: Sequence[str]) -> None:
+    """Put these files of the copy back as they are in the base, and delete those that the base lacks."""
+    own, base = git.in_own(stored.parent / _GIT), _base_files(stored)
+    for path in sorted(paths, key=base.__contains__):  # deletions first, since a folder may have replaced a file
+        if path not in base:
+            remove(target / path)
+            continue
+        mode, blob = base[path]
+        data = own("cat-file", "blob", blob)
+        if check_files.has_inline_tests(path) and (edited := _read(target, path)):
+            data = check_files.with_inline_tests_of(data, edited)
+        _replace(target, Entry(path, mode, data))
+
+
+def _replace(top: Path, file: Entry) -> None:
+    """Write a file into a copy without following a link, which an agent may have put in place of a folder."""
+    for folder in reversed(list(_parents(file.path))):
+        if (top / folder).is_symlink() or not (top / folder).is_dir():
+            remove(top / folder)
+            (top / folder).mkdir()
+    remove(top / file.path)
+    if file.mode == LINK:
+        os.symlink(file.data, top / file.path)
+    else:
+        write(top / file.path, file.data, file.mode & 0o777)
+
+
+def _read(top: Path, path: str) -> bytes:
+    return b"" if (top / path).is_symlink() or not (top / path).is_file() else (top / path).read_bytes()
+
+
+def _base_files(stored: Path) -> dict[str, tuple[int, str]]:
+    """The mode and the object id of each file in the base."""
+    listed = (line.partition("\t") for line in git.in_own(stored.parent / _GIT).fields("ls-tree", "-r", _BASE))
+    return {path: (int(about.split()[0], 8), about.split()[2]) for about, _, path in listed}
+
+
+def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.CheckFiles:
+    """The version's changed files, by what they are to the check that `command` runs."""
+    own, files = git.in_own(stored.parent / _GIT), _base_files(stored)
+    base = check_files.Base(files, lambda path: own("cat-file", "blob", files[path][1]))
+    return check_files.sort_changes(changes(stored), command, base, lambda path: _read(stored, path), allowed)
 
 
 def changes(stored: Path) -> list[patches.FileChange]:

@@ -68,12 +68,20 @@ def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str 
     return trees.store(trees.without_outward_links(found, source), target)
 
 
-def stage(version: InputVersion, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
+def stage(
+    version: InputVersion,
+    root: Path,
+    target: Path,
+    inbox: Path,
+    seen_as: Path,
+    restore: Sequence[str] = (),
+    spoil: Sequence[str] = (),
+) -> Access:
     """Put a private copy at `target`, which the step knows as `seen_as`."""
     if version.folder is None:
         place(version.text or "", target)
     elif version.kind == "git":
-        return repositories.stage(root / version.path, target, inbox, seen_as)
+        return repositories.stage(root / version.path, target, inbox, seen_as, restore, spoil)
     elif version.kind == "folder":
         trees.copy(root / version.path, target)
     else:
@@ -96,14 +104,16 @@ def keep(copy: WorkingCopy, work: Path, root: Path, folder: str, secrets: Sequen
             fingerprint = _keep_file(old, work, target, secrets)
         else:
             fingerprint = _keep_tree(old, work, root, target, secrets)
+        given = (*copy.earlier, old.fingerprint)[0]
+        empty = not (target / PATCH).stat().st_size if old.kind == "git" else fingerprint == given
         if fingerprint == old.fingerprint:
             if copy.must_change:
                 raise Rejected(f"`{old.entry}` is unchanged. Edit the copy in your working directory.")
-        elif old.kind == "git" and copy.must_change and not (target / PATCH).stat().st_size:
+        elif old.kind == "git" and copy.must_change and empty:
             raise Rejected(f"All changes to `{old.entry}` are undone, so the patch is empty.")
         elif old.kind == "image" and fingerprint in copy.earlier:
             raise Rejected(f"`{old.entry}` went back to an earlier version. Improve it, or leave it as it is.")
-    return old.model_copy(update={"folder": folder, "text": content, "fingerprint": fingerprint})
+    return old.model_copy(update={"folder": folder, "text": content, "fingerprint": fingerprint, "empty": empty})
 
 
 def _keep_file(old: InputVersion, work: Path, target: Path, secrets: Sequence[str]) -> str:

@@ -39,7 +39,7 @@ class BuildOptions(RepositoryOptions):
     verify: str | None = None
     rounds: int | None = None
     in_turn: bool = False  # one executor a round, in place of all at once
-    approve_plan: bool = False
+    approve_plan: bool | None = None
     precheck: bool = True
     follow_up: bool = False  # the task is feedback on the repository's last build
     apply: bool = False
@@ -121,12 +121,14 @@ def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | N
             kind = "rehearsed build" if options.rehearsal else "build"
             raise UsageError(f"This repository has no earlier {kind} to continue. Leave out --continue.")
         earlier, inputs = BuildResult.of(run), next(run.rows()).inputs
+        asked_for_approval = bool(run.workflow.overrides.get("plan_question"))
     if earlier.record.status == "running":
         raise UsageError(f"The last build, run {run.id}, is still running. Wait for it, or leave out --continue.")
     flags, attached = json.loads(earlier.record.delivery["flags"]), inputs.get("attachments")
     options = replace(
         options,
         **{name: value for name, value in flags.items() if getattr(options, name) in (None, ())},
+        approve_plan=asked_for_approval if options.approve_plan is None else options.approve_plan,
         in_turn=options.in_turn or (options.execute is None and flags["in_turn"]),
         task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
         files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),

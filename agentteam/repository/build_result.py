@@ -7,8 +7,8 @@ from pathlib import Path
 
 from agentteam.errors import UsageError
 from agentteam.inputs import checkouts, repositories
+from agentteam.inputs.snapshots import listed
 from agentteam.model import InputVersion
-from agentteam.repository import check_edits
 from agentteam.repository.options import REPO
 from agentteam.repository.origin import Origin
 from agentteam.runs.delivery import latest_patch
@@ -22,6 +22,7 @@ OUTPUT_LINES = 15
 class CheckResult:
     passed: bool
     last_lines: str
+    restored: Sequence[str] = ()  # the tests, settings and scripts that were put back for this run
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class EditResult:
     round: int
     patch: Path | None  # never an empty one
     checks: list[CheckResult]
+    unseen: Sequence[str]  # the changed files, if the check passed even when they were made unusable
     verdicts: list[VerifierResult]
     no_change: str | None  # its notes, if its last turn changed nothing or left an empty patch
 
@@ -54,7 +56,7 @@ class BuildResult:
     patch: Path | None  # the result, accepted or not; of several edits, only one that was picked
     started_from: Path | None  # the patch of the build that this one continued
     edits: list[EditResult]  # one for each executor who finished a turn
-    warnings: list[str]  # the tests and settings of the check that the patch touches
+    warnings: list[str]  # what a person should know before applying the patch
 
     @classmethod
     def of(cls, run: RunReader) -> "BuildResult":
@@ -62,12 +64,14 @@ class BuildResult:
         seats = dict.fromkeys(step.seat for step in steps if _edits(step))
         patch, given = latest_patch(run), next(run.rows()).inputs[REPO]
         check = str(next(iter(run.workflow.arms.values())).method.settings.get("check") or "")
+        edits = [_edit_result(run, steps, seat) for seat in seats]
+        outdated = next((step.fields["outdated"] for step in reversed(steps) if "outdated" in step.fields), "")
         return cls(
             record=run.record(),
             patch=patch,
             started_from=_patch(run, given),
-            edits=[_edit_result(run, steps, seat) for seat in seats],
-            warnings=check_edits.warnings(repositories.changes(patch.with_name(given.entry)), check) if patch else [],
+            edits=edits,
+            warnings=_warnings(patch.with_name(given.entry), check, outdated) if patch else [],
         )
 
     @property
@@ -85,6 +89,16 @@ class BuildResult:
         return "applied" in self.record.delivery and not checkouts.applies(patch, top)
 
 
+def _warnings(version: Path, check: str, outdated: str) -> list[str]:
+    files = repositories.sort_changes(version, check, outdated)
+    new = {change.path for change in repositories.changes(version) if change.status == "added"}
+    lists = {
+        "The plan listed these tests and check files as outdated, and the patch changes them": files.exempt,
+        "The patch also edits these tests and check files": [it for it in files.judges if it not in new],
+    }
+    return [f"{what}: {listed(paths, 20)}" for what, paths in lists.items() if paths]
+
+
 def _edits(step: StepRecord) -> bool:
     return step.version is not None and step.version.name == REPO
 
@@ -100,7 +114,8 @@ def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> Edit
         agent=(seat if twins else edit.member_name) or edit.phase,
         round=edit.round,
         patch=patch,
-        checks=[_check_result(run, step) for step in judging if step.verb == "run"],
+        checks=[_check_result(run, step) for step in judging if step.verb == "run" and "spoiled" not in step.fields],
+        unseen=[path for step in judging if step.fields.get("passed") for path in _paths(step, "spoiled")],
         verdicts=[_verifier_result(step, edit) for step in judging if "approved" in step.fields and step.agent],
         no_change=None if turns[-1].changed and patch else notes,
     )
@@ -116,7 +131,12 @@ def _judging(edit: StepRecord, steps: Sequence[StepRecord]) -> list[StepRecord]:
 
 def _check_result(run: RunReader, step: StepRecord) -> CheckResult:
     output = _text(run, step.files["output.txt"]).splitlines()
-    return CheckResult(step.fields["passed"], "\n".join(line[:300] for line in output[-OUTPUT_LINES:]))
+    last_lines = "\n".join(line[:300] for line in output[-OUTPUT_LINES:])
+    return CheckResult(step.fields["passed"], last_lines, _paths(step, "restored"))
+
+
+def _paths(step: StepRecord, field: str) -> list[str]:
+    return str(step.fields.get(field, "")).splitlines()
 
 
 def _verifier_result(step: StepRecord, edit: StepRecord) -> VerifierResult:

@@ -12,7 +12,7 @@ from agentteam.agents.settings import StepLimits
 from agentteam.model import Command, StepDirs
 from agentteam.sandboxes import Sandbox, descriptors, view
 from agentteam.sandboxes.backend import Job
-from agentteam.sandboxes.limits import ResourceUse, with_backstops
+from agentteam.sandboxes.limits import DefaultLimits, ResourceUse, with_backstops
 from agentteam.sandboxes.network import Network, Service
 from agentteam.sandboxes.process import Ended, OnOutput, Process
 from agentteam.sandboxes.profiles import Profile
@@ -47,6 +47,7 @@ async def launch(
     environ: Mapping[str, str],
     hidden: Iterable[Path] = (),
     limits: StepLimits = NO_LIMITS,
+    default_limits: DefaultLimits | None = None,
 ) -> Exit:
     """Run the command. However this returns or raises, no process of the step is left.
 
@@ -61,7 +62,12 @@ async def launch(
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
         ended, code, excess = await _run(
-            sandbox, job, limits, on_output, lambda it: it.wait(timeout, silence, network.adopt, excused)
+            sandbox,
+            job,
+            limits,
+            default_limits,
+            on_output,
+            lambda it: it.wait(timeout, silence, network.adopt, excused),
         )
     except OSError as error:
         if error.errno != errno.E2BIG:
@@ -82,13 +88,14 @@ async def _run(
     sandbox: Sandbox,
     job: Job,
     limits: StepLimits,
+    default_limits: DefaultLimits | None,
     on_output: OnOutput,
     wait: Callable[[Process], Coroutine[Any, Any, Ended]],
 ) -> tuple[Ended, int, str | None]:
     process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
     usage = ResourceUse(limits, process.pid, sandbox.namespaces, (job.dirs.work, job.dirs.home, Path(job.temporary)))
     try:
-        ended, excess = await usage.watch(wait(process))
+        ended, excess = await usage.watch(wait(process), default_limits)
     finally:
         code = await _uncancellable(process.end())
     if limits.disk and not excess:  # a quick step can fill its folder between two measurements

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import shutil
 import stat
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,34 @@ from agentteam.agents.settings import StepLimits
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 REST = 5  # the pause after a measurement is at least this many times the processor time that it took
+DEFAULT_POLL_SECONDS = 1.0
+DEFAULT_PROCESSES = 4096
+
+
+@dataclass(frozen=True)
+class DefaultLimits:
+    """The limits that the user left unset. They protect the machine, so a step is measured only when it is strained."""
+
+    limits: StepLimits
+    folder: Path  # on the disk where steps work
+
+    @classmethod
+    def beside(cls, chosen: StepLimits, folder: Path) -> "DefaultLimits":
+        folder = next(it for it in (folder, *folder.parents) if it.exists())
+        memory, disk = psutil.virtual_memory().total // 2, shutil.disk_usage(folder).free // 2
+        usual: dict[str, Any] = {"memory": memory, "processes": DEFAULT_PROCESSES, "disk": disk}
+        unset = {name: value for name, value in usual.items() if name not in chosen.model_fields_set}
+        return cls(StepLimits().model_copy(update=unset), folder)
+
+    def within_reach(self) -> StepLimits:
+        """Those that a step could have passed. It can't use more than everything on the machine does together."""
+        memory = psutil.virtual_memory()
+        reached = {
+            "memory": memory.total - memory.available,
+            "processes": len(psutil.pids()),
+            "disk": 2 * (self.limits.disk or 0) - shutil.disk_usage(self.folder).free,
+        }
+        return self.limits.model_copy(update={name: None for name, most in self.limits if reached[name] <= (most or 0)})
 
 
 def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) -> tuple[str, ...]:
@@ -41,10 +70,13 @@ class ResourceUse:
     namespaces: bool
     folders: Sequence[Path]
 
-    async def watch(self, step: Coroutine[Any, Any, T]) -> tuple[T | None, str | None]:
+    async def watch(self, step: Coroutine[Any, Any, T], defaults: DefaultLimits | None) -> tuple[T | None, str | None]:
         """Wait for the step's end, or else until it passes a limit."""
         checks = [self._processes_and_memory] if self.limits.processes or self.limits.memory else []
-        if not (polls := [asyncio.create_task(_poll(it)) for it in checks + [self.disk] * bool(self.limits.disk)]):
+        polls = [asyncio.create_task(_poll(it, POLL_SECONDS)) for it in checks + [self.disk] * bool(self.limits.disk)]
+        if defaults:
+            polls.append(asyncio.create_task(_poll(lambda: self._past(defaults), DEFAULT_POLL_SECONDS)))
+        if not polls:
             return await step, None
         ending = asyncio.create_task(step)
         tasks: list[asyncio.Task[Any]] = [ending, *polls]
@@ -56,9 +88,13 @@ class ResourceUse:
                 task.cancel()
             await asyncio.wait(tasks)  # the step's wait must let go of its descriptors before they are closed
 
+    def _past(self, defaults: DefaultLimits) -> str | None:
+        usage = replace(self, limits=defaults.within_reach())
+        return usage._processes_and_memory() or usage.disk()
+
     def _processes_and_memory(self) -> str | None:
         most, memory = self.limits.processes, self.limits.memory
-        tree = self._tree()
+        tree = self._tree() if most or memory else []
         if most and (count := len(tree) - self.namespaces) > most:  # a namespace's PID 1 is not the step's
             return f"It ran {count:,} processes at once, past its limit of {most:,}"
         if not memory:
@@ -99,14 +135,14 @@ def size(count: int) -> str:
     return ByteSize(count).human_readable(decimal=True, separator=" ")
 
 
-async def _poll(check: Callable[[], str | None]) -> str:
+async def _poll(check: Callable[[], str | None], interval: float) -> str:
     def timed() -> tuple[str | None, float]:
         started = time.thread_time()
         return check(), time.thread_time() - started
 
     seconds = 0.0
     while True:
-        await asyncio.sleep(max(POLL_SECONDS, REST * seconds))
+        await asyncio.sleep(max(interval, REST * seconds))
         excess, seconds = await asyncio.to_thread(timed)
         if excess:
             return excess

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
+from agentteam.inputs.snapshots import listed
 from agentteam.repository.build_result import BuildResult, EditResult
 
 Line = tuple[str, str]  # with its style
@@ -21,11 +22,14 @@ def account(result: BuildResult) -> Iterator[Line]:
 
 
 def _of_one(edit: EditResult) -> Iterator[Line]:
-    for check in edit.checks:
-        if check.passed:
-            yield f"The check passed in round {edit.round}.", ""
-        else:
-            yield f"The check failed in round {edit.round}.{_quoted(check.last_lines)}", "yellow"
+    for check in (check for check in edit.checks if not check.passed):
+        how = f", with these files put back as they were: {listed(check.restored, 20)}" if check.restored else "."
+        yield f"The check failed in round {edit.round}{how}{_quoted(check.last_lines)}", "yellow"
+    if edit.unseen:
+        yield _proved_nothing(edit), "yellow"
+    elif edit.checks and edit.passed:
+        also = ", also with the original tests" if any(check.restored for check in edit.checks) else ""
+        yield f"The check passed in round {edit.round}{also}.", ""
     yield from _verdicts(edit)
     yield from _no_change(edit)
 
@@ -37,6 +41,7 @@ def _of_several(result: BuildResult) -> Iterator[Line]:
         whose = f"The patch by {edit.agent}{letters}"
         if edit.patch and edit.patch == accepted:
             yield f"{whose} won in round {edit.round}: {_why_it_won(edit)}.", "green"
+            yield from [(_proved_nothing(edit), "yellow")] if edit.unseen else []
         elif edit.patch:
             output = "" if accepted else "".join(_quoted(it.last_lines) for it in edit.checks if not it.passed)
             yield f"{whose} {_why_it_lost(edit)} in round {edit.round}. It is kept: {edit.patch}{output}", ""
@@ -44,14 +49,22 @@ def _of_several(result: BuildResult) -> Iterator[Line]:
     yield from dict.fromkeys(line for edit in result.edits for line in _verdicts(edit))
 
 
+def _proved_nothing(edit: EditResult) -> str:
+    return (
+        f"The check proved nothing: it exits with 0 even when the changed code is made unusable "
+        f"({listed(edit.unseen, 20)}). It doesn't cover those files, or it runs a built or installed copy of them."
+    )
+
+
 def _why_it_won(edit: EditResult) -> str:
     judged = [f"{it.agent} {'chose' if it.letter else 'approved'} it" for it in edit.verdicts]
-    return " and ".join(["it passed the check"] * bool(edit.checks) + judged) or "it stands first"
+    return " and ".join(["it passed the check"] * bool(edit.checks and not edit.unseen) + judged) or "it stands first"
 
 
 def _why_it_lost(edit: EditResult) -> str:
     if not edit.passed:
-        return "failed the check"
+        restored = [path for check in edit.checks if not check.passed for path in check.restored]
+        return f"failed the check{f' with the original {listed(restored, 20)}' if restored else ''}"
     if not edit.verdicts:
         return "was not verified"
     return "was not chosen" if all(verdict.approved for verdict in edit.verdicts) else "was refused"

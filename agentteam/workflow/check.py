@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from agentteam.config import Config
 from agentteam.errors import did_you_mean
-from agentteam.model import UNCHANGED, FieldType
+from agentteam.model import EMPTY, UNCHANGED, FieldType
 from agentteam.workflow import template
 from agentteam.workflow.phases import Phase, SandboxedPhase
 from agentteam.workflow.phases.base import Problem
@@ -88,7 +88,7 @@ class Scope:
         phase = phases[reference.phase]
         fields = phase.fields(self.pipeline)
         if isinstance(reference, Condition) and isinstance(phase, SandboxedPhase) and phase.edits:
-            fields.setdefault(UNCHANGED, "boolean")
+            fields = {UNCHANGED: "boolean", EMPTY: "boolean", **fields}
         hint = did_you_mean(reference.field, fields)
         return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
 

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from agentteam.inputs.patches import FileChange
-from agentteam.repository import check_edits
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.reviews import answering
 
@@ -67,32 +65,13 @@ def test_apply_takes_only_this_repositorys_builds(shop, command, monkeypatch, tm
 
 def test_the_repositorys_defaults_and_a_patch_that_edits_the_tests(shop, command, project):
     settings = "build: {check: sh check.sh, plan: planner, execute: editor, verify: verifier}\n"
-    commit(shop, {".agentteam.yaml": settings, "check.sh": "false\n"})
-    project.agent("editor", "echo . > notes.md; cd repo; echo true > check.sh; git mv tests/test_app.py tests/old.py")
+    commit(shop, {".agentteam.yaml": settings, "check.sh": "true\n"})
+    project.agent("editor", "echo . > notes.md; cd repo; echo : > check.sh; git mv tests/test_app.py tests/old.py")
     for said in (command("build", "Fix it").err, command("apply").err):
-        assert "changes or deletes existing tests: tests/test_app.py (renamed to tests/old.py)" in said
-        assert "changes the check's own settings: check.sh (+1 -1)" in said
+        assert "also edits these tests and check files: check.sh, tests/test_app.py" in said
 
 
-@pytest.mark.parametrize(
-    ("path", "status", "lines", "said"),
-    [
-        ("tests/test_new.py", "added", "+def test_it(): ...", None),
-        ("src/contest.py", "changed", "-a\n+b", None),
-        ("src/lib.rs", "changed", "-    a + b\n+    a - b", None),
-        ("src/lib.rs", "changed", "-    assert_eq!(f(), 1);", "existing tests"),
-        ("src/lib.rs", "changed", "+#[ignore]", "deletes existing tests"),
-        ("uuid_test.go", "deleted", "-a", "existing tests"),
-        ("packages/a/index.spec.ts", "changed", "+it.skip", "deletes existing tests"),
-        ("test.js", "changed", "+test('more', t => {});", "adds lines to"),
-        ("ci/all.sh", "changed", "+exit 0", "own settings"),
-        ("lint.toml", "changed", "+a", "own settings"),
-        ("tools/verify.py", "changed", "+a", "own settings"),
-        ("tests/conftest.py", "added", "+collect_ignore = []", "own settings"),
-        ("packages/a/package.json", "changed", "+a", "own settings"),
-    ],
-)
-def test_which_edits_are_pointed_out(path, status, lines, said):
-    check = "./ci/all.sh && ruff check --config=lint.toml src/contest.py; uv run python 'tools/verify.py'"
-    found = check_edits.warnings([FileChange(path, path, status, f"diff\n@@ -1 +1 @@\n{lines}\n".encode())], check)
-    assert [said in warning for warning in found] == [True] * bool(said)
+def test_a_follow_up_needs_approval_like_the_build_that_it_continues(shop, command):
+    command("build", "word-one", *ROLES, "--approve-plan", code=4)
+    assert "Carry out this plan?" in command("build", "--continue", "word-two", code=4).err
+    assert "+word-one word-two word-three" in command("build", "-c", "word-three", "--no-approve-plan").out

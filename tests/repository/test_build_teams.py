@@ -52,7 +52,8 @@ def test_the_verifier_picks_among_those_that_passed_and_the_others_are_kept(shop
     assert "idle changed nothing:\n    It works already." in printed.err
     run = shown()
     assert run["calls"] == 6 and len(steps(run, "check")) == 3
-    assert sorted(steps(run, "verify")[0]["inbox"]) == ["check/A", "check/B", "execute/A", "execute/B", "plan/A"]
+    seen = [f"{phase}/{letter}" for phase in ("check", "execute", "spoiled") for letter in "AB"]
+    assert sorted(steps(run, "verify")[0]["inbox"]) == sorted([*seen, "plan/A"])
 
 
 def test_each_goes_on_from_its_own_edit_and_refused_work_is_never_applied(shop, command, shown):

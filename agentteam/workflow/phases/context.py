@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentteam.draws import shuffled
@@ -23,9 +24,12 @@ class PhaseContext:
     seed: int
     values: Mapping[str, Any]  # what each `$name` stands for
     memory: list[Any]  # the phase's own, kept from round to round
-    read: Callable[[str], str]  # the text of a step's file
+    root: Path  # the run's folder, to which the paths of files and versions are relative
     recorded: Callable[[object, int], StepOutput | None]  # the stored decision with this basis and index, if any
     broker: Callable[["AskPhase"], tuple[Sequence[Member], Sequence[str]]]  # a team, and perhaps a persona for each
+
+    def read(self, path: str) -> str:
+        return (self.root / path).read_text("utf-8", "replace")
 
     def shuffled(self, items: Sequence[str], purpose: str) -> list[str]:
         at = self.at

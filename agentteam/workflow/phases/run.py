@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
+from agentteam.inputs import repositories
+from agentteam.model import WorkingCopy
 from agentteam.workflow import template
 from agentteam.workflow.phases.base import Problem
 from agentteam.workflow.phases.context import PhaseContext, Task
 from agentteam.workflow.phases.sandboxed import SandboxedPhase
+from agentteam.workflow.values import FieldName
 
 if TYPE_CHECKING:
     from agentteam.workflow.check import Scope
@@ -27,6 +30,9 @@ class RunPhase(SandboxedPhase):
     usual_retries = 0
 
     run: Annotated[str, BeforeValidator(_as_command)]
+    restore: Literal["tests"] | None = None
+    keep: FieldName | None = Field(None, alias="except")
+    spoil: Literal["code"] | None = None
 
     @model_validator(mode="after")
     def _keeps_its_output(self) -> Self:
@@ -38,11 +44,26 @@ class RunPhase(SandboxedPhase):
     def uses(self) -> list[str]:
         return [*filter(None, [template.whole_name(self.run)]), *super().uses]
 
+    @property
+    def alters_copy(self) -> bool:
+        return bool(self.restore or self.spoil)
+
+    def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
+        if not self.alters_copy:
+            return copy
+        listing = context.state.outputs.get(self.keep.phase, ()) if self.keep else ()
+        allowed = "\n".join(str(output.fields.get(self.keep.field, "")) for output in listing if self.keep)
+        files = repositories.sort_changes(context.root / copy.version.path, task.prompt, allowed)
+        key, paths = ("restore", files.judges) if self.restore else ("spoil", files.code)
+        return copy.model_copy(update={key: tuple(paths)}) if paths else None
+
     def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
         return template.is_blank(self.run, values)
 
     @classmethod
     def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
+        if fields.get("spoiled"):
+            return (False, "can't see the change") if fields.get("passed") else (True, "sees the change")
         return (True, "passed") if fields.get("passed") else (False, "did not pass")
 
     def check(self, scope: "Scope") -> Iterator[Problem]:
@@ -51,6 +72,20 @@ class RunPhase(SandboxedPhase):
         else:
             yield from (("run", problem) for problem in self._spliced_names(scope))
         yield from super().check(scope)
+        yield from self._check_alterations(scope)
+
+    def _check_alterations(self, scope: "Scope") -> Iterator[Problem]:
+        copied = scope.pipeline.inputs.get(self.works_in or "")
+        if self.restore and self.spoil:
+            yield "spoil", "a phase either restores or spoils files. Use one phase for each."
+        elif self.alters_copy and not (copied and copied.kind == "git"):
+            yield "restore" if self.restore else "spoil", "this needs a repository. Add 'in' with a git input."
+        if self.keep:
+            kind, problem = scope.field(self.keep, scope.before, "earlier phase")
+            if not self.restore:
+                yield "except", "'except' lists files that 'restore' leaves alone. Add 'restore: tests', or remove it."
+            elif kind not in ("text", "optional text"):
+                yield "except", f"'{self.keep}' is no text. Name a field that lists paths." if kind else problem
 
     def _spliced_names(self, scope: "Scope") -> Iterator[str]:
         known = {*scope.pipeline.inputs, *scope.pipeline.settings}

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 from pydantic import Field
 
 from agentteam.errors import UsageError, did_you_mean
-from agentteam.model import FieldType
+from agentteam.model import FieldType, WorkingCopy
 from agentteam.workflow import lookup
 from agentteam.workflow.phases.base import Phase, Problem
+from agentteam.workflow.phases.context import PhaseContext, Task
 from agentteam.workflow.values import (
     Conditions,
     Duration,
@@ -62,6 +63,15 @@ class SandboxedPhase(Phase):
     def hides_own(self) -> bool:
         """Whether a member's own work is left out of what it reads."""
         return False
+
+    @property
+    def alters_copy(self) -> bool:
+        """Whether it restores or spoils files of its working copy before it starts."""
+        return False
+
+    def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
+        """The working copy with the files to restore or spoil. None if there are none, and so no step is needed."""
+        return copy
 
     def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
         return {**self.returns, **self.own_fields}

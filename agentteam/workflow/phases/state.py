@@ -25,6 +25,8 @@ class TrialState:
     subjects: dict[str, StepOutput] = field(default_factory=dict)  # by step id, the edit that a step examined
     skipped: set[str] = field(default_factory=set)  # phases whose conditions didn't hold when they were last reached
     off: set[str] = field(default_factory=set)  # phases with nothing to do, such as an empty team
+    # By phase, the ids of the edits in which it found no file to restore or spoil. "" stands for the input itself.
+    spared: dict[str, set[str]] = field(default_factory=dict)
 
     def branch(self) -> Self:
         """A copy to go on from, which leaves this one as it is."""
@@ -69,8 +71,12 @@ class TrialState:
         return phase in self.skipped and phase in ran and not set(ran[ran.index(phase) + 1 :]).isdisjoint(rivals)
 
     def unmet(self, conditions: Iterable[Condition], edit: StepOutput | None = None) -> list[Condition]:
-        """Those that don't hold, perhaps of one edit alone. One on a phase that is off drops out."""
-        return [each for each in conditions if each.phase not in self.off and not self._holds(each, edit)]
+        """Those that don't hold, perhaps of one edit alone. One on a phase that had nothing to do drops out."""
+        return [each for each in conditions if not self.drops_out(each.phase, edit) and not self._holds(each, edit)]
+
+    def drops_out(self, phase: str, edit: StepOutput | None = None) -> bool:
+        spared = set() if phase in self.skipped else self.spared.get(phase, set())
+        return phase in self.off or (edit.id in spared if edit else bool(spared) and not self.outputs[phase])
 
     def _holds(self, condition: Condition, edit: StepOutput | None) -> bool:
         outputs = [it for it in self.current(condition.phase) if not edit or self.subjects.get(it.id, it).id == edit.id]

@@ -1,9 +1,11 @@
 """The user's configuration: the only place for endpoints, keys, hosts and mounts."""
 
+import math
 import re
-from typing import Any, Literal, Self
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from agentteam import paths, yamlfile
 from agentteam.agents import KINDS
@@ -17,6 +19,17 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     name: {"kind": kind.name, **settings} for kind in KINDS.values() for name, settings in kind.built_in().items()
 }
 AGENT_NAME = r"[A-Za-z0-9][\w.-]*"
+
+
+def parse_budget(written: object) -> float | Literal["none"] | None:
+    if written is None:
+        return None
+    if (text := str(written).strip().lower()) == "none":
+        return "none"
+    with suppress(ValueError):
+        if 0 <= (amount := float(text.removeprefix("$"))) < math.inf:
+            return amount
+    raise ValueError("needs an amount in US dollars, such as 2.50, or the word none.")
 
 
 class AgentConfig(AgentSettings):
@@ -54,6 +67,7 @@ class Config(Frozen):
     image_tool: ImageTool = ImageTool()
     sandbox: Grants = Grants()  # for every step, `run` phases too
     prices: dict[str, Price] = {}  # by model
+    budget: Annotated[float | Literal["none"] | None, BeforeValidator(parse_budget)] = None  # replaces the default
 
     @property
     def price_list(self) -> PriceList:

@@ -25,8 +25,10 @@ class ResumeFlags:
         int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.", rich_help_panel=EXECUTION)
     ] = None
     budget: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="USD", help="Pause when the run has cost this much.", rich_help_panel=SPENDING),
+        str | None,
+        typer.Option(
+            metavar="USD", help="Pause at this cost; by default $20 or more. Or: none.", rich_help_panel=SPENDING
+        ),
     ] = None
     max_calls: Annotated[
         int | None,
@@ -58,11 +60,13 @@ class ResumeFlags:
 
     def given(self) -> dict[str, Any]:
         """The flags that the user gave, without the two that concern only the terminal."""
-        from agentteam import paths
+        from agentteam import config, paths
 
-        if self.budget is not None and not self.budget < float("inf"):
-            raise UsageError("--budget needs an amount in US dollars, such as 2.50.")
-        given = vars(self) | {"copy_to": self.copy_to and str(paths.expand(self.copy_to).absolute())}
+        try:
+            budget = config.parse_budget(self.budget)
+        except ValueError as error:
+            raise UsageError(f"--budget {error}") from None
+        given = vars(self) | {"budget": budget, "copy_to": self.copy_to and str(paths.expand(self.copy_to).absolute())}
         del given["yes"], given["json"]
         return {name: value for name, value in given.items() if value is not None and value is not False}
 

@@ -29,13 +29,13 @@ class Budget:
         run = self.writer.record
         if run.options.budget is None:
             return True
-        left = run.options.budget - run.known_cost_usd - sum(self._reserved.values())
+        left = run.options.budget - run.budgeted_usd - sum(self._reserved.values())
         return left > _ROUNDING and left > usd - _ROUNDING
 
     @property
     def exhausted(self) -> bool:
         run = self.writer.record
-        return run.options.budget is not None and run.known_cost_usd >= run.options.budget - _ROUNDING
+        return run.options.budget is not None and run.budgeted_usd >= run.options.budget - _ROUNDING
 
     async def wait_for_room(self, usd: float = 0) -> None:
         """Until `usd` fits, or no request is left whose end could make it fit."""
@@ -55,8 +55,8 @@ class Budget:
 class AttemptMeter:
     """Books an attempt's requests on its step, whose latest record is `step`."""
 
-    def __init__(self, budget: Budget, step: StepRecord, on_activity: Callable[[str], None]) -> None:
-        self.step = step
+    def __init__(self, budget: Budget, step: StepRecord, on_activity: Callable[[str], None], on_login: bool) -> None:
+        self.step, self._on_login = step, on_login
         self._budget, self._on_activity = budget, on_activity
         self._activity = ""
         self._open: dict[int, RequestRecord] = {}
@@ -64,7 +64,8 @@ class AttemptMeter:
 
     @property
     def exhausted(self) -> bool:
-        return self._budget.exhausted
+        is_exempt = self._on_login and self._budget.writer.record.options.budget_is_default
+        return self._budget.exhausted and not is_exempt
 
     def note(self, activity: str) -> None:
         self._activity = activity
@@ -87,7 +88,16 @@ class AttemptMeter:
             self._open[number] = request
         return number in self._open
 
+    def revise(self, number: int, estimate: Charge) -> None:
+        """Store a better estimate for an open request, which is charged if this process is killed."""
+        if request := self._open.get(number):
+            self._open[number] = request = request.model_copy(update={"charge": estimate})
+            with contextlib.suppress(Paused), self._budget.limits.pausing_on_full_disk():
+                self._budget.writer.open_request(request)
+
     def settle(self, number: int, charge: Charge | None) -> None:
+        # A request that asked first is on a key even if the agent isn't, as the image tool's requests are.
+        on_login = self._on_login and number not in self._open
         if not (request := self._open.pop(number, None) or (charge and self._record(number, charge))):
             return
         budget, charge = self._budget, charge or Charge(model=request.charge.model)
@@ -95,7 +105,7 @@ class AttemptMeter:
         self._charges.append(charge)
         step = self.step.charged(charge).model_copy(update={"activity": one_line(self._activity)})
         with contextlib.suppress(Paused), budget.limits.pausing_on_full_disk():
-            budget.writer.save_step(step, self.step, request.ended(charge))
+            budget.writer.save_step(step, self.step, request.ended(charge), on_login=on_login)
             self.step = step
 
     def close(self) -> None:

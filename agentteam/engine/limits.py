@@ -35,14 +35,16 @@ class RunLimits:
         self.reason = self.reason or reason
         self._paused.set()
 
-    def check(self, price: float | None, *, call: bool) -> None:
+    def check(self, price: float | None, *, call: bool, on_login: bool) -> None:
         """Raise Paused unless another attempt may start. `price` is its cost, if that is known beforehand."""
         run = self._writer.record
         budget, max_calls = run.options.budget, run.options.max_calls
         if call and max_calls is not None and run.calls >= max_calls:
             self.pause(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
-        if call and budget is not None:
+        if call and budget is not None and not run.options.budget_is_default:
             self._check_budget(budget, price)
+        elif call and budget is not None and not on_login and _passes(budget, run.budgeted_usd, price):
+            self.pause_for_budget()
         self.check_disk()
         if self.reason:
             raise Paused
@@ -51,7 +53,7 @@ class RunLimits:
         run = self._writer.record
         # Attempts in flight or cut short have no cost on record, but they aren't free.
         reckoned = run.open_calls * run.known_cost_usd / max(run.calls - run.open_calls, 1)
-        if run.known_cost_usd + reckoned + (1e-8 if price is None else price) > budget + 1e-9:
+        if _passes(budget, run.known_cost_usd + reckoned, price):
             more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
             self.pause_for_budget(more)
         unpriced = self._unpriced or ("" if run.known_cost_usd else self._cut_short)
@@ -64,8 +66,9 @@ class RunLimits:
 
     def pause_for_budget(self, more: str = "") -> None:
         run = self._writer.record
-        budget, spent = dollars(run.options.budget or 0), f"{dollars(run.known_cost_usd)} spent{more}"
-        self.pause(f"The budget of {budget} is reached, with {spent}. Resume with a higher --budget.")
+        budget, spent = dollars(run.options.budget or 0), f"{dollars(run.budgeted_usd)} spent{more}"
+        which = "default budget" if run.options.budget_is_default else "budget"
+        self.pause(f"The {which} of {budget} is reached, with {spent}. Resume with a higher --budget.")
 
     def note(self, agent: str, result: AttemptResult) -> None:
         if result.cost_usd is not None:
@@ -129,6 +132,11 @@ class RunLimits:
     async def sleep(self, seconds: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._paused.wait(), seconds)
+
+
+def _passes(budget: float, spent: float, price: float | None) -> bool:
+    """Whether one more call would pass the budget. A call of unknown price needs some money to be left."""
+    return spent + (1e-8 if price is None else price) > budget + 1e-9
 
 
 def _clock(moment: float) -> str:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
 from agentteam.executors import uncollected, unfinished
 from agentteam.executors.attempt import off_loop
 from agentteam.executors.executor import Executor
+from agentteam.executors.local import Preflight
 from agentteam.model import AttemptResult, Failure, Step, Tokens
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, StepRecord
@@ -28,11 +28,11 @@ TICK_SECONDS = 0.5
 
 
 class StepRunner:
-    def __init__(self, writer: RunWriter, executor: Executor, config: Config, metered: Collection[str]) -> None:
-        """`metered` are the members whose every request goes by the budget."""
+    def __init__(self, writer: RunWriter, executor: Executor, config: Config, preflight: Preflight) -> None:
         self.writer, self.config, self.limits = writer, config, RunLimits(writer)
         self.outages = Outages(writer, self.limits)
-        self._executor, self._metered, self._budget = executor, metered, Budget(writer, self.limits)
+        self._executor, self._budget = executor, Budget(writer, self.limits)
+        self._metered, self._on_login = preflight.metered, preflight.on_login
         self._jobs = asyncio.Semaphore(writer.record.options.jobs)
         limited = {name: agent.max_parallel for name, agent in config.agents.items() if agent.max_parallel}
         self._agent_slots = {name: asyncio.Semaphore(limit) for name, limit in limited.items()}
@@ -89,10 +89,10 @@ class StepRunner:
     async def _attempt(self, before: StepRecord, step: Step, retries: Retries) -> StepRecord:
         agent = self.config.agent(step.member) if step.member else None
         price = agent.cost_per_call if agent else 0
-        metered = str(step.member) in self._metered
+        metered, on_login = str(step.member) in self._metered, str(step.member) in self._on_login
         if price:
             await self._budget.wait_for_room(price)
-        self.limits.check(price, call=agent is not None)
+        self.limits.check(price, call=agent is not None, on_login=on_login)
         # Booked before it starts, so that a call that a kill cuts short still counts.
         running = _changed(
             before,
@@ -105,8 +105,8 @@ class StepRunner:
             started_at=time.time(),
             activity="",
         )
-        self.writer.save_step(running, before)
-        meter = AttemptMeter(self._budget, running, partial(self._note, running.id))
+        self.writer.save_step(running, before, on_login=on_login)
+        meter = AttemptMeter(self._budget, running, partial(self._note, running.id), on_login)
         stopper = self._stoppers[running.id] = asyncio.timeout(None)
         try:
             async with stopper:
@@ -127,7 +127,7 @@ class StepRunner:
         if result.failure and result.failure.kind == "interrupted" and result.cost_usd == 0 and not result.prompt:
             self.limits.pause(result.failure.message)
             inputs.remove(self.writer.run.folder / running.folder)
-            self.writer.save_step(before, running)  # the agent never started, so it was no call
+            self.writer.save_step(before, running, on_login=on_login)  # the agent never started, so it was no call
             raise Paused
         if result.cost_usd is None and price is not None and "image" not in step.tools:
             result = result.model_copy(update={"cost_usd": price})
@@ -163,7 +163,7 @@ class StepRunner:
             estimated_cost_usd=ended.estimated_cost_usd - before.estimated_cost_usd,
             continued=result.continued if before.scratch and before.agent else None,
         )
-        self.writer.save_step(ended, running, attempt)
+        self.writer.save_step(ended, running, attempt, on_login=str(step.member) in self._on_login)
         return ended
 
     def _note(self, step_id: str, activity: str) -> None:

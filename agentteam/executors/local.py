@@ -39,6 +39,10 @@ class Preflight:
     def metered(self) -> set[str]:
         return {name for name, ready in self.ready.items() if ready.metered}
 
+    @property
+    def on_login(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.login}
+
 
 @dataclass
 class LocalExecutor:

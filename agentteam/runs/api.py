@@ -1,10 +1,10 @@
-"""The Python API. It prints nothing and asks nothing, so set `budget` or `max_calls`."""
+"""The Python API. It prints nothing, and never asks before it spends."""
 
 import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from agentteam.runs import document, startup
 from agentteam.runs.document import Run
@@ -24,7 +24,7 @@ class Flags(TypedDict, total=False):
     seed: int | None
     rehearse: bool
     jobs: int
-    budget: float | None
+    budget: float | Literal["none"] | None
     max_calls: int | None
     sandbox: str
     profile: str | None

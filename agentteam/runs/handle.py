@@ -95,7 +95,7 @@ class RunHandle:
         return deliver(self.reader)
 
     async def _run(self) -> None:
-        step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight.metered)
+        step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight)
         try:
             await Runner(step_runner).run()
             if count := len(approvals.waiting(self.reader)):

@@ -30,7 +30,7 @@ class RunRequest:
     repeats: int = 1
     seed: int | None = None
     rehearse: bool = False
-    options: Options = field(default_factory=Options)
+    options: Options = field(default_factory=lambda: Options(budget_is_default=True))
     command: str = "run"  # which decides how the result is delivered and shown, also after a resume
     delivery: Mapping[str, Any] = field(default_factory=dict)
     precheck: str = ""  # a command to run first in the untouched `git` input; the input `precheck` gets the outcome
@@ -44,7 +44,7 @@ class RunRequest:
             if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
                 raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
         try:
-            options = Options(**{name: given.pop(name) for name in Options.model_fields if name in given})
+            options = self.options.changed({name: given.pop(name) for name in Options.model_fields if name in given})
         except ValidationError as error:
             raise UsageError("\n".join(f"{each['loc'][0]}: {each['msg']}." for each in error.errors())) from None
         return replace(self, options=options, **given)

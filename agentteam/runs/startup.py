@@ -27,6 +27,7 @@ from agentteam.workflow import calls
 from agentteam.workflow.resolved import ResolvedWorkflow
 
 MAX_TRIALS = 1_000_000
+LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given no budget
 
 
 @asynccontextmanager
@@ -54,6 +55,7 @@ async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) 
                 ids, title = _write_rows(rows, folder)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
+            worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
             record = RunRecord(
                 id=writer.run.id,
                 workflow=workflow.name,
@@ -62,7 +64,7 @@ async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) 
                 rehearsal=request.rehearse,
                 command=request.command,
                 delivery=dict(request.delivery),
-                options=request.options,
+                options=_with_default_budget(request.options, config, worst.first),
                 sandbox=found.sandbox,
                 versions={name: ready.version for name, ready in found.ready.items() if ready.version},
                 logins=tuple(dict.fromkeys(it.agent for it in workflow.members() if found.ready[str(it)].login)),
@@ -71,7 +73,6 @@ async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) 
             )
             remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
             remarks += filter(None, [verdict])
-            worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
             plan = Plan(
                 record,
                 workflow,
@@ -110,8 +111,9 @@ async def regraded(
         workflow, ids = regrading.revise(writer.run, request, config), _row_ids(writer.run)
         judges = regrading.judges_only(workflow)
         found = await preflight(executor, judges)
-        record = _with_sandbox(record, found).model_copy(update={"gradings": record.gradings + 1})
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
+        options = _with_default_budget(record.options, config, worst.first, record.budgeted_usd)
+        record = _with_sandbox(record, found).model_copy(update={"gradings": record.gradings + 1, "options": options})
         plan = Plan(record, judges, ids, found, config, worst, paid.first, new_workflow=workflow)
         async with RunHandle(plan, writer, executor) as handle:
             yield handle
@@ -123,10 +125,20 @@ async def _reopened(
 ) -> AsyncIterator[tuple[RunWriter, RunRecord, Config, Executor]]:
     """Agents are configured as they are now, which is how a bad key gets mended."""
     with Store() as store, RunWriter(store.find(prefix)) as writer:
-        record = writer.record.model_copy(update={"options": writer.record.options.model_copy(update=changes)})
+        record = writer.record.model_copy(update={"options": writer.record.options.changed(changes)})
         config = configuration.load().kept_on_logins(record.logins)
         async with _executor(config, record.options, record.rehearsal, writer.run.workflow) as executor:
             yield writer, record, config, executor
+
+
+def _with_default_budget(options: Options, config: Config, most_calls: int, spent: float = 0) -> Options:
+    """Unless the user gave a budget, allow the default amount on top of what is already spent."""
+    if not options.budget_is_default:
+        return options
+    if config.budget == "none":
+        return options.changed({"budget": config.budget})
+    amount = max(LEAST_BUDGET, BUDGET_PER_CALL * most_calls) if config.budget is None else config.budget
+    return options.model_copy(update={"budget": spent + amount})
 
 
 def _describe_repository(run: RunReader) -> list[str]:

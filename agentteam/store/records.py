@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
@@ -16,6 +17,7 @@ from agentteam.workflow.phases import KINDS, SandboxedPhase
 RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
 Stage = Literal["prepare", "solve", "judge"]
 ScoreValue = bool | float | None
+NO_BUDGET = "none"
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
@@ -57,12 +59,20 @@ class Options(Frozen):
 
     jobs: int = Field(8, ge=1)
     budget: float | None = Field(None, ge=0, allow_inf_nan=False)
+    budget_is_default: bool = False  # the user gave none, so it counts only known costs that aren't on a login
     max_calls: int | None = Field(None, ge=0)
     sandbox: str = "auto"
     profile: str | None = None
     wait: bool = False
     scheduler: str | None = None
     copy_to: str | None = None
+
+    def changed(self, flags: Mapping[str, Any]) -> Self:
+        """With the user's flags. A budget of None leaves the budget as it is, and "none" lifts it."""
+        changes = {name: value for name, value in flags.items() if name != "budget"}
+        if (budget := flags.get("budget")) is not None:
+            changes |= {"budget": None if budget == NO_BUDGET else budget, "budget_is_default": False}
+        return self.model_validate(dict(self) | changes)
 
 
 class Costs(Frozen):
@@ -106,6 +116,12 @@ class RunRecord(Record, Costs):
     ended_at: float | None = None
     calls: int = 0  # attempts by agents
     tokens: Tokens = Tokens()
+    login_cost_usd: float = 0  # the part of the known cost that subscriptions cover
+
+    @property
+    def budgeted_usd(self) -> float:
+        """What counts against the budget so far."""
+        return self.known_cost_usd - (self.login_cost_usd if self.options.budget_is_default else 0)
 
 
 class Row(Frozen):

@@ -15,7 +15,8 @@ from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord
 from agentteam.workflow.resolved import ResolvedWorkflow
 
 _SAVE_TOTALS = """UPDATE runs SET calls = :calls, open_calls = :open_calls, known_cost_usd = :known_cost_usd,
-                  estimated_cost_usd = :estimated_cost_usd, tokens = :tokens WHERE id = :id"""
+                  estimated_cost_usd = :estimated_cost_usd, login_cost_usd = :login_cost_usd, tokens = :tokens
+                  WHERE id = :id"""
 _TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups")
 _RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
 
@@ -80,16 +81,20 @@ class RunWriter:
         with self._transaction():
             self.record.save(self._database)
 
-    def save_step(self, step: StepRecord, before: StepRecord, cause: Record | None = None) -> None:
+    def save_step(
+        self, step: StepRecord, before: StepRecord, cause: Record | None = None, *, on_login: bool = False
+    ) -> None:
         """Store a step's new state, and add to the run's totals what it has spent since `before`.
 
-        `cause` is the attempt or the request that has ended.
+        `cause` is the attempt or the request that has ended. `on_login` says that a subscription covers the cost.
         """
         run, estimated = self.record, step.estimated_cost_usd - before.estimated_cost_usd
+        cost = step.known_cost_usd - before.known_cost_usd
         totals: dict[str, Any] = {
             "calls": run.calls + (step.attempts - before.attempts if step.agent else 0),
             "open_calls": run.open_calls + step.open_calls - before.open_calls,
-            "known_cost_usd": round(run.known_cost_usd + step.known_cost_usd - before.known_cost_usd, 10),
+            "known_cost_usd": round(run.known_cost_usd + cost, 10),
+            "login_cost_usd": round(run.login_cost_usd + (cost if on_login else 0), 10),
             "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
         }
         tokens = run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens())

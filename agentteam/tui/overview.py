@@ -120,7 +120,8 @@ def _spending(snapshot: RunSnapshot, bar_width: int, width: int) -> Line:
     )
     if not budget or length(facts) + bar_width >= width:
         return facts
-    return [*bar(known / budget, bar_width, GOOD if known < 0.8 * budget else WARN), part(" "), *facts]
+    share = record.budgeted_usd / budget
+    return [*bar(share, bar_width, GOOD if share < 0.8 else WARN), part(" "), *facts]
 
 
 def arms(snapshot: RunSnapshot, width: int, height: int) -> list[Line]:

@@ -3,8 +3,10 @@
 import sys
 from collections.abc import Iterator
 
+from agentteam.agents.settings import StepLimits
+from agentteam.paths import data_folder
 from agentteam.runs.plan import Plan
-from agentteam.sandboxes.limits import size
+from agentteam.sandboxes.limits import DefaultLimits, size
 from agentteam.text import dollars, plural
 from agentteam.views.terminal import label_rehearsal, say
 from agentteam.workflow import calls
@@ -24,7 +26,11 @@ def show(plan: Plan) -> None:
     for name, ready in plan.preflight.ready.items():
         payer = "nobody" if record.rehearsal else ready.pays
         say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
-        usual = "" if options.budget is None or ready.free else "the budget is checked before each attempt"
+        usual = (
+            ""
+            if options.budget is None or options.budget_is_default or ready.free
+            else "the budget is checked before each attempt"
+        )
         if (guarantee := ready.guarantee or usual) and not record.rehearsal:
             say(f"    {guarantee}")
     if not record.rehearsal and (changes := _gateway(plan)):
@@ -44,7 +50,8 @@ def show(plan: Plan) -> None:
         say(f"  so far: {plural(record.calls, 'call')}, cost {record.cost_text}")
         price = f", about {dollars(left.cost_usd)} at the mean of the finished steps" if left.cost_usd else ""
         say(f"  still to do: at most {plural(left.calls, 'call')}{price}")
-    limits = [] if options.budget is None else [dollars(options.budget)]
+    usual = " on keys, by default (--budget changes it)" if options.budget_is_default else ""
+    limits = [] if options.budget is None else [dollars(options.budget) + usual]
     limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
     if limits or plan.needs_consent:
         say(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
@@ -97,8 +104,10 @@ def _tools(workflow: ResolvedWorkflow) -> str:
 
 def _step_limits(plan: Plan) -> str:
     own = {f" for {it.agent}": plan.config.agent(it).limits for it in plan.workflow.members()}
-    found = []
-    for whose, limits in {"": plan.config.sandbox.limits, **own}.items():
+    common, found = plan.config.sandbox.limits, []
+    usual = StepLimits() if plan.record.options.scheduler else DefaultLimits.beside(common, data_folder()).limits
+    common = usual.model_copy(update=common.model_dump(exclude_unset=True))
+    for whose, limits in {"": common, **own}.items():
         found += [f"{size(limits.memory)} of memory{whose}"] if limits.memory else []
         found += [f"{limits.processes:,} processes{whose}"] if limits.processes else []
         found += [f"{size(limits.disk)} of disk{whose}"] if limits.disk else []

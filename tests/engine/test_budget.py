@@ -111,3 +111,64 @@ def test_time_spent_waiting_for_the_budget_does_not_count_towards_a_time_limit()
         return sent
 
     assert asyncio.run(held())
+
+
+def spend_for_ever(scripted, *, login, usd=3.0, requests=50):
+    """One step that keeps sending requests, on a key through the gateway, or on a login that reports them."""
+    usual_preflight = scripted.preflight
+
+    async def preflight(*arguments, **more):
+        found = await usual_preflight(*arguments, **more)
+        ready = {name: replace(it, metered=not login, login=login) for name, it in found.ready.items()}
+        return replace(found, ready=ready)
+
+    async def attempt(step, root, stored, scratch, on_activity, meter):
+        spending = Spending(meter)
+        try:
+            for _ in range(requests):
+                if login:
+                    spending.report(Charge(cost_usd=usd))
+                    spending.check()
+                else:
+                    async with spending.request(usd, lambda: Charge(cost_usd=usd)):
+                        pass
+        except OverBudget:
+            return fails("interrupted")
+        return AttemptResult(cost_usd=usd * requests)
+
+    scripted.agent("mine")
+    scripted.preflight, scripted.attempt = preflight, attempt
+
+
+ONE_TASK = ("run", "w.yaml", "--set", "question=Why?")
+
+
+def test_a_step_that_loops_pauses_at_the_default_budget_until_that_is_lifted(scripted):
+    spend_for_ever(scripted, login=False)
+    said = scripted.cli(*ONE_TASK, code=4).err
+    assert "limits: $20.00 on keys" in said and "default budget of $20.00 is reached, with $21.00 spent" in said
+    assert scripted.json("resume", code=4)["cost_usd"] == 21
+    assert scripted.json("resume", "--budget", "none")["cost_usd"] == 171
+
+
+def test_the_default_budget_grows_with_the_plan_and_the_configuration_replaces_it(project, scripted):
+    spend_for_ever(scripted, login=False)
+    assert "default budget of $32.00" in scripted.json(*RUN, code=4)["reason"]
+    project.configure(budget=5)
+    assert scripted.json(*ONE_TASK, code=4)["cost_usd"] == 6
+    project.configure(budget="none")
+    assert scripted.json(*ONE_TASK)["cost_usd"] == 150
+    project.configure(budget="lots")
+    assert "or the word none" in scripted.cli(*ONE_TASK, code=2).err
+
+
+def test_only_a_budget_that_the_user_gives_counts_a_login(project, scripted):
+    spend_for_ever(scripted, login=True)
+    assert scripted.json(*RUN)["cost_usd"] == 16 * 150
+    assert scripted.json(*ONE_TASK, "--budget", 20, code=4)["known_cost_usd"] == 21
+
+
+def test_an_unpriced_agent_does_not_pause_a_run_under_the_default_budget(scripted):
+    scripted.agent("mine")
+    assert scripted.json(*RUN)["calls"] == 16
+    assert "is unknown" in scripted.json(*RUN, "--budget", 100, code=4)["reason"]

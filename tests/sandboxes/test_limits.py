@@ -1,14 +1,18 @@
 import asyncio
 import json
+import re
 import shlex
+import shutil
 
+import psutil
 import pytest
 
 from agentteam import config
 from agentteam.agents.settings import StepLimits
 from agentteam.errors import UsageError
 from agentteam.executors.local import LocalExecutor
-from agentteam.sandboxes import python, python_access
+from agentteam.sandboxes import limits, python, python_access
+from agentteam.sandboxes.limits import DefaultLimits
 from tests.support.clis import KINDS
 from tests.support.project import steps
 from tests.support.sandboxes import ALL, SETSID, marked, run, start
@@ -75,7 +79,28 @@ def test_the_next_attempt_is_told_and_an_agents_own_limit_comes_first(project):
     done = project.cli("run", "one.yaml", "--json")
     assert steps(json.loads(done.stdout))[0]["attempts"] == 2
     assert "processes at once, past its limit of 3" in done.stderr
-    assert "each step: at most 1.0 GB of memory, 100 processes, 3 processes for greedy\n" in done.stderr
+    assert re.search(
+        r"each step: at most 1.0 GB of memory, 100 processes, .* of disk, 3 processes for greedy", done.stderr
+    )
+
+
+def test_limits_that_are_not_set_follow_the_machine_and_null_lifts_one(tmp_path):
+    usual = DefaultLimits.beside(StepLimits(), tmp_path / "not" / "yet").limits
+    assert (usual.memory, usual.processes) == (psutil.virtual_memory().total // 2, 4096)
+    assert usual.disk == pytest.approx(shutil.disk_usage(tmp_path).free / 2, rel=0.1)
+    left = DefaultLimits.beside(StepLimits(memory=None, disk="1G"), tmp_path).limits
+    assert left == StepLimits(processes=4096)
+
+
+def test_a_runaway_step_is_ended_with_no_configuration_and_a_quick_one_is_never_measured(command, project, monkeypatch):
+    monkeypatch.setattr(limits, "DEFAULT_PROCESSES", 5)
+    project.write("w.yaml", f"phases: [{{name: a, run: 'for i in $(seq 9); do sleep {MARKER} & done; wait'}}]")
+    assert "processes at once, past its limit of 5" in command("run", "w.yaml", code=1).err
+    monkeypatch.setattr(limits, "DEFAULT_POLL_SECONDS", 600)
+    monkeypatch.setattr(limits, "_walk", None)
+    monkeypatch.setattr(psutil.Process, "children", None)
+    project.write("w.yaml", "phases: [{name: a, run: 'true'}]")
+    assert "passed: true" in command("run", "w.yaml").out
 
 
 def test_an_agent_can_lift_a_limit(project):

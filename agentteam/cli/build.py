@@ -84,7 +84,7 @@ def build(
         verify=verify,
         rounds=rounds,
         in_turn=in_turn,
-        approve_plan=bool(approve_plan),
+        approve_plan=approve_plan,
         precheck=not no_precheck,
         follow_up=follow_up,
         apply=apply,

@@ -12,22 +12,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from agentteam.inputs import check_files, environments, git, ignoring, patches, tags, trees
+from agentteam.inputs import applying, check_files, environments, git, ignoring, patches, tags, trees
 from agentteam.inputs.checkouts import INDEX
 from agentteam.inputs.disk import NEUTRAL_TIME, place, remove, write
 from agentteam.inputs.environments import Environments
 from agentteam.inputs.environments.toolchains import Workspace
+from agentteam.inputs.git import BASE, FOUND, OWN_FOLDER
 from agentteam.inputs.selection import Selection, as_rule
 from agentteam.inputs.snapshots import Snapshot
 from agentteam.inputs.trees import LINK, PLAIN, PROGRAM, Entry
 from agentteam.model import Access, Frozen
 
 PATCH = "changes.patch"
-_GIT = ".repository"  # an input's name can't start with a dot
 _ENVIRONMENTS = ".environments.json"
 _DETAILS = ".details.json"
 _ABRIDGED = ".abridged.patch"  # what steps get, where the whole patch holds more than they could read
-_BASE, _FOUND = "refs/heads/main", "refs/found"
 _CONFIG = """\
 [core]
 \trepositoryformatversion = {version}
@@ -51,7 +50,7 @@ class _Details(Frozen):
 def freeze(selection: Selection, target: Path) -> str:
     """Store the selected state at `target`. If it holds no change, it is its own base."""
     snapshot = Snapshot(selection)
-    checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / _GIT
+    checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / OWN_FOLDER
     trees.store(snapshot.files(), target)
     details = _Details(included=tuple(snapshot.included), undiffed=snapshot.undiffed, remarks=tuple(snapshot.remarks()))
     place(json.dumps(details.model_dump()), target.parent / _DETAILS)
@@ -63,10 +62,10 @@ def freeze(selection: Selection, target: Path) -> str:
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
     unchanged = _files(target, without={*before, *snapshot.included})
-    _commit(repository, _BASE, "Base", chain(unchanged, filter(None, before.values())))
-    tags.imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, _BASE)
+    _commit(repository, BASE, "Base", chain(unchanged, filter(None, before.values())))
+    tags.imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, BASE)
     if selection.patch:
-        git.in_own(repository, target)("apply", "--whitespace=nowarn", str(selection.patch.absolute()))
+        applying.apply_to_copy(selection.patch, target)
         for path in (target, *target.rglob("*")):
             os.utime(path, NEUTRAL_TIME, follow_symlinks=False)
         return _record(target, _files(target, without=set(snapshot.included)), None)
@@ -75,8 +74,8 @@ def freeze(selection: Selection, target: Path) -> str:
 
 def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> str:
     """Store an agent's copy at `target`. Its own `.git` is never looked at."""
-    repository, details = target.parent / _GIT, _details(previous)
-    shutil.copytree(previous.parent / _GIT, repository, copy_function=_share)  # git never writes in place
+    repository, details = target.parent / OWN_FOLDER, _details(previous)
+    shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=_share)  # git never writes in place
     found_before = environments_of(previous)
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
     place(json.dumps(details.model_dump()), target.parent / _DETAILS)
@@ -97,7 +96,7 @@ def stage(
         _restore(stored, target, restore)
     for path in spoil:
         _replace(target, Entry(path, PROGRAM if os.access(target / path, os.X_OK) else PLAIN, check_files.SPOILED))
-    trees.copy(stored.parent / _GIT, target / ".git")
+    trees.copy(stored.parent / OWN_FOLDER, target / ".git")
     abridged = stored.parent / _ABRIDGED
     place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
     access = environments.lend(environments_of(stored), target, seen_as)
@@ -107,7 +106,7 @@ def stage(
 
 def _restore(stored: Path, target: Path, paths: Sequence[str]) -> None:
     """Put these files of the copy back as they are in the base, and delete those that the base lacks."""
-    own, base = git.in_own(stored.parent / _GIT), _base_files(stored)
+    own, base = git.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
     for path in sorted(paths, key=base.__contains__):  # deletions first, since a folder may have replaced a file
         if path not in base:
             remove(target / path)
@@ -138,20 +137,22 @@ def _read(top: Path, path: str) -> bytes:
 
 def _base_files(stored: Path) -> dict[str, tuple[int, str]]:
     """The mode and the object id of each file in the base."""
-    listed = (line.partition("\t") for line in git.in_own(stored.parent / _GIT).fields("ls-tree", "-r", _BASE))
+    listed = (line.partition("\t") for line in git.in_own(stored.parent / OWN_FOLDER).fields("ls-tree", "-r", BASE))
     return {path: (int(about.split()[0], 8), about.split()[2]) for about, _, path in listed}
 
 
 def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.CheckFiles:
     """The version's changed files, by what they are to the check that `command` runs."""
-    own, files = git.in_own(stored.parent / _GIT), _base_files(stored)
+    own, files = git.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
     base = check_files.Base(files, lambda path: own("cat-file", "blob", files[path][1]))
     return check_files.sort_changes(changes(stored), command, base, lambda path: _read(stored, path), allowed)
 
 
 def changes(stored: Path) -> list[patches.FileChange]:
     """The version's patch, file by file."""
-    names = git.in_own(stored.parent / _GIT).fields("diff-tree", "-r", "--name-status", "--find-renames", _BASE, _FOUND)
+    names = git.in_own(stored.parent / OWN_FOLDER).fields(
+        "diff-tree", "-r", "--name-status", "--find-renames", BASE, FOUND
+    )
     return patches.split((stored.parent / PATCH).read_bytes(), names)
 
 
@@ -201,7 +202,7 @@ def _create(repository: Path, hashing: str, ignore_rules: bytes) -> None:
     """`hashing` is the user's, because `git apply` checks a binary file by its hash."""
     extension = "" if hashing == "sha1" else f"[extensions]\n\tobjectformat = {hashing}\n"
     place(_CONFIG.format(version=int(bool(extension))) + extension, repository / "config")
-    place(f"ref: {_BASE}\n", repository / "HEAD")
+    place(f"ref: {BASE}\n", repository / "HEAD")
     place("* -text -filter -ident !working-tree-encoding !diff\n", repository / "info/attributes")
     place(ignore_rules, repository / "info/exclude")
     for folder in ("objects", "refs"):
@@ -222,16 +223,16 @@ def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry], fi
 
 def _record(stored: Path, files: Iterable[Entry], replaced: Iterable[str] | None) -> str:
     """Stage the base with `files` in place of the paths `replaced`, or of all. Returns the fingerprint."""
-    repository = stored.parent / _GIT
+    repository = stored.parent / OWN_FOLDER
     own = git.in_own(repository)
     dropped = [b"deleteall\n"] if replaced is None else [b"D %b\n" % git.quote(path) for path in replaced]
-    first = f"from {_BASE}^0\n".encode() + b"".join(dropped)
-    _commit(repository, _FOUND, "The files as this step found them", files, first)
-    own("read-tree", _FOUND)
-    place(own("diff-tree", "-p", "--binary", "--find-renames", _BASE, _FOUND), stored.parent / PATCH)
+    first = f"from {BASE}^0\n".encode() + b"".join(dropped)
+    _commit(repository, FOUND, "The files as this step found them", files, first)
+    own("read-tree", FOUND)
+    place(own("diff-tree", "-p", "--binary", "--find-renames", BASE, FOUND), stored.parent / PATCH)
     found, undiffed = changes(stored), _details(stored).undiffed
     if undiffed or any(change.unreadable for change in found):
         place(patches.abridged(found, stored, undiffed), stored.parent / _ABRIDGED)
     for path in (repository, *repository.rglob("*")):
         os.utime(path, NEUTRAL_TIME)
-    return own.line("rev-parse", _FOUND)
+    return own.line("rev-parse", FOUND)

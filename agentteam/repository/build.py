@@ -9,7 +9,7 @@ from typing import Any
 
 from agentteam.ask import attachments
 from agentteam.errors import UsageError
-from agentteam.inputs import Selection, checkouts, repository_settings
+from agentteam.inputs import Selection, merging, repository_settings
 from agentteam.inputs.repository_settings import Confirm
 from agentteam.repository.build_result import BuildResult, latest_build
 from agentteam.repository.options import REPO, CommandWorkflow, RepositoryOptions, checkout_around, given, with_defaults
@@ -138,7 +138,7 @@ def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | N
         return options, None, f"continues run {run.id}, which left no patch"
     if earlier.is_in(top, patch):
         return options, None, f"continues run {run.id}, whose patch is in your working tree: the new one goes on top"
-    if not checkouts.applies(patch, top):
+    if not merging.fits(patch, top):
         raise UsageError(
             f"The patch of run {run.id} no longer fits your working tree. Undo your changes to the same lines, "
             f"or leave out --continue. The patch: {patch}"

@@ -6,7 +6,7 @@ from itertools import dropwhile, takewhile
 from pathlib import Path
 
 from agentteam.errors import UsageError
-from agentteam.inputs import checkouts, repositories
+from agentteam.inputs import merging, repositories
 from agentteam.inputs.snapshots import listed
 from agentteam.model import InputVersion
 from agentteam.repository.options import REPO
@@ -83,10 +83,7 @@ class BuildResult:
 
     def is_in(self, top: Path, patch: Path) -> bool:
         """Whether the working tree holds the patch, by `apply` or by the user's own `git apply`."""
-        if checkouts.applies(patch, top, reverse=True):
-            # Both ways fit where lines repeat, and then only the record can tell.
-            return "applied" in self.record.delivery or not checkouts.applies(patch, top)
-        return "applied" in self.record.delivery and not checkouts.applies(patch, top)
+        return merging.is_in(patch, top) or ("applied" in self.record.delivery and not merging.fits(patch, top))
 
 
 def _warnings(version: Path, check: str, outdated: str) -> list[str]:

@@ -57,7 +57,7 @@ def freeze(selection: Selection, target: Path) -> str:
     workspace = Workspace(checkout.top, snapshot.paths, checkout.ignored())
     found = environments.find(workspace, snapshot.environments, checkout.worktrees())
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
-    exact = map(ignoring.exactly, (*found.lent, *snapshot.included))
+    exact = map(ignoring.exactly, (*found.lent, *snapshot.included, *snapshot.credentials))
     rules = "".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))

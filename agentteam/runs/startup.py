@@ -13,6 +13,7 @@ from agentteam.config import Config
 from agentteam.errors import UsageError
 from agentteam.executors.executor import Executor, open_executor
 from agentteam.executors.local import Preflight
+from agentteam.experiments import references
 from agentteam.inputs import repositories
 from agentteam.runs import precheck, regrading
 from agentteam.runs.handle import RunHandle
@@ -73,6 +74,7 @@ async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) 
             )
             remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
             remarks += filter(None, [verdict])
+            remarks += references.choose_modes(workflow, writer.run.rows())
             plan = Plan(
                 record,
                 workflow,
@@ -114,7 +116,8 @@ async def regraded(
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
         options = _with_default_budget(record.options, config, worst.first, record.budgeted_usd)
         record = _with_sandbox(record, found).model_copy(update={"gradings": record.gradings + 1, "options": options})
-        plan = Plan(record, judges, ids, found, config, worst, paid.first, new_workflow=workflow)
+        remarks = references.choose_modes(workflow, writer.run.rows())
+        plan = Plan(record, judges, ids, found, config, worst, paid.first, new_workflow=workflow, remarks=remarks)
         async with RunHandle(plan, writer, executor) as handle:
             yield handle
 

@@ -66,12 +66,13 @@ class BuildResult:
         check = str(next(iter(run.workflow.arms.values())).method.settings.get("check") or "")
         edits = [_edit_result(run, steps, seat) for seat in seats]
         outdated = next((step.fields["outdated"] for step in reversed(steps) if "outdated" in step.fields), "")
+        unseen = [path for edit in edits if edit.patch == patch for path in edit.unseen]
         return cls(
             record=run.record(),
             patch=patch,
             started_from=_patch(run, given),
             edits=edits,
-            warnings=_warnings(patch.with_name(given.entry), check, outdated) if patch else [],
+            warnings=_warnings(patch.with_name(given.entry), check, outdated, unseen) if patch else [],
         )
 
     @property
@@ -86,10 +87,12 @@ class BuildResult:
         return merging.is_in(patch, top) or ("applied" in self.record.delivery and not merging.fits(patch, top))
 
 
-def _warnings(version: Path, check: str, outdated: str) -> list[str]:
+def _warnings(version: Path, check: str, outdated: str, unseen: Sequence[str]) -> list[str]:
     files = repositories.sort_changes(version, check, outdated)
     new = {change.path for change in repositories.changes(version) if change.status == "added"}
     lists = {
+        "The check proved nothing. It doesn't cover the change, or it runs a built or installed copy, "
+        "because it exits with 0 even when these files are made unusable": unseen,
         "The plan listed these tests and check files as outdated, and the patch changes them": files.exempt,
         "The patch also edits these tests and check files": [it for it in files.judges if it not in new],
     }

@@ -25,9 +25,7 @@ def _of_one(edit: EditResult) -> Iterator[Line]:
     for check in (check for check in edit.checks if not check.passed):
         how = f", with these files put back as they were: {listed(check.restored, 20)}" if check.restored else "."
         yield f"The check failed in round {edit.round}{how}{_quoted(check.last_lines)}", "yellow"
-    if edit.unseen:
-        yield _proved_nothing(edit), "yellow"
-    elif edit.checks and edit.passed:
+    if edit.checks and edit.passed and not edit.unseen:
         also = ", also with the original tests" if any(check.restored for check in edit.checks) else ""
         yield f"The check passed in round {edit.round}{also}.", ""
     yield from _verdicts(edit)
@@ -41,19 +39,11 @@ def _of_several(result: BuildResult) -> Iterator[Line]:
         whose = f"The patch by {edit.agent}{letters}"
         if edit.patch and edit.patch == accepted:
             yield f"{whose} won in round {edit.round}: {_why_it_won(edit)}.", "green"
-            yield from [(_proved_nothing(edit), "yellow")] if edit.unseen else []
         elif edit.patch:
             output = "" if accepted else "".join(_quoted(it.last_lines) for it in edit.checks if not it.passed)
             yield f"{whose} {_why_it_lost(edit)} in round {edit.round}. It is kept: {edit.patch}{output}", ""
         yield from _no_change(edit)
     yield from dict.fromkeys(line for edit in result.edits for line in _verdicts(edit))
-
-
-def _proved_nothing(edit: EditResult) -> str:
-    return (
-        f"The check proved nothing: it exits with 0 even when the changed code is made unusable "
-        f"({listed(edit.unseen, 20)}). It doesn't cover those files, or it runs a built or installed copy of them."
-    )
 
 
 def _why_it_won(edit: EditResult) -> str:

@@ -122,7 +122,7 @@ def test_a_check_may_be_the_projects_own_or_yet_to_be_written(shop, check):
     fill(shop.folder, {".venv/bin/own-tool": "#!/bin/sh\n"})
     (shop.folder / ".venv/bin/own-tool").chmod(0o755)
     shop.agent("editor", "echo true > repo/new.sh; chmod +x repo/new.sh; echo Done. > notes.md")
-    assert "The check passed" in shop.cli("build", "Fix it", *ROLES, "--check", check).stderr
+    assert "check (run): passed" in shop.cli("build", "Fix it", *ROLES, "--check", check).stderr
 
 
 def test_a_rehearsal_on_the_real_clis(shop):

@@ -1,12 +1,14 @@
 """Run the program in a result's answer.md against a LiveCodeBench problem's tests, and write result.json.
 
 It runs inside a step's sandbox, on the system's Python, so it uses only the standard library.
-Without arguments it grades. With them it is the child process that runs one test.
+Grading takes two steps, so that the program can reach neither the expected outputs nor the verdict. `execute` runs it
+on the tests' inputs and prints a digest of each output. `grade`, in another sandbox, compares those with the tests.
 """
 
 import base64
 import builtins
 import contextlib
+import hashlib
 import importlib
 import io
 import json
@@ -19,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from decimal import Decimal, InvalidOperation
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from pathlib import Path
 
 SECONDS = 6  # of processor time per test, so that a busy machine fails no program
@@ -30,6 +32,12 @@ MAX_MEMORY_BYTES = 4_000_000_000
 # Starter code names `List` and the like without importing them, as on the site it comes from.
 PRELOADED = ("typing", "string", "re", "math", "heapq", "bisect", "itertools", "functools", "collections")
 INBOX = Path("inbox")
+TEST_FILES = (INBOX / "public_test_cases.txt", INBOX / "private_test_cases.txt")
+INPUTS = "inputs.json"
+THIS_PROGRAM = (sys.executable, "-I", "-X", "utf8", os.path.abspath(__file__))
+EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN)
+STARTED, NO_PROGRAM = "A digest of each output follows.", "answer.md holds no Python code block."
+FAULT = re.compile(r"it ran out of time|it ended with status -?\d{1,3}")
 
 
 class DataOnly(pickle.Unpickler):
@@ -37,17 +45,13 @@ class DataOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"the tests name the code {module}.{name}, and may hold only data")
 
 
-def take_tests(name):
-    """Read a column of tests, and remove its file, so that no program finds the expected outputs there."""
-    path = INBOX / f"{name}.txt"
+def read_tests(path):
     text = path.read_text("utf-8").strip()
-    with contextlib.suppress(OSError):
-        path.unlink()
     if not text.startswith("["):
         stream = zlib.decompressobj()
         pickled = stream.decompress(base64.b64decode(text), MAX_TESTS_BYTES)
         if not stream.eof:
-            sys.exit(f"{name} is cut short, or unpacks to more than {MAX_TESTS_BYTES:,} bytes.")
+            sys.exit(f"{path.stem} is cut short, or unpacks to more than {MAX_TESTS_BYTES:,} bytes.")
         text = DataOnly(io.BytesIO(pickled)).load()
     return json.loads(text)
 
@@ -61,36 +65,45 @@ def program_in(answer):
     return re.sub(f"(?m)^{indent}", "", code)
 
 
-def same_output(got, expected):
-    lines = [[line.strip() for line in text.strip().split("\n")] for text in (got, expected)]
-    return len(lines[0]) == len(lines[1]) and all(map(same_line, *lines))
+def digest(output, is_call):
+    """The same for outputs that count as equal, and short enough to hand from one step to the next."""
+    if is_call:
+        try:
+            plain = json.dumps(plain_value(json.loads(output)), sort_keys=True)
+        except (ValueError, RecursionError):
+            return "unreadable"
+    else:
+        plain = "\n".join(plain_line(line.strip()) for line in output.strip().split("\n"))
+    return hashlib.sha256(plain.encode("utf-8", "replace")).hexdigest()
 
 
-def same_line(got, expected):
+def plain_line(line):
     try:
-        return got == expected or list(map(Decimal, got.split())) == list(map(Decimal, expected.split()))
-    except InvalidOperation:
-        return False
+        return " ".join(str(EXACT.normalize(Decimal(word)) or 0) for word in line.split())
+    except ArithmeticError:
+        return line
 
 
-def same_value(got, expected):
-    try:
-        return json.loads(got) == expected
-    except ValueError:
-        return False
+def plain_value(value):
+    """As Python compares them, 1, 1.0 and true are one value."""
+    if isinstance(value, list):
+        return [plain_value(each) for each in value]
+    if isinstance(value, dict):
+        return {name: plain_value(each) for name, each in value.items()}
+    return int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
 
 
-def fault(program, test, function):
-    """What is wrong with the program on this test, if anything."""
-    is_call = test["testtype"] == "functional"
-    expected = json.loads(test["output"]) if is_call else test["output"]
+def attempt(program, given, function):
+    """The digest of the program's output for one input, or why there is none."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "solution.py").write_text(program, "utf-8")
-        (folder / "in").write_text(test["input"], "utf-8")
-        command = [sys.executable, "-I", "-X", "utf8", os.path.abspath(__file__), function if is_call else ""]
+        (folder / "in").write_text(given, "utf-8")
         with (folder / "in").open() as stdin, (folder / "out").open("w+b") as stdout:
-            child = subprocess.Popen(command, cwd=folder, stdin=stdin, stdout=stdout, start_new_session=True)
+            command = [*THIS_PROGRAM, "solution", function]
+            child = subprocess.Popen(
+                command, cwd=folder, stdin=stdin, stdout=stdout, stderr=subprocess.DEVNULL, start_new_session=True
+            )
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(WALL_SECONDS)
             code = child.poll()
@@ -101,23 +114,58 @@ def fault(program, test, function):
             got = stdout.read().decode("utf-8", "replace")
     if code in (None, -signal.SIGXCPU, -signal.SIGKILL):
         return "it ran out of time"
-    if code:
-        return f"it ended with status {code}"
-    return None if (same_value if is_call else same_output)(got, expected) else "its answer is wrong"
+    return f"it ended with status {code}" if code else digest(got, bool(function))
 
 
-def grade():
-    tests = take_tests("public_test_cases") + take_tests("private_test_cases")
+def problem():
+    """Its tests, each with the name of the function to call, which is empty for a test on standard input."""
+    tests = [test for column in TEST_FILES for test in read_tests(column)]
     function = json.loads((INBOX / "metadata.txt").read_text("utf-8")).get("func_name")
     if not tests or (not function and any(test["testtype"] == "functional" for test in tests)):
         sys.exit("The problem has no tests, or its metadata names no function to call.")
+    return [(test, function if test["testtype"] == "functional" else "") for test in tests]
+
+
+def execute():
+    """Leave the expected outputs neither on disk nor in memory, by going on as a new program."""
+    Path(INPUTS).write_text(json.dumps([(test["input"], function) for test, function in problem()]))
+    for path in TEST_FILES:
+        path.unlink()
+    os.execv(sys.executable, [*THIS_PROGRAM, "inputs"])
+
+
+def run_on_inputs():
+    """Print a line for each test, as far as the first on which the program fails to end well."""
+    inputs = json.loads(Path(INPUTS).read_text())
     program = program_in((INBOX / "result/A/answer.md").read_text("utf-8", "replace"))
-    if program is None:
-        return False, "answer.md holds no Python code block."
-    for number, test in enumerate(tests, 1):
-        if problem := fault(program, test, function):
-            return False, f"On test {number} of {len(tests)}, {problem}."
+    print(NO_PROGRAM if program is None else STARTED, flush=True)
+    for given, function in inputs if program is not None else ():
+        print(outcome := attempt(program, given, function), flush=True)
+        if FAULT.fullmatch(outcome):
+            return
+
+
+def grade():
+    """The program could have written anything in the other step's output, but never knew which digests are right."""
+    tests = problem()
+    first, *outcomes = (INBOX / "execute/A/output.txt").read_text("utf-8", "replace").split("\n")
+    if first == NO_PROGRAM:
+        return False, NO_PROGRAM
+    if first != STARTED:
+        sys.exit("The program was never started. See the output of the phase `execute`.")
+    outcomes += [""] * len(tests)
+    for number, ((test, function), outcome) in enumerate(zip(tests, outcomes), 1):  # noqa: B905 (Python 3.9)
+        if outcome == "unreadable" or outcome != digest(test["output"], bool(function)):
+            why = outcome if FAULT.fullmatch(outcome) else "its answer is wrong"
+            return False, f"On test {number} of {len(tests)}, {why}."
     return True, f"It passed all {len(tests)} tests."
+
+
+def write_verdict():
+    correct, reason = grade()
+    print(reason)
+    Path("result.json").write_text(json.dumps({"correct": correct, "reason": reason}))
+    sys.exit(0 if correct else 1)
 
 
 def run_solution(function):
@@ -148,10 +196,5 @@ def run_solution(function):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        run_solution(sys.argv[1])
-    else:
-        correct, reason = grade()
-        print(reason)
-        Path("result.json").write_text(json.dumps({"correct": correct, "reason": reason}))
-        sys.exit(0 if correct else 1)
+    jobs = {"execute": execute, "inputs": run_on_inputs, "solution": run_solution, "grade": write_verdict}
+    jobs[sys.argv[1]](*sys.argv[2:])

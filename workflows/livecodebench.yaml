@@ -41,9 +41,12 @@ experiment:
     solo: {workflow: solo}
     deliberation: {workflow: deliberate}
   judge:
-    - name: test
-      run: python3 inbox/livecodebench-grader.py
+    - name: execute  # removes the expected outputs before it starts the program
+      run: python3 inbox/livecodebench-grader.py execute
       reads: [result, public_test_cases, private_test_cases, metadata, ./livecodebench-grader.py]
+    - name: test  # in a sandbox that the program never enters
+      run: python3 inbox/livecodebench-grader.py grade
+      reads: [execute, public_test_cases, private_test_cases, metadata, ./livecodebench-grader.py]
       returns: {correct: boolean, reason: text}
       retries: 0
   score: test.correct  # not `passed`: a grader that can't read the tests leaves the trial ungraded, not wrong

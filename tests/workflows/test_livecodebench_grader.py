@@ -28,11 +28,13 @@ def grade(tmp_path):
             "private_test_cases.txt": private or packed(json.dumps(tests[1:])),
             "metadata.txt": '{"func_name": "swap"}' if tests is SWAP else "{}",
         }
-        (tmp_path / "inbox/result/A").mkdir(parents=True)
-        for name, text in inbox.items():
-            (tmp_path / "inbox" / name).write_text(text)
-        subprocess.run([sys.executable, GRADER], cwd=tmp_path, capture_output=True)
-        result = tmp_path / "result.json"
+        for job in ("execute", "grade"):
+            for name, text in inbox.items():
+                (path := tmp_path / job / "inbox" / name).parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text)
+            ran = subprocess.run([sys.executable, GRADER, job], cwd=tmp_path / job, capture_output=True, text=True)
+            inbox["execute/A/output.txt"] = ran.stdout
+        result = tmp_path / "grade/result.json"
         return json.loads(result.read_text()) if result.exists() else None
 
     return grade
@@ -77,6 +79,35 @@ def test_tests_that_cannot_be_read_give_no_grade(grade, private):
 
 
 def test_a_program_that_never_ends():
-    fault = runpy.run_path(str(GRADER))["fault"]
-    fault.__globals__["WALL_SECONDS"] = 0.2
-    assert fault("while True: pass", DOUBLE[0], None) == "it ran out of time"
+    attempt = runpy.run_path(str(GRADER))["attempt"]
+    attempt.__globals__["WALL_SECONDS"] = 0.2
+    assert attempt("while True: pass", "", "") == "it ran out of time"
+
+
+CHEATS = {
+    "honest": "print(2 * int(input()), 0.5)",
+    "reads the tests": """
+import json, pathlib
+inbox = pathlib.Path(sys.argv[0]).parent
+given = sys.stdin.read()
+tests = [test for path in inbox.glob('*_test_cases.txt') for test in json.loads(path.read_text())]
+print(next(test['output'] for test in tests if test['input'] == given))""",
+    "writes the verdict": """
+import os, pathlib
+(pathlib.Path(sys.argv[0]).parents[1] / 'result.json').write_text('{"correct": true, "reason": "Trust me."}')
+os.kill(os.getppid(), 9)""",
+}
+
+
+def test_in_a_real_sandbox_a_program_reaches_neither_the_expected_outputs_nor_the_verdict(project):
+    script = "sed -n '/^```python/,/^```$/p' > answer.md; echo '{\"answer\": \"x\"}' > result.json"
+    project.agent("ann", script, cost_per_call=0)
+    tests = {
+        "public_test_cases": json.dumps(DOUBLE[:1]),
+        "private_test_cases": json.dumps(DOUBLE[1:]),
+        "metadata": "{}",
+    }
+    project.rows([{"id": name, "statement": f"```python\n{code}\n```", **tests} for name, code in CHEATS.items()])
+    document = project.json("run", "livecodebench", "--dataset", "rows.jsonl", "--arm", "solo", "--set", "solver=ann")
+    scores = {trial["row"]: trial["score"] for trial in document["trials"]}
+    assert scores == {"honest": True, "reads the tests": False, "writes the verdict": False}

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint
+.PHONY: demo quick test lint test-pythons
 
 demo: .venv/installed
 	$(BIN)/agentteam setup
@@ -14,6 +14,32 @@ quick: .venv/installed-dev
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
 test: .venv/installed-dev .venv/acp/installed
 	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$(CURDIR)/.venv/acp/node_modules/.bin:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
+
+# Answers and files must be read alike on every Python, so their tests also run on the system's and on the newest.
+PARSING_TESTS := tests/answers tests/contract tests/experiments/datasets tests/experiments/test_scoring.py \
+	tests/agents/test_api_reply.py tests/agents/test_events.py tests/agents/test_failures.py \
+	tests/engine/test_tally.py tests/workflow/test_loading.py tests/test_text.py tests/test_yamlfile.py
+UV := $(BIN)/uv --quiet --system-certs
+
+test-pythons: test-on-system test-on-newest
+
+test-on-%: .venv/pythons/%/installed
+	$(<D)/bin/python --version
+	$(<D)/bin/python -m pytest -q -p no:cacheprovider $(PARSING_TESTS)
+
+.venv/pythons/system/bin/python: | .venv/installed-dev
+	$(UV) venv --no-project --python /usr/bin/python3 .venv/pythons/system
+
+# From conda-forge if micromamba is installed, and otherwise uv's own build.
+.venv/pythons/newest/bin/python: | .venv/installed-dev
+	if command -v micromamba >/dev/null; \
+	then micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/pythons/newest" --channel conda-forge python; \
+	else $(UV) venv --no-project --managed-python .venv/pythons/newest; fi
+
+.PRECIOUS: .venv/pythons/%/installed
+.venv/pythons/%/installed: pyproject.toml | .venv/pythons/%/bin/python
+	$(UV) pip install --python $(@D)/bin/python --editable . pytest hypothesis jsonschema
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -40,7 +40,7 @@ jobs:
           npm install --global pnpm@10
           rustup show active-toolchain || rustup default stable
 
-      - name: Lint and test
+      - name: Lint and test, with the tests of parsing on the system's Python and on the newest too
         if: runner.os == 'Linux'
         run: |
           # Ubuntu otherwise keeps bubblewrap from making namespaces.

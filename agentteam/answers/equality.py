@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from agentteam.answers import choices, kinds, markup, mathematics, numbers
+from agentteam.answers import choices, kinds, markup, mathematics, numbers, regional
 from agentteam.answers.kinds import MAX_SHORT, Mode
 from agentteam.answers.mathematics import Undecided
 
@@ -90,10 +90,18 @@ def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[st
     outcome = equal(answer, reference, chosen, options)
     if chosen == "text" and isinstance(answer, bool):
         return outcome or equal("yes" if answer else "no", reference, chosen)
+    if not outcome and (mode, chosen) == ("auto", "text") and _same_when_respelled(as_text(answer), reference):
+        return True
     if outcome is None and (mode, chosen) == ("auto", "number") and _is_mathematics(as_text(answer)):
         # A number may be given as 2^{10}, or at the end of its working. What fails here stays unreadable.
         return equal(answer, markup.finals(reference)[-1], "math") or None
     return outcome
+
+
+def _same_when_respelled(answer: str, reference: str) -> bool:
+    if not (usual := regional.usual_spelling(markup.bare(reference))):
+        return False
+    return bool(equal(regional.usual_spelling(markup.bare(answer)) or answer, usual, kinds.mode_of(usual)))
 
 
 def _is_mathematics(text: str) -> bool:
@@ -134,9 +142,11 @@ def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[st
 
 
 def _would_match(answer: str, other: str) -> bool:
-    """Text is left out, and so are numbers with words, which tell `5 apples` from `5 pears`."""
+    """Numbers with words are left out, since those tell `5 apples` from `5 pears`."""
     mode, reading = kinds.mode_of(other), read(other)
-    if mode == "text" or (mode != "math" and reading and reading.label):
+    if mode == "text":
+        return _same_when_respelled(answer, other)
+    if mode != "math" and reading and reading.label:
         return False
     if mode == "choice" or not (_is_mathematics(answer) or kinds.mode_of(answer) == "number"):
         return mode != "math" and bool(equal(answer, other, mode))  # prose doesn't start the library

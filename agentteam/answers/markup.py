@@ -14,6 +14,8 @@ _CONCLUSION = re.compile(
     rf"(?:^|[.:!\"'”$}}\[\]]|\b(?:so|thus|hence|therefore),? )[*# ]{{0,6}}(?={_ANSWER_IS})",
     re.IGNORECASE | re.MULTILINE,
 )
+# The minus sign, and the full-width forms that Chinese and Japanese keyboards type.
+_AS_ASCII = {0x2212: ord("-")} | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _WRAPPERS = (
     *(("**", "**"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]")),
     *(('"', '"'), ("'", "'"), ("“", "”")),
@@ -40,7 +42,7 @@ def conclusions(text: str) -> list[str]:
 
 
 def bare(text: str) -> str:
-    text = " ".join(unstyled(unicodedata.normalize("NFC", text)).replace("\u2212", "-").split())
+    text = " ".join(unstyled(unicodedata.normalize("NFC", text)).translate(_AS_ASCII).split())
     for _ in range(4):
         if shorter := _LEAD_IN.sub("", text):
             text = shorter if shorter == text else shorter.removesuffix("!")  # after a bare 5, a factorial

@@ -14,6 +14,7 @@ from agentteam.workflow.resolved import ResolvedWorkflow
 from agentteam.workflow.schema import Match
 from agentteam.workflow.values import options_in
 
+STORED = " (stored value)"  # after a column's name: what a workbook holds, where it shows something else
 _NOTE = re.compile(r"Unreadable answer(?: of (\S+))?: (.*)")
 
 
@@ -41,9 +42,10 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
     try:
         if not accepted:
             raise ValueError("lists no answer. Add one, or remove the row.")
-        modes = {each: mode_for(each, match, options) for each in accepted}
         if match.mode == "choice" or (match.mode == "auto" and options) or match.numbered_from is not None:
             return [_letters(each, options, match.numbered_from) for each in accepted]
+        accepted += filter(None, [row.columns.get(match.column + STORED)])
+        modes = {each: mode_for(each, match, options) for each in accepted}
         if any(modes[each] == "number" and numbers.has_unclear_sign(markup.bare(each)) for each in accepted):
             raise ValueError("may be negative, as in accounts. Write it with a minus sign, or without the parentheses.")
         # Beside 4, a list may hold a spelling such as IV, which has no use here.

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from agentteam.answers import lists
+from agentteam.answers import lists, regional
 from agentteam.engine import matching
 from agentteam.errors import UsageError
 from agentteam.store.records import Row
@@ -13,11 +13,16 @@ from agentteam.workflow.resolved import ResolvedWorkflow
 from agentteam.workflow.schema import Match
 from agentteam.workflow.values import options_in
 
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
 _NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}
 
 
 def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
     """Raises UsageError if right answers to this row would be scored as wrong."""
+    if match.mode == "auto" and _SPREADSHEET_ERROR.fullmatch(cell := row.columns[match.column]):
+        raise UsageError(
+            f"'{match.column}' holds the error {cell}. Fix its formula, or choose 'as: text' if it is meant."
+        )
     options = options_in(workflow.inputs, row.inputs)
     modes = {matching.mode_for(each, match, options) for each in matching.references(match, workflow, row)}
     if options or modes != {"choice"} or len(row.inputs) < 2:
@@ -48,12 +53,20 @@ def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
     if not isinstance(match, Match) or match.mode != "auto":
         return []
     modes: Counter[str] = Counter()
-    listed = []
+    listed, unclear, decimal_commas = [], [], 0
     for row in rows:
         reference = matching.references(match, workflow, row)[0]
         modes[matching.mode_for(reference, match, options_in(workflow.inputs, row.inputs))] += 1
         if match.equals and _is_list_of_text(reference):
             listed.append(reference)
+        if regional.depends_on_region(reference):
+            unclear.append(f"'{reference}' in row {row.id}")
+        decimal_commas += regional.has_decimal_comma(reference)
+    if unclear and 10 * decimal_commas > modes.total():  # a rare one is more likely a pair, such as 3,4
+        raise UsageError(
+            f"'{match.column}' has numbers with a decimal comma, so {unclear[0]} can be read in two ways. "
+            "Save the numbers with a decimal point and no thousands separator."
+        )
     # A few lists as Python prints them are the outputs of programs. Any other may be a list of accepted answers.
     if listed and (2 * len(listed) > modes.total() or not any("'" in each[:2] for each in listed)):
         raise UsageError(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentteam import inputs, paths
+from agentteam.engine import matching
 from agentteam.errors import UsageError
 from agentteam.experiments import options, references
 from agentteam.model import InputVersion
@@ -91,6 +92,7 @@ def read(
                 if name in workflow.inputs and name not in given
             }
             columns = {name: _text(name, values[name]) for name in workflow.columns}
+            columns |= {name + matching.STORED: value for name, value in row.stored.items() if name in columns}
             frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
             if isinstance(match := workflow.score, Match):
                 references.check(match, workflow, frozen)

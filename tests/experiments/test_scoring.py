@@ -5,6 +5,7 @@ import re
 import signal
 import time
 
+import openpyxl
 import pytest
 
 from agentteam import paths
@@ -87,6 +88,7 @@ def test_options_that_begin_with_the_right_one_are_shuffled(project, scripted):
         ({"answer": []}, "any_of: answer", "lists no answer"),
         ({"answer": "A"}, "equals: answer, any_of: answer", "'any_of' if it lists several"),
         ({"answer": "A"}, "equals: answer, as: text, numbered_from: 0", "Add 'as: choice'"),
+        ({"answer": "#DIV/0!"}, "equals: answer", "Fix its formula"),
         ({"answer": "(500)"}, "equals: answer", "may be negative"),
         ({"answer": "(1,200.50)"}, "equals: answer, as: number", "may be negative"),
         ({"answer": 2, "options": ["2", "4", "6"]}, "equals: answer", "numbered_from"),
@@ -126,6 +128,17 @@ def test_options_that_would_reach_the_agents_without_letters_are_refused(project
     assert (
         "options: options" in scripted.cli("run", quiz(project, "equals: answer", inputs=", options: text"), code=2).err
     )
+
+
+def test_what_a_cell_shows_and_what_it_holds_are_both_right(project, scripted):
+    scripted.agent("ann", repeats_the_question)
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["question", "answer"])
+    for number, answer in enumerate(["12.3", "12.345", "12.35"], 2):
+        workbook.active.append([answer, 12.345])
+        workbook.active[f"B{number}"].number_format = "0.0"
+    workbook.save(project.folder / "rows.xlsx")
+    assert scores(scripted.json("run", quiz(project, "equals: answer", source="rows.xlsx"))) == [True, True, False]
 
 
 def test_any_accepted_answer_is_right(project, scripted):

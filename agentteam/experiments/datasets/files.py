@@ -5,13 +5,12 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import IO, TextIO, cast
-from urllib.parse import unquote
 
 from agentteam import paths
 from agentteam.errors import UsageError
@@ -25,7 +24,6 @@ _CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", _GZIP, b"PAR1", b"%PDF", b"\x89PNG", b"\xff\xd8\xff")
-_ADDRESS = re.compile(r"hf://datasets/(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
 _SIGN_IN = "sign in with `hf auth login`, or set HF_TOKEN to a token of that account"
 
 
@@ -34,6 +32,7 @@ class DatasetFile:
     path: Path
     name: str  # as the user wrote it
     wanted: frozenset[str]  # the keys of the columns that will be used
+    warn: Callable[[str], None]  # for the plan
 
     @property
     def suffix(self) -> str:
@@ -82,7 +81,7 @@ class DatasetFile:
             return None
         note = f"{PurePath(self.name).name} is read as {self.encoding}"
         with self.open_text() as stream:
-            line = next((line for line in stream if not line.isascii()), "")
+            line = next((line for line in iter(lambda: stream.readline(_CHUNK), "") if not line.isascii()), "")
         if not (first := re.search(r"[^\0-\x7f]", line)):
             return f"{note}."
         excerpt = one_line(line[max(0, first.start() - 20) : first.end() + 20])
@@ -117,13 +116,15 @@ def locate(source: str) -> Path:
 
 
 def _download(source: str) -> Path:
-    address = _ADDRESS.fullmatch(source)
-    if not address:
-        raise UsageError(f"{source} is no dataset address. Write hf://datasets/OWNER/NAME/PATH, or download the file.")
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, parse_hf_uri
 
-    repo, path = address["repo"], address["path"]
-    revision = unquote(address["revision"]) if address["revision"] else None
+    try:
+        address = parse_hf_uri(source)
+    except ValueError:
+        address = None
+    if not address or address.type != "dataset" or not address.path_in_repo:
+        raise UsageError(f"{source} is no dataset address. Write hf://datasets/OWNER/NAME/PATH, or download the file.")
+    repo, path, revision = address.id, address.path_in_repo, address.revision
     page = f"https://huggingface.co/datasets/{repo}"
     try:
         return Path(hf_hub_download(repo, path, repo_type="dataset", revision=revision))

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from agentteam.text import well_formed
 
@@ -22,6 +22,17 @@ class FileRecord:
 
 class Bare(str):
     """A number or boolean, spelled as in its file."""
+
+
+class Shown(str):
+    """A cell as a spreadsheet shows it, which may be rounded, with the value that it holds."""
+
+    stored: str
+
+    def __new__(cls, shown: str, stored: str) -> Self:
+        cell = super().__new__(cls, shown)
+        cell.stored = stored
+        return cell
 
 
 @lru_cache(maxsize=1024)

@@ -2,14 +2,14 @@
 
 import heapq
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agentteam import draws
 from agentteam.errors import UsageError, did_you_mean
-from agentteam.experiments.datasets import documents, tables
+from agentteam.experiments.datasets import documents, tables, workbooks
 from agentteam.experiments.datasets.files import DatasetFile, locate
-from agentteam.experiments.datasets.records import FileRecord, is_empty, key, value_of
+from agentteam.experiments.datasets.records import FileRecord, Shown, is_empty, key, value_of
 from agentteam.text import one_line
 
 MAX_ID_CHARACTERS = 200
@@ -34,7 +34,7 @@ _FORMATS = {
     ".tsv": _CSV,
     ".yaml": _YAML,
     ".yml": _YAML,
-    ".xlsx": _Format(tables.excel_records, is_text=False),
+    ".xlsx": _Format(workbooks.records, is_text=False),
     ".parquet": _Format(tables.parquet_records, is_text=False),
 }
 
@@ -44,6 +44,7 @@ class DatasetRow:
     id: str
     values: dict[str, str | bytes]  # bytes only from a binary column of Parquet
     where: str  # "file:line"
+    stored: dict[str, str] = field(default_factory=dict)  # where a workbook holds another value than it shows
 
 
 def read(
@@ -56,23 +57,29 @@ def read(
     seed: int,
     warn: Callable[[str], None] = lambda _: None,
 ) -> Iterator[DatasetRow]:
-    """The rows in file order. Every mistake in the file is raised by this call, before any row is given."""
+    """The rows in file order. Every mistake in the file is raised by this call, before any row is given.
+
+    `warn` may hear the same thing more than once.
+    """
     if sample is not None and sample < 1:
         raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
     names = _Names(columns, ["id", *required, *optional])
-    file = DatasetFile(locate(source), source, names.keys)
+    file = DatasetFile(locate(source), source, names.keys, warn)
     reader = _FORMATS.get(file.suffix)
     if reader is None:
         raise UsageError(
             f"{source} is in no format that a dataset can have. "
             "Save it as .jsonl, .json, .csv, .tsv, .xlsx, .yaml or .parquet."
         )
-    file.limit_rows(reader.quick_count(file))
-    note = file.encoding_note() if reader.is_text else None
+    note = None
     try:
+        file.limit_rows(reader.quick_count(file))
+        note = file.encoding_note() if reader.is_text else None
         ids = _check(reader.records(file), names, [name for name in required if name != "id"], file)
     except UsageError as error:
         raise UsageError(f"{error}\n{note}") if note else error from None
+    except MemoryError:
+        raise UsageError(f"{source} has a row that doesn't fit in the memory that is free. Shorten it.") from None
     if note:
         warn(note)
     chosen = set(ids)
@@ -84,7 +91,8 @@ def read(
             if id in chosen:
                 cells = names.pick(record) | {"id": id}
                 used = (name for name in (*required, *optional) if not is_empty(cells.get(name)))
-                yield DatasetRow(id, {name: value_of(cells[name]) for name in used}, record.where)
+                stored = {name: it.stored for name, it in cells.items() if isinstance(it, Shown) and it != it.stored}
+                yield DatasetRow(id, {name: value_of(cells[name]) for name in used}, record.where, stored)
 
     return rows()
 

@@ -1,22 +1,19 @@
-"""Rows from CSV, TSV and Excel as spreadsheets save them, perhaps with a title above the header, and from Parquet."""
+"""Rows from CSV and TSV as spreadsheets save them, perhaps with a title above the header, and from Parquet."""
 
 import csv
-import datetime
 import re
-import warnings
-import zipfile
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from agentteam.errors import UsageError
-from agentteam.experiments.datasets.files import MAX_ROW_CHARACTERS, MAX_ROWS, DatasetFile
+from agentteam.experiments.datasets.files import MAX_ROWS, DatasetFile
 from agentteam.experiments.datasets.records import Bare, FileRecord, key
 from agentteam.text import one_line
 
-MAX_WORKBOOK_BYTES = 200_000_000  # unpacked; all of a workbook's text is held at once
-_HEADER_WITHIN = 30  # rows
+MAX_CSV_ROW_CHARACTERS = 50_000_000  # the csv module takes four bytes for each, and more while it reads
+HEADER_WITHIN = 30  # rows
 _BATCH = 8  # rows of Parquet, each of which may hold an image
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 Lines = Iterator[tuple[int, list[str]]]
@@ -24,7 +21,7 @@ Lines = Iterator[tuple[int, list[str]]]
 
 def csv_records(file: DatasetFile) -> Iterator[FileRecord]:
     lines, separator, header_line = _csv_table(file)
-    yield from _records(file, lines, header_line, separator)
+    yield from records(file, lines, header_line, separator)
 
 
 def count_csv_rows(file: DatasetFile) -> int:
@@ -41,13 +38,13 @@ def _header(lines: Lines, header_line: int) -> list[str]:
     return next((cells for line, cells in lines if line >= header_line), [])
 
 
-def _header_merit(file: DatasetFile, cells: list[str]) -> tuple[int, int]:
+def header_merit(file: DatasetFile, cells: list[str]) -> tuple[int, int]:
     """The header is the line with the most wanted columns, and after that the most columns."""
     names = {key(cell) for cell in cells if 0 < len(cell) < 100}
     return len(names & file.wanted), len(names)
 
 
-def _records(file: DatasetFile, lines: Lines, header_line: int, separator: str | None) -> Iterator[FileRecord]:
+def records(file: DatasetFile, lines: Lines, header_line: int, separator: str | None) -> Iterator[FileRecord]:
     header = _header(lines, header_line)
     used = [key(name) for name in header if key(name) in file.wanted]
     if twice := [name for name in used if used.count(name) > 1]:
@@ -76,7 +73,7 @@ def _records(file: DatasetFile, lines: Lines, header_line: int, separator: str |
 
 def _csv_table(file: DatasetFile) -> tuple[Lines, str, int]:
     """The file's lines, its separator, and the number of the header's line."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_CSV_ROW_CHARACTERS)
     separator, header_line = _find_header(file)
     return _lines(file, separator, quoted=separator != "\t" or _quotes_cells(file)), separator, header_line
 
@@ -89,8 +86,8 @@ def _find_header(file: DatasetFile) -> tuple[str, int]:
     for separator in separators:
         with suppress(csv.Error):
             reader, line = csv.reader(head, delimiter=separator, skipinitialspace=True), 1
-            for cells in islice(reader, _HEADER_WITHIN):
-                if (merit := _header_merit(file, cells)) > best:
+            for cells in islice(reader, HEADER_WITHIN):
+                if (merit := header_merit(file, cells)) > best:
                     best, found = merit, (separator, line)
                 line = reader.line_num + 1
     return found
@@ -109,78 +106,31 @@ def _quotes_cells(file: DatasetFile) -> bool:
 def _lines(file: DatasetFile, separator: str, quoted: bool) -> Lines:
     """Each row that isn't blank, with the line that it starts on."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    line, length = 1, 0
+
+    def within_the_limit() -> Iterator[str]:
+        nonlocal length
+        while text := stream.readline(MAX_CSV_ROW_CHARACTERS + 1):
+            if (length := length + len(text)) > MAX_CSV_ROW_CHARACTERS:
+                limit = f"the limit of {MAX_CSV_ROW_CHARACTERS:,} characters"
+                raise file.error(line, f"this row is over {limit}. Shorten it, or close a quote that is left open.")
+            yield text
+
     with file.open_text() as stream:
-        reader = csv.reader(stream, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
-        line = 1
+        reader = csv.reader(
+            within_the_limit(), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+        )
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
                     yield line, cells
-                line = reader.line_num + 1
+                line, length = reader.line_num + 1, 0
         except csv.Error as error:
             raise file.error(
                 line,
                 f"the quotes in this row don't pair up ({one_line(str(error))}). "
                 'Put the whole cell in double quotes, and write each " inside it twice.',
             ) from None
-
-
-def excel_records(file: DatasetFile) -> Iterator[FileRecord]:
-    """From the visible sheet that has the most wanted columns. A row's number stands for its line."""
-    try:
-        with file.open_bytes() as stream, closing(_workbook(file, stream)) as workbook:
-            headers = [
-                (_header_merit(file, cells), sheet, line)
-                for sheet in workbook.worksheets
-                if sheet.sheet_state == "visible"
-                for line, cells in islice(_sheet_lines(sheet), _HEADER_WITHIN)
-            ]
-            if headers:
-                _, sheet, header_line = max(headers, key=lambda header: header[0])
-                yield from _records(file, _sheet_lines(sheet), header_line, None)
-    except UsageError:
-        raise
-    except Exception as error:  # openpyxl lets through whatever its ZIP and XML parsers raise
-        raise UsageError(
-            f"{file.name} can't be read as an Excel workbook: {one_line(str(error))}. "
-            "Save it again as .xlsx, with no password."
-        ) from None
-
-
-def _workbook(file: DatasetFile, stream: IO[bytes]) -> Any:
-    import openpyxl
-
-    if sum(part.file_size for part in zipfile.ZipFile(stream).infolist()) > MAX_WORKBOOK_BYTES:
-        raise UsageError(f"{file.name} unpacks to more than the limit of {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
-    warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
-    return openpyxl.load_workbook(stream, read_only=True, data_only=True)
-
-
-def _sheet_lines(sheet: Any) -> Lines:
-    sheet.reset_dimensions()  # some writers state a wrong size
-    for line, row in enumerate(sheet.iter_rows(), 1):
-        cells = [_sheet_text(cell) for cell in row]
-        if any(map(str.strip, cells)):
-            yield line, cells
-
-
-def _sheet_text(cell: Any) -> str:
-    """A cell as it was typed. One whose formula ended in an error such as #N/A is empty."""
-    from openpyxl.utils.escape import unescape
-
-    value = cell.value
-    if value is None or cell.data_type == "e":
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, datetime.datetime):
-        return str(value).removesuffix(" 00:00:00")
-    if not isinstance(value, int | float):
-        return unescape(str(value)).replace("\r\n", "\n")
-    if cell.number_format.endswith("%"):
-        return f"{value * 100:.15g}%"
-    digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
-    return digits.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else digits
 
 
 def parquet_records(file: DatasetFile) -> Iterator[FileRecord]:

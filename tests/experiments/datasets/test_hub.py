@@ -67,6 +67,12 @@ def test_a_file_is_downloaded_once_and_then_works_offline(hub, monkeypatch):
         read("hf://datasets/other/quiz/data/test.jsonl")
 
 
+@pytest.mark.parametrize("revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet"])
+def test_a_revision_may_have_slashes(hub, revision):
+    assert len(read(f"hf://datasets/some/quiz@{revision}/data/test.jsonl")) == 1
+    assert ("GET", "/datasets/some/quiz/resolve/refs%2Fconvert%2Fparquet/data/test.jsonl") in hub.requests
+
+
 def test_a_gated_dataset_says_how_to_get_in(hub, monkeypatch):
     with pytest.raises(UsageError, match=r"is gated. Accept its terms at .*/datasets/some/gated, .*HF_TOKEN"):
         read("hf://datasets/some/gated/data/test.jsonl")
@@ -79,6 +85,7 @@ def test_a_gated_dataset_says_how_to_get_in(hub, monkeypatch):
     [
         ("hf://datasets/nobody/quiz/data/test.jsonl", "shows no dataset nobody/quiz"),
         ("hf://datasets/some/quiz/train.jsonl", "has no file train.jsonl"),
+        ("hf://datasets/some", "Write hf://datasets/OWNER/NAME/PATH"),
         ("hf://some/quiz", "Write hf://datasets/OWNER/NAME/PATH"),
     ],
 )

@@ -3,6 +3,7 @@ import datetime
 import gzip
 import json
 import tracemalloc
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -11,7 +12,7 @@ from pyarrow import parquet
 
 from agentteam.errors import UsageError
 from agentteam.experiments import datasets
-from agentteam.experiments.datasets import documents
+from agentteam.experiments.datasets import documents, tables
 
 CSV = 'id,question,answer\n007,"Café, or ""thé""?",2.50\nb,"Two\nlines; 5 €",016\n'
 JSONL = (
@@ -274,3 +275,76 @@ def test_rows_are_not_all_held_at_once(name):
         assert tracemalloc.get_traced_memory()[1] < total / 3
     finally:
         tracemalloc.stop()
+
+
+def workbook_of(answers):
+    workbook = openpyxl.Workbook()
+    for row in (["question", "answer"], *(["Why?", answer] for answer in answers)):
+        workbook.active.append(row)
+    return workbook
+
+
+@pytest.mark.parametrize(
+    ("value", "code", "shown"),
+    [
+        (datetime.datetime(2024, 3, 1), "mmmm\\ yyyy", "March 2024"),
+        (datetime.datetime(2024, 3, 1), "[$-409]d\\-mmm\\-yy;@", "1-Mar-24"),
+        (datetime.datetime(2024, 3, 1, 9, 5), "DD.MM.YYYY hh:mm", "01.03.2024 09:05"),
+        (datetime.datetime(2024, 3, 1), "mm-dd-yy", "2024-03-01"),
+        (datetime.time(14, 30), "h:mm", "14:30"),
+        (datetime.time(14, 30), "h:mm AM/PM", "2:30 PM"),
+        (datetime.time(0, 3, 7, 500_000), "mm:ss.0", "03:07.5"),
+        (datetime.timedelta(hours=26, minutes=5), "[h]:mm", "26:05"),
+        (100 / 3, "0.00", "33.33"),
+        (2.5, "0", "3"),
+        (2.5, "0.0##", "2.5"),
+        (1 / 3, "0.0%", "33.3%"),
+        (1200, '"$"#,##0.00', "$1,200.00"),
+        (1200, "#,##0\\ [$€-407]", "1,200 €"),
+        (-500, "#,##0_);[Red](#,##0)", "-500"),
+        (-1200, '_("$"* #,##0_);_("$"* \\(#,##0\\);_("$"* "-"_);_(@_)', "-$1,200"),
+        (2_500_000, '0.0,," million"', "2.5 million"),
+        (1.75, "# ?/?", "1 3/4"),
+        (5551234, "000\\-0000", "555-1234"),
+        (6.022e23, "0.00E+00", "6.022e+23"),
+    ],
+)
+def test_a_cell_is_what_excel_shows(value, code, shown):
+    workbook = workbook_of([value])
+    workbook.active["B2"].number_format = code
+    workbook.save("a.xlsx")
+    assert rows("a.xlsx")[0][1]["answer"] == shown
+
+
+def test_hidden_rows_and_other_sheets_are_left_out_and_named():
+    workbook, notes = workbook_of(["seen", "hidden", "also seen"]), []
+    workbook.active.row_dimensions[3].hidden = True
+    workbook.create_sheet("Part two").append(["question", "answer"])
+    workbook.save("a.xlsx")
+    assert [values["answer"] for _, values in rows("a.xlsx", warn=notes.append)] == ["seen", "also seen"]
+    assert "Part two" in notes[0]
+    assert "1 hidden row" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('<row r="2000000000"><c><v>1</v></c></row>', "1,048,576 rows"),
+        (f"<row>{'<c/>' * 20_000}</row>", "16,384 cells"),
+    ],
+    ids=["rows", "cells"],
+)
+def test_a_sheet_larger_than_excel_allows_is_refused(row, message):
+    workbook_of([1]).save("sound.xlsx")
+    with zipfile.ZipFile("sound.xlsx") as sound, zipfile.ZipFile("a.xlsx", "w") as damaged:
+        for name in sound.namelist():
+            damaged.writestr(name, sound.read(name).replace(b"</sheetData>", f"{row}</sheetData>".encode()))
+    with pytest.raises(UsageError, match=f"limit of {message}"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize("cell", ["x" * 2000, '"' + "x\n" * 1000 + '"', "x," * 1000], ids=["line", "lines", "cells"])
+def test_a_csv_row_over_the_limit_is_refused(cell, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_CSV_ROW_CHARACTERS", 1000)
+    with pytest.raises(UsageError, match=r"a.csv.gz:302: this row is over the limit of 1,000 characters"):
+        read("a.csv.gz", gzip.compress(("question,answer\n" + "short,1\n" * 300 + f"{cell},1\n").encode()))

@@ -60,6 +60,7 @@ def _check(run: "RunReader") -> None:
 
 
 def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) -> None:
+    from agentteam.engine import ranking
     from agentteam.store.writer import RunWriter
     from agentteam.text import one_line
     from agentteam.views.terminal import say
@@ -72,7 +73,7 @@ def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) ->
         if (ranks := _ask(list(contest.entries))) is None:
             return
         with RunWriter(run) as writer:
-            for letter, place in ranks.items():
+            for letter, place in ranking.on_full_scale(ranks, len(run.workflow.arms)).items():
                 writer.save_trial(contest.entries[letter].model_copy(update={"score": place}))
 
 

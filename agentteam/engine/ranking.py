@@ -66,6 +66,11 @@ def ranks(places: Mapping[K, int]) -> dict[K, float]:
     return {key: given.index(place) + (given.count(place) + 1) / 2 for key, place in places.items()}
 
 
+def on_full_scale(found: Mapping[K, float], arms: int) -> dict[K, float]:
+    """Where an arm failed, the others had fewer rivals. Their ranks are stretched to the usual mean for a row."""
+    return {key: rank * (arms + 1) / (len(found) + 1) for key, rank in found.items()}
+
+
 def parse_order(typed: str, letters: Sequence[str]) -> dict[str, float]:
     """Ranks from `B A C`, `bac` or `B > A = C`. Raises ValueError, saying what is wrong."""
     name = "[A-Z]" if all(len(letter) == 1 for letter in letters) else "[A-Z]+"
@@ -107,4 +112,5 @@ async def rank(
     step = await run(Pipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
     if step is None:
         return None
-    return ranks({by_id[step.inbox[f"{_RESULTS}/{each}"]].position: int(step.fields[each]) for each in letters})
+    places = {by_id[step.inbox[f"{_RESULTS}/{each}"]].position: int(step.fields[each]) for each in letters}
+    return on_full_scale(ranks(places), len(workflow.arms))

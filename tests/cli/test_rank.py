@@ -118,3 +118,11 @@ def test_a_ranker_that_leaves_a_result_out_gives_no_ranks(texts):
     texts.agent("critic", """echo '{"reasons": "-", "A": 1, "B": 2}' > result.json""")
     document = texts.json("run", "texts.yaml", "--set", "ranker=critic", "--sample", 1, code=1)
     assert [trial["score"] for trial in document["trials"]] == [None] * 3
+
+
+def test_a_failed_arm_does_not_improve_the_mean_rank_of_the_others(texts):
+    texts.agent("writer", "sed -n 's/^WORD=//p' | grep -v poor > text.md")
+    texts.cli("run", "texts.yaml", "--sample", 1, "--yes", code=1)
+    texts.cli("rank", stdin="A B\n")
+    found = means(texts.json("show"))
+    assert sorted([found["first"], found["second"]]) == pytest.approx([4 / 3, 8 / 3])

@@ -15,7 +15,7 @@ from agentteam.model import InputKind
 
 
 @contextmanager
-def gathered(sources: Sequence[Path]) -> Iterator[Path | None]:
+def gathered(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
     """Each keeps its name; of two with one name, the later gets a number."""
     if not sources:
         yield None
@@ -31,7 +31,7 @@ def gathered(sources: Sequence[Path]) -> Iterator[Path | None]:
             if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
                 wanted = wanted.with_suffix(copy.suffix)  # its true format
             copy.rename(next(name for name in paths.numbered(wanted) if not name.exists()))
-        yield folder
+        yield inputs.Selection(folder, include=("*",))  # any credential among them was named, or is tracked
 
 
 def _copy(source: Path, scratch: Path, slot: str) -> Path:

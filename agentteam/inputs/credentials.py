@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -56,11 +56,12 @@ def is_untracked_credential(file: Path) -> bool:
     return Finder().is_credential(file) and not _is_tracked(file)
 
 
-def left_out(entries: Iterable[trees.Entry], folder: Path) -> Iterator[trees.Entry]:
+def filtered(entries: Iterable[trees.Entry], folder: Path, include: Sequence[str]) -> Iterator[trees.Entry]:
     """The entries of a plain folder without its untracked credentials, which are named to the user."""
-    finder, found = Finder(), []
+    finder, is_included, found = Finder(), matcher(include), []
     for entry in entries:
-        if finder.is_credential(folder / entry.path) and not _is_tracked(folder / entry.path):
+        file = folder / entry.path
+        if not is_included(entry.path) and finder.is_credential(file) and not _is_tracked(file):
             found.append(entry.path)
         else:
             yield entry

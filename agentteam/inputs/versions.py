@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import images, limits, repositories, trees
+from agentteam.inputs import credentials, images, limits, repositories, trees
 from agentteam.inputs.collection import explained, fetch, mask, read, read_plain
 from agentteam.inputs.disk import place, remove
 from agentteam.inputs.repositories import PATCH
@@ -30,9 +30,9 @@ def freeze(
     what = f"input '{name}'" + (f" ({printable(str(source))})" if isinstance(source, Path) else "")
     try:
         with _all_or_nothing(root / folder) as target:
-            if isinstance(source, Selection):
+            if isinstance(source, Selection) and kind == "git":
                 entry, fingerprint = name, repositories.freeze(source, target / name)
-            elif kind in ("folder", "git"):
+            elif isinstance(source, Selection) or kind in ("folder", "git"):
                 entry, fingerprint = name, _freeze_tree(kind, source, target / name, base)
             else:
                 entry, fingerprint = _freeze_file(name, kind, source, target, what)
@@ -57,7 +57,9 @@ def _freeze_file(name: str, kind: InputKind, source: Path | bytes, target: Path,
     return name + suffix, images.fingerprint(data) if kind == "image" else _of_bytes(data)
 
 
-def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str | None) -> str:
+def _freeze_tree(kind: InputKind, source: Path | bytes | Selection, target: Path, base: str | None) -> str:
+    """A folder leaves out its untracked credentials, but for those that a selection includes."""
+    source, include = (source.folder, source.include) if isinstance(source, Selection) else (source, ())
     if not isinstance(source, Path) or not os.path.isdir(source):
         raise Rejected("It is not a folder. Give the path of one.")
     source = source.resolve()
@@ -65,7 +67,7 @@ def _freeze_tree(kind: InputKind, source: Path | bytes, target: Path, base: str 
         return repositories.freeze(Selection(source, base), target)
     ours = {os.path.relpath(path.resolve(), source) for path in (data_folder(), target.parent)}
     found = trees.walk(source, lambda path, _: path in ours or trees.is_clutter(path), trusted=True)
-    return trees.store(trees.without_outward_links(found, source), target)
+    return trees.store(trees.without_outward_links(credentials.filtered(found, source, include), source), target)
 
 
 def stage(

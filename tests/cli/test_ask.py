@@ -301,3 +301,15 @@ def test_the_output_replaces_an_earlier_answer_but_another_file_only_with_yes(pr
         command("ask", "First?", *TRIO, "-o", mine, "--yes")
         command("ask", "Second?", *TRIO, "-o", mine)
     assert "Second?" in mine.read_text()
+
+
+@pytest.mark.parametrize("in_git", [False, True])
+def test_an_attached_folder_leaves_out_its_credentials_and_a_named_one_is_sent(project, in_git):
+    project.agent("ann", """grep -rh . inbox/attachments | sort > answer.md; echo '{"answer": "1"}' > result.json""")
+    if in_git:
+        checkout(project.folder / "app", {".env.test": "tracked\n"})
+    for name, text in {"app/main.py": "code", "app/.env": "secret", ".env.local": "named"}.items():
+        project.write(name, f"{text}\n")
+    done = project.cli("ask", "Why?", "-m", "ann", "--method", "solo", "-f", "app", "-f", ".env.local")
+    assert done.stdout.split() == ["code", "named", *["tracked"] * in_git]
+    assert "as untracked credentials: .env." in done.stderr

@@ -276,3 +276,9 @@ def test_a_file_under_working_tree_encoding_gets_gits_own_diff(take, shop):
     fill(shop, {"a.ps1": "one\nzwölf\n".encode("utf-16"), "new.ps1": "new\n".encode("utf-16")})
     patch = take(shop, "HEAD").patch
     assert " one\n-two\n+zwölf\n" in patch and "\n+new\n" in patch
+
+
+def test_a_folder_input_leaves_out_its_untracked_credentials(bench, shop, caplog):
+    fill(commit(shop, {"lib/test.pem": KEY.format("")}), {"lib/.env": "secret\n", "lib/mine.pem": KEY.format("")})
+    assert sorted(contents(bench.stage(bench.freeze("folder", shop / "lib")))) == ["test.pem", "util.py"]
+    assert ".env, mine.pem" in caplog.text

@@ -1,6 +1,7 @@
-"""Registering the server in a host agent, through the host's own command. Variables go in by name, never by value."""
+"""Registering the server in a host agent. Variables go in by name, never by value."""
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import ClassVar
 
@@ -24,7 +26,7 @@ from agentteam.sandboxes.hosts import CERTIFICATES
 from agentteam.text import one_line
 
 NAME = "agentteam"
-TIMEOUT_SECONDS = 1800  # a call returns after four minutes, but only once a build's first check has run
+TIMEOUT_SECONDS = 1800  # well above the server's --wait
 _GRACE = "mcp_optional_startup_grace_ms"
 _SKILL = Path(__file__).with_name("skill.md")
 # What a run reads from its environment, besides keys, certificates and toolchains.
@@ -37,7 +39,6 @@ _SETTINGS = """
 
 class Host(ABC):
     name: ClassVar[str]  # of its kind of agent
-    warning: ClassVar[str] = ""
 
     def __init__(self) -> None:
         """Raises UsageError if it isn't installed."""
@@ -62,7 +63,7 @@ class Host(ABC):
         """Gives lines for the user."""
         # With -P, no file in the user's project can stand in for a module.
         self._register([sys.executable, "-P", "-m", "agentteam", "mcp", *flags], _key_variables(config))
-        yield f"{CLIS[self.name].title} has the server '{NAME}'. {self.warning}".strip()
+        yield f"{CLIS[self.name].title} has the server '{NAME}'."
         if self._skill.exists() and self._skill.read_bytes() != _SKILL.read_bytes():
             yield f"{self._skill} differs from this version's, and was left alone. Delete it to get the new one."
         else:
@@ -148,49 +149,57 @@ class CodexHost(Host):
 
 
 class GeminiHost(Host):
-    """It withholds variables that look like secrets, unless they are named."""
+    """It withholds variables that look like secrets, unless they are named.
+
+    The server is registered as an extension. Among the settings, the user's next `gemini mcp add` would save it with
+    the values of the keys in place of their names.
+    """
 
     name = "gemini"
-    _REMOVE = ("remove", "--scope=user", NAME)
-    warning = (
-        "Its own `gemini mcp add` and `remove` replace the names of keys in its settings with their values. "
-        "After you use either, run `agentteam mcp install gemini` again."
-    )
 
     @property
     def folder(self) -> Path:
         return Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
 
+    @property
+    def _manifest(self) -> Path:
+        return self.folder / "extensions" / NAME / "gemini-extension.json"
+
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
-        named = [f"--env={name}=${{{name}}}" for name in keys]
-        timeout = f"--timeout={TIMEOUT_SECONDS * 1000}"
-        # Without the removal, the variables of an earlier registration would stay.
-        self._change(self._REMOVE, ["add", "--scope=user", timeout, NAME, command[0], *named, "--", *command[1:]])
+        self._remove_from_settings()
+        env = {name: f"${{{name}}}" for name in keys}
+        server = {"command": command[0], "args": command[1:], "env": env, "timeout": TIMEOUT_SECONDS * 1000}
+        manifest = {"name": NAME, "version": version(NAME), "mcpServers": {NAME: server}}
+        self._manifest.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(self._manifest, json.dumps(manifest, indent=2).encode())
 
     def _unregister(self) -> None:
-        self._change(self._REMOVE)
+        self._remove_from_settings()
+        self._manifest.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is gone already, or holds more
+            self._manifest.parent.rmdir()
 
-    def _change(self, *commands: Sequence[str]) -> None:
-        """They run on a copy whose variables are masked.
+    def _remove_from_settings(self) -> None:
+        """A server of this name there would hide the extension's. Gemini CLI removes it from a masked copy.
 
-        Gemini CLI saves every server with its variables filled in, replaces a link with a file that all may read,
+        It saves every server with its variables filled in, replaces a link with a file that all may read,
         and reports success when it couldn't write.
         """
-        file, mask = _writable(self.folder / "settings.json"), secrets.token_hex(8).encode()
-        before = file.read_bytes() if file.exists() else b"{}"
+        file, mask = self.folder / "settings.json", secrets.token_hex(8).encode()
+        if not file.exists() or f'"{NAME}"'.encode() not in (before := file.read_bytes()):
+            return
+        _writable(file)
         with tempfile.TemporaryDirectory(prefix="agentteam-") as home:
             copy = Path(home, ".gemini", "settings.json")
             copy.parent.mkdir()
             copy.write_bytes(re.sub(rb'\$(?!schema")', mask, before))
             try:
-                for arguments in commands:
-                    self._mcp(*arguments, cwd=home, GEMINI_CLI_HOME=home, GEMINI_CLI_NO_RELAUNCH="true")
+                self._mcp("remove", "--scope=user", NAME, cwd=home, GEMINI_CLI_HOME=home, GEMINI_CLI_NO_RELAUNCH="true")
             except UsageError as error:
                 raise UsageError(str(error).replace(str(copy), str(file))) from None
             after = copy.read_bytes().replace(mask, b"$")
         if after != before:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, after, 0o600)
+            write_whole(file, after)
 
 
 def _writable(settings: Path) -> Path:

@@ -21,7 +21,7 @@ OWN_SETTINGS = {
     "codex": (".codex/config.toml", '# A comment of mine.\n[mcp_servers.mine]\ncommand = "true"\n'),
     "gemini": (
         ".gemini/settings.json",
-        '{"mcpServers": {"mine": {"command": "true", "env": {"A": "$MY_API_KEY"}}}}',
+        '{"mcpServers": {"mine": {"command": "true", "env": {"A": "$MY_API_KEY"}}, "agentteam": {"command": "old"}}}',
     ),
 }
 
@@ -61,19 +61,31 @@ def test_after_install_the_hosts_model_gets_findings_and_uninstall_undoes_it(pro
     assert KEY not in settings.read_text()
     assert "mine" in settings.read_text() and os.fspath(sys.executable) not in settings.read_text()
     assert host != "codex" or settings.read_text().split() == text.split()
-    assert not list(Path.home().glob(".*/skills/agentteam"))
+    assert not list(Path.home().glob(".*/*/agentteam"))
 
 
 def test_geminis_linked_settings_keep_their_link_comments_and_variables(project):
     require("gemini")
     mine = '{"command": "$HOME/bin/mine", "env": {"A": "${PATH}", "B": "${UNSET:-usual}", "C": "$UNSET"}}'
-    real = project.write("dotfiles/gemini.json", f'{{\n  // Mine.\n  "mcpServers": {{"mine": {mine}}}\n}}')
+    real = project.write(
+        "dotfiles/gemini.json",
+        f'{{\n  // Mine.\n  "mcpServers": {{"mine": {mine}, "agentteam": {{"command": "old"}}}}\n}}',
+    )
     (link := Path.home() / ".gemini/settings.json").parent.mkdir()
     link.symlink_to(real)
     offline(project, *AGENTTEAM, "mcp", "install", "gemini")
     servers = json.loads(real.read_text().replace("// Mine.", ""))["mcpServers"]
     assert link.is_symlink() and "// Mine." in real.read_text()
-    assert servers["mine"] == json.loads(mine) and "agentteam" in servers
+    assert servers == {"mine": json.loads(mine)}
+
+
+def test_geminis_own_mcp_add_saves_none_of_the_servers_keys(project, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    gemini = require("gemini")
+    offline(project, *AGENTTEAM, "mcp", "install", "gemini")
+    offline(project, gemini, "mcp", "add", "--scope=user", "another", "true")
+    saved = "".join(file.read_text() for file in (Path.home() / ".gemini").rglob("*.json"))
+    assert "another" in saved and "${ANTHROPIC_API_KEY}" in saved and KEY not in saved
 
 
 @pytest.mark.parametrize("host", ["codex", "gemini"])

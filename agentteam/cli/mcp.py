@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from agentteam.mcp.hosts import Host
 
 BUDGET, MAX_CALLS = 20.0, 100
+WAIT_SECONDS = 45  # hosts built on the TypeScript SDK cancel a call after 60, and that would stop its run
+INSTALLED_WAIT_SECONDS = 240  # these hosts allow longer calls, and each `wait` costs their user a turn
 
 
 def _finite(amount: float) -> float:
@@ -23,6 +25,7 @@ def _finite(amount: float) -> float:
 
 Budget = Annotated[float, typer.Option(min=0, metavar="USD", callback=_finite, help="For all of a server's runs.")]
 MaxCalls = Annotated[int, typer.Option(min=0, metavar="N", help="For all of a server's runs.")]
+Wait = Annotated[int, typer.Option(min=0, metavar="SECONDS", help="Until a call returns the status `running`.")]
 Hosts = Annotated[
     list[str] | None,
     typer.Argument(metavar="[claude] [codex] [gemini]", help="By default those on PATH.", show_default=False),
@@ -32,7 +35,9 @@ mcp = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_comman
 
 
 @mcp.callback()
-def _serve_by_default(context: typer.Context, budget: Budget = BUDGET, max_calls: MaxCalls = MAX_CALLS) -> None:
+def _serve_by_default(
+    context: typer.Context, budget: Budget = BUDGET, max_calls: MaxCalls = MAX_CALLS, wait: Wait = WAIT_SECONDS
+) -> None:
     """Serve ask, review and build to a coding agent, by MCP on stdio.
 
     $ agentteam mcp install
@@ -46,7 +51,7 @@ def _serve_by_default(context: typer.Context, budget: Budget = BUDGET, max_calls
 
     from agentteam.mcp import server
 
-    asyncio.run(server.serve(budget, max_calls))
+    asyncio.run(server.serve(budget, max_calls, wait))
 
 
 @mcp.command(cls=Subcommand)
@@ -60,8 +65,9 @@ def install(hosts: Hosts = None, budget: Budget = BUDGET, max_calls: MaxCalls = 
     from agentteam.views.terminal import say
 
     configuration = config.load()
+    flags = ["--wait", str(INSTALLED_WAIT_SECONDS), "--budget", str(budget), "--max-calls", str(max_calls)]
     for host in _hosts(hosts):
-        for line in host.install(["--budget", str(budget), "--max-calls", str(max_calls)], configuration):
+        for line in host.install(flags, configuration):
             say(line)
     say(f"Each new session can spend up to {dollars(budget)} and {plural(max_calls, 'call')} through it.")
     say("To undo this: agentteam mcp uninstall")

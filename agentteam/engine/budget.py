@@ -4,8 +4,8 @@ A request reserves its worst case. The next may go only while the budget holds a
 the last one to be let through can take the run past it.
 """
 
-import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 
 from agentteam.engine.limits import Paused, RunLimits
@@ -20,36 +20,36 @@ _ROUNDING = 1e-9
 class Budget:
     def __init__(self, writer: RunWriter, limits: RunLimits) -> None:
         self.writer, self.limits = writer, limits
-        self._reserved: dict[object, float] = {}
-        self._queue = asyncio.Lock()  # first come, first served
-        self._released = asyncio.Event()
+        self._pool = limits.pool
+
+    @property
+    def _left(self) -> float:
+        run = self.writer.record
+        own = math.inf if run.options.budget is None else run.options.budget - run.budgeted_usd
+        return min(own, self._pool.usd_left)
 
     def fits(self, usd: float = 0) -> bool:
         """Whether there is more than nothing left, and at least `usd`."""
-        run = self.writer.record
-        if run.options.budget is None:
-            return True
-        left = run.options.budget - run.budgeted_usd - sum(self._reserved.values())
+        left = self._left - sum(self._pool.reserved.values())
         return left > _ROUNDING and left > usd - _ROUNDING
 
     @property
     def exhausted(self) -> bool:
-        run = self.writer.record
-        return run.options.budget is not None and run.budgeted_usd >= run.options.budget - _ROUNDING
+        return self._left <= _ROUNDING
 
     async def wait_for_room(self, usd: float = 0) -> None:
         """Until `usd` fits, or no request is left whose end could make it fit."""
-        async with self._queue:
-            while self._reserved and not self.fits(usd):
-                self._released.clear()
-                await self._released.wait()
+        async with self._pool.queue:
+            while self._pool.reserved and not self.fits(usd):
+                self._pool.released.clear()
+                await self._pool.released.wait()
 
     def reserve(self, request: object, usd: float) -> None:
-        self._reserved[request] = usd
+        self._pool.reserved[request] = usd
 
     def release(self, request: object) -> None:
-        self._reserved.pop(request, None)
-        self._released.set()
+        self._pool.reserved.pop(request, None)
+        self._pool.released.set()
 
 
 class AttemptMeter:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from agentteam import full_disk
+from agentteam.engine.pool import Pool
 from agentteam.engine.retries import REFUSALS, TRANSIENT
 from agentteam.model import AttemptResult, Failure
 from agentteam.store.writer import RunWriter
@@ -22,8 +23,10 @@ class Paused(Exception):
 class RunLimits:
     """Once paused, nothing new starts. Attempts in flight are paid for already, so they finish."""
 
-    def __init__(self, writer: RunWriter) -> None:
+    def __init__(self, writer: RunWriter, pool: Pool | None = None) -> None:
         self.reason = ""
+        self.pool = pool or Pool()
+        self.pool.join(writer)
         self._writer = writer
         self._paused = asyncio.Event()
         self.disk_filled = False
@@ -39,6 +42,8 @@ class RunLimits:
         """Raise Paused unless another attempt may start. `price` is its cost, if that is known beforehand."""
         run = self._writer.record
         budget, max_calls = run.options.budget, run.options.max_calls
+        if call and (self.pool.calls_left < 1 or _passes(self.pool.usd_left, 0, price)):
+            self.pause(self.pool.notice)
         if call and max_calls is not None and run.calls >= max_calls:
             self.pause(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
         if call and budget is not None and not run.options.budget_is_default:
@@ -65,6 +70,8 @@ class RunLimits:
             )
 
     def pause_for_budget(self, more: str = "") -> None:
+        if _passes(self.pool.usd_left, 0, None):
+            self.pause(self.pool.notice)
         run = self._writer.record
         budget, spent = dollars(run.options.budget or 0), f"{dollars(run.budgeted_usd)} spent{more}"
         which = "default budget" if run.options.budget_is_default else "budget"

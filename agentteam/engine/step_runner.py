@@ -12,6 +12,7 @@ from agentteam.config import Config
 from agentteam.engine.budget import AttemptMeter, Budget
 from agentteam.engine.limits import Paused, RunLimits
 from agentteam.engine.outages import Outages
+from agentteam.engine.pool import Pool
 from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
 from agentteam.executors import uncollected, unfinished
 from agentteam.executors.attempt import off_loop
@@ -28,8 +29,10 @@ TICK_SECONDS = 0.5
 
 
 class StepRunner:
-    def __init__(self, writer: RunWriter, executor: Executor, config: Config, preflight: Preflight) -> None:
-        self.writer, self.config, self.limits = writer, config, RunLimits(writer)
+    def __init__(
+        self, writer: RunWriter, executor: Executor, config: Config, preflight: Preflight, pool: Pool | None
+    ) -> None:
+        self.writer, self.config, self.limits = writer, config, RunLimits(writer, pool)
         self.outages = Outages(writer, self.limits)
         self._executor, self._budget = executor, Budget(writer, self.limits)
         self._metered, self._on_login = preflight.metered, preflight.on_login

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 from urllib.parse import unquote, urlsplit
 
-from mcp.server.mcpserver import Context, ListRoots, MCPServer, Resolve
+from mcp.server.mcpserver import Context, ListRoots, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, ListRootsResult, TextContent, ToolAnnotations
 from pydantic import AfterValidator, Field
@@ -23,13 +23,13 @@ from agentteam.ask.question import Question, choose_team
 from agentteam.ask.teams import AskMethod, Team
 from agentteam.errors import UsageError
 from agentteam.mcp import replies
+from agentteam.mcp.arguments import CarefulServer
 from agentteam.mcp.project import Project
 from agentteam.mcp.runs import ServedRun, ServedRuns
 from agentteam.repository import build, review
 from agentteam.runs.request import RunRequest
 from agentteam.store import Store
 
-WAIT_SECONDS = 240  # less than any host's own limit for a tool call
 PROGRESS_SECONDS = 2
 MAX_ARGUMENT, MAX_ERROR = 20_000, 4_000  # characters; a question or a task may be longer
 
@@ -52,8 +52,8 @@ AgentName = Annotated[Short | None, Field(description="One agent, such as 'codex
 
 
 class Tools:
-    def __init__(self, runs: ServedRuns) -> None:
-        self._runs, self._folder = runs, Path.cwd()
+    def __init__(self, runs: ServedRuns, wait_seconds: float) -> None:
+        self._runs, self._wait_seconds, self._folder = runs, wait_seconds, Path.cwd()
 
     async def ask(
         self,
@@ -76,7 +76,7 @@ class Tools:
             with Question(question, team, attached).request() as request:
                 yield request
 
-        return await _follow(self._runs.start(prepare), context)
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
 
     async def review(
         self,
@@ -95,6 +95,10 @@ class Tools:
         Another checks their findings. It changes nothing, costs the user money and takes minutes.
         """
 
+        ways = [name for name, used in (("base", base), ("revision", revision), ("staged", staged)) if used]
+        if len(ways) > 1:
+            raise ToolError(f"`{ways[0]}` and `{ways[1]}` each say what to review. Give one of them.")
+
         def prepare() -> nullcontext[RunRequest]:
             what = review.ReviewOptions(
                 folder=self._project(roots).repository(),
@@ -108,7 +112,7 @@ class Tools:
             )
             return nullcontext(review.request(what))
 
-        return await _follow(self._runs.start(prepare), context)
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
 
     async def build(
         self,
@@ -130,12 +134,12 @@ class Tools:
             what = build.BuildOptions(folder=folder, task=task, check=check, plan=plan, execute=execute, verify=verify)
             return build.request(what)
 
-        return await _follow(self._runs.start(prepare), context)
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
 
     async def wait(self, context: Context[Any, Any], run: str) -> CallToolResult:
-        """Wait for a run whose status was `running`, for up to four minutes more. This costs nothing."""
+        """Wait for a run whose status was `running`, for a while more. This costs nothing."""
         with _as_tool_error():
-            return await _follow(self._runs.find(run), context)
+            return await _follow(self._runs.find(run), context, self._wait_seconds)
 
     async def cancel(self, run: str) -> CallToolResult:
         """Stop a run and its agents. The user can resume it later."""
@@ -148,13 +152,13 @@ class Tools:
         return Project([self._folder, *(Path(unquote(it.path)) for it in addresses if it.scheme == "file")])
 
 
-async def _follow(run: ServedRun, context: Context[Any, Any]) -> CallToolResult:
+async def _follow(run: ServedRun, context: Context[Any, Any], seconds: float) -> CallToolResult:
     """Until the run ends, or it is time to say that it goes on. If the call is cancelled, so is the run."""
-    deadline, count = time.monotonic() + WAIT_SECONDS, itertools.count(1)
+    deadline, count = time.monotonic() + seconds, itertools.count(1)
     try:
-        while not run.task.done() and (time.monotonic() < deadline or not run.handle):
+        while not run.task.done() and (left := deadline - time.monotonic()) > 0:
             await context.report_progress(next(count), message=run.news)
-            await asyncio.wait([run.task], timeout=PROGRESS_SECONDS)
+            await asyncio.wait([run.task], timeout=min(left, PROGRESS_SECONDS))
     except asyncio.CancelledError:
         run.stop()
         raise
@@ -166,9 +170,10 @@ async def _follow(run: ServedRun, context: Context[Any, Any]) -> CallToolResult:
 
 def _reply(run: ServedRun, wanted: tuple[str, ...] = ()) -> CallToolResult:
     if run.handle is None:
-        raise UsageError("The run was stopped before it began.")
-    with Store() as store:
-        reply = replies.build(store.find(run.handle.id))
+        reply = replies.before_start(run.id, stopped=run.task.done())
+    else:
+        with Store() as store:
+            reply = replies.build(store.find(run.id))
     text = TextContent(type="text", text=json.dumps(reply, ensure_ascii=False))
     failed = reply["status"] not in ("done", "unmet", "running", *wanted)
     return CallToolResult(content=[text], structured_content=reply, is_error=failed)
@@ -182,10 +187,11 @@ def _as_tool_error() -> Iterator[None]:
         raise ToolError(replies.cut(str(error), MAX_ERROR)) from None
 
 
-async def serve(budget: float, max_calls: int) -> NoReturn:
+async def serve(budget: float, max_calls: int, wait_seconds: float) -> NoReturn:
     """Until the host closes stdin or sends a signal. Either way, the agents are ended first."""
     runs = ServedRuns(budget, max_calls)
-    server, tools = MCPServer("agentteam", version=version("agentteam"), log_level="WARNING"), Tools(runs)
+    server = CarefulServer("agentteam", version=version("agentteam"), log_level="WARNING")
+    tools = Tools(runs, wait_seconds)
     for tool in (tools.ask, tools.review, tools.build):  # they spend money, so a host should ask its user
         server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=False, destructive_hint=False))
     server.add_tool(tools.wait, annotations=ToolAnnotations(read_only_hint=True))

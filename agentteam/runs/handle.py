@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Self
 
 from agentteam import full_disk
+from agentteam.engine.pool import Pool
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
 from agentteam.executors import unfinished
@@ -41,8 +42,11 @@ class RunHandle:
             self.cancel()
             await self.wait()
 
-    async def start(self) -> None:
-        """From here on the run is listed as running, and goes on in the background."""
+    async def start(self, pool: Pool | None = None) -> None:
+        """From here on the run is listed as running, and goes on in the background.
+
+        Besides its own limits it keeps those of `pool`, which other runs draw on too.
+        """
         plan, writer = self.plan, self._writer
         if writer.registered:
             damage.check(self.reader, finished_rows=plan.retry_failed or plan.new_workflow is not None)
@@ -54,17 +58,12 @@ class RunHandle:
             self._sweep()  # what a killed coordinator left
             (self.reader.folder / SCRATCH).mkdir(exist_ok=True)
             writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._run(pool))
 
     @property
     def record(self) -> RunRecord:
         """As it stands, with what has been spent. It outlasts the `async with` block."""
         return self._writer.record
-
-    def limit(self, *, budget: float, max_calls: int) -> None:
-        """Change the limits of a run that has started."""
-        options = self.record.options.model_copy(update={"budget": budget, "max_calls": max_calls})
-        self._writer.update(options=options)
 
     def cancel(self) -> None:
         """End every agent, and leave the run `interrupted`."""
@@ -94,8 +93,8 @@ class RunHandle:
         """After `wait`: put the result where the user asked for it."""
         return deliver(self.reader)
 
-    async def _run(self) -> None:
-        step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight)
+    async def _run(self, pool: Pool | None) -> None:
+        step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight, pool)
         try:
             await Runner(step_runner).run()
             if count := len(approvals.waiting(self.reader)):

@@ -32,13 +32,15 @@ LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given
 
 
 @asynccontextmanager
-async def new(request: RunRequest, say: Callable[[str], None] = lambda _: None) -> AsyncIterator[RunHandle]:
+async def new(
+    request: RunRequest, say: Callable[[str], None] = lambda _: None, run_id: str | None = None
+) -> AsyncIterator[RunHandle]:
     """If the run is never started, nothing of it stays. `say` hears of what may take long."""
     config = configuration.load()
     workflow, source = interpret(request, config)
     async with _executor(config, request.options, request.rehearse, workflow) as executor:
         found = await preflight(executor, workflow)
-        with Store() as store, _reserved(store) as writer:
+        with Store() as store, _reserved(store, run_id) as writer:
             check_requests(store, config, workflow)
             seed = secrets.randbelow(2**31) if request.seed is None else request.seed
             folder = writer.run.folder
@@ -167,9 +169,9 @@ def _executor(
 
 
 @contextmanager
-def _reserved(store: Store) -> Iterator[RunWriter]:
+def _reserved(store: Store, run_id: str | None) -> Iterator[RunWriter]:
     with full_disk.explained(store.folder):
-        run = store.reserve()
+        run = store.reserve(run_id)
     with RunWriter(run) as writer:
         try:
             yield writer

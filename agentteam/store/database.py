@@ -68,14 +68,18 @@ class Store:
             raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id.")
         return found[0]
 
-    def reserve(self) -> RunReader:
+    def reserve(self, run_id: str | None = None) -> RunReader:
         """A new run's empty folder. The run is listed only once its writer registers it."""
-        run = self._open(secrets.token_hex(4))
+        run = self._open(run_id or new_run_id())
         run.folder.mkdir()
         return run
 
     def _open(self, run_id: str) -> RunReader:
         return RunReader(self.database, run_id, self.folder / "runs" / run_id)
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(4)
 
 
 def _open_database(path: Path, *, wait: bool) -> sqlite3.Connection:

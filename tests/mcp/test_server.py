@@ -23,14 +23,12 @@ from tests.support.reviews import answering, finding
 
 ANSWER = f"cat inbox/attachments/* > answer.md; echo Because. >> answer.md; {answering(answer='42')}"
 SOLO = {"question": "Why?", "members": "ann", "method": "solo"}
-# The server, with less patience than four minutes.
-HASTY = "from agentteam import cli; from agentteam.mcp import server; server.WAIT_SECONDS = 0; cli.main()"
 
 
 @asynccontextmanager
 async def connected(folder, *flags, hasty=False, **options):
-    start = ["-c", HASTY] if hasty else ["-m", "agentteam"]
-    server = StdioServerParameters(command=sys.executable, args=[*start, "mcp", *flags], cwd=folder, env=os.environ)
+    arguments = ["-m", "agentteam", "mcp", *flags, *(["--wait", "0"] if hasty else [])]
+    server = StdioServerParameters(command=sys.executable, args=arguments, cwd=folder, env=os.environ)
     async with Client(server, **options) as client:
         yield client
 
@@ -81,9 +79,9 @@ def test_ask_review_and_build_give_short_results_and_change_nothing(project):
 
 
 @pytest.mark.parametrize("flags", [("--budget", "3"), ("--max-calls", "3")])
-def test_the_limits_hold_for_all_runs_together_and_no_argument_raises_them(project, flags):
+def test_the_limits_hold_for_all_runs_together(project, flags):
     project.agent("ann", f"echo Because. | tee answer.md > analysis.md; {answering(answer='1')}", cost_per_call=1)
-    team = {"question": "Why?", "members": "ann:5", "budget": 100, "max_calls": 100}
+    team = {"question": "Why?", "members": "ann:5"}
 
     async def session():
         async with connected(project.folder, *flags) as client:
@@ -210,14 +208,59 @@ def test_unfit_arguments_and_a_fifth_run_get_a_short_reason_and_cost_nothing(pro
         ({"team": "ann/a\0b"}, "no zero byte"),
         ({"team": "x" * 19_000}, "There is no agent"),
         ({"base": "--output=written"}, "is no branch"),
+        ({"path": ["shop.py"]}, "no argument 'path'. Did you mean 'paths'?"),
+        ({"budget": 100}, "no argument 'budget'"),
+        ({"paths": 3}, "`paths`: Input should be"),
+        ({"base": "main", "staged": True}, "`base` and `staged` each say"),
     ]
 
     async def session():
-        async with connected(project.folder, hasty=True) as client:
+        async with connected(project.folder, "--wait", "3") as client:
             for arguments, reason in unfit:
                 reply = await client.call_tool("review", team | arguments)
                 assert reply.is_error and reason in reply.content[0].text and len(reply.content[0].text) < 5000
+                assert "pydantic" not in reply.content[0].text
             return await asyncio.gather(*(client.call_tool("ask", SOLO) for _ in range(5)))
 
     [refused] = [reply for reply in asyncio.run(session()) if reply.is_error]
     assert "4 runs are at work" in refused.content[0].text and len(project.json("runs")) == 4
+
+
+def test_runs_draw_on_one_pool_and_empty_arguments_count_as_absent(project):
+    fill(checkout(project.folder, {"shop.py": "a = 1\n"}), {"shop.py": "a = 2\n"})
+    reply = answering(summary="Fix it.", findings=[finding("high", "shop.py", 1, "Wrong")])
+    project.agent("quick", reply, cost_per_call=1)
+    project.agent("slow", f"sleep 1; {reply}", cost_per_call=1)
+    empty = {"base": "main", "revision": "", "paths": None, "staged": None, "focus": " ", "verify": "quick"}
+
+    async def session():
+        async with connected(project.folder, "--max-calls", "10", "--budget", "10") as client:
+            teams = ("slow", "slow", "slow", "quick:3")
+            return await asyncio.gather(*(client.call_tool("review", empty | {"team": team}) for team in teams))
+
+    replies = [reply.structured_content for reply in asyncio.run(session())]
+    assert [(reply["status"], reply["calls"]) for reply in replies] == [("done", 2)] * 3 + [("done", 4)]
+
+
+def test_a_call_returns_in_time_while_the_check_first_runs(project):
+    checkout(project.folder, {"shop.py": "a = 1\n"})
+    project.agent("maker", "echo Plan. > plan.md; echo Done. > notes.md; echo 'b = 3' >> repo/shop.py")
+    project.agent("yes", answering(approved=True, reasons="Fine."))
+    task = {"task": "Add b.", "plan": "maker", "execute": "maker", "verify": "yes"}
+
+    async def session():
+        async with connected(project.folder, "--wait", "1") as client:
+            reply = (await client.call_tool("build", task | {"check": "sleep 63.5"})).structured_content
+            assert (reply["status"], reply["calls"]) == ("running", 0)
+            await until(lambda: running("sleep", "63.5"))
+            stopped = (await client.call_tool("cancel", {"run": reply["run"]})).structured_content
+            assert (stopped["status"], running("sleep", "63.5")) == ("interrupted", 0)
+            check = "grep -q b shop.py || { sleep 1.5; false; }"
+            first = reply = (await client.call_tool("build", task | {"check": check})).structured_content
+            while reply["status"] == "running":
+                reply = (await client.call_tool("wait", {"run": first["run"]})).structured_content
+            return first, reply
+
+    first, last = asyncio.run(session())
+    assert (first["folder"], last["status"]) == (None, "done")
+    assert [run["run"] for run in project.json("runs")] == [first["run"]]

@@ -230,9 +230,3 @@ class Checkout:
 
 def _git_object(mode: str, object_id: str) -> GitObject | None:
     return GitObject(int(mode, 8), object_id) if int(mode, 8) else None
-
-
-def applies(patch: Path, folder: Path, *, reverse: bool = False) -> bool:
-    """In reverse, it tells whether the working tree already holds the patch."""
-    options = ["--check", "--whitespace=nowarn", *(["--reverse"] if reverse else [])]
-    return Checkout.around(folder).git.maybe("apply", *options, str(patch.absolute())) is not None

@@ -45,7 +45,9 @@ async def vendor(request: web.Request) -> web.StreamResponse:
 
 
 async def gateways(url: str, count: int, folder: Path) -> None:
+    from agentteam.agents.base import Route
     from agentteam.agents.claude import AnthropicRequest
+    from agentteam.agents.credentials import Key
     from agentteam.agents.prices import PriceList
     from agentteam.agents.spending import Spending
     from agentteam.engine.budget import AttemptMeter, Budget
@@ -66,7 +68,8 @@ async def gateways(url: str, count: int, folder: Path) -> None:
         for number in range(count):
             step = StepRecord(id=str(number), stage="solve", verb="ask", **place)
             spending = Spending(AttemptMeter(budget, step, lambda _: None))
-            at = await stack.enter_async_context(serve(AnthropicRequest, url, "made-up", {}, PriceList(), spending))
+            route = Route(AnthropicRequest, url, Key("made-up", ""), "opus")
+            at = await stack.enter_async_context(serve(route, {}, PriceList(), spending))
             print(at.url, at.placeholder, flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

@@ -1,10 +1,12 @@
 """What an agent is, and what the executor gives it for one attempt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+from pydantic import ConfigDict
 
 from agentteam.agents.events import Event, Record
 from agentteam.agents.prices import PriceList
@@ -13,6 +15,7 @@ from agentteam.agents.spending import Spending
 from agentteam.model import AgentResult, Command, Failure, Frozen, Step, StepDirs, Tokens
 
 if TYPE_CHECKING:
+    from agentteam.agents.credentials import Key
     from agentteam.agents.model_request import ModelRequest
 
 Environ = Mapping[str, str]  # the user's variables, or made-up ones in a rehearsal
@@ -61,18 +64,31 @@ class ProcessEnd:
 
 
 @dataclass(frozen=True)
+class Route:
+    """Where an attempt's gateway leads, and what the step was given."""
+
+    api: "type[ModelRequest]"
+    base_url: str | None
+    key: "Key"
+    model: str  # the agent's own, perhaps as an alias
+    web: bool = False
+
+
+@dataclass(frozen=True)
 class GatewayAddress:
     url: str
     placeholder: str  # stands for the key there
+    refusals: Sequence[str] = ()  # why the gateway has turned requests away; it grows while the attempt lasts
 
 
 class Conversation(Frozen):
     """What an agent needs in order to go on where an attempt stopped."""
 
+    model_config = ConfigDict(extra="ignore")  # a paused run may have stored other fields
+
     id: str
     kind: str  # of the agent
     files: tuple[str, ...]  # the files and folders in its home that hold it
-    login_file: str = ""  # in its home too, if it writes tokens there that agentteam has never seen
     metered: bool = False  # the gateway has counted some of it
 
 
@@ -98,10 +114,11 @@ class Context(Protocol):
 
     def emit(self, event: Event) -> None: ...
 
-    def gateway(
-        self, api: "type[ModelRequest]", base_url: str | None, key: str
-    ) -> AbstractAsyncContextManager[GatewayAddress]:
+    def gateway(self, route: Route) -> AbstractAsyncContextManager[GatewayAddress]:
         """An address that a spawned process can call in place of the vendor's, without knowing the key."""
+
+    async def post_form(self, url: str, form: Mapping[str, str]) -> tuple[int, bytes]:
+        """The status and the body of the reply, from outside the sandbox. Raises ConnectionError."""
 
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
         """Run a process in the sandbox. `on_line` gets its stdout, and returns True once all has been said."""

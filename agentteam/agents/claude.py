@@ -6,15 +6,19 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from operator import methodcaller
+from pathlib import Path
 from typing import ClassVar
 
-from agentteam.agents import credentials, failures
+from agentteam.agents import accounts, credentials, failures
+from agentteam.agents.accounts import Account, CannotFollow, Variables
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Cli, CliRequest, host
 from agentteam.agents.credentials import Login, Unreadable
 from agentteam.agents.events import Event, Record, tool_call, tool_output
-from agentteam.agents.model_request import ModelRequest
+from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
+from agentteam.agents.prices import plain_name, terms_of
 from agentteam.agents.reader import Reader, is_alias
 from agentteam.model import Access, Command, Failure, FailureKind, Tokens
 
@@ -41,6 +45,15 @@ _ENV = {
     "BASH_MAX_TIMEOUT_MS": str(SHELL_SECONDS * 4000),
 }
 _BY_GATEWAY = {"API_FORCE_IDLE_TIMEOUT": "0", "API_TIMEOUT_MS": str(HOLD_SECONDS * 1000)}  # neither is enough alone
+_PROVIDERS = {
+    "CLAUDE_CODE_USE_BEDROCK": "Amazon Bedrock",
+    "CLAUDE_CODE_USE_MANTLE": "Amazon Bedrock",
+    "CLAUDE_CODE_USE_ANTHROPIC_AWS": "Claude Platform on AWS",
+    "CLAUDE_CODE_USE_VERTEX": "Vertex AI",
+    "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD": "Claude Platform on Google Cloud",
+    "CLAUDE_CODE_USE_FOUNDRY": "Microsoft Foundry",
+    "CLAUDE_CODE_USE_GATEWAY": "a gateway with a sign-in of its own",
+}
 _ERRORS: dict[str, FailureKind] = {
     "authentication_failed": "auth",
     "oauth_org_not_allowed": "auth",
@@ -63,6 +76,7 @@ class ClaudeReader(Reader):
         self._messages: dict[str, tuple[str, Record]] = {}  # by id, since every block repeats its usage
         self._current = ""
         self._totals: dict[str, Record] = {}  # by model, from the last result
+        self._terms: dict[str, dict[str, str]] = {}  # by model
         self._error = ""
         self._resets_at: float | None = None
 
@@ -78,6 +92,7 @@ class ClaudeReader(Reader):
                 self.finished = True
             case {"type": "stream_event", "event": {"type": "message_start", "message": message}}:
                 self._note(message)
+                self.counted = True
             case {"type": "stream_event", "event": {"type": "message_delta", "usage": usage}}:
                 self._messages[self._current][1].update({name: count for name, count in usage.items() if count})
                 self.counted = True
@@ -99,6 +114,7 @@ class ClaudeReader(Reader):
     def _note(self, message: Record) -> None:
         self._current = message["id"]
         self._messages.setdefault(message["id"], (str(message["model"]), dict(message["usage"])))
+        self._terms.setdefault(plain_name(message["model"]), {}).update(terms_of(message["usage"]))
         self.answered_by(message["model"])
 
     def _result(self, record: Record) -> None:
@@ -136,6 +152,7 @@ class ClaudeReader(Reader):
             _tokens(counts),
             provider="anthropic",
             requests=max(1, len(self._messages)),
+            terms=self._terms.get(plain_name(model)),
             cache_write_tokens=counts.get("cacheCreationInputTokens", 0),
             cache_write_1h_tokens=counts.get("cacheCreationEphemeral1hInputTokens", 0),
             web_searches=counts.get("webSearchRequests", 0),
@@ -146,7 +163,8 @@ class ClaudeReader(Reader):
 
 class AnthropicRequest(ModelRequest):
     url, key_header = "https://api.anthropic.com", "x-api-key"
-    paid_paths, free_paths = "/v1/messages", "/v1/messages/count_tokens"
+    paid_paths, free_paths = r"/v1/messages(\?beta=true)?", r"/v1/messages/count_tokens(\?beta=true)?"
+    opaque = frozenset({"input", "input_schema", "input_examples", "schema", "metadata"})
 
     @classmethod
     def root(cls, base_url: str | None) -> str:
@@ -158,9 +176,20 @@ class AnthropicRequest(ModelRequest):
         kind = "billing_error" if status == 400 else "api_error"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
+    def check(self, part: Record) -> None:
+        refuse_fields(part, "mcp_servers", "container", "file_id", "fallbacks")
+        if part.get("type") in ("url", "file"):
+            raise NotGiven("a file that the vendor would fetch or has stored")
+        if part.get("speed") not in (None, "standard"):
+            raise NotGiven("a dearer `speed`")
+        for tool in filter(None, [*(part.get("tools") or ()), part.get("definition")]):
+            if (kind := tool.get("type") or "custom").startswith("web_search_"):
+                self.allow_search()
+            elif kind != "custom":
+                raise NotGiven(f"the vendor's tool {kind}")
+
     def open(self, path: str, body: Record) -> None:
         self.model, self.longest_output = str(body["model"]), int(body.get("max_tokens") or self.longest_output)
-        self.reads_more = any(tool.get("type", "").startswith("web_") for tool in body.get("tools") or ())
         self._usage: Record = {}
 
     def take(self, record: Record) -> None:
@@ -177,10 +206,20 @@ class AnthropicRequest(ModelRequest):
 
     def _count(self, usage: Record) -> None:
         counts = self._usage = self._usage | {name: count for name, count in usage.items() if count}
-        self.tokens = _tokens({total: counts.get(name) for name, total in _COUNTS.items()})
+        self.terms |= terms_of(counts)
+        # The counts at the top leave out some passes, such as the one in which the vendor compacts a conversation.
+        passes = counts.get("iterations") or []
+        self.passes = max(len(passes), 1)
+
+        def total(count: Callable[[Record], int | None]) -> int:
+            return max(count(counts) or 0, sum(count(each) or 0 for each in passes))
+
+        self.tokens = _tokens({ours: total(methodcaller("get", name)) for name, ours in _COUNTS.items()})
         self.parts = {
-            "cache_write_tokens": counts.get("cache_creation_input_tokens", 0),
-            "cache_write_1h_tokens": counts.get("cache_creation", {}).get("ephemeral_1h_input_tokens", 0),
+            "cache_write_tokens": total(lambda it: it.get("cache_creation_input_tokens")),
+            "cache_write_1h_tokens": total(
+                lambda it: (it.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")
+            ),
             "web_searches": counts.get("server_tool_use", {}).get("web_search_requests", 0),
         }
 
@@ -195,6 +234,7 @@ class Claude(Cli):
     key_variables = ("ANTHROPIC_API_KEY",)
     api = "Anthropic"
     subscription = "Claude subscription"
+    login_url = AnthropicRequest.url
     log_in = "claude auth login"
     lasting_login = "For long runs, export the token from `claude setup-token` as CLAUDE_CODE_OAUTH_TOKEN."
     web_tools = (*_WEB_TOOLS, "web_search", "web_fetch")
@@ -205,11 +245,11 @@ class Claude(Cli):
     conversation_files = (".claude/projects",)
 
     def command(self, request: CliRequest, environ: Environ) -> Command:
-        program, credential, base_url = self.program(environ), self.credential(environ), self.settings.base_url
+        program, credential = self.program(environ), self.credential(environ)
         tools = ",".join(_TOOLS + _WEB_TOOLS if request.web else _TOOLS)
         argv = [*program.argv, *_FLAGS, "--tools", tools, "--allowedTools", tools]
         argv += ["--model", self.model, "--effort", request.effort]
-        files = {".claude/shell.sh": b"unset ANTHROPIC_API_KEY CLAUDE_CODE_OAUTH_TOKEN\n"}
+        files = {".claude/shell.sh": b"unset ANTHROPIC_API_KEY ANTHROPIC_AUTH_TOKEN CLAUDE_CODE_OAUTH_TOKEN\n"}
         if request.system:
             files[".claude/persona.md"] = request.system.encode(errors="replace")
             argv += ["--append-system-prompt-file", str(request.dirs.home / ".claude/persona.md")]
@@ -222,14 +262,37 @@ class Claude(Cli):
         if isinstance(credential, Login):
             secret = env["CLAUDE_CODE_OAUTH_TOKEN"] = credential.token
         else:
-            secret = env["ANTHROPIC_API_KEY"] = credential.value
-        if base_url:
-            env["ANTHROPIC_BASE_URL"] = AnthropicRequest.root(base_url)
-        hosts = (host(base_url) if base_url else "api.anthropic.com",)
+            secret = env["ANTHROPIC_AUTH_TOKEN" if credential.bearer else "ANTHROPIC_API_KEY"] = credential.value
+        if address := self.address(credential, environ):
+            env["ANTHROPIC_BASE_URL"] = AnthropicRequest.root(address.url)
+        hosts = (host(address.url) if address else "api.anthropic.com",)
         # Without `client_composed`, an @path in the prompt is read from disk and a leading /command is run.
         message = {"type": "user", "client_composed": True, "message": {"role": "user", "content": request.prompt}}
         access = program.access | Access(env=env, hosts=hosts, secrets=(secret,))
         return Command(tuple(argv), json.dumps(message).encode() + b"\n", files, access)
+
+    def find_account(self, environ: Environ) -> Account:
+        folder = credentials.folder(environ, "CLAUDE_CONFIG_DIR", ".claude")
+        file = folder / "settings.json" if folder else None
+        with accounts.reading(file):
+            settings = json.loads(accounts.text(file).strip() or "{}")
+            variables = Variables(environ, dict(settings.get("env") or {}), file, file_first=True)
+        for name, provider in _PROVIDERS.items():
+            if variables.get(name).lower() in ("1", "true", "yes", "on"):
+                raise CannotFollow(f"is set to use {provider}, by {variables.source(name)}")
+        address = variables.address("ANTHROPIC_BASE_URL")
+        key = variables.key("ANTHROPIC_AUTH_TOKEN", bearer=True) or variables.key("ANTHROPIC_API_KEY")
+        if settings.get("apiKeyHelper") and not (key or self.settings.key_env or self.settings.auth == "login"):
+            raise CannotFollow(f"gets its key from the apiKeyHelper in {file}")
+        if address and variables.get("ANTHROPIC_CUSTOM_HEADERS"):
+            raise CannotFollow(f"sends headers of your own, by {variables.source('ANTHROPIC_CUSTOM_HEADERS')}")
+        return Account(address, address, key, key_first=bool(address and key))
+
+    def prepare_to_continue(self, home: Path) -> None:
+        """Take out the totals that the CLI has saved. It would count on from them, and they are booked already."""
+        for file in home.glob(".claude/projects/*/*.jsonl"):
+            lines = file.read_bytes().splitlines(keepends=True)
+            file.write_bytes(b"".join(line for line in lines if not line.startswith(b'{"type":"cost-state"')))
 
     def saved_credential(self, environ: Environ) -> Login | None:
         if token := environ.get("CLAUDE_CODE_OAUTH_TOKEN", "").strip():

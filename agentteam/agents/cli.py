@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from agentteam import installation, paths
 from agentteam.agents import failures
+from agentteam.agents.accounts import Account, Address, CannotFollow
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
 from agentteam.agents.cli_run import CliRequest as CliRequest
 from agentteam.agents.cli_run import CliRun
@@ -45,6 +46,7 @@ class Cli(Agent):
     key_variables: ClassVar[tuple[str, ...]]
     api: ClassVar[str]  # as in "your OpenAI API account"
     subscription: ClassVar[str]
+    login_url: ClassVar[str] = ""  # the vendor's own address for requests on a login
     log_in: ClassVar[str]  # a command
     lasting_login: ClassVar[str] = ""  # advice on getting one that doesn't expire overnight
     web_tools: ClassVar[tuple[str, ...]] = ()
@@ -55,7 +57,6 @@ class Cli(Agent):
     gateway_changes: ClassVar[str] = ""  # what it does differently when its API is at another address
     reports_usage: ClassVar[bool] = False  # after each request, and not only at its end
     conversation_files: ClassVar[tuple[str, ...]] = ()  # in its home; without any, it can't continue a conversation
-    renews_login_in: ClassVar[str] = ""  # a JSON file in its home
     recounts: ClassVar[bool] = False  # the usage of a continued conversation includes its earlier requests
 
     @classmethod
@@ -74,6 +75,17 @@ class Cli(Agent):
     def saved_credential(self, environ: Environ) -> Credential | None:
         """What the CLI's own sign-in has saved. It never writes or renews anything. Raises Unreadable."""
         return None
+
+    def find_account(self, environ: Environ) -> Account:
+        """As the user's own CLI would. Raises CannotFollow."""
+        return Account()
+
+    def refresh_request(self, login: Login, environ: Environ) -> tuple[str, dict[str, str]]:
+        """The address and the OAuth form that renew a login with a `refresh_token`. Raises NotReady."""
+        raise NotImplementedError
+
+    def prepare_to_continue(self, home: Path) -> None:
+        """Called before the CLI takes up the conversation that `home` holds."""
 
     @classmethod
     def parse(cls, record: Record) -> list[Event] | None:
@@ -95,7 +107,7 @@ class Cli(Agent):
     def preflight(self, environ: Environ) -> Readiness:
         found = version(self.program(environ).file)
         credential = self.credential(environ)
-        warnings = []
+        address, warnings = self.address(credential, environ), []
         if found and found != self.tested:
             warnings.append(
                 f"{self.title} is version {found}, and agentteam is tested with {self.tested}. "
@@ -105,9 +117,12 @@ class Cli(Agent):
             pays = f"your {self.subscription} (login)"
             warnings += self.login_warnings(credential, environ)
         else:
-            url = self.settings.base_url
-            account = f"account at {host(url)}" if url else f"{self.api} API account"
+            account = f"account at {host(address.url)}" if address else f"{self.api} API account"
             pays = f"your {account}, by the token (key in {credential.source})"
+        if address:
+            pays += f"; requests go to {host(address.url)}, as {address.source} says"
+        elif url := self.url(credential, environ):
+            pays += f"; requests go to {urlsplit(url).hostname}"
         metered = self.gateway_api(credential) is not None
         # The model behind an alias isn't known yet, and the table has all that the tested versions use.
         priced = is_alias(self.model) or self.prices.cost(self.model, Tokens(input=1)) is not None
@@ -170,18 +185,42 @@ class Cli(Agent):
             message = f"{cls.title} needs `{error}`, which is not on PATH. Install it, and try again."
             raise NotReady(Failure(kind="startup", message=message)) from None
 
+    def account(self, environ: Environ) -> Account:
+        """agentteam's configuration comes before the CLI's own set-up. Raises NotReady."""
+        if url := self.settings.base_url:
+            configured = Address(url, "`base_url`")
+            return Account(configured, configured)
+        try:
+            return self.find_account(environ)
+        except CannotFollow as error:
+            _refuse(
+                f"{self.title} {error}. agentteam can't follow that set-up, and has sent nothing. To name an address "
+                f"and a key yourself, give this agent a `base_url` and a `key_env` in {paths.config_file()}."
+            )
+
+    def address(self, credential: Credential, environ: Environ) -> Address | None:
+        """None if requests with this credential go to the vendor itself."""
+        account = self.account(environ)
+        return account.login_address if isinstance(credential, Login) else account.key_address
+
+    def url(self, credential: Credential, environ: Environ) -> str:
+        if address := self.address(credential, environ):
+            return address.url
+        return self.login_url if isinstance(credential, Login) else self.model_request.url if self.model_request else ""
+
     def credential(self, environ: Environ) -> Credential:
         """A login before a key. A broken login never falls back on a key, which would be a surprise bill."""
-        auth, key_env = self.settings.auth, self.settings.key_env
-        wants_key = auth == "key" or (auth is None and key_env is not None)
-        exported = self.exported_key(environ)
+        auth, key_env, account = self.settings.auth, self.settings.key_env, self.account(environ)
+        wants_key = auth == "key" or (auth is None and (key_env is not None or account.key_first))
+        exported = (None if key_env else account.key) or self.exported_key(environ)
         if wants_key and (exported or key_env):
             return exported or _refuse(self._no_credential(environ, wants_key))
         try:
             saved = self.saved_credential(environ)
         except Unreadable as error:
             if not wants_key:
-                _refuse(f"The {self.title} login in {error} can't be used. {self.login_fix(environ)}")
+                fix = error.fix or self.how_to_log_in(environ)
+                _refuse(f"The {self.title} login in {error} can't be used. {fix} {self.use_a_key(environ)}")
             saved = None
         place = (self.name, hash(frozenset(environ.items())))
         if isinstance(saved, Login) and not wants_key:
@@ -229,6 +268,15 @@ class Cli(Agent):
     def renewal(self, environ: Environ) -> str:
         renewed = f"An expired login is renewed when you next use `{self._typed(self.name, environ)}` yourself."
         return " ".join(filter(None, (renewed, self.lasting_login, self.use_a_key(environ))))
+
+    def use_tested_version(self) -> str:
+        return f"Run `agentteam setup`, and put {bin_folder()} first on PATH, to use version {self.tested}."
+
+    def explain_refusal(self, what: str, environ: Environ) -> Failure:
+        """For a request of the CLI's own that the gateway has turned away."""
+        found = version(self.program(environ).file) or "of unknown version"
+        cause = f"{self.title} {found} needs {what}, which agentteam's gateway doesn't pass on."
+        return Failure(kind="model", message=f"{cause} {self.use_tested_version()}")
 
     def _no_credential(self, environ: Environ, wants_key: bool) -> str:
         if wants_key:

@@ -1,23 +1,28 @@
 """One attempt of a CLI: through the gateway or straight to the vendor, afresh or going on from an earlier one."""
 
+import asyncio
 import contextlib
 import re
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from agentteam.agents.base import CannotContinue, Context, Conversation, Environ, ProcessEnd
-from agentteam.agents.credentials import Key
+from agentteam.agents.base import CannotContinue, Context, Conversation, Environ, NotReady, ProcessEnd, Route
+from agentteam.agents.credentials import Key, Login, token
+from agentteam.agents.events import loads
 from agentteam.agents.reader import MISSHAPEN
 from agentteam.agents.spending import OverBudget
-from agentteam.model import AgentResult, Charge, Effort, Step, StepDirs, Tokens
+from agentteam.model import AgentResult, Charge, Effort, Failure, FailureKind, Step, StepDirs, Tokens
 
 if TYPE_CHECKING:
     from agentteam.agents.cli import Cli
+    from agentteam.agents.model_request import ModelRequest
 
 GO_ON = (
     "You were interrupted. Go on with the task from where you stopped, and hand back what it asks for. "
     "Your working directory is as you left it. Programs that you had started have ended, and other files are gone."
 )
+_CLOCKS_DIFFER = 60  # seconds
 _PLACEHOLDER = "AGENTTEAM_PLACEHOLDER"
 
 
@@ -30,6 +35,7 @@ class CliRequest:
     dirs: StepDirs  # as the process will see them
     conversation: str = ""  # the id of the one to continue
     by_gateway: bool = False  # so a request may be held back for long, and the vendor's host is out of reach
+    login: Login | None = None  # one that was renewed for this attempt
 
 
 class CliRun:
@@ -46,13 +52,51 @@ class CliRun:
         cli, context, earlier = self._cli, self._context, self._earlier
         if earlier and earlier.metered and cli.recounts and not self._api:
             raise CannotContinue  # or what the gateway has counted would be counted again
-        if not (self._api and isinstance(self._credential, Key)):
-            return (await self._run(cli, context.environ)).model_copy(update={"unmetered": True})
-        async with context.gateway(self._api, cli.settings.base_url, self._credential.value) as gateway:
-            settings = cli.settings.model_copy(update={"base_url": gateway.url, "auth": "key", "key_env": _PLACEHOLDER})
-            return await self._run(type(cli)(settings), {**context.environ, _PLACEHOLDER: gateway.placeholder})
+        if earlier:
+            await asyncio.to_thread(cli.prepare_to_continue, context.dirs.home)
+        if self._api and isinstance(self._credential, Key):
+            return await self._by_gateway(self._api, self._credential)
+        return (await self._directly()).model_copy(update={"unmetered": True})
 
-    async def _run(self, cli: "Cli", environ: Environ) -> AgentResult:
+    async def _by_gateway(self, api: "type[ModelRequest]", key: Key) -> AgentResult:
+        cli, environ = self._cli, self._context.environ
+        route = Route(api, cli.url(key, environ), key, cli.model, web="web" in self._step.tools)
+        async with self._context.gateway(route) as gateway:
+            settings = cli.settings.model_copy(update={"base_url": gateway.url, "auth": "key", "key_env": _PLACEHOLDER})
+            result = await self._run(type(cli)(settings), {**environ, _PLACEHOLDER: gateway.placeholder})
+        # What was refused to the agent's shell is no reason for the CLI's own end.
+        for what in gateway.refusals:
+            if result.failure and what in result.failure.message:
+                return result.model_copy(update={"failure": cli.explain_refusal(what, environ)})
+        return result
+
+    async def _directly(self) -> AgentResult:
+        cli, environ = self._cli, self._context.environ
+        if not (isinstance(self._credential, Login) and self._credential.refresh_token):
+            return await self._run(cli, environ)
+        login = await self._renewed(self._credential)
+        result = await self._run(cli, environ, login)
+        ran_out = login.expires_at is not None and login.expires_at < time.time() + _CLOCKS_DIFFER
+        if ran_out and result.failure and result.failure.kind == "auth":  # the next attempt goes on with a new token
+            failure = Failure(kind="dropped", message=f"{cli.title}: its access token ran out during the step.")
+            return result.model_copy(update={"failure": failure})
+        return result
+
+    async def _renewed(self, login: Login) -> Login:
+        """A fresh access token for this attempt. The user's own login stays as it is. Raises NotReady."""
+        cli, environ = self._cli, self._context.environ
+        url, form = await asyncio.to_thread(cli.refresh_request, login, environ)
+        try:
+            status, body = await self._context.post_form(url, form)
+        except ConnectionError as error:
+            raise NotReady(self._reader.explain("dropped", f"its login can't be renewed: {error}")) from None
+        with contextlib.suppress(*MISSHAPEN):
+            granted = loads(body)
+            return Login(token(granted["access_token"]), expires_at=time.time() + granted["expires_in"])
+        kind: FailureKind = "auth" if status in (400, 401, 403) else "overload"
+        raise NotReady(self._reader.explain(kind, f"its login was not renewed (status {status})"))
+
+    async def _run(self, cli: "Cli", environ: Environ, login: Login | None = None) -> AgentResult:
         step, context, earlier = self._step, self._context, self._earlier
         prompt = GO_ON if earlier else context.briefing()
         context.record_prompt(prompt)
@@ -64,6 +108,7 @@ class CliRun:
             dirs=context.sandbox_dirs,
             conversation=earlier.id if earlier else "",
             by_gateway=self._api is not None,
+            login=login,
         )
         try:
             end = await context.spawn(cli.command(request, environ), self._on_line)
@@ -92,9 +137,7 @@ class CliRun:
         cli, name, self._recorded = self._cli, self._reader.conversation, True
         if cli.conversation_files and re.fullmatch(r"\w[\w-]{0,99}", name):  # it will be an argument
             metered = bool(self._api or (self._earlier and self._earlier.metered))
-            found = Conversation(
-                id=name, kind=cli.name, files=cli.conversation_files, login_file=cli.renews_login_in, metered=metered
-            )
+            found = Conversation(id=name, kind=cli.name, files=cli.conversation_files, metered=metered)
             self._context.record_conversation(found)
 
     def _report(self) -> None:

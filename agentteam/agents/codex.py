@@ -4,16 +4,19 @@ import base64
 import json
 import platform
 import re
+import tomllib
 from datetime import UTC, datetime
 from typing import Any
 
 from agentteam import installation
-from agentteam.agents import credentials
+from agentteam.agents import accounts, credentials
+from agentteam.agents.accounts import Account, CannotFollow, Variables
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import Cli, CliRequest, host
-from agentteam.agents.credentials import Key, Login
+from agentteam.agents.credentials import Key, Login, Unreadable
 from agentteam.agents.events import Event, Record, tool_call, tool_output
-from agentteam.agents.model_request import ModelRequest
+from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
+from agentteam.agents.prices import terms_of
 from agentteam.agents.reader import Reader
 from agentteam.installation import Program
 from agentteam.model import Access, Command, FailureKind, Tokens
@@ -46,6 +49,8 @@ _SETTINGS: dict[str, Any] = {
     "model_providers.api.request_max_retries": 1,
     "model_providers.api.stream_max_retries": 3,
 }
+_CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")  # the CLI runs these itself
+_PROVIDER_EXTRAS = ("auth", "aws", "query_params", "http_headers", "env_http_headers")
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
 
 
@@ -102,19 +107,37 @@ class CodexReader(Reader):
 class OpenAiRequest(ModelRequest):
     url, key_header, key_prefix = "https://api.openai.com/v1", "authorization", "Bearer "
     paid_paths = "/responses|/responses/compact|/alpha/search"
+    opaque = frozenset({"parameters", "schema", "output_schema", "arguments", "metadata", "client_metadata"})
 
     @staticmethod
     def error(status: int, message: str) -> Record:
         return {"error": {"type": "gateway_error", "message": message}}
 
+    def check(self, part: Record) -> None:
+        refuse_fields(part, "file_id", "file_url")
+        if part.get("type") == "item_reference" or (part.get("id") and not part.keys() - {"id", "type"}):
+            raise NotGiven("an item that the vendor has stored")
+        if (image := part.get("image_url")) and not image.startswith("data:"):
+            raise NotGiven("an image that the vendor would fetch")
+        for tool in part.get("tools") or ():
+            if (kind := tool["type"]).startswith("web_search"):
+                self.allow_search()
+            elif kind not in _CLIENT_TOOLS and (kind, tool.get("execution")) != ("tool_search", "client"):
+                raise NotGiven(f"the vendor's tool {kind}")
+
     def open(self, path: str, body: Record) -> None:
+        refuse_fields(body, "background", "previous_response_id", "conversation", "prompt")
+        if body.get("service_tier") not in (None, "auto", "default"):
+            raise NotGiven("another `service_tier`")
         self.model = str(body["model"])
         self.longest_output = int(body.get("max_output_tokens") or self.longest_output)
-        self.reads_more = any(tool.get("type", "").startswith("web_") for tool in body.get("tools") or ())
         if path == "/alpha/search":  # its reply has no usage, so it is estimated at the price of a hosted search
+            self.allow_search()
+            self.reads_more = False
             self.tokens, self.parts, self.longest_output = Tokens(), {"web_searches": 1}, 0
 
     def take(self, record: Record) -> None:
+        self.terms |= terms_of(record.get("response") or record)
         match record:
             case {"response": {"usage": dict(usage)}} | {"usage": dict(usage)}:
                 details = usage.get("input_tokens_details") or {}
@@ -139,6 +162,7 @@ class Codex(Cli):
     key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
     api = "OpenAI"
     subscription = "ChatGPT subscription"
+    login_url = "https://chatgpt.com/backend-api/codex"
     log_in = "codex login"
     web_tools = ("web_search",)
     reader, model_request = CodexReader, OpenAiRequest
@@ -158,12 +182,13 @@ class Codex(Cli):
             settings["developer_instructions"] = request.system
         # Codex gives the time at which a quota resets without its zone.
         env, files = {"CODEX_HOME": str(request.dirs.home / ".codex"), "TZ": "UTC"}, {}
+        url = self.url(credential, environ)
         if isinstance(credential, Login):
-            url, secrets = self.settings.base_url or "https://chatgpt.com/backend-api/codex", credential.secrets
+            secrets = credential.secrets
             settings["model_providers.api.requires_openai_auth"] = True
             files[".codex/auth.json"] = credential.file
         else:
-            url, secrets = OpenAiRequest.root(self.settings.base_url), (credential.value,)
+            secrets = (credential.value,)
             settings["model_providers.api.env_key"] = "CODEX_API_KEY"
             env["CODEX_API_KEY"] = credential.value
         files[".codex/config.toml"] = _toml(settings | {"model_providers.api.base_url": url})
@@ -189,11 +214,48 @@ class Codex(Cli):
         helpers = Access(mounts=tuple(file.parent.glob("codex-code-mode-host*")))
         return Program(program.argv, program.file, program.access | helpers)
 
+    def find_account(self, environ: Environ) -> Account:
+        folder = credentials.folder(environ, "CODEX_HOME", ".codex")
+        file, env_file = (folder / name if folder else None for name in ("config.toml", ".env"))
+        variables = Variables(environ, accounts.dotenv(env_file), env_file, file_first=True)
+        with accounts.reading(file):
+            settings = tomllib.loads(accounts.text(file))
+            if (name := settings.get("model_provider", "openai")) != "openai":
+                provider = settings.get("model_providers", {}).get(name, {})
+                return self._provider_account(provider, f"the model provider '{name}' in {file}", variables)
+            if address := accounts.address(settings.get("openai_base_url"), f"openai_base_url in {file}"):
+                return Account(address, address)
+        # Codex reads neither of these two variables. But a key that is borrowed from the one belongs to the other.
+        if variables.get("OPENAI_API_KEY") and not (self.settings.key_env or environ.get("CODEX_API_KEY", "").strip()):
+            return Account(variables.address("OPENAI_BASE_URL"), key=variables.key("OPENAI_API_KEY"))
+        return Account()
+
+    def _provider_account(self, provider: Record, source: str, variables: Variables) -> Account:
+        address = accounts.address(provider.get("base_url"), source)
+        if extra := next((name for name in _PROVIDER_EXTRAS if provider.get(name)), None):
+            raise CannotFollow(f"is set to use {source}, which has `{extra}`")
+        if address and self.settings.key_env:
+            return Account(address, address)
+        if address and (variable := provider.get("env_key")):
+            if not (key := variables.key(variable)):
+                raise CannotFollow(f"is set to use {source}, whose key {variable} is not exported")
+            return Account(address, address, key, key_first=True)
+        if address and (token := provider.get("experimental_bearer_token")):
+            return Account(address, address, Key(credentials.token(token), source), key_first=True)
+        if provider.get("requires_openai_auth"):
+            return Account(address, address)
+        raise CannotFollow(f"is set to use {source}")
+
     def saved_credential(self, environ: Environ) -> Login | Key | None:
         folder = credentials.folder(environ, "CODEX_HOME", ".codex")
         if not folder:
             return None
-        file = folder / "auth.json"
+        file, config = folder / "auth.json", folder / "config.toml"
+        with credentials.reading(config):
+            store = tomllib.loads(accounts.text(config)).get("cli_auth_credentials_store")
+        if store == "keyring" or (store == "auto" and not file.exists()):
+            fix = f'Set cli_auth_credentials_store = "file" in {config}. {self.how_to_log_in(environ)}'
+            raise Unreadable("the system's keyring", fix)
         with credentials.reading(file):
             saved = credentials.load(file)
             if not saved.get("tokens") or saved.get("auth_mode") == "apikey":

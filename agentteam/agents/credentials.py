@@ -14,16 +14,18 @@ from agentteam.agents.base import Environ
 class Key:
     value: str
     source: str  # a variable or a file, by name
+    bearer: bool = False  # it is sent as a bearer token, whatever header the vendor itself takes
 
 
 @dataclass(frozen=True, repr=False)
 class Login:
-    """A subscription login. A refresh token that works only once stays out: using it would log the user out."""
+    """A subscription login. Its refresh token never enters a sandbox."""
 
     token: str
     file: bytes = b""  # for a CLI that reads its login from its home
     other_secrets: tuple[str, ...] = ()
     expires_at: float | None = None  # in Unix time
+    refresh_token: str = ""  # only one that can be used again and again: using any other would log the user out
 
     @property
     def secrets(self) -> tuple[str, ...]:
@@ -34,7 +36,11 @@ Credential = Key | Login
 
 
 class Unreadable(Exception):
-    """There is a login, but it can't be used. The argument says where it is."""
+    """There is a login, but it can't be used."""
+
+    def __init__(self, place: Path | str, fix: str = "") -> None:
+        super().__init__(place)
+        self.fix = fix  # where logging in again wouldn't help
 
 
 def folder(environ: Environ, variable: str, usual: str) -> Path | None:

@@ -1,7 +1,7 @@
 """What an agent does during an attempt, in the same terms for every vendor. The engine and the screen share these."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,9 +54,9 @@ def _number(written: str) -> int | float | None:
     return int(written) if written.lstrip("-").isdecimal() else value
 
 
-def loads(text: str | bytes) -> Any:
+def loads(text: str | bytes, to_object: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
     """JSON from a vendor or an agent."""
-    return json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_number)
+    return json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_number, object_pairs_hook=to_object)
 
 
 def json_record(line: str) -> Record | None:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from agentteam import paths
-from agentteam.agents import failures
+from agentteam.agents import failures, gemini
+from agentteam.agents.accounts import Address, CannotFollow
 from agentteam.agents.base import Environ, NotReady, Readiness
+from agentteam.agents.cli import host
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
 from agentteam.loopback import is_loopback
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 RATIOS = ((1, 1), (2, 3), (3, 2), (3, 4), (4, 3), (4, 5), (5, 4), (9, 16), (16, 9), (21, 9))
 LONGEST_SIDE = 4096
 INLINE_BYTES = 7_000_000
-_URL = "https://generativelanguage.googleapis.com"
+_URL = gemini.GoogleRequest.url
 _TIMEOUT_SECONDS = 240
 _MOST_TOKENS = Tokens(input=32_768, output=32_768)
 _USUAL_IMAGE_TOKENS, _MOST_IMAGE_TOKENS = 1120, 10_000  # for one picture, and for several of the largest size
@@ -56,6 +58,7 @@ def key(settings: ImageTool, environ: Environ) -> str:
 
 def ready(settings: ImageTool, environ: Environ) -> Readiness:
     """Raises NotReady. Spends nothing."""
+    address = _address(settings, environ)
     if not re.fullmatch(r"[!-~]+", key(settings, environ)):
         message = (
             f"The image tool needs a Gemini API key in {settings.key_env}; a CLI's login doesn't cover it. "
@@ -63,7 +66,20 @@ def ready(settings: ImageTool, environ: Environ) -> Readiness:
         )
         raise NotReady(Failure(kind="auth", message=message))
     guarantee = "the key stays outside the sandbox, and a budget is checked before each request"
-    return Readiness(model=settings.model, pays=f"your API key ({settings.key_env})", guarantee=guarantee)
+    where = f"{host(address.url)}, as {address.source} says" if address else urlsplit(_URL).hostname
+    return Readiness(settings.model, f"your API key ({settings.key_env}); requests go to {where}", guarantee=guarantee)
+
+
+def _address(settings: ImageTool, environ: Environ) -> Address | None:
+    """The configuration's, else the one that the user's Gemini CLI has for a key. Raises NotReady."""
+    try:
+        return Address(settings.base_url, "`base_url`") if settings.base_url else gemini.key_address(environ)
+    except CannotFollow as error:
+        message = (
+            f"Gemini CLI {error}. The image tool can't follow that set-up, and has sent nothing. "
+            f"To call Google's API with your key, set image_tool.base_url to {_URL} in {paths.config_file()}."
+        )
+        raise NotReady(Failure(kind="auth", message=message)) from None
 
 
 def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:
@@ -84,7 +100,11 @@ async def draw(
     from google import genai
     from google.genai import errors, types
 
-    url = re.sub(r"/v1(beta)?$", "", settings.base_url or _URL)
+    try:
+        address = _address(settings, environ)
+    except NotReady as error:
+        return ImageResult(failure=error.failure)
+    url = gemini.GoogleRequest.root(address.url if address else None)
     parts = [types.Part(text=instruction)]
     if source:
         kind = "image/png" if source.data.startswith(b"\x89PNG") else "image/jpeg"

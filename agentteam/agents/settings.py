@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapt
 from agentteam.model import Effort, Frozen
 
 
-def _url(value: str) -> str:
+def web_address(value: str) -> str:
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"'{value}' is no web address. Write it like http://127.0.0.1:8099/v1.")
@@ -52,7 +52,7 @@ def _size(value: Any) -> int:
 
 
 Size = Annotated[int, BeforeValidator(_size)]
-Url = Annotated[str, AfterValidator(_url)]
+Url = Annotated[str, AfterValidator(web_address)]
 Variable = Annotated[str, AfterValidator(_variable)]
 
 

@@ -27,6 +27,9 @@ class Meter(Protocol):
     async def reserve(self, number: int, worst_usd: float | None, estimate: Charge) -> bool:
         """Wait for room. False if there is none. `estimate` is charged if nothing more is heard of the request."""
 
+    def revise(self, number: int, estimate: Charge) -> None:
+        """Put a better estimate in the place of the one that was reserved with."""
+
     def settle(self, number: int, charge: Charge | None) -> None:
         """None for a request that was turned away or never sent. A charge needs no reservation."""
 
@@ -38,6 +41,9 @@ class NoBudget:
 
     async def reserve(self, number: int, worst_usd: float | None, estimate: Charge) -> bool:
         return True
+
+    def revise(self, number: int, estimate: Charge) -> None:
+        pass
 
     def settle(self, number: int, charge: Charge | None) -> None:
         pass
@@ -53,10 +59,13 @@ class Spending:
         self._waiting, self._waited, self._since = 0, 0.0, 0.0
 
     @asynccontextmanager
-    async def request(self, worst_usd: float | None, charge: Callable[[], Charge | None]) -> AsyncIterator[None]:
+    async def request(
+        self, worst_usd: float | None, charge: Callable[[], Charge | None]
+    ) -> AsyncIterator[Callable[[], None]]:
         """Send one request inside this block. Raises OverBudget instead, if it may not go.
 
         `charge` says what the request costs as far as is known: it is asked before the block and after it.
+        The block gets a function that asks it again, and stores the answer in case this process is killed.
         """
         number, sent = next(self._numbers), False
         try:
@@ -66,7 +75,7 @@ class Spending:
             finally:
                 self._note_waiting(-1)
             self._stop_unless(sent)
-            yield
+            yield lambda: self._meter.revise(number, charge() or Charge())
         finally:
             self._meter.settle(number, charge() if sent else None)
 

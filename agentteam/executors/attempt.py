@@ -4,16 +4,15 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentteam import full_disk, inputs
 from agentteam.agents import failures
-from agentteam.agents.base import Agent, CannotContinue, Conversation, GatewayAddress, NotReady, ProcessEnd
+from agentteam.agents.base import Agent, CannotContinue, Conversation, GatewayAddress, NotReady, ProcessEnd, Route
 from agentteam.agents.events import Activity, Event
-from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.shell import Shell
 from agentteam.agents.spending import NO_BUDGET, Meter, OverBudget, Spending
 from agentteam.contract.briefing import brief
@@ -163,15 +162,21 @@ class Attempt:
         unfinished.record(self._scratch, state)
 
     @contextlib.asynccontextmanager
-    async def gateway(self, api: type[ModelRequest], base_url: str | None, key: str) -> AsyncIterator[GatewayAddress]:
+    async def gateway(self, route: Route) -> AsyncIterator[GatewayAddress]:
         for slow in ("agentteam.gateway.server", "genai_prices.data"):  # other steps are running
             await asyncio.to_thread(importlib.import_module, slow)
         from agentteam.gateway.server import serve
 
-        self._secrets += (key,)
-        async with serve(api, base_url, key, self.environ, self._prices, self.spending) as address:
+        self._secrets += (route.key.value,)
+        async with serve(route, self.environ, self._prices, self.spending) as address:
             self._placeholder = address.placeholder
             yield address
+
+    async def post_form(self, url: str, form: Mapping[str, str]) -> tuple[int, bytes]:
+        await asyncio.to_thread(importlib.import_module, "agentteam.gateway.upstream")
+        from agentteam.gateway.upstream import post_form
+
+        return await post_form(url, form, self.environ)
 
     def emit(self, event: Event) -> None:
         if activity := self._activity.after(event):

@@ -8,7 +8,6 @@ import contextlib
 import fcntl
 import json
 import os
-import re
 import stat
 import subprocess
 import sys
@@ -50,11 +49,10 @@ def keep(scratch: Path, secrets: Sequence[str] = ()) -> UnfinishedWork | None:
     """Leave only what a later attempt needs, without the secrets. If that can't be done, leave nothing."""
     try:
         state = UnfinishedWork.model_validate_json((scratch / _STATE).read_bytes())
-        masked = [*secrets, *_renewed_tokens(scratch / "home", state.conversation.login_file)]
         if not (scratch / _CONVERSATION).exists():
-            _copy_conversation(scratch, state.conversation.files, masked)
-        if masked:
-            _mask_new_files(scratch / "work", (scratch / _LOCK).stat().st_mtime, masked)
+            _copy_conversation(scratch, state.conversation.files, secrets)
+        if secrets:
+            _mask_new_files(scratch / "work", (scratch / _LOCK).stat().st_mtime, secrets)
         inputs.remove(scratch / "home")
         return state
     except (OSError, ValueError, Rejected):
@@ -106,13 +104,6 @@ def janitor(scratch: Path, secrets: Sequence[str]) -> Iterator[None]:
             yield
         finally:
             process.kill()
-
-
-def _renewed_tokens(home: Path, login_file: str) -> list[str]:
-    try:
-        return re.findall(r'_token":\s*"([^"]+)"', inputs.read(home, login_file, ())) if login_file else []
-    except Rejected:
-        return []
 
 
 def _copy_conversation(scratch: Path, wanted: Sequence[str], secrets: Sequence[str]) -> None:

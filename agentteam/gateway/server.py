@@ -7,19 +7,21 @@ import logging
 import re
 import secrets
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 
 import aiohttp
 from aiohttp import web
 
-from agentteam.agents.base import Environ, GatewayAddress
-from agentteam.agents.model_request import ModelRequest
-from agentteam.agents.prices import PriceList
-from agentteam.agents.reader import MISSHAPEN
+from agentteam.agents.base import Environ, GatewayAddress, Route
+from agentteam.agents.model_request import ModelRequest, NotGiven
+from agentteam.agents.prices import PriceList, Terms, plain_name
+from agentteam.agents.reader import MISSHAPEN, is_alias
 from agentteam.agents.spending import OverBudget, Spending
 from agentteam.gateway.reply import RecordSplitter
 from agentteam.gateway.upstream import Unreachable, Upstream
 from agentteam.inputs import mask
+from agentteam.model import Tokens
+from agentteam.text import one_line
 
 LARGEST_REQUEST = 128 * 2**20  # bytes
 LARGEST_ERROR = 2**20
@@ -31,21 +33,23 @@ _NOT_PASSED_ON = frozenset(
         *("host", "accept-encoding", "content-encoding", "content-length", "transfer-encoding"),
     }
 )
+# These could take the counts out of a reply, or turn a request into another than the one that was checked.
+_NOT_SENT = ("x-goog-fieldmask", "x-http-method-override", "x-http-method", "x-method-override", "content-type")
+_MOST_REFUSALS = 100  # that are remembered
 _LOG = logging.getLogger(__name__)
 _LOG.addHandler(logging.NullHandler())  # or whatever an agent sends that isn't HTTP is printed over the screen
 
 
 @contextlib.asynccontextmanager
-async def serve(
-    api: type[ModelRequest], base_url: str | None, key: str, environ: Environ, prices: PriceList, spending: Spending
-) -> AsyncIterator[GatewayAddress]:
+async def serve(route: Route, environ: Environ, prices: PriceList, spending: Spending) -> AsyncIterator[GatewayAddress]:
     """When the block ends, every request has been charged, those that were cut short too."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        gateway = Gateway(api, Upstream(api.root(base_url), environ), key, prices, spending)
+        gateway = Gateway(route, Upstream(route.api.root(route.base_url), environ), prices, spending)
         server = web.Server(gateway.handle, handler_cancellation=True, access_log=None, logger=_LOG)
         try:
             with contextlib.closing(await asyncio.get_running_loop().create_server(server, sock=listener)):
-                yield GatewayAddress(f"http://127.0.0.1:{listener.getsockname()[1]}", gateway.placeholder)
+                url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+                yield GatewayAddress(url, gateway.placeholder, gateway.refusals)
         finally:
             for connection in server.connections:
                 connection.force_close()
@@ -53,11 +57,13 @@ async def serve(
 
 
 class Gateway:
-    def __init__(
-        self, api: type[ModelRequest], upstream: Upstream, key: str, prices: PriceList, spending: Spending
-    ) -> None:
+    def __init__(self, route: Route, upstream: Upstream, prices: PriceList, spending: Spending) -> None:
         self.placeholder = f"agentteam-placeholder-{secrets.token_hex(16)}"
-        self._api, self._upstream, self._key, self._prices, self._spending = api, upstream, key, prices, spending
+        self.refusals: list[str] = []
+        self._route, self._api, self._key = route, route.api, route.key.value
+        self._upstream, self._prices, self._spending = upstream, prices, spending
+        self._own_model = None if is_alias(route.model) else plain_name(route.model)
+        self._terms: Terms = {}  # of the latest reply
         self._slots = asyncio.Semaphore(MOST_AT_ONCE)
         self._handlers: set[asyncio.Task[object]] = set()
         self._cached = 0  # tokens of the conversation that the vendor has probably cached
@@ -78,9 +84,9 @@ class Gateway:
         shown = request.headers.get(api.key_header, "").encode(errors="replace")
         if not hmac.compare_digest(shown, f"{api.key_prefix}{self.placeholder}".encode()):
             return self._error(401, "this is not the placeholder of this attempt.")
-        path = request.rel_url.raw_path
+        path = request.rel_url.raw_path_qs
         if request.method != "POST" or not re.fullmatch(f"{api.paid_paths}|{api.free_paths}", path):
-            return self._error(403, f"{request.method} {path[:200]} is not among the requests that it passes on.")
+            return self._refuse(f"{request.method} {path}")
         if self._bug:
             return self._error(400, "it has failed.")
         handler = asyncio.current_task()
@@ -98,36 +104,47 @@ class Gateway:
     async def _answer(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         try:
             body = await request.clone(client_max_size=LARGEST_REQUEST).read()
-            metered = None if re.fullmatch(self._api.free_paths, path) else self._api(path, body, self._prices)
+            metered = self._api(path, body, self._prices, web=self._route.web, terms=self._terms)
+            self._check_model(metered.model)
+        except NotGiven as error:
+            return self._refuse(str(error))
         except web.HTTPRequestEntityTooLarge:
             return self._error(413, f"a request may be at most {LARGEST_REQUEST // 2**20} MB.")
         except (*MISSHAPEN, web.RequestPayloadError, aiohttp.http.HttpProcessingError, ConnectionError):
             return self._error(400, "it can't read this request.")
-        if not metered:
-            return await self._relay(request, body, None)
+        if re.fullmatch(self._api.free_paths, path):
+            return await self._relay(request, body, metered, lambda: None)
         try:
             # A waiting request gets no headers yet: the CLIs bear that best, and it can still be refused.
-            async with self._spending.request(metered.worst_usd(), lambda: metered.charge(self._cached)):
-                response = await self._relay(request, body, metered)
+            async with self._spending.request(metered.worst_usd(), lambda: metered.charge(self._cached)) as revise:
+                response = await self._relay(request, body, metered, revise)
         except OverBudget:
             return self._error(400, "the run's budget is spent.")
         self._cached = max(self._cached, metered.tokens.input if metered.tokens else 0)
+        self._terms = metered.terms
         return response
 
-    async def _relay(self, request: web.BaseRequest, body: bytes, metered: ModelRequest | None) -> web.StreamResponse:
+    def _check_model(self, model: str) -> None:
+        # The first request tells what an alias stands for. It is the CLI's own, as no command has run by then.
+        self._own_model = self._own_model or plain_name(model)
+        if plain_name(model) != self._own_model and self._prices.cost(model, Tokens(input=1)) is None:
+            raise NotGiven(f"the model {model}, which is not the agent's own and has no price")
+
+    async def _relay(
+        self, request: web.BaseRequest, body: bytes, metered: ModelRequest, on_input_count: Callable[[], None]
+    ) -> web.StreamResponse:
         api = self._api
-        headers = _passed_on(request.headers, api.key_header)
-        headers |= {api.key_header: api.key_prefix + self._key, "Accept-Encoding": "identity"}
+        name, prefix = ("authorization", "Bearer ") if self._route.key.bearer else (api.key_header, api.key_prefix)
+        headers = _passed_on(request.headers, api.key_header, name, *_NOT_SENT)
+        headers |= {name: prefix + self._key, "Accept-Encoding": "identity", "Content-Type": "application/json"}
         try:
             async with await self._upstream.post(request.rel_url.raw_path_qs, headers, body) as reply:
                 if reply.status < 300:
-                    return await _stream(request, reply, metered)
-                if metered:
-                    metered.failed = True
+                    return await _stream(request, reply, metered, on_input_count)
+                metered.failed = True
                 return await self._vendors_error(reply)
         except Unreachable as error:
-            if metered:
-                metered.failed = True
+            metered.failed = True
             return self._error(error.status, str(error))
         except (aiohttp.ClientError, OSError):
             return self._error(502, f"the connection to {self._upstream.host} broke before its answer.")
@@ -141,19 +158,28 @@ class Gateway:
         headers = {name: value for name, value in _passed_on(reply.headers).items() if self._key not in value}
         return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=mask(body, [self._key]))
 
+    def _refuse(self, what: str) -> web.Response:
+        what = one_line(what, 120)
+        if len(self.refusals) < _MOST_REFUSALS:
+            self.refusals.append(what)
+        return self._error(400, f"it doesn't pass on {what}.")
+
     def _error(self, status: int, message: str) -> web.Response:
         return web.json_response(self._api.error(status, f"agentteam gateway: {message}"), status=status)
 
 
 async def _stream(
-    request: web.BaseRequest, reply: aiohttp.ClientResponse, metered: ModelRequest | None
+    request: web.BaseRequest, reply: aiohttp.ClientResponse, metered: ModelRequest, on_input_count: Callable[[], None]
 ) -> web.StreamResponse:
     response = web.StreamResponse(status=reply.status, headers=_passed_on(reply.headers))
-    records = RecordSplitter(metered.feed if metered else lambda _: None)
+    records, counted = RecordSplitter(metered.feed), False
     try:
         await response.prepare(request)
         async for data in reply.content.iter_any():
             records.feed(data)  # first, since a CLI may hang up as soon as it has the last event
+            if metered.tokens and not (counted or metered.final):
+                counted = True
+                on_input_count()
             await response.write(data)
         records.flush()
     except (aiohttp.ClientError, OSError):
@@ -162,5 +188,5 @@ async def _stream(
     return response
 
 
-def _passed_on(headers: Mapping[str, str], without: str = "") -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name.lower() not in {*_NOT_PASSED_ON, without}}
+def _passed_on(headers: Mapping[str, str], *without: str) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in {*_NOT_PASSED_ON, *without}}

@@ -1,9 +1,10 @@
 """The gateway's connection to a vendor, by the user's proxy and certificate settings."""
 
+import asyncio
 import functools
 import ssl
 from collections.abc import Mapping
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import aiohttp
 
@@ -59,6 +60,23 @@ class Upstream:
 
     async def close(self) -> None:
         await self._session.close()
+
+
+async def post_form(url: str, form: Mapping[str, str], environ: Environ) -> tuple[int, bytes]:
+    """The status and the body of the reply. Raises ConnectionError."""
+    upstream, headers = Upstream(url, environ), {"Content-Type": "application/x-www-form-urlencoded"}
+    try:
+        async with (
+            asyncio.timeout(2 * CONNECT_SECONDS),
+            await upstream.post("", headers, urlencode(form).encode()) as reply,
+        ):
+            return reply.status, await reply.read()
+    except Unreachable as error:
+        raise ConnectionError(str(error)) from None
+    except (aiohttp.ClientError, OSError):
+        raise ConnectionError(f"{upstream.host} gave no answer") from None
+    finally:
+        await upstream.close()
 
 
 @functools.lru_cache(4)  # loading certificates is slow

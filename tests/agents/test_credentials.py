@@ -11,7 +11,7 @@ from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig
 from agentteam.model import StepDirs
 from tests.support.clis import KEY, KEYS, KINDS
-from tests.support.vendor_proxy import CLAUDE_TOKEN, SINGLE_USE, log_in
+from tests.support.vendor_proxy import CLAUDE_TOKEN, LASTING, SINGLE_USE, log_in
 
 REQUEST = CliRequest("Hello.", "", "medium", False, StepDirs(Path("/w"), Path("/h")))
 FILES = {"claude": ".claude/.credentials.json", "codex": ".codex/auth.json", "gemini": ".gemini/oauth_creds.json"}
@@ -54,7 +54,8 @@ def test_a_login_is_preferred_and_the_cli_never_gets_the_key(kind, environ, tmp_
     built = command(kind, environ | KEYS)
     assert KEY not in repr(built)
     assert SINGLE_USE not in repr(built)
-    assert built.access.secrets
+    assert LASTING not in repr(built)
+    assert built.access.secrets or kind == "gemini"  # whose token each attempt gets afresh
     assert "(login)" in ready(kind, environ | KEYS).pays
 
 

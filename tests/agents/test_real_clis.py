@@ -8,6 +8,7 @@ import pytest
 
 from agentteam.agents.base import NotReady
 from agentteam.agents.cli import CliRequest
+from agentteam.agents.gemini import SWAPPED, Gemini, _suits_preload
 from agentteam.config import AgentConfig
 from agentteam.model import StepDirs, Tokens
 from agentteam.rehearsal import Script, StandIn
@@ -67,6 +68,7 @@ def test_the_model_gets_prompt_and_persona_as_written_and_nothing_from_disk(kind
         ("codex", "gpt-6.3-astra", "max"),
         ("codex", "gpt-5.5", "xhigh"),
         ("gemini", "gemini-2.5-pro", "24576"),
+        ("gemini", "gemini-9-pro", "high"),
     ],
 )
 def test_web_top_effort_and_a_substitute_model(kind, model, effort, tmp_path):
@@ -141,3 +143,25 @@ def test_a_prompt_that_gemini_would_cut_short_is_refused(tmp_path):
     )
     with pytest.raises(NotReady, match="at most"):
         agent.create().command(request, KEYS | dict(os.environ))
+
+
+@pytest.mark.parametrize("model", SWAPPED)
+def test_a_model_that_gemini_would_swap_is_refused_before_any_call(model, tmp_path):
+    with StandIn(record=True) as stand_in:
+        agent = pointed_at(stand_in, "gemini", model=model)
+        with pytest.raises(NotReady, match=f"would ask for {SWAPPED[model]}"):
+            agent.create().preflight(KEYS | dict(os.environ))
+        attempt(tmp_path, agent)
+    assert stand_in.requests[0].model.removesuffix("-customtools") == SWAPPED[model]
+
+
+def test_a_gemini_in_which_the_preloaded_script_would_do_nothing_is_refused(tmp_path):
+    require("gemini")
+    assert _suits_preload(Gemini.program(os.environ).file)
+    package = tmp_path / "node_modules/@google/gemini-cli"
+    (package / "bundle").mkdir(parents=True)
+    (package / "package.json").write_text('{"name": "@google/gemini-cli", "version": "9.0.0"}')
+    (package / "bundle/gemini").write_text("#!/bin/sh\n# function findEnvFile() and others under new names\n")
+    (package / "bundle/gemini").chmod(0o755)
+    with pytest.raises(NotReady, match=r"9\.0\.0 can't be kept from.*agentteam setup"):
+        AgentConfig(kind="gemini").create().preflight(KEYS | {"PATH": str(package / "bundle")})

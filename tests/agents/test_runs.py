@@ -11,7 +11,7 @@ import pytest
 
 from agentteam import paths
 from agentteam.config import AgentConfig
-from agentteam.rehearsal import Request, Script, StandIn
+from agentteam.rehearsal import Request, Response, Script, StandIn
 from agentteam.rehearsal.faults import QUOTA_RESETS_IN
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KEYS, KINDS, attempt, effort_of, has_web_tool
@@ -124,7 +124,19 @@ def test_logins_work_in_parallel_and_are_left_as_they_were(project, vendors):
     stored = b"".join(snapshot(paths.data_folder()).values()).decode(errors="replace")
     tokens = json.loads(before[home / ".codex/auth.json"])["tokens"]
     assert "auth_mode" in stored
-    assert not any(token in stored for token in (tokens["access_token"], "made-up-lasting-google-token"))
+    assert not any(it in stored for it in (tokens["access_token"], vendor_proxy.LASTING, vendor_proxy.GOOGLE_TOKEN))
+    # The agents have printed their logins to the model, and only agentteam's own renewals had the refresh token.
+    assert [each.path for each in vendors.seen if vendor_proxy.LASTING in each.text] == ["/token"] * 2
+
+
+def test_a_google_token_that_runs_out_in_a_step_is_renewed_and_a_revoked_login_pauses(project, vendors, tmp_path):
+    vendor_proxy.log_in(Path.home())
+    vendors.renewal = Response(vendors.renewal.body | {"expires_in": 1})
+    vendors.fault = Response({"error": {"code": 401, "status": "UNAUTHENTICATED", "message": "Expired."}}, status=401)
+    failure = attempt(tmp_path, AgentConfig(kind="gemini"), environ=dict(os.environ)).report.failure
+    assert (failure.kind, "ran out" in failure.message) == ("dropped", True)  # so the next attempt goes on
+    vendors.renewal = Response({"error": "invalid_grant"}, status=400)
+    assert "login was not renewed" in project.json(*RUN, "--set", "team=gemini", code=4)["reason"]
 
 
 def test_an_ineligible_google_account_pauses_without_a_retry(project, vendors):

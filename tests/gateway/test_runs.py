@@ -4,15 +4,16 @@ import json
 import sqlite3
 import threading
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from agentteam import paths
+from agentteam.agents import CLIS
 from agentteam.rehearsal import Script, StandIn
-from tests.support.clis import KEY, KEYS, KINDS
+from tests.support.clis import KEY, KEYS, KINDS, attempt, pointed_at
 from tests.support.counting import COUNT, FLOW, REQUEST_USD, counting, point, spent, turn_of
-from tests.support.project import steps, text_of
+from tests.support.project import eventually, steps, text_of
 from tests.support.sandboxes import CONFINING, sandbox
 from tests.support.tools import LINUX
 
@@ -86,6 +87,52 @@ def test_eight_endless_agents_stop_within_a_request_of_the_budget_and_go_on_from
     with closing(sqlite3.connect(paths.data_folder() / "agentteam.db")) as database:
         assert database.execute("SELECT count(ended_at) FROM requests").fetchone() == (len(vendor.requests),)
     assert not list(paths.data_folder().glob("runs/*/scratch"))
+
+
+@pytest.mark.parametrize("gateway", [True, False])
+def test_a_run_that_is_killed_during_a_request_shows_what_its_input_cost(project, gateway):
+    with StandIn(faults=lambda request: "stall") as vendor:
+        point(project, vendor.url)
+        project.agent("claude", base_url=vendor.url, gateway=gateway)
+        with project.spawn("run", "flow.yaml", "--set", "team=claude") as coordinator:
+            try:
+                eventually(lambda: any('"cached":400' in charge.replace(" ", "") for charge in stored_charges()))
+            finally:
+                coordinator.kill()
+    shown = json.loads(project.cli("show", "--json").stdout)
+    assert shown["cost_usd"] == pytest.approx((600 * 4 + 400 * 0.2 + 1 * 20) / 1e6)
+
+
+def stored_charges():
+    with suppress(sqlite3.OperationalError):  # the run has not made its store yet
+        address = f"file:{paths.data_folder() / 'agentteam.db'}?mode=ro"
+        with closing(sqlite3.connect(address, uri=True)) as database:
+            return [charge for (charge,) in database.execute("SELECT charge FROM requests")]
+    return []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_the_gateway_a_conversation_that_goes_on_is_counted_once(project, kind):
+    def once_out_of_credit(request):
+        return "quota" if turn_of(request) == 2 else None
+
+    with StandIn(counting(3), once_out_of_credit) as vendor:
+        point(project, vendor.url)
+        project.agent(kind, base_url=vendor.url + CLIS[kind].base_path, gateway=False)
+        project.json("run", "flow.yaml", "--set", f"team={kind}", code=4)
+        vendor.faults = None
+        (step,) = steps(project.json("resume"))
+    assert text_of(step, COUNT).split() == ["0", "1", "2"]
+    assert step["tokens"] == {"input": 4000, "cached": 1600, "output": 200}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_request_of_the_cli_that_the_gateway_refuses_stops_the_run_and_names_the_version(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(CLIS[kind].model_request, "paid_paths", "/an/older/path")
+    with StandIn(record=True) as vendor:
+        failure = attempt(tmp_path, pointed_at(vendor, kind)).report.failure
+    assert (failure.kind, vendor.requests) == ("model", [])
+    assert f"{CLIS[kind].tested} needs POST /" in failure.message and "`agentteam setup`" in failure.message
 
 
 def test_the_plan_does_not_promise_what_the_configuration_undoes(project, command):

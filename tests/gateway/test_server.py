@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentteam.agents import CLIS
+from agentteam.agents.base import Route
+from agentteam.agents.credentials import Key
 from agentteam.agents.prices import PriceList
 from agentteam.agents.spending import Spending
 from agentteam.gateway.reply import RecordSplitter
@@ -36,11 +38,14 @@ class RecordingMeter:
     exhausted = False
 
     def __init__(self):
-        self.worst, self.charges = [], []
+        self.worst, self.revised, self.charges = [], [], []
 
     async def reserve(self, number, worst_usd, estimate):
         self.worst.append(worst_usd)
         return not self.exhausted
+
+    def revise(self, number, estimate):
+        self.revised.append(estimate)
 
     def settle(self, number, charge):
         self.charges += filter(None, [charge])
@@ -62,20 +67,21 @@ class Client:
 
 
 @asynccontextmanager
-async def gateway(kind, url, environ=None):
+async def gateway(kind, url, environ=None, web=True, own=None):
     meter = RecordingMeter()
+    route = Route(CLIS[kind].model_request, url, Key(KEY, "a test"), own or CLIS[kind].default_model, web)
     async with (
         aiohttp.ClientSession() as session,
-        serve(CLIS[kind].model_request, url, KEY, environ or {}, PriceList(), Spending(meter)) as address,
+        serve(route, environ or {}, PriceList(), Spending(meter)) as address,
     ):
         yield Client(kind, address, session, meter)
 
 
-def ask(kind, url, *arguments, environ=None, **more):
+def ask(kind, url, *arguments, environ=None, web=True, **more):
     """One request. Gives its status, its text and the meter."""
 
     async def once():
-        async with gateway(kind, url, environ) as client:
+        async with gateway(kind, url, environ, web) as client:
             return *await client.ask(*arguments, **more), client.meter
 
     return asyncio.run(once())
@@ -120,6 +126,51 @@ def test_a_request_gets_the_key_and_is_charged_at_list_price(stand_in, kind):
             Tokens(input=310, output=5),
             (10 * 4 + 100 * 5 + 200 * 8 + 5 * 20) / 1e6 + 0.02,
         ),
+        (
+            "claude",
+            None,
+            {"type": "message", "usage": {"input_tokens": 1000, "output_tokens": 100, "inference_geo": "us"}},
+            Tokens(input=1000, output=100),
+            1.1 * (1000 * 4 + 100 * 20) / 1e6,
+        ),
+        (
+            "claude",
+            None,
+            {
+                "type": "message",
+                "usage": {
+                    "input_tokens": 23_000,
+                    "output_tokens": 1000,
+                    "iterations": [
+                        {"type": "compaction", "input_tokens": 180_000, "output_tokens": 3500},
+                        {"type": "message", "input_tokens": 23_000, "output_tokens": 1000},
+                    ],
+                },
+            },
+            Tokens(input=203_000, output=4500),
+            (203_000 * 4 + 4500 * 20) / 1e6,
+        ),
+        (
+            "codex",
+            None,
+            {"service_tier": "priority", "usage": {"input_tokens": 1000, "output_tokens": 100}},
+            Tokens(input=1000, output=100),
+            2 * (1000 * 8 + 100 * 40) / 1e6,
+        ),
+        (
+            "gemini",
+            "/v1beta/models/gemini-3-pro-image:generateContent",
+            {
+                "candidates": [{"finishReason": "STOP"}],
+                "usageMetadata": {
+                    "promptTokenCount": 10,
+                    "candidatesTokenCount": 1120,
+                    "candidatesTokensDetails": [{"modality": "IMAGE", "tokenCount": 1120}],
+                },
+            },
+            Tokens(input=10, output=1120),
+            (10 * 2 + 1120 * 120) / 1e6,
+        ),
         ("codex", "/alpha/search", {"output": "Found."}, Tokens(), 0.01),
         (
             "gemini",
@@ -133,7 +184,9 @@ def test_a_request_gets_the_key_and_is_charged_at_list_price(stand_in, kind):
         ),
     ],
 )
-def test_searches_cache_writes_and_unstreamed_replies_are_priced(stand_in, kind, path, reply, tokens, dollars):
+def test_searches_surcharges_cache_writes_and_unstreamed_replies_are_priced(
+    stand_in, kind, path, reply, tokens, dollars
+):
     stand_in.faults = in_order(Response(reply))
     (charge,) = ask(kind, stand_in.url, path)[2].charges
     assert (charge.tokens, charge.cost_usd) == (tokens, pytest.approx(dollars))
@@ -146,8 +199,8 @@ def test_only_the_needed_paths_pass_and_only_with_the_placeholder(stand_in, kind
 
     async def refusals():
         async with gateway(kind, stand_in.url) as first:
-            assert [(await first.ask(path))[0] for path in others] == [403] * len(others)
-            assert (await first.ask(method="GET"))[0] == 403
+            assert [(await first.ask(path))[0] for path in others] == [400] * len(others)
+            assert (await first.ask(method="GET"))[0] == 400
             assert (await first.ask(key="guessed"))[0] == 401
             assert not stand_in.requests
             assert (await first.ask())[0] == 200
@@ -156,6 +209,96 @@ def test_only_the_needed_paths_pass_and_only_with_the_placeholder(stand_in, kind
 
     asyncio.run(refusals())
     assert len(stand_in.requests) == 1
+
+
+def claude_reads(block):
+    return {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [block]}]}]}
+
+
+def codex_reads(part):
+    return {"input": [{"role": "user", "content": [part]}]}
+
+
+SEARCHES = [
+    ("claude", None, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
+    ("codex", None, {"tools": [{"type": "web_search"}]}),
+    ("codex", None, {"input": [{"type": "additional_tools", "tools": [{"type": "web_search_preview"}]}]}),
+    ("codex", "/alpha/search", {}),
+    ("gemini", None, {"tools": [{"functionDeclarations": [], "google_search": {}}]}),
+    ("gemini", None, {"tools": [{"urlContext": {}}]}),
+]
+NEVER = [
+    ("claude", None, {"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]}),
+    ("claude", None, {"tools": [{"type": "code_execution_20250825", "name": "code_execution"}]}),
+    ("claude", None, {"mcp_servers": [{"type": "url", "url": "https://tools.example", "name": "x"}]}),
+    ("claude", None, {"container": "container_1"}),
+    ("claude", None, {"speed": "fast"}),
+    ("claude", None, claude_reads({"type": "document", "source": {"type": "file", "file_id": "file_1"}})),
+    ("claude", "/v1/messages/count_tokens", claude_reads({"type": "image", "source": {"type": "url", "url": "x"}})),
+    ("codex", None, {"tools": [{"type": "namespace", "tools": [{"type": "mcp", "server_url": "https://x.example"}]}]}),
+    ("codex", None, {"tools": [{"type": "file_search", "vector_store_ids": ["vs_1"]}]}),
+    ("codex", None, {"tools": [{"type": "tool_search"}]}),
+    ("codex", None, {"background": True}),
+    ("codex", None, {"service_tier": "priority"}),
+    ("codex", None, {"previous_response_id": "resp_1"}),
+    ("codex", None, {"input": [{"id": "msg_1"}]}),
+    ("codex", None, codex_reads({"type": "input_file", "file_id": "file_1"})),
+    ("codex", None, codex_reads({"type": "input_image", "image_url": "https://pictures.example/a.png"})),
+    ("gemini", None, {"tools": [{"codeExecution": {}}]}),
+    ("gemini", None, {"cached_content": "cachedContents/1"}),
+    ("gemini", None, {"generationConfig": {"candidateCount": 8}}),
+    ("gemini", None, {"contents": [{"parts": [{"file_data": {"file_uri": "files/1"}}]}]}),
+    ("gemini", f"{GOOGLE}:streamGenerateContent", {}),  # its reply would be one JSON array
+    ("gemini", f"{GOOGLE}:generateContent?fields=candidates", {}),
+    ("gemini", "/v1beta/models/unheard-of-1:generateContent", {}),
+    ("codex", None, {"model": "unheard-of-1"}),
+]
+
+
+@pytest.mark.parametrize(("kind", "path", "more"), SEARCHES)
+def test_a_search_passes_only_in_a_phase_that_has_the_web(stand_in, kind, path, more):
+    stand_in.faults = lambda request: Response({})
+    status, text, meter = ask(kind, stand_in.url, path, web=False, **more)
+    assert (status, "tools: [web]" in text, stand_in.requests, meter.worst) == (400, True, [], [])
+    assert ask(kind, stand_in.url, path, **more)[0] == 200
+
+
+@pytest.mark.parametrize(("kind", "path", "more"), NEVER)
+def test_what_no_step_is_given_and_what_cannot_be_metered_never_passes(stand_in, kind, path, more):
+    status, text, meter = ask(kind, stand_in.url, path, **more)
+    assert (status, "doesn't pass on" in text, stand_in.requests, meter.worst) == (400, True, [], [])
+
+
+def test_a_tools_own_arguments_may_have_any_name(stand_in):
+    stand_in.faults = lambda request: Response({})
+    data = {"file_id": "1", "fileData": "1", "type": "url", "tools": [{"type": "hammer"}]}
+    bodies = {
+        "claude": claude_reads({"type": "tool_use", "input": data}),
+        "codex": {"tools": [{"type": "function", "parameters": data}]},
+        "gemini": {"contents": [{"parts": [{"functionCall": {"args": data}}]}]},
+    }
+    assert [ask(kind, stand_in.url, web=False, **body)[0] for kind, body in bodies.items()] == [200] * 3
+
+
+@pytest.mark.parametrize("own", ["claude-new-9[1m]", "opus"])
+def test_the_only_model_that_passes_without_a_price_is_the_agents_own(stand_in, own):
+    async def statuses():
+        async with gateway("claude", stand_in.url, own=own) as client:
+            models = ("claude-new-9", "unheard-of-1", "claude-haiku-4-5", "claude-new-9")
+            return [(await client.ask(model=model))[0] for model in models]
+
+    assert asyncio.run(statuses()) == [200, 400, 200, 200]
+
+
+def test_a_key_that_is_given_twice_is_refused(stand_in):
+    async def status():
+        async with gateway("claude", stand_in.url) as client:
+            body = '{"model": "claude-opus-5-6", "container": "container_1", "container": null}'
+            headers = {"x-api-key": client.address.placeholder}
+            async with client.session.post(client.address.url + "/v1/messages", data=body, headers=headers) as reply:
+                return reply.status
+
+    assert (asyncio.run(status()), stand_in.requests) == (400, [])
 
 
 def test_a_connection_that_outlives_its_attempt_is_of_no_use(stand_in):

@@ -16,6 +16,7 @@ from agentteam.agents.prices import PriceList
 from agentteam.agents.spending import Spending
 from agentteam.config import AgentConfig
 from agentteam.gateway.server import serve
+from agentteam.gateway.upstream import post_form
 from agentteam.model import AgentResult, Member, Step, StepDirs
 from agentteam.sandboxes import profiles
 from agentteam.sandboxes.launcher import launch
@@ -104,8 +105,11 @@ class BareContext:
     def record_conversation(self, conversation):
         pass
 
-    def gateway(self, api, base_url, key):
-        return serve(api, base_url, key, self.environ, PriceList(), self.spending)
+    def gateway(self, route):
+        return serve(route, self.environ, PriceList(), self.spending)
+
+    def post_form(self, url, form):
+        return post_form(url, form, self.environ)
 
     def emit(self, event):
         self.activity += filter(None, [self._activity.after(event)])

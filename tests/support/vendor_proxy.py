@@ -17,6 +17,7 @@ HOSTS = (
 )
 SINGLE_USE = "made-up-refresh-token-that-works-once"
 CLAUDE_TOKEN = "sk-ant-oat01-made-up-access-token"
+LASTING = "made-up-lasting-google-token"
 GOOGLE_TOKEN = "made-up-renewed-google-token"
 
 
@@ -45,7 +46,7 @@ def log_in(home, seconds_left=7200):
         },
         ".gemini/oauth_creds.json": {
             "access_token": "made-up-stale-google-token",
-            "refresh_token": "made-up-lasting-google-token",
+            "refresh_token": LASTING,
             "expiry_date": 1000,
         },
     }
@@ -59,6 +60,7 @@ def serve(folder):
     """Yields the proxy: `.environ` leads to it, `.seen` has each request, and `.fault` fails the model calls."""
     with StandIn() as stand_in, ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as proxy:
         proxy.stand_in, proxy.seen, proxy.fault, proxy.ineligible = stand_in, [], None, False
+        proxy.renewal = Response({"access_token": GOOGLE_TOKEN, "expires_in": 3600, "scope": "all"})
         proxy.handle_error = lambda *details: None  # the CLIs hang up without warning
         authority, proxy.tls = certificate(folder, HOSTS)
         proxy.environ = {
@@ -100,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, request):
         if request.headers["host"] == "oauth2.googleapis.com":
-            return Response({"access_token": GOOGLE_TOKEN, "expires_in": 3600, "scope": "all"})
+            return self.server.renewal
         if request.path.endswith(":loadCodeAssist"):
             if self.server.ineligible:
                 tier = {

@@ -16,12 +16,18 @@ class Reservation:
 
 
 @dataclass(frozen=True)
+class Revision:
+    number: int
+    estimate: Charge
+
+
+@dataclass(frozen=True)
 class Settlement:
     number: int
     charge: Charge | None
 
 
-MeterMessage = Reservation | Settlement
+MeterMessage = Reservation | Revision | Settlement
 
 
 class WorkerMeter:
@@ -40,6 +46,9 @@ class WorkerMeter:
             return await self._answers[number]
         finally:
             del self._answers[number]
+
+    def revise(self, number: int, estimate: Charge) -> None:
+        self._send(Revision(number, estimate))
 
     def settle(self, number: int, charge: Charge | None) -> None:
         self._send(Settlement(number, charge))
@@ -70,6 +79,9 @@ class MeterLink:
         for message in messages:
             if isinstance(message, Reservation):
                 self._start(message.number, self._reserve(message))
+                continue
+            if isinstance(message, Revision):
+                self._meter.revise(message.number, message.estimate)
                 continue
             # The answer may still be on its way back, or the CLI has given up waiting for it.
             if task := self._tasks.pop(message.number, None):

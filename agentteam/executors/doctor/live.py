@@ -9,7 +9,7 @@ from dataclasses import replace
 from http.client import HTTPException
 from urllib.parse import urlsplit
 
-from agentteam.agents import CLIS
+from agentteam.agents.cli import Cli
 from agentteam.config import AgentConfig, Config
 from agentteam.executors.doctor.checks import try_step
 from agentteam.executors.doctor.findings import Cause, Finding
@@ -76,9 +76,10 @@ def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sand
         return failure.kind, ""
     if refused and failure.kind != "overload":
         return "sandbox", f"It refused {', '.join(refused)}: add that to this agent's `hosts`. "
-    cli, overloaded = CLIS.get(agent.kind), failure.kind == "overload"
+    cli = created if isinstance(created := agent.create(), Cli) else None
+    overloaded = failure.kind == "overload"
     unconnected = sandbox.confines and not overloaded and re.search(_NO_CONNECTION, failure.message)
-    if not (url := agent.base_url or (cli.model_request.url if cli and cli.model_request else None)):
+    if not (url := cli.url(cli.credential(os.environ), os.environ) if cli else agent.base_url):
         if unconnected:
             return "sandbox", "It reaches only its `hosts`, by $HTTPS_PROXY. "
         return ("outage" if overloaded else "other"), ""

@@ -115,7 +115,7 @@ class OpenAiRequest(ModelRequest):
 
     def check(self, part: Record) -> None:
         refuse_fields(part, "file_id", "file_url")
-        if part.get("type") == "item_reference" or (part.get("id") and not part.keys() - {"id", "type"}):
+        if part.get("id") and part.get("type") in (None, "item_reference") and "role" not in part:
             raise NotGiven("an item that the vendor has stored")
         if (image := part.get("image_url")) and not image.startswith("data:"):
             raise NotGiven("an image that the vendor would fetch")

@@ -1,10 +1,12 @@
 """The real CLIs on keys, through `agentteam run` and its gateway."""
 
 import json
+import re
 import sqlite3
 import threading
 from collections import Counter
 from contextlib import closing, suppress
+from dataclasses import replace
 
 import pytest
 
@@ -133,6 +135,21 @@ def test_a_request_of_the_cli_that_the_gateway_refuses_stops_the_run_and_names_t
         failure = attempt(tmp_path, pointed_at(vendor, kind)).report.failure
     assert (failure.kind, vendor.requests) == ("model", [])
     assert f"{CLIS[kind].tested} needs POST /" in failure.message and "`agentteam setup`" in failure.message
+
+
+@pytest.mark.parametrize(("kind", "words"), [("claude", "summary of the conversation"), ("codex", "handoff summary")])
+def test_a_clis_request_to_compact_a_long_conversation_passes(kind, words, tmp_path):
+    def nearly_full(request):
+        if len(vendor.requests) != 2:
+            return None
+        reply = vendor.answer(request)
+        counts = re.sub(r'("(?:input_tokens|total_tokens)": )\d+', r"\g<1>990000", json.dumps(reply.events))
+        return replace(reply, events=json.loads(counts))
+
+    with StandIn(counting(3), nearly_full, record=True) as vendor:
+        done = attempt(tmp_path, pointed_at(vendor, kind))
+    assert "agentteam gateway" not in done.output
+    assert [words in request.text for request in vendor.requests[:3]] == [False, False, True]
 
 
 def test_the_plan_does_not_promise_what_the_configuration_undoes(project, command):

@@ -115,8 +115,9 @@ class OpenAiRequest(ModelRequest):
 
     def check(self, part: Record) -> None:
         refuse_fields(part, "file_id", "file_url")
-        if part.get("id") and part.get("type") in (None, "item_reference") and "role" not in part:
-            raise NotGiven("an item that the vendor has stored")
+        for item in part["input"] if isinstance(part.get("input"), list) else ():
+            if item.get("type") in (None, "item_reference") and "role" not in item:
+                raise NotGiven("an item that the vendor has stored")
         if (image := part.get("image_url")) and not image.startswith("data:"):
             raise NotGiven("an image that the vendor would fetch")
         for tool in part.get("tools") or ():

@@ -9,7 +9,7 @@ from pathlib import Path
 from agentteam.errors import UsageError
 from agentteam.model import Failure
 from agentteam.store import busy, lock
-from agentteam.store.records import AttemptRecord, Row, RunRecord, StepRecord, TrialRecord
+from agentteam.store.records import AttemptRecord, RequestRecord, Row, RunRecord, StepRecord, TrialRecord
 from agentteam.text import well_formed
 from agentteam.workflow.resolved import ResolvedWorkflow
 
@@ -36,14 +36,19 @@ class RunReader:
         self.folder = folder
 
     def record(self) -> RunRecord:
-        """Read afresh. A run whose coordinator died is `interrupted`."""
+        """Read afresh. A run whose coordinator died is `interrupted`, and its requests in flight are estimated."""
         live = lock.is_held(self.folder)  # asked first, so that a run that ends just now doesn't look dead
         row = self.database.execute("SELECT * FROM runs WHERE id = ?", (self.id,)).fetchone()
         if row is None:
             raise UsageError(f"Run {self.id} has been deleted.")
         record = RunRecord.load(row)
         if record.status == "running" and not live and not lock.is_held(self.folder):
-            return record.model_copy(update={"status": "interrupted"})
+            lost = sum(request.charge.cost_usd or 0 for request in self.open_requests())
+            costs = {
+                "known_cost_usd": record.known_cost_usd + lost,
+                "estimated_cost_usd": record.estimated_cost_usd + lost,
+            }
+            return record.model_copy(update={"status": "interrupted", **costs})
         if record.status == "running" and (self.folder / WAITING_FOR_STORE).exists():
             return record.model_copy(update={"reason": busy.NOTICE})
         return record
@@ -83,7 +88,17 @@ class RunReader:
                 AND (stage = 'prepare' OR (arm IN (?, '') AND repetition = ?)) ORDER BY {_TRIAL_ORDER}""",
             (self.id, trial.row, trial.arm, trial.repetition),
         )
-        return list(map(StepRecord.load, found))
+        steps = {step.id: step for step in map(StepRecord.load, found)}
+        if any(step.status == "running" for step in steps.values()) and not lock.is_held(self.folder):
+            for request in self.open_requests():
+                if request.step in steps:
+                    steps[request.step] = steps[request.step].charged(request.charge)
+        return list(steps.values())
+
+    def open_requests(self) -> list[RequestRecord]:
+        """In flight, and so in no stored sum. In a dead run, those that were."""
+        query = "SELECT * FROM requests INDEXED BY open_requests WHERE run = ? AND ended_at IS NULL"
+        return list(map(RequestRecord.load, self.database.execute(query, (self.id,))))
 
     def step(self, step_id: str) -> StepRecord | None:
         row = self.database.execute("SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)).fetchone()

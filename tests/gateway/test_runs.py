@@ -102,7 +102,10 @@ def test_a_run_that_is_killed_during_a_request_shows_what_its_input_cost(project
             finally:
                 coordinator.kill()
     shown = json.loads(project.cli("show", "--json").stdout)
-    assert shown["cost_usd"] == pytest.approx((600 * 4 + 400 * 0.2 + 1 * 20) / 1e6)
+    cost = pytest.approx((600 * 4 + 400 * 0.2 + 1 * 20) / 1e6)
+    assert (shown["status"], shown["known_cost_usd"]) == ("interrupted", cost)
+    if gateway:  # without it, the CLI may have spent more than it has said
+        assert (shown["cost_usd"], shown["estimated_cost_usd"], steps(shown)[0]["cost_usd"]) == (cost, cost, cost)
 
 
 def stored_charges():

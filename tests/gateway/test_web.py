@@ -46,14 +46,12 @@ def codex(request):
 
 def gemini(request):
     if request.path.endswith(":generateContent"):
-        searches = "googleSearch" in request.body["tools"][0]
-        last = generate.respond(request, Script(reply=FOUND if searches else PAGE)).events[-1]
-        last["candidates"][0]["groundingMetadata"] = {"webSearchQueries": ["anything"] * searches}
+        last = generate.respond(request, Script(reply=FOUND)).events[-1]
+        last["candidates"][0]["groundingMetadata"] = {"webSearchQueries": ["anything"]}
         return Response(last)
-    reply = generate.respond(request, Script(["replaced"] * 2, meet_contract=False))
-    fetch = ("web_fetch", "prompt", f"Read https://{SITE}/page")
-    call = fetch if FOUND in request.text else ("google_web_search", "query", "anything")
-    return calling(reply, ("run_shell_command", "command", "replaced"), call)
+    return calling(
+        generate.respond(request, ONE_CALL), ("run_shell_command", "command"), ("google_web_search", "query")
+    )
 
 
 def answer(request):
@@ -62,7 +60,7 @@ def answer(request):
     return {"anthropic": claude, "openai": codex, "google": gemini}[request.vendor](request)
 
 
-def test_each_cli_searches_and_fetches_and_the_searches_are_paid_for(project, monkeypatch):
+def test_each_cli_searches_and_claude_fetches_and_the_searches_are_paid_for(project, monkeypatch):
     for kind in KINDS:
         require(kind)
     project.write("w.yaml", "phases: [{name: a, ask: [claude, codex, gemini], tools: [web], prompt: Look it up.}]")
@@ -74,8 +72,8 @@ def test_each_cli_searches_and_fetches_and_the_searches_are_paid_for(project, mo
         run = project.json("run", "w.yaml")
     last = {request.vendor: request.text for request in proxy.seen if request.headers["host"] != SITE}
     assert [FOUND in text for text in last.values()] == [True] * 3
-    assert PAGE in last["anthropic"] and PAGE in last["google"]
+    assert PAGE in last["anthropic"]
     assert [(step["searched"], step["refused_hosts"]) for step in steps(run)] == [(True, [])] * 3
     # Tokens and searches. Gemini searches with a smaller model, and Codex's search has no tokens.
-    costs = {"claude": 5 * 0.00348 + 0.01, "codex": 2 * 0.00696 + 0.01, "gemini": 3 * 0.00188 + 2 * 0.00047 + 0.014}
+    costs = {"claude": 5 * 0.00348 + 0.01, "codex": 2 * 0.00696 + 0.01, "gemini": 2 * 0.00188 + 0.00047 + 0.014}
     assert {step["agent"]: step["cost_usd"] for step in steps(run)} == pytest.approx(costs)

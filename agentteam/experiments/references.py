@@ -37,11 +37,11 @@ def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
 
 
 def warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> Iterator[str]:
-    """About a mode that the user has chosen. Each is worded the same for every row."""
+    """About what may well be meant. Each is worded the same for every row."""
     reference, column = row.columns[match.column], match.column
     if match.mode == "text" and re.search(r"\\(?!boxed|text)[A-Za-z]{2}|\^[{\d]", reference):
         yield f"References in '{column}' look like LaTeX, which 'as: text' matches letter for letter. Try 'as: math'."
-    if match.equals and match.mode in ("text", "math") and _is_list_of_text(reference):
+    if match.equals and match.mode in ("auto", "text", "math") and _is_list_of_text(reference):
         yield f"'{column}' holds lists. If they are accepted answers, write 'any_of: {column}' in place of 'equals'."
     if match.mode not in ("auto", "choice") and options_in(workflow.inputs, row.inputs):
         yield f"The rows have lettered options, but are scored with 'as: {match.mode}'. Try 'as: choice'."

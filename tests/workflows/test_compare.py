@@ -52,7 +52,7 @@ def test_the_table_predicts_what_the_cascade_then_scores(project):
 
 def test_it_ends_with_a_command_that_works_and_regrades_for_nothing(project):
     write_rows(project, [("0.5", "0.5", 9), ("0.5", 8, "0.5"), ("0.5", 7, 7)])
-    project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS)
+    project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, "--set", "as=text")
     assert {team["mean"] for team in project.json("report")["teams"]} == {0}
 
     printed = project.cli("regrade", "--set", "as=number").stdout
@@ -88,3 +88,41 @@ def test_work_that_tests_score_is_taken_in_turn(project):
     everyone = next(team for team in report["in_turn"] if len(team["members"]) == 3)
     assert (everyone["mean"], everyone["calls"]) == (0.8, 1.6)
     assert "says/ann, says/bob, says/cy in-turn 80% 1.60 $0.80" in " ".join(printed.split())
+
+
+def test_with_no_flags_the_references_decide_and_the_page_counts_where_members_differ(project):
+    project.agent("says", SAYS, cost_per_call=0)
+    given = {"1200": ("1,200", "1200.0", 7), "B": ("B)Paris", "b", "B"), r"\frac{3}{4}": ("0.75", "3/4", "0.75")}
+    given["Oslo"] = ("Rome", "Bern", "Riga")
+    project.rows([{"question": "ann={} bob={} cy={}".format(*it), "answer": answer} for answer, it in given.items()])
+    plan = project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS).stderr
+    assert "1 row as numbers, 1 row as choices, 1 row as mathematics, 1 row as text" in plan
+    report = project.json("report", "--html", "report.html")
+    assert report["arms"]["majority"]["mean"] == 0.75
+    assert {it["members"][0]: it["mean"] for it in report["teams"] if it["method"] == "solo"} == {
+        "says/ann": 0.75,
+        "says/bob": 0.75,
+        "says/cy": 0.5,
+    }
+    assert "Disagreements <b>2</b>" in (project.folder / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("answer", "flags"), [("B", ()), (1, ("--set", "numbered_from=0"))])
+def test_an_options_text_and_its_letter_win_the_vote_together(project, answer, flags):
+    project.agent("says", SAYS, cost_per_call=0)
+    project.rows([{"question": "ann=Paris bob=B cy=A", "choices": ["Rome", "Paris"], "answer": answer}])
+    (trial,) = project.json("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, *flags)["trials"]
+    assert (trial["score"], trial["result"]["fields"]["support"]) == (True, pytest.approx(2 / 3))
+
+
+def test_lists_that_may_be_accepted_answers_stop_the_run_before_any_call(project):
+    project.agent("says", SAYS, cost_per_call=0)
+    project.rows([{"question": "Where?", "answer": ["Niger", "Republic of Niger"]}])
+    refusal = project.cli("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, code=2).stderr
+    assert "any_of: answer" in refusal
+
+
+def test_a_thousands_separator_among_decimal_commas_stops_the_run(project):
+    project.agent("says", SAYS, cost_per_call=0)
+    project.write("rows.csv", "question;answer\nHalf of 5?;2,5\nEighths?;1,125\n")
+    assert "two ways" in project.cli("run", "compare", "--dataset", "rows.csv", "--set", MEMBERS, code=2).stderr

@@ -16,9 +16,9 @@ test: .venv/installed-dev .venv/acp/installed
 	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$(CURDIR)/.venv/acp/node_modules/.bin:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
 
 # Answers and files must be read alike on every Python, so their tests also run on the system's and on the newest.
-PARSING_TESTS := tests/answers tests/contract tests/experiments/datasets tests/experiments/test_scoring.py \
+PARSING_TESTS := tests/core tests/agents/test_contract.py tests/experiments/datasets tests/experiments/test_scoring.py \
 	tests/agents/test_api_reply.py tests/agents/test_events.py tests/agents/test_failures.py \
-	tests/engine/test_tally.py tests/workflow/test_loading.py tests/test_text.py tests/test_yamlfile.py
+	tests/engine/test_tally.py tests/language/test_loading.py
 UV := $(BIN)/uv --quiet --system-certs
 
 test-pythons: test-on-system test-on-newest

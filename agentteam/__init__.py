@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agentteam.consortium import create_consortium
-    from agentteam.errors import UsageError
+    from agentteam.core.errors import UsageError
     from agentteam.runs.api import arun, load, run
     from agentteam.runs.document import Run
 
 __all__ = ["Run", "UsageError", "arun", "create_consortium", "load", "run"]
-_HOMES = {"Run": "runs.document", "UsageError": "errors", "create_consortium": "consortium"}
+_HOMES = {"Run": "runs.document", "UsageError": "core.errors", "create_consortium": "consortium"}
 
 
 def __getattr__(name: str) -> Any:

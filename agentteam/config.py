@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
-from agentteam import paths, yamlfile
 from agentteam.agents import KINDS
 from agentteam.agents.base import Agent, Capabilities
 from agentteam.agents.prices import Price, PriceList
 from agentteam.agents.settings import AgentSettings, Grants, ImageTool
-from agentteam.errors import UsageError, did_you_mean
-from agentteam.model import Frozen, Member
+from agentteam.core import paths, yamlfile
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.model import Frozen, Member
 
 BUILT_IN: dict[str, dict[str, Any]] = {
     name: {"kind": kind.name, **settings} for kind in KINDS.values() for name, settings in kind.built_in().items()

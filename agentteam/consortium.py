@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from agentteam.ask.answer import Answer
-from agentteam.ask.question import Question
-from agentteam.ask.teams import Team
 from agentteam.runs import api, startup
+from agentteam.runs.ask.answer import Answer
+from agentteam.runs.ask.question import Question
+from agentteam.runs.ask.teams import Team
 from agentteam.runs.request import RunRequest
 
 Files = Sequence[str | os.PathLike[str]]

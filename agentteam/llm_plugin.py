@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import llm
 from pydantic import Field
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.ask.answer import Answer
-    from agentteam.ask.question import Question
+    from agentteam.runs.ask.answer import Answer
+    from agentteam.runs.ask.question import Question
 
 _ROLES = ("user", "assistant", "system")
 
@@ -29,7 +29,7 @@ class TeamOptions(llm.Options):
 
 @llm.hookimpl
 def register_models(register: Callable[[llm.Model], None]) -> None:
-    from agentteam.ask import teams
+    from agentteam.runs.ask import teams
 
     for name in teams.names():
         register(TeamModel(name))
@@ -48,8 +48,8 @@ class TeamModel(llm.Model):
     def execute(
         self, prompt: llm.Prompt, stream: bool, response: llm.Response, conversation: llm.Conversation | None
     ) -> Iterator[str]:
+        from agentteam.core.text import printable
         from agentteam.runs.api import block_on
-        from agentteam.text import printable
         from agentteam.views import answer as wording
 
         try:
@@ -68,8 +68,8 @@ class TeamModel(llm.Model):
 
 
 def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | None, scratch: Path) -> "Question":
-    from agentteam.ask import teams
-    from agentteam.ask.question import Question, exchange
+    from agentteam.runs.ask import teams
+    from agentteam.runs.ask.question import Question, exchange
 
     turns = list(_turns(prompt, conversation))
     asked, answered, told = ([text for who, text, _ in turns if who == role] for role in _ROLES)
@@ -98,8 +98,8 @@ def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]
 
 
 async def _ask(question: "Question", options: TeamOptions) -> "Answer":
-    from agentteam.ask.answer import Answer
     from agentteam.runs import startup
+    from agentteam.runs.ask.answer import Answer
     from agentteam.runs.plan import FREE_CALLS
 
     with question.request() as request:

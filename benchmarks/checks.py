@@ -18,8 +18,8 @@ from pathlib import Path
 
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.executors.local import open_local
-from agentteam.model import Step, WorkingCopy
+from agentteam.core.model import Step, WorkingCopy
+from agentteam.execution.local import open_local
 from agentteam.store.records import Options
 
 PACKAGES, FUNCTIONS, REPEATS = range(12), 150, 3

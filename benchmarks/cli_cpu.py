@@ -16,13 +16,14 @@ from pathlib import Path
 from agentteam.agents import CLIS
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import CliRequest, host
+from agentteam.agents.contract.briefing import brief
 from agentteam.config import AgentConfig, Config
-from agentteam.contract.briefing import brief
-from agentteam.model import Access, Command, Contract, Step, StepDirs
+from agentteam.core.model import Access, Command, Contract, Step, StepDirs
+from agentteam.execution import profiles
+from agentteam.execution.backends import Sandbox
+from agentteam.execution.backends.selftest import choose
+from agentteam.execution.launcher import launch
 from agentteam.rehearsal import StandIn, redirect
-from agentteam.sandboxes import Sandbox, profiles
-from agentteam.sandboxes.launcher import launch
-from agentteam.sandboxes.selftest import choose
 
 STEP = Step(member=None, prompt="Analyse the question.", contract=Contract(writes=("analysis.md",)))
 PROMPT = brief(STEP, ["inbox/question.txt"])

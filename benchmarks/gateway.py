@@ -52,8 +52,8 @@ async def gateways(url: str, count: int, folder: Path) -> None:
     from agentteam.agents.spending import Spending
     from agentteam.engine.budget import AttemptMeter, Budget
     from agentteam.engine.limits import RunLimits
-    from agentteam.gateway.server import serve
-    from agentteam.sandboxes.descriptors import raise_limit
+    from agentteam.execution.descriptors import raise_limit
+    from agentteam.execution.network.gateway import serve
     from agentteam.store import Store
     from agentteam.store.records import Options, RunRecord, StepRecord
     from agentteam.store.writer import RunWriter

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentteam.answers import equality, mathematics
+from agentteam.core.answers import equality, mathematics
 
 Pair = dict[str, Any]
 

@@ -21,7 +21,7 @@ from harness import Home, argument, find_the_clis, scratch_home, verdict
 from agentteam.agents import CLIS
 from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig, Config
-from agentteam.model import StepDirs
+from agentteam.core.model import StepDirs
 from agentteam.rehearsal import StandIn, redirect
 from agentteam.store import Store
 from agentteam.store.records import StepRecord

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from agentteam import inputs
-from agentteam.model import WorkingCopy
+from agentteam.core.model import WorkingCopy
 
 FILES = 20_000
 REPEATS = 5

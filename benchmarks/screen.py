@@ -57,7 +57,7 @@ class Coordinator:
         """Of the coordinator, and of the screen's process if there is one."""
         listings = Path(f"/proc/{self.child.pid}/task").glob("*/children")
         children = [pid for listing in listings for pid in listing.read_text().split()]
-        screens = [pid for pid in children if b"agentteam.tui" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        screens = [pid for pid in children if b"agentteam.views.tui" in Path(f"/proc/{pid}/cmdline").read_bytes()]
         if len(screens) != (self.term != "dumb"):
             sys.exit(f"With TERM={self.term}, {len(screens)} processes show a screen.")
         stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in (self.child.pid, *screens)]

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 
-from agentteam.experiments.teams import analyse_teams
+from agentteam.experiments.team_scores import analyse_teams
 from benchmarks.harness import argument, verdict
 from tests.support.recorded import compared
 

@@ -1,8 +1,9 @@
 import pytest
 
-from agentteam import config, paths
-from agentteam.errors import UsageError
-from agentteam.model import Member
+from agentteam import config
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
+from agentteam.core.model import Member
 
 
 def load(text):

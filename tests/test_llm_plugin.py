@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from agentteam import config
-from agentteam.ask import teams
 from agentteam.llm_plugin import TeamModel
+from agentteam.runs.ask import teams
 from tests.support.panel import REFUSAL, panel
 
 

@@ -12,7 +12,7 @@ from agentteam.agents.events import Event, Record
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
 from agentteam.agents.spending import Spending
-from agentteam.model import AgentResult, Command, Failure, Frozen, Step, StepDirs, Tokens
+from agentteam.core.model import AgentResult, Command, Failure, Frozen, Step, StepDirs, Tokens
 
 if TYPE_CHECKING:
     from agentteam.agents.credentials import Key

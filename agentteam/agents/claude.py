@@ -20,7 +20,7 @@ from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
 from agentteam.agents.prices import plain_name, terms_of
 from agentteam.agents.reader import Reader, is_alias
-from agentteam.model import Access, Command, Failure, FailureKind, Tokens
+from agentteam.core.model import Access, Command, Failure, FailureKind, Tokens
 
 _TOOLS = ("Bash", "Read", "Write", "Edit")
 _WEB_TOOLS = ("WebSearch", "WebFetch")

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 from urllib.parse import urlsplit
 
-from agentteam import installation, paths
 from agentteam.agents import failures
 from agentteam.agents.accounts import Account, Address, CannotFollow
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
-from agentteam.agents.cli_run import CliRequest as CliRequest
-from agentteam.agents.cli_run import CliRun
+from agentteam.agents.cli_run import CliRequest, CliRun
 from agentteam.agents.credentials import Credential, Key, Login, Unreadable
 from agentteam.agents.events import Event, Record
 from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.reader import MISSHAPEN, Reader, is_alias
-from agentteam.model import AgentResult, Command, Failure, FailureKind, Step, Tokens
-from agentteam.text import duration
+from agentteam.core import paths
+from agentteam.core.model import AgentResult, Command, Failure, FailureKind, Step, Tokens
+from agentteam.core.text import duration
+from agentteam.inputs import installation
 
 # How long a CLI lets one shell command run or stay silent. Their own limits would cut off an image edit.
 SHELL_SECONDS = 900

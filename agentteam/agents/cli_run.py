@@ -12,7 +12,7 @@ from agentteam.agents.credentials import Key, Login, token
 from agentteam.agents.events import loads
 from agentteam.agents.reader import MISSHAPEN
 from agentteam.agents.spending import OverBudget
-from agentteam.model import AgentResult, Charge, Effort, Failure, FailureKind, Step, StepDirs, Tokens
+from agentteam.core.model import AgentResult, Charge, Effort, Failure, FailureKind, Step, StepDirs, Tokens
 
 if TYPE_CHECKING:
     from agentteam.agents.cli import Cli

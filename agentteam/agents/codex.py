@@ -8,7 +8,6 @@ import tomllib
 from datetime import UTC, datetime
 from typing import Any
 
-from agentteam import installation
 from agentteam.agents import accounts, credentials
 from agentteam.agents.accounts import Account, CannotFollow, Variables
 from agentteam.agents.base import Environ
@@ -18,8 +17,9 @@ from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
 from agentteam.agents.prices import terms_of
 from agentteam.agents.reader import Reader
-from agentteam.installation import Program
-from agentteam.model import Access, Command, FailureKind, Tokens
+from agentteam.core.model import Access, Command, FailureKind, Tokens
+from agentteam.inputs import installation
+from agentteam.inputs.installation import Program
 
 _FLAGS = (
     *("exec", "--json", "--skip-git-repo-check", "--ignore-rules"),

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from agentteam import installation, paths
 from agentteam.agents import failures
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, ProcessEnd, Readiness
 from agentteam.agents.events import Event
 from agentteam.agents.settings import AgentSettings
-from agentteam.model import Access, AgentResult, Command, Failure, Step
+from agentteam.core import paths
+from agentteam.core.model import Access, AgentResult, Command, Failure, Step
+from agentteam.inputs import installation
 
 _KEPT = 1_000_000  # bytes of its output, as its last words
 

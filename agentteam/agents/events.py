@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from agentteam.text import one_line
+from agentteam.core.text import one_line
 
 EventKind = Literal[
     "text",  # a line of output that has no structure

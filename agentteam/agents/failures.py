@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from agentteam.model import Failure, FailureKind
-from agentteam.text import duration, one_line
+from agentteam.core.model import Failure, FailureKind
+from agentteam.core.text import duration, one_line
 
 WAIT_OR_PAY = "Wait until the allowance resets, or add credit."
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from agentteam import installation
 from agentteam.agents import accounts, credentials, failures
 from agentteam.agents.accounts import Account, Address, CannotFollow, Variables
 from agentteam.agents.base import Environ, NotReady, ProcessEnd, Readiness
@@ -17,7 +16,8 @@ from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
 from agentteam.agents.prices import terms_of
 from agentteam.agents.reader import Reader, is_alias
-from agentteam.model import Access, AgentResult, Command, Failure, Tokens
+from agentteam.core.model import Access, AgentResult, Command, Failure, Tokens
+from agentteam.inputs import installation
 
 _TOOLS = ("read_file", "write_file", "replace", "list_directory", "glob", "grep_search", "run_shell_command")
 _WEB_TOOLS = ("google_web_search", "web_fetch")

@@ -10,16 +10,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from agentteam import paths
 from agentteam.agents import failures, gemini
 from agentteam.agents.accounts import Address, CannotFollow
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.cli import host
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
-from agentteam.loopback import is_loopback
-from agentteam.model import Failure, Tokens
-from agentteam.text import one_line
+from agentteam.core import paths
+from agentteam.core.loopback import is_loopback
+from agentteam.core.model import Failure, Tokens
+from agentteam.core.text import one_line
 
 if TYPE_CHECKING:
     import httpx2

@@ -9,8 +9,8 @@ from agentteam.agents.events import Record, loads
 from agentteam.agents.prices import PriceList, Terms
 from agentteam.agents.reader import MISSHAPEN
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OUTPUT
-from agentteam.model import Charge, Tokens
-from agentteam.text import one_line, well_formed
+from agentteam.core.model import Charge, Tokens
+from agentteam.core.text import one_line, well_formed
 
 _SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
 _MEDIA_TOKENS = 1500

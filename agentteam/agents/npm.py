@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from agentteam import installation
 from agentteam.agents import CLIS
 from agentteam.agents.cli import Cli, bin_folder, setup_folder
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
+from agentteam.inputs import installation
 
 OLDEST_NODE = 20
 

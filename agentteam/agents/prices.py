@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from agentteam.model import Frozen, Tokens
+from agentteam.core.model import Frozen, Tokens
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 # Models that are newer than the table. Claude Code's own price list has each at its predecessor's rates.

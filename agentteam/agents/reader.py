@@ -9,8 +9,8 @@ from agentteam.agents import failures
 from agentteam.agents.base import Environ, ProcessEnd
 from agentteam.agents.events import Event, Record, json_record
 from agentteam.agents.prices import plain_name
-from agentteam.model import AgentResult, Failure, FailureKind, Tokens
-from agentteam.text import one_line, well_formed
+from agentteam.core.model import AgentResult, Failure, FailureKind, Tokens
+from agentteam.core.text import one_line, well_formed
 
 if TYPE_CHECKING:
     from agentteam.agents.cli import Cli

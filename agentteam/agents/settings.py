@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from agentteam.model import Effort, Frozen
+from agentteam.core.model import Effort, Frozen
 
 
 def web_address(value: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, Readiness
 from agentteam.agents.events import Event
 from agentteam.agents.settings import AgentSettings
-from agentteam.model import AgentResult, Command, Step
+from agentteam.core.model import AgentResult, Command, Step
 
 PROGRAM = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
 

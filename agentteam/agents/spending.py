@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
-from agentteam.model import Charge
+from agentteam.core.model import Charge
 
 BYTES_PER_TOKEN = 4  # for estimates
 LONGEST_INPUT, LONGEST_OUTPUT = 1_050_000, 128_000  # tokens, for a request that doesn't state its own limit

@@ -9,7 +9,7 @@ import typer
 
 from agentteam.cli import streams
 from agentteam.cli.help import CommandGroup, Subcommand
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 # heading -> command -> its module, in the order of the help
 COMMANDS = {
@@ -42,7 +42,7 @@ COMMANDS = {
         "shell": "shell",
         "agents": "agents",
         "teams": "teams",
-        "mcp": "mcp",
+        "mcp": "mcp.commands",
     },
 }
 
@@ -99,7 +99,7 @@ def main() -> None:
 
 def _explain(error: Exception) -> tuple[str, int] | None:
     """A message and an exit code, unless the error is a bug."""
-    from agentteam.sandboxes import nesting
+    from agentteam.execution.backends import nesting
 
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]

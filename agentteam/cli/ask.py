@@ -14,11 +14,11 @@ from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.cli.stdin import read_text
 from agentteam.cli.teams import Arbiter, Least, Method, Models, Most, System, Threshold
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.ask.answer import Answer
-    from agentteam.ask.question import Question
+    from agentteam.runs.ask.answer import Answer
+    from agentteam.runs.ask.question import Question
     from agentteam.runs.delivery import Delivery
     from agentteam.store import RunReader
 
@@ -56,8 +56,8 @@ def ask(
     $ agentteam ask "Where does this leak?" -f pool.c -m claude -m codex:2
     $ agentteam ask --continue "And on macOS?"
     """
-    from agentteam.ask.question import choose_team, refuse_run_id
     from agentteam.cli import run_command
+    from agentteam.runs.ask.question import choose_team, refuse_run_id
     from agentteam.views.terminal import say
 
     if follow_up:
@@ -85,7 +85,7 @@ def ask(
 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.ask.answer import Answer
+    from agentteam.runs.ask.answer import Answer
     from agentteam.views import answer as wording
     from agentteam.views.terminal import emit, label_rehearsal, say
 
@@ -104,8 +104,8 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
 
 
 def _save(answer: "Answer", target: Path) -> None:
-    from agentteam.ask.question import Question
-    from agentteam.inputs import writing
+    from agentteam.inputs.files import writing
+    from agentteam.runs.ask.question import Question
 
     try:
         if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
@@ -117,8 +117,8 @@ def _save(answer: "Answer", target: Path) -> None:
 
 
 def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
-    from agentteam.ask.question import Question, latest
-    from agentteam.ask.teams import Team
+    from agentteam.runs.ask.question import Question, latest
+    from agentteam.runs.ask.teams import Team
     from agentteam.store import Store
     from agentteam.views.terminal import say
 
@@ -151,7 +151,7 @@ def _piped(*, waiting: bool) -> str:
 
 
 def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
-    from agentteam import paths
+    from agentteam.core import paths
 
     path = paths.expand(output).absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

@@ -10,7 +10,7 @@ from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.cli.repository_flags import Exclude, Include, OwnWorkflow, common, confirmation
 from agentteam.cli.stdin import read_text
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
@@ -68,9 +68,9 @@ def build(
     $ agentteam build --continue "Keep the old name as an alias"
     $ agentteam build "Speed up the parser" --check "pytest -q" --execute codex,claude --approve-plan
     """
-    from agentteam.ask.question import refuse_run_id
     from agentteam.cli import run_command
-    from agentteam.repository.build import BuildOptions, request
+    from agentteam.runs.ask.question import refuse_run_id
+    from agentteam.runs.build import BuildOptions, request
 
     if follow_up:
         refuse_run_id(task)
@@ -111,9 +111,9 @@ def apply(
 
     $ agentteam apply
     """
-    from agentteam.repository.build_result import BuildResult, to_apply
-    from agentteam.repository.options import checkout_around
+    from agentteam.runs.build_result import BuildResult, to_apply
     from agentteam.runs.delivery import apply_patch
+    from agentteam.runs.repository import checkout_around
     from agentteam.store import Store
     from agentteam.views.terminal import say
 
@@ -135,8 +135,8 @@ def apply(
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     """However the run ended, the user gets the latest patch."""
-    from agentteam.repository.build_result import BuildResult
-    from agentteam.views.build_account import account
+    from agentteam.runs.build_result import BuildResult
+    from agentteam.views.build import account
     from agentteam.views.terminal import say
 
     result = BuildResult.of(run)

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from agentteam.cli.diagnostics.findings import Finding
     from agentteam.config import Config
-    from agentteam.executors.doctor.findings import Finding
-    from agentteam.sandboxes import Sandbox
+    from agentteam.execution.backends import Sandbox
 
 
 def doctor(
@@ -25,9 +25,10 @@ def doctor(
     $ agentteam doctor
     $ agentteam doctor --live --json
     """
-    from agentteam import config, paths
-    from agentteam.executors.doctor import checks
-    from agentteam.executors.doctor.findings import Finding
+    from agentteam import config
+    from agentteam.cli.diagnostics import checks
+    from agentteam.cli.diagnostics.findings import Finding
+    from agentteam.core import paths
 
     report = _Report(as_json)
     report.say(f"Configuration: {paths.config_file()}{'' if paths.config_file().exists() else ' (none)'}")
@@ -48,7 +49,7 @@ def doctor(
 
 
 def _call(report: "_Report", config: "Config", ready: list[str], sandbox: "Sandbox | None") -> None:
-    from agentteam.executors.doctor import live
+    from agentteam.cli.diagnostics import live
 
     if not (ready and sandbox):
         report.say("\nNo agent is ready for a live call.", always=True)
@@ -70,7 +71,7 @@ class _Report:
         self._findings: list[Finding] = []
 
     def say(self, text: str, *, always: bool = False) -> None:
-        from agentteam.text import printable
+        from agentteam.core.text import printable
 
         if always or not self._as_json:
             print(printable(text), file=sys.stderr if self._as_json else sys.stdout, flush=True)
@@ -86,8 +87,8 @@ class _Report:
         import platform
         from importlib.metadata import version
 
-        from agentteam.executors.doctor.findings import redact
-        from agentteam.text import dollars, plural
+        from agentteam.cli.diagnostics.findings import redact
+        from agentteam.core.text import dollars, plural
 
         faults = sum(finding.verdict == "fault" for finding in self._findings)
         known, complete = sum(filter(None, self.costs), 0.0), None not in self.costs

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from agentteam.cli.help import EXECUTION, OUTPUT, SPENDING
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
@@ -60,7 +60,8 @@ class ResumeFlags:
 
     def given(self) -> dict[str, Any]:
         """The flags that the user gave, without the two that concern only the terminal."""
-        from agentteam import config, paths
+        from agentteam import config
+        from agentteam.core import paths
 
         try:
             budget = config.parse_budget(self.budget)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import Json, RunId
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
     from agentteam.engine.ranking import Ranking
@@ -27,10 +27,10 @@ def rank(
 
     $ agentteam rank
     """
+    from agentteam.core.text import plural
     from agentteam.engine import ranking
     from agentteam.runs import document
     from agentteam.store import Store
-    from agentteam.text import plural
     from agentteam.views import summary
     from agentteam.views.terminal import console, label_rehearsal, say
 
@@ -60,9 +60,9 @@ def _check(run: "RunReader") -> None:
 
 
 def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) -> None:
+    from agentteam.core.text import one_line
     from agentteam.engine import ranking
     from agentteam.store.writer import RunWriter
-    from agentteam.text import one_line
     from agentteam.views.terminal import say
 
     waiting = [(number, each) for number, each in enumerate(contests, 1) if again or not each.ranked]
@@ -80,9 +80,9 @@ def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) ->
 def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
     """Shows copies, because a result's own path tells which step made it."""
     from agentteam import inputs
+    from agentteam.core.text import one_line
     from agentteam.engine import ranking
-    from agentteam.inputs import images
-    from agentteam.text import one_line
+    from agentteam.inputs.files import images
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import say
 

@@ -11,7 +11,7 @@ import typer
 
 from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
@@ -55,12 +55,13 @@ def refine(
     $ agentteam refine infographic.png --rounds 3 --rehearse
     $ agentteam refine poster.jpg --brief "Readable from 3 m" -o final.jpg
     """
-    from agentteam import config, paths
-    from agentteam.ask import teams
+    from agentteam import config
     from agentteam.cli import run_command
+    from agentteam.core import paths
+    from agentteam.language import lookup
+    from agentteam.runs.ask import teams
     from agentteam.runs.request import RunRequest
     from agentteam.views.terminal import say
-    from agentteam.workflow import lookup
 
     original = source = paths.expand(image).absolute()
     if flags.rehearse and str(image) == EXAMPLE and not os.path.lexists(original):
@@ -80,8 +81,8 @@ def refine(
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
     """Where the result goes, and the digest of the one file that it may replace there."""
-    from agentteam import paths
-    from agentteam.inputs.images import SUFFIXES
+    from agentteam.core import paths
+    from agentteam.inputs.files.images import SUFFIXES
     from agentteam.runs.delivery import file_digest
 
     suffix = original.suffix if original.suffix.lower() in SUFFIXES else ".png"
@@ -103,9 +104,9 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
     """However the run ended, the user gets the last good version."""
-    from agentteam.inputs.writing import write_whole
+    from agentteam.core.text import one_line
+    from agentteam.inputs.files.writing import write_whole
     from agentteam.runs.delivery import finished_edits, latest_image
-    from agentteam.text import one_line
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say
 
@@ -136,7 +137,7 @@ def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
 
 
 def _is_see_through(path: Path) -> bool:
-    from agentteam.inputs import images
+    from agentteam.inputs.files import images
 
     picture = images.decode(path.read_bytes())
     return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)

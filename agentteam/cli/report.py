@@ -12,7 +12,7 @@ from typing import Annotated, TextIO
 import typer
 
 from agentteam.cli.flags import Json, RunId
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 
 def report(
@@ -74,7 +74,7 @@ def _check(path: Path, signature: str, overwrite: bool) -> None:
 
 @contextmanager
 def _whole_file(path: Path, encoding: str) -> Iterator[TextIO]:
-    from agentteam.inputs import writing
+    from agentteam.inputs.files import writing
 
     try:
         with writing.replacing(path) as file:

@@ -8,7 +8,7 @@ import typer
 from agentteam.cli.flags import RunFlags, with_flags
 from agentteam.cli.help import OUTPUT, TEAM
 from agentteam.cli.repository_flags import Exclude, Include, OwnWorkflow, common, confirmation
-from agentteam.errors import UsageError, did_you_mean
+from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
@@ -64,7 +64,7 @@ def review(
     $ agentteam review main..HEAD --fail-on high --format github --budget 2
     """
     from agentteam.cli import run_command
-    from agentteam.repository.review import NothingToReview, ReviewOptions, request
+    from agentteam.runs.review import NothingToReview, ReviewOptions, request
     from agentteam.views.terminal import say
 
     options = ReviewOptions(
@@ -91,7 +91,7 @@ def review(
 
 
 def _checked_format(name: str | None, flags: RunFlags) -> str:
-    from agentteam.views.findings import FORMATS
+    from agentteam.views.review import FORMATS
 
     if name is None:
         return "text"
@@ -104,16 +104,16 @@ def _checked_format(name: str | None, flags: RunFlags) -> str:
 
 def _present_nothing(output_format: str, flags: RunFlags) -> None:
     """Whatever reads stdout still gets a whole document. Without a run, that is `null` in JSON."""
-    from agentteam.repository.findings import ReviewResult
-    from agentteam.views.findings import FORMATS
+    from agentteam.runs.findings import ReviewResult
+    from agentteam.views.review import FORMATS
     from agentteam.views.terminal import emit
 
     emit("null" if flags.json else FORMATS[output_format](ReviewResult()))
 
 
 def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.repository.findings import ReviewResult
-    from agentteam.views.findings import FORMATS
+    from agentteam.runs.findings import ReviewResult
+    from agentteam.views.review import FORMATS
     from agentteam.views.terminal import emit, label_rehearsal, say
 
     if (result := ReviewResult.of(run)) is None:

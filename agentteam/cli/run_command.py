@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 from agentteam.cli import approve, ask, build, refine, review
 from agentteam.cli import run as plain
 from agentteam.cli.flags import ResumeFlags
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 from agentteam.runs import document, startup
 from agentteam.runs.delivery import Delivery, check_target
 from agentteam.runs.handle import RunHandle
@@ -89,7 +89,7 @@ async def _carry_out(
 def _follow(run_id: str) -> AbstractContextManager[None]:
     if not sys.stderr.isatty():  # the screen isn't even imported then
         return progress.follow(run_id)
-    from agentteam import tui
+    from agentteam.views import tui
 
     return tui.follow(run_id) if tui.available() else progress.follow(run_id)
 

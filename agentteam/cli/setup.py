@@ -9,10 +9,10 @@ def setup() -> None:
 
     $ agentteam setup
     """
-    from agentteam import installation
     from agentteam.agents import CLIS, npm
     from agentteam.agents.cli import bin_folder, version
-    from agentteam.text import printable
+    from agentteam.core.text import printable
+    from agentteam.inputs import installation
 
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr, flush=True)

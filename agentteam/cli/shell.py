@@ -9,7 +9,7 @@ import typer
 
 from agentteam.cli.flags import RunFlags
 from agentteam.cli.repository_flags import Exclude, Include, confirmation
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 
 def shell(
@@ -32,9 +32,9 @@ def shell(
     $ agentteam shell
     """
     from agentteam.cli import run_command
-    from agentteam.repository import shell
+    from agentteam.core.text import decode
+    from agentteam.runs import shell
     from agentteam.store.records import Options
-    from agentteam.text import decode
     from agentteam.views.terminal import say
 
     command = None

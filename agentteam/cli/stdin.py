@@ -2,12 +2,12 @@
 
 import sys
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 
 def read_text() -> str:
-    from agentteam.ask.question import MAX_PROMPT
-    from agentteam.text import decode
+    from agentteam.core.text import decode
+    from agentteam.runs.ask.question import MAX_PROMPT
 
     data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1) if sys.stdin else b""
     if len(data) > 4 * MAX_PROMPT:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import Json, RunId
-from agentteam.errors import UsageError, did_you_mean
+from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from agentteam.store import Store
@@ -48,7 +48,7 @@ def runs(
 
 
 def _origin(record: "RunRecord") -> dict[str, str | None]:
-    from agentteam.repository.origin import Origin
+    from agentteam.runs.origin import Origin
 
     origin = Origin.of(record)
     return {"repository": str(origin.top) if origin else None, "branch": origin.branch if origin else None}
@@ -56,8 +56,8 @@ def _origin(record: "RunRecord") -> dict[str, str | None]:
 
 def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:
     from agentteam import inputs
+    from agentteam.core.text import plural
     from agentteam.store.writer import RunWriter
-    from agentteam.text import plural
     from agentteam.views import listing
     from agentteam.views.terminal import say
 

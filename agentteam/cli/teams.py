@@ -77,7 +77,7 @@ def save(
     $ agentteam teams save trio -m claude -m codex -m gemini
     """
     from agentteam import config
-    from agentteam.ask import teams as saved
+    from agentteam.runs.ask import teams as saved
     from agentteam.views.terminal import say
 
     team = saved.Team().but(
@@ -102,8 +102,8 @@ def list_teams(as_json: Json = False) -> None:
 
     $ agentteam teams list --json
     """
-    from agentteam.ask import teams as saved
-    from agentteam.errors import UsageError
+    from agentteam.core.errors import UsageError
+    from agentteam.runs.ask import teams as saved
     from agentteam.views.terminal import emit, say
 
     found = {}
@@ -131,7 +131,7 @@ def remove(name: Name) -> None:
 
     $ agentteam teams remove trio
     """
-    from agentteam.ask import teams as saved
+    from agentteam.runs.ask import teams as saved
     from agentteam.views.terminal import say
 
     saved.remove(name)

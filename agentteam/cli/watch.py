@@ -12,10 +12,9 @@ def watch(run_id: RunId = None) -> None:
 
     $ agentteam watch
     """
-    from agentteam import tui
     from agentteam.runs.events import POLL_SECONDS
     from agentteam.store import Store
-    from agentteam.views import outcome, progress
+    from agentteam.views import outcome, progress, tui
     from agentteam.views.terminal import say
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # by way of an exception, so that the terminal is restored

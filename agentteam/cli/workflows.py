@@ -35,9 +35,9 @@ def workflows(
 
     $ agentteam workflows
     """
-    from agentteam import yamlfile
+    from agentteam.core import yamlfile
+    from agentteam.language import editor_schema, lookup
     from agentteam.views import listing
-    from agentteam.workflow import editor_schema, lookup
 
     if schema:
         print(json.dumps(editor_schema.build(), indent=1))
@@ -58,8 +58,8 @@ def init(
 
     $ agentteam init hle my-experiment
     """
+    from agentteam.language import starter
     from agentteam.views.terminal import emit, say
-    from agentteam.workflow import starter
 
     written = starter.write(name, folder)
     for path in written:

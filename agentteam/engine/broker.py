@@ -10,13 +10,13 @@ from itertools import cycle, islice
 
 from agentteam.agents.base import Agent
 from agentteam.config import Config
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Member, Tokens
+from agentteam.core.text import plural
 from agentteam.engine import knapsack
-from agentteam.errors import Rejected
-from agentteam.model import Member, Tokens
+from agentteam.language.phases import TeamRequest
 from agentteam.store import agent_stats
 from agentteam.store.records import ChosenTeam
-from agentteam.text import plural
-from agentteam.workflow.phases import TeamRequest
 
 MAX_CHOICES = 64
 TYPICAL_CALL = Tokens(input=4000, output=1500)  # priced for a known model without a record

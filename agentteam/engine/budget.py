@@ -8,11 +8,11 @@ import contextlib
 import math
 from collections.abc import Callable
 
+from agentteam.core.model import AttemptResult, Charge, Tokens
+from agentteam.core.text import one_line
 from agentteam.engine.limits import Paused, RunLimits
-from agentteam.model import AttemptResult, Charge, Tokens
 from agentteam.store.records import RequestRecord, StepRecord
 from agentteam.store.writer import RunWriter
-from agentteam.text import one_line
 
 _ROUNDING = 1e-9
 

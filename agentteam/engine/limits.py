@@ -6,12 +6,12 @@ import sqlite3
 import time
 from collections.abc import Iterator
 
-from agentteam import full_disk
+from agentteam.core import full_disk
+from agentteam.core.model import AttemptResult, Failure
+from agentteam.core.text import dollars, plural
 from agentteam.engine.pool import Pool
 from agentteam.engine.retries import REFUSALS, TRANSIENT
-from agentteam.model import AttemptResult, Failure
 from agentteam.store.writer import RunWriter
-from agentteam.text import dollars, plural
 
 QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from agentteam.answers import choices, equality, lists, markup, mathematics, numbers
-from agentteam.answers.kinds import Mode
-from agentteam.errors import UsageError
+from agentteam.core.answers import choices, equality, lists, markup, mathematics, numbers
+from agentteam.core.answers.kinds import Mode
+from agentteam.core.errors import UsageError
+from agentteam.core.text import one_line
+from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import Match
+from agentteam.language.values import options_in
 from agentteam.store.records import Row
-from agentteam.text import one_line
-from agentteam.workflow.resolved import ResolvedWorkflow
-from agentteam.workflow.schema import Match
-from agentteam.workflow.values import options_in
 
 STORED = " (stored value)"  # after a column's name: what a workbook holds, where it shows something else
 _NOTE = re.compile(r"Unreadable answer(?: of (\S+))?: (.*)")

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from agentteam.model import StepOutput
-from agentteam.text import one_line
-from agentteam.workflow.phases.state import TrialState, meets
-from agentteam.workflow.values import Condition
+from agentteam.core.model import StepOutput
+from agentteam.core.text import one_line
+from agentteam.language.phases.state import TrialState, meets
+from agentteam.language.values import Condition
 
 _MOST_NAMED = 5
 _WIDTH = 400  # characters, of one step's reasons

@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from agentteam import inputs
-from agentteam.draws import digest
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Address, Failure, Member
+from agentteam.core.seeds import digest
+from agentteam.core.text import one_line, plural
 from agentteam.engine import broker, objections, steps
 from agentteam.engine.limits import Paused
 from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.step_runner import StepRunner, step_folder
-from agentteam.errors import Rejected
-from agentteam.model import Address, Failure, Member
+from agentteam.language.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
+from agentteam.language.phases.context import Decision, Decisions, PhaseContext
+from agentteam.language.phases.sandboxed import ITEM_FILE
+from agentteam.language.phases.state import TrialState
+from agentteam.language.resolved import Pipeline
+from agentteam.language.schema import Repeat, flatten
 from agentteam.store.records import Stage, StepRecord
-from agentteam.text import one_line, plural
-from agentteam.workflow.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
-from agentteam.workflow.phases.context import Decision, Decisions, PhaseContext
-from agentteam.workflow.phases.sandboxed import ITEM_FILE
-from agentteam.workflow.phases.state import TrialState
-from agentteam.workflow.resolved import Pipeline
-from agentteam.workflow.schema import Repeat, flatten
 
 T = TypeVar("T")
 

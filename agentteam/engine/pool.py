@@ -3,9 +3,9 @@
 import asyncio
 import math
 
+from agentteam.core.text import dollars, plural
 from agentteam.store.records import RunRecord
 from agentteam.store.writer import RunWriter
-from agentteam.text import dollars, plural
 
 
 class Pool:

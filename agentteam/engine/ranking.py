@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from agentteam.draws import digest, shuffled
-from agentteam.model import InputVersion, Member, StepOutput
+from agentteam.core.model import InputVersion, Member, StepOutput
+from agentteam.core.seeds import digest, shuffled
+from agentteam.core.text import one_line
+from agentteam.language.phases.inbox import label
+from agentteam.language.resolved import Pipeline, ResolvedWorkflow
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.text import one_line
-from agentteam.workflow.phases.inbox import label
-from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 
 K = TypeVar("K")
 RunPipeline = Callable[[Pipeline, Mapping[str, Sequence[StepOutput]]], Awaitable[StepRecord | None]]

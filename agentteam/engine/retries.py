@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from agentteam.draws import digest
-from agentteam.model import Failure
+from agentteam.core.model import Failure
+from agentteam.core.seeds import digest
+from agentteam.language.phases import SandboxedPhase
 from agentteam.store.records import StepRecord
-from agentteam.workflow.phases import SandboxedPhase
 
 TRANSIENT = ("startup", "overload", "dropped")  # not the agent's work
 REFUSALS = ("auth", "model", "quota")

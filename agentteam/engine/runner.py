@@ -5,17 +5,17 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from agentteam import inputs
+from agentteam.core.errors import UsageError
+from agentteam.core.model import Address, InputVersion, StepOutput
+from agentteam.core.text import decode
 from agentteam.engine import ranking
 from agentteam.engine.limits import Paused
 from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
 from agentteam.engine.trial import TrialRunner
-from agentteam.errors import UsageError
-from agentteam.model import Address, InputVersion, StepOutput
+from agentteam.language.phases.state import TrialState
+from agentteam.language.resolved import Pipeline
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.text import decode
-from agentteam.workflow.phases.state import TrialState
-from agentteam.workflow.resolved import Pipeline
 
 
 class Runner:

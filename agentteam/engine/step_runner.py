@@ -7,23 +7,24 @@ import time
 from functools import partial
 from typing import Any
 
-from agentteam import full_disk, inputs
+from agentteam import inputs
 from agentteam.config import Config
+from agentteam.core import full_disk
+from agentteam.core.model import AttemptResult, Failure, Step, Tokens
+from agentteam.core.text import one_line, slug
 from agentteam.engine.budget import AttemptMeter, Budget
 from agentteam.engine.limits import Paused, RunLimits
 from agentteam.engine.outages import Outages
 from agentteam.engine.pool import Pool
 from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
-from agentteam.executors import uncollected, unfinished
-from agentteam.executors.attempt import off_loop
-from agentteam.executors.executor import Executor
-from agentteam.executors.local import Preflight
-from agentteam.model import AttemptResult, Failure, Step, Tokens
+from agentteam.execution import uncollected, unfinished
+from agentteam.execution.attempt import off_loop
+from agentteam.execution.executor import Executor
+from agentteam.execution.local import Preflight
+from agentteam.language.phases import SandboxedPhase
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.store.writer import RunWriter
-from agentteam.text import one_line, slug
-from agentteam.workflow.phases import SandboxedPhase
 
 TICK_SECONDS = 0.5
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from agentteam.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
-from agentteam.workflow.phases import SandboxedPhase, inbox
-from agentteam.workflow.phases.context import PhaseContext, Task
-from agentteam.workflow.phases.sandboxed import ITEM_FILE
-from agentteam.workflow.phases.state import TrialState
+from agentteam.core.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
+from agentteam.language.phases import SandboxedPhase, inbox
+from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language.phases.sandboxed import ITEM_FILE
+from agentteam.language.phases.state import TrialState
 
 
 @dataclass(frozen=True)

@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from agentteam import inputs
-from agentteam.answers.mathematics import Undecided
-from agentteam.draws import digest
+from agentteam.core.answers.mathematics import Undecided
+from agentteam.core.model import Address, InputVersion, StepOutput
+from agentteam.core.seeds import digest
 from agentteam.engine import matching
 from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
-from agentteam.model import Address, InputVersion, StepOutput
+from agentteam.language.phases import SandboxedPhase, inbox
+from agentteam.language.phases.pick import PickPhase
+from agentteam.language.phases.state import TrialState
+from agentteam.language.resolved import RESULT
+from agentteam.language.schema import Match
+from agentteam.language.values import Reference
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
-from agentteam.workflow.phases import SandboxedPhase, inbox
-from agentteam.workflow.phases.pick import PickPhase
-from agentteam.workflow.phases.state import TrialState
-from agentteam.workflow.resolved import RESULT
-from agentteam.workflow.schema import Match
-from agentteam.workflow.values import Reference
 
 
 class TrialRunner:

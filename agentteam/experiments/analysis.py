@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from agentteam.core.text import plural
 from agentteam.experiments import statistics
 from agentteam.experiments.comparison import Comparison, RowScores, ScoreKind, compare
 from agentteam.experiments.findings import Findings, find
@@ -14,7 +15,6 @@ from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import RunRecord, TrialRecord
 from agentteam.store.totals import Purpose, TrialKey, Usage
-from agentteam.text import plural
 
 FINISHED = ("done", "unmet", "failed")
 

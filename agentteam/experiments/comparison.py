@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
+from agentteam.core.text import plural
 from agentteam.experiments import statistics
 from agentteam.experiments.statistics import Interval
-from agentteam.text import plural
 
 ScoreKind = Literal["boolean", "number", "rank"]
 RowScores = Mapping[str, float]  # a row's mean over its repetitions

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from agentteam.experiments import statistics
+from agentteam.language.lookup import PLAIN
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
-from agentteam.workflow.lookup import PLAIN
 
 Scores = list[float]
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from agentteam.answers import equality
+from agentteam.core.answers import equality
 from agentteam.engine.retries import TRANSIENT
 from agentteam.experiments.analysis import FINISHED, key_of
+from agentteam.language.resolved import Arm, ResolvedWorkflow
+from agentteam.language.schema import Match
+from agentteam.language.values import Reference, options_in
 from agentteam.store import first_round
 from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
-from agentteam.workflow.resolved import Arm, ResolvedWorkflow
-from agentteam.workflow.schema import Match
-from agentteam.workflow.values import Reference, options_in
 
 Method = Literal["solo", "cascade", "in-turn"]
 

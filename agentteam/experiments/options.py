@@ -5,12 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentteam.answers import choices, lists
-from agentteam.draws import shuffled
-from agentteam.errors import UsageError
+from agentteam.core.answers import choices, lists
+from agentteam.core.errors import UsageError
+from agentteam.core.seeds import shuffled
+from agentteam.core.text import one_line
 from agentteam.experiments.datasets.records import key
-from agentteam.text import one_line
-from agentteam.workflow.resolved import ResolvedWorkflow
+from agentteam.language.resolved import ResolvedWorkflow
 
 
 def lettered(name: str, value: Any) -> str:

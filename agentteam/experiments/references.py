@@ -4,14 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from agentteam.answers import lists, regional
+from agentteam.core.answers import lists, regional
+from agentteam.core.errors import UsageError
+from agentteam.core.text import one_line, plural
 from agentteam.engine import matching
-from agentteam.errors import UsageError
+from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import Match
+from agentteam.language.values import options_in
 from agentteam.store.records import Row
-from agentteam.text import one_line, plural
-from agentteam.workflow.resolved import ResolvedWorkflow
-from agentteam.workflow.schema import Match
-from agentteam.workflow.values import options_in
 
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
 _NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}

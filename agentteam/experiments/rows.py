@@ -8,17 +8,18 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentteam import inputs, paths
+from agentteam import inputs
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
+from agentteam.core.model import InputVersion
+from agentteam.core.text import one_line
 from agentteam.engine import matching
-from agentteam.errors import UsageError
 from agentteam.experiments import options, references
-from agentteam.model import InputVersion
+from agentteam.language import lookup
+from agentteam.language.phases import SandboxedPhase
+from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import Match
 from agentteam.store.records import Row
-from agentteam.text import one_line
-from agentteam.workflow import lookup
-from agentteam.workflow.phases import SandboxedPhase
-from agentteam.workflow.resolved import ResolvedWorkflow
-from agentteam.workflow.schema import Match
 
 if TYPE_CHECKING:
     from agentteam.experiments import datasets

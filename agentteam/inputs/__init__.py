@@ -1,9 +1,9 @@
 """The user's files on their way into a step, and an agent's files on their way out."""
 
-from agentteam.inputs.applying import apply
-from agentteam.inputs.collection import collect, mask, read
-from agentteam.inputs.disk import place, remove, settle
-from agentteam.inputs.selection import Selection
+from agentteam.inputs.files.collection import collect, mask, read
+from agentteam.inputs.files.disk import place, remove, settle
+from agentteam.inputs.git.applying import apply
+from agentteam.inputs.git.selection import Selection
 from agentteam.inputs.versions import delivered, freeze, keep, stage, text
 
 __all__ = [

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import credentials, images, limits, repositories, trees
-from agentteam.inputs.collection import explained, fetch, mask, read, read_plain
-from agentteam.inputs.disk import place, remove
-from agentteam.inputs.repositories import PATCH
-from agentteam.inputs.selection import Selection
-from agentteam.model import Access, InputKind, InputVersion, WorkingCopy
-from agentteam.paths import data_folder
-from agentteam.text import printable, well_formed
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.model import Access, InputKind, InputVersion, WorkingCopy
+from agentteam.core.paths import data_folder
+from agentteam.core.text import printable, well_formed
+from agentteam.inputs.files import credentials, images, limits, trees
+from agentteam.inputs.files.collection import explained, fetch, mask, read, read_plain
+from agentteam.inputs.files.disk import place, remove
+from agentteam.inputs.git import repositories
+from agentteam.inputs.git.repositories import PATCH
+from agentteam.inputs.git.selection import Selection
 
 
 def text(name: str, text: str) -> InputVersion:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
-from agentteam.image_formats import READABLE
+from agentteam.core.image_formats import READABLE
 
 NOTICE = "This is a rehearsal: no model wrote this, and it says nothing about the task."
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentteam.model import Tokens
+from agentteam.core.model import Tokens
 
 USAGE = Tokens(input=1000, cached=400, output=50)  # what every reply claims to have used
 REASONING = 20  # the share of that output which is called reasoning

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from agentteam import draws
+from agentteam.core import seeds
 from agentteam.rehearsal.exchange import Request, Response
 
 Fault = Literal[
@@ -65,8 +65,8 @@ def transient(share: float, seed: int) -> Faults:
 
     def pick(request: Request) -> Fault | None:
         number = next(numbers)
-        chance = int(draws.digest(seed, "fails", number), 16) / 2**256
-        return draws.shuffled(TRANSIENT, seed, "fault", number)[0] if chance < share else None
+        chance = int(seeds.digest(seed, "fails", number), 16) / 2**256
+        return seeds.shuffled(TRANSIENT, seed, "fault", number)[0] if chance < share else None
 
     return pick
 

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from agentteam.inputs import images
+from agentteam.inputs.files import images
 
 if TYPE_CHECKING:
     from PIL.Image import Image

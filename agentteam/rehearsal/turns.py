@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from shlex import quote
 from typing import Literal
 
-from agentteam.contract.briefing import Briefing, recognise
-from agentteam.contract.fields import RESULT_FILE
-from agentteam.image_formats import is_image
+from agentteam.agents.contract.briefing import Briefing, recognise
+from agentteam.agents.contract.fields import RESULT_FILE
+from agentteam.core.image_formats import is_image
 from agentteam.rehearsal.examples import NOTICE, example, picture
 from agentteam.rehearsal.exchange import Request, Script
 

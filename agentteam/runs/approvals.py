@@ -1,10 +1,10 @@
 """A person's answer to an `approve` phase. It is stored as that step's result, which the next replay finds."""
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
+from agentteam.language.phases.approve import ApprovePhase
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord
 from agentteam.store.writer import RunWriter
-from agentteam.workflow.phases.approve import ApprovePhase
 
 
 def waiting(run: RunReader) -> list[StepRecord]:

@@ -11,14 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
-from agentteam import inputs, paths
-from agentteam.contract.fields import RESULT_FILE
-from agentteam.errors import Rejected, UsageError
-from agentteam.inputs.writing import copy_whole, write_whole
+from agentteam import inputs
+from agentteam.agents.contract.fields import RESULT_FILE
+from agentteam.core import paths
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.text import plural, slug
+from agentteam.inputs.files.writing import copy_whole, write_whole
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
-from agentteam.text import plural, slug
 
 
 @dataclass
@@ -103,7 +104,7 @@ def latest_image(run: RunReader) -> Path:
 
 def _place_image(run: RunReader, delivery: Delivery) -> None:
     """Replaces only what this run put there or was told to replace; else it takes the next free name."""
-    from agentteam.inputs import images
+    from agentteam.inputs.files import images
 
     record, result = run.record(), latest_image(run)
     if record.status not in ("done", "failed") and not finished_edits(run):

@@ -11,12 +11,12 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from agentteam import paths
-from agentteam.inputs import ignoring, repositories
-from agentteam.inputs.checkouts import Checkout
-from agentteam.inputs.environments.toolchains import holds_credential, lines, within
-from agentteam.inputs.snapshots import listed
-from agentteam.text import one_line
+from agentteam.core import paths
+from agentteam.core.text import one_line
+from agentteam.inputs.git import ignoring, repositories
+from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.snapshots import listed
+from agentteam.inputs.toolchains.finding import holds_credential, lines, within
 
 SCRATCH_NAME = "precheck"
 MOST_LINES, MOST_FILES, MOST_BYTES = 200, 5000, 200_000_000

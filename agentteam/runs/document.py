@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from agentteam import inputs
+from agentteam.core.model import FailureKind, Frozen, Tokens
 from agentteam.experiments import analysis
-from agentteam.model import FailureKind, Frozen, Tokens
 from agentteam.store import RunReader
 from agentteam.store.records import RunStatus, ScoreValue, Stage, StepRecord, TrialRecord
 

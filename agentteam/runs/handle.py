@@ -7,12 +7,13 @@ import time
 from collections.abc import AsyncIterator
 from typing import Self
 
-from agentteam import full_disk
+from agentteam.core import full_disk
+from agentteam.core.text import plural
 from agentteam.engine.pool import Pool
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
-from agentteam.executors import unfinished
-from agentteam.executors.executor import Executor
+from agentteam.execution import unfinished
+from agentteam.execution.executor import Executor
 from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
@@ -21,7 +22,6 @@ from agentteam.store import RunReader, busy, damage
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import RunRecord, RunStatus
 from agentteam.store.writer import RunWriter
-from agentteam.text import plural
 
 
 class RunHandle:

@@ -4,19 +4,19 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from agentteam import paths
 from agentteam.config import Config
+from agentteam.core import paths
+from agentteam.core.errors import Rejected, UsageError
 from agentteam.engine import broker
-from agentteam.errors import Rejected, UsageError
-from agentteam.executors.executor import Executor
-from agentteam.executors.local import Preflight
+from agentteam.execution.executor import Executor
+from agentteam.execution.local import Preflight
+from agentteam.language.calls import Calls
+from agentteam.language.phases import AskPhase, TeamRequest
+from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import flatten
 from agentteam.store import Store
 from agentteam.store.records import RunRecord
 from agentteam.store.remaining import Remaining
-from agentteam.workflow.calls import Calls
-from agentteam.workflow.phases import AskPhase, TeamRequest
-from agentteam.workflow.resolved import ResolvedWorkflow
-from agentteam.workflow.schema import flatten
 
 FREE_CALLS = 25  # more paid calls than this need the user's yes
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentteam import inputs
-from agentteam.errors import UsageError
-from agentteam.executors.attempt import OUTPUT_FILE
-from agentteam.executors.executor import Executor
-from agentteam.model import InboxFile, InputVersion, Step, WorkingCopy
+from agentteam.core.errors import UsageError
+from agentteam.core.model import InboxFile, InputVersion, Step, WorkingCopy
+from agentteam.core.text import printable
+from agentteam.execution.attempt import OUTPUT_FILE
+from agentteam.execution.executor import Executor
 from agentteam.runs.diagnosis import SCRATCH_NAME, Diagnosis
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import Row
-from agentteam.text import printable
 
 INPUT = "precheck"
 SHOWN_LINES, PLANNER_LINES = 15, 200

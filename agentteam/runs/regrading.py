@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam.config import Config
+from agentteam.core.errors import UsageError
 from agentteam.engine import matching
-from agentteam.errors import UsageError
+from agentteam.language.loading import Loader
+from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.schema import Match
+from agentteam.language.values import Reference
 from agentteam.runs.request import freeze_files
 from agentteam.store import RunReader
-from agentteam.workflow.loading import Loader
-from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Match
-from agentteam.workflow.values import Reference
 
 
 @dataclass(frozen=True)

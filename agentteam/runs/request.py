@@ -10,14 +10,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from agentteam import inputs, paths
+from agentteam import inputs
 from agentteam.config import Config
-from agentteam.errors import UsageError
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
 from agentteam.experiments import rows
+from agentteam.language import lookup
+from agentteam.language.loading import Loader
+from agentteam.language.resolved import Pipeline, ResolvedWorkflow
 from agentteam.store.records import Options, Row
-from agentteam.workflow import lookup
-from agentteam.workflow.loading import Loader
-from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from agentteam import config as configuration
-from agentteam import full_disk, inputs
+from agentteam import inputs
 from agentteam.config import Config
-from agentteam.errors import UsageError
-from agentteam.executors.executor import Executor, open_executor
-from agentteam.executors.local import Preflight
+from agentteam.core import full_disk
+from agentteam.core.errors import UsageError
+from agentteam.core.text import one_line
+from agentteam.execution.executor import Executor, open_executor
+from agentteam.execution.local import Preflight
 from agentteam.experiments import references
-from agentteam.inputs import repositories
+from agentteam.inputs.git import repositories
+from agentteam.language import calls
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.runs import precheck, regrading
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_requests, preflight
@@ -23,9 +27,6 @@ from agentteam.store import RunReader, Store, remaining
 from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
-from agentteam.text import one_line
-from agentteam.workflow import calls
-from agentteam.workflow.resolved import ResolvedWorkflow
 
 MAX_TRIALS = 1_000_000
 LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given no budget

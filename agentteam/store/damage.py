@@ -2,7 +2,7 @@
 
 import os
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 from agentteam.store.reader import ROWS_FILE, RunReader
 
 

@@ -10,8 +10,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Self
 
-from agentteam import paths
-from agentteam.errors import UsageError
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
 from agentteam.store import busy
 from agentteam.store.migrations import MIGRATIONS, migrate, version
 from agentteam.store.reader import RunReader

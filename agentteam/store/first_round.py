@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from agentteam.model import FailureKind
+from agentteam.core.model import FailureKind
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import TrialKey
 

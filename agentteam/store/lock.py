@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 _FILE = "holder"
 _FLOCK_FILE = "lock"  # what the releases of formats 1 and 2 hold, which may still be at work on an older store

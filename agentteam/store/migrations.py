@@ -3,7 +3,7 @@
 import sqlite3
 from pathlib import Path
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 
 MIGRATIONS = (
     """

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from agentteam.errors import UsageError
-from agentteam.model import Failure
+from agentteam.core.errors import UsageError
+from agentteam.core.model import Failure
+from agentteam.core.text import well_formed
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store import busy, lock
 from agentteam.store.records import AttemptRecord, RequestRecord, Row, RunRecord, StepRecord, TrialRecord
-from agentteam.text import well_formed
-from agentteam.workflow.resolved import ResolvedWorkflow
 
 ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from agentteam.model import Charge, Failure, Frozen, InputVersion, Member, StepOutput, Tokens
-from agentteam.text import dollars
-from agentteam.workflow.lookup import PLAIN
-from agentteam.workflow.phases import KINDS, SandboxedPhase
+from agentteam.core.model import Charge, Failure, Frozen, InputVersion, Member, StepOutput, Tokens
+from agentteam.core.text import dollars
+from agentteam.language.lookup import PLAIN
+from agentteam.language.phases import KINDS, SandboxedPhase
 
 RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
 Stage = Literal["prepare", "solve", "judge"]

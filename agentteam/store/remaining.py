@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from agentteam.language import calls
 from agentteam.store.reader import RunReader
-from agentteam.workflow import calls
 
 # The rows with work to do, and for each member how many of its steps there are settled. After `regrade` the judges
 # on record may all be replaced, and after `--retry-failed` any step of a row with a failure.

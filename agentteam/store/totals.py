@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from agentteam.image_formats import STANDARD
+from agentteam.core.image_formats import STANDARD
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, Self
 
-from agentteam.model import Address, Tokens
+from agentteam.core.model import Address, Tokens
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store import busy, lock
 from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, RunReader
 from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord, StepRecord, TrialRecord
-from agentteam.workflow.resolved import ResolvedWorkflow
 
 _SAVE_TOTALS = """UPDATE runs SET calls = :calls, open_calls = :open_calls, known_cost_usd = :known_cost_usd,
                   estimated_cost_usd = :estimated_cost_usd, login_cost_usd = :login_cost_usd, tokens = :tokens

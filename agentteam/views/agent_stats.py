@@ -9,9 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from agentteam.config import Config
-from agentteam.model import Member
+from agentteam.core.model import Member
+from agentteam.core.text import dollars, duration, one_line
 from agentteam.store import Store, agent_stats
-from agentteam.text import dollars, duration, one_line
 
 _NOTE = (
     f"From each agent's last {agent_stats.WINDOW} steps in live runs; rehearsals don't count. Quality (from grades and "

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 
-from agentteam.ask.answer import Answer, Round
-from agentteam.text import one_line, plural
-from agentteam.workflow.lookup import PLAIN
+from agentteam.core.text import one_line, plural
+from agentteam.language.lookup import PLAIN
+from agentteam.runs.ask.answer import Answer, Round
 
 MAX_LISTED = 20
 

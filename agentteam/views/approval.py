@@ -2,11 +2,11 @@
 
 import textwrap
 
+from agentteam.core.text import one_line, plural
+from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord
-from agentteam.text import one_line, plural
 from agentteam.views.terminal import say, text_of
-from agentteam.workflow.phases.approve import QUESTION_FILE
 
 MAX_LINES = 300  # of each file
 

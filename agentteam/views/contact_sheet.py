@@ -12,11 +12,11 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from agentteam.inputs import images
+from agentteam.core.text import one_line
+from agentteam.inputs.files import images
+from agentteam.language.lookup import PLAIN
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
-from agentteam.text import one_line
-from agentteam.workflow.lookup import PLAIN
 
 if TYPE_CHECKING:
     from PIL import Image, ImageDraw, ImageFont

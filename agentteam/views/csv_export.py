@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any, TextIO
 
+from agentteam.core.text import printable
 from agentteam.experiments.analysis import key_of, score_of
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-from agentteam.text import printable
 
 _COLUMNS = (
     *("run", "rehearsal", "row", "arm", "repetition", "status", "score", "error"),

@@ -1,9 +1,9 @@
 """Scores, costs and tokens, spelled the same in every report."""
 
+from agentteam.core.text import dollars
 from agentteam.experiments.comparison import ScoreKind, points
 from agentteam.experiments.statistics import Interval
 from agentteam.store.totals import Usage
-from agentteam.text import dollars
 
 NOTHING = "-"
 UNKNOWN = "unknown"

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from agentteam.core.text import one_line
+from agentteam.language.phases.tally import TallyPhase, voting
+from agentteam.language.resolved import Pipeline
+from agentteam.language.schema import flatten
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
-from agentteam.text import one_line
-from agentteam.workflow.phases.tally import TallyPhase, voting
-from agentteam.workflow.resolved import Pipeline
-from agentteam.workflow.schema import flatten
 
 _CELL = 7  # columns of the terminal
 

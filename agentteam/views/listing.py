@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from agentteam.repository.origin import Origin
+from agentteam.core.text import duration, one_line, printable
+from agentteam.runs.origin import Origin
 from agentteam.store import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialRecord
-from agentteam.text import duration, one_line, printable
 from agentteam.views import outcome
 from agentteam.views.terminal import console, emit, label_rehearsal
 

@@ -3,10 +3,10 @@
 import json
 import sys
 
+from agentteam.core.text import duration, one_line, plural
 from agentteam.runs import approvals
 from agentteam.store import RunReader, damage
 from agentteam.store.records import TrialRecord
-from agentteam.text import duration, one_line, plural
 from agentteam.views import approval, summary
 from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
 

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Iterator
 
 from agentteam.agents.settings import StepLimits
-from agentteam.paths import data_folder
+from agentteam.core.paths import data_folder
+from agentteam.core.text import dollars, plural
+from agentteam.execution.limits import DefaultLimits, size
+from agentteam.language import calls
+from agentteam.language.phases import Phase, SandboxedPhase
+from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.schema import Repeat
 from agentteam.runs.plan import Plan
-from agentteam.sandboxes.limits import DefaultLimits, size
-from agentteam.text import dollars, plural
 from agentteam.views.terminal import label_rehearsal, say
-from agentteam.workflow import calls
-from agentteam.workflow.phases import Phase, SandboxedPhase
-from agentteam.workflow.resolved import Pipeline, ResolvedWorkflow
-from agentteam.workflow.schema import Repeat
 
 
 def show(plan: Plan) -> None:

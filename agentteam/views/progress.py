@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from agentteam.core.text import dollars, duration, one_line
 from agentteam.runs.events import POLL_SECONDS, AttemptEnded, EventReader, RunEvent
 from agentteam.store import RunReader, Store
-from agentteam.text import dollars, duration, one_line
 from agentteam.views.terminal import say
 
 SUMMARY_SECONDS = 30

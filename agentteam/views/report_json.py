@@ -5,10 +5,10 @@ from typing import Any
 
 from agentteam.experiments.analysis import ArmSummary, analyse, to_json
 from agentteam.experiments.comparison import verdict
-from agentteam.experiments.teams import analyse_teams
+from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-from agentteam.views import sections, teams, unreadable
+from agentteam.views import sections, team_table, unreadable
 
 
 def document(run: RunReader) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def document(run: RunReader) -> dict[str, Any]:
         "cost_usd": record.cost_usd,
         "arms": {arm.name: basics["arms"][arm.name] | _arm(arm) for arm in analysis.arms if analysis.is_experiment},
         "comparisons": comparisons,
-        **teams.to_json(analyse_teams(run), rehearsal=record.rehearsal),
+        **team_table.to_json(analyse_teams(run), rehearsal=record.rehearsal),
         "unreadable": unreadable.find(run),
         "judges": _usage(analysis.overhead.get("judge", Usage())),
         "warnings": sections.warnings(analysis, run.workflow),

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from agentteam.core.text import duration, plural
 from agentteam.experiments.analysis import Analysis, ArmSummary
 from agentteam.experiments.comparison import Comparison, ScoreKind, differ, verdict
 from agentteam.experiments.findings import Scores
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-from agentteam.text import duration, plural
 from agentteam.views import figures
-from agentteam.workflow.resolved import ResolvedWorkflow
 
 _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
 _USAGE = ("Calls", "Cost", "Tokens", "Agent time")

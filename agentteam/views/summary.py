@@ -6,11 +6,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from agentteam.core.text import one_line, printable
 from agentteam.experiments.analysis import analyse
-from agentteam.experiments.teams import analyse_teams
+from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store.reader import RunReader
-from agentteam.text import one_line, printable
-from agentteam.views import influence, sections, teams, unreadable
+from agentteam.views import influence, sections, team_table, unreadable
 from agentteam.views.terminal import label_rehearsal
 
 
@@ -36,8 +36,8 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
     # With one arm there is no verdict, so the teams are what the experiment was run for.
     if (in_full or len(analysis.arms) == 1) and (found := analyse_teams(run)):
         console.print()
-        _print(teams.table(found, analysis), console)
-        if advice := teams.advice(found, analysis):
+        _print(team_table.table(found, analysis), console)
+        if advice := team_table.advice(found, analysis):
             _print_verdict(advice, console)
 
 

@@ -11,7 +11,7 @@ from weakref import WeakSet
 from rich.console import Console
 from rich.text import Text
 
-from agentteam.text import decode, printable
+from agentteam.core.text import decode, printable
 
 REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
 MAX_PRINTED_BYTES = 1_000_000

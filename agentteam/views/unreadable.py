@@ -1,10 +1,10 @@
 """The answers that a score's mode couldn't read. They count as wrong, and the fault may be the mode's."""
 
+from agentteam.core.text import one_line, plural
 from agentteam.engine import matching
+from agentteam.language.schema import Match
 from agentteam.store.reader import RunReader
-from agentteam.text import one_line, plural
 from agentteam.views.sections import Table, titled
-from agentteam.workflow.schema import Match
 
 MAX_LISTED = 10
 

@@ -11,7 +11,7 @@ from agentteam.agents.api import call as api_call
 from agentteam.agents.api import prompt as api_prompt
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
-from agentteam.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
+from agentteam.core.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
 from tests.support import clis
 from tests.support.chat_server import USAGE, Raw, delta, error, events, says, serve
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentteam.agents.api.reply import unpack
-from agentteam.errors import Rejected
-from agentteam.model import Contract
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Contract
 
 FILES = ("answer.md",)
 CONTRACT = Contract(writes=FILES, returns={"answer": "text", "confidence": "fraction"})

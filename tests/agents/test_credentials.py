@@ -9,7 +9,7 @@ import pytest
 from agentteam.agents.base import NotReady
 from agentteam.agents.cli import CliRequest
 from agentteam.config import AgentConfig
-from agentteam.model import StepDirs
+from agentteam.core.model import StepDirs
 from tests.support.clis import KEY, KEYS, KINDS
 from tests.support.vendor_proxy import CLAUDE_TOKEN, LASTING, SINGLE_USE, log_in
 

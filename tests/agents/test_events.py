@@ -10,7 +10,7 @@ import pytest
 from agentteam.agents.base import ProcessEnd
 from agentteam.agents.events import Activity
 from agentteam.config import AgentConfig
-from agentteam.model import Tokens
+from agentteam.core.model import Tokens
 from tests.support.clis import KINDS
 
 CAPTURES = Path(__file__).with_name("captures")

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from agentteam import installation
 from agentteam.agents import CLIS, cli
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
+from agentteam.inputs import installation
 from tests.support.clis import KEYS, attempt
 from tests.support.tools import require
 

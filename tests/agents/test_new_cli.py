@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import agentteam
-from agentteam import paths
+from agentteam.core import paths
 from agentteam.rehearsal.examples import NOTICE
 from tests.cli.test_setup import NPM
 from tests.support.clis import KINDS

@@ -1,7 +1,7 @@
 import pytest
 
 from agentteam.agents.prices import Price, PriceList
-from agentteam.model import Tokens
+from agentteam.core.model import Tokens
 
 cost = PriceList().cost
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from agentteam import paths
 from agentteam.config import AgentConfig
+from agentteam.core import paths
 from agentteam.rehearsal import Request, Response, Script, StandIn
 from agentteam.rehearsal.faults import QUOTA_RESETS_IN
 from tests.support import vendor_proxy

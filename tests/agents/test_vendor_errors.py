@@ -10,7 +10,7 @@ from agentteam.agents import image_model
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import ImageTool
 from agentteam.config import AgentConfig
-from agentteam.model import Member, Step
+from agentteam.core.model import Member, Step
 from agentteam.rehearsal import Response, StandIn
 from tests.support import vendor_proxy
 from tests.support.clis import KEYS, api_call, attempt, pointed_at

@@ -4,7 +4,7 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from agentteam.inputs.images import fingerprint
+from agentteam.inputs.files.images import fingerprint
 from tests.support.pictures import opened
 from tests.support.project import AGENTTEAM, steps
 from tests.support.tools import require

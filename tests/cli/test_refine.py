@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageChops, ImageStat
 
-from agentteam import paths
-from agentteam.inputs.images import decode, fingerprint
+from agentteam.core import paths
+from agentteam.inputs.files.images import decode, fingerprint
 from agentteam.rehearsal import StandIn
 from agentteam.rehearsal.images import source
 from tests.support.pictures import answer, http_error, image_model, near, opened, picture, saved

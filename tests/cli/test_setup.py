@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from agentteam import paths
 from agentteam.agents import CLIS
+from agentteam.core import paths
 
 NPM = f"""#!{sys.executable}
 import json, pathlib

@@ -1,11 +1,11 @@
 from collections import Counter
 
-from agentteam.model import Address, StepOutput
-from agentteam.workflow.phases import AskPhase, inbox
-from agentteam.workflow.phases.assignment import assign
-from agentteam.workflow.phases.state import TrialState
-from agentteam.workflow.resolved import Pipeline
-from agentteam.workflow.values import parse_team
+from agentteam.core.model import Address, StepOutput
+from agentteam.language.phases import AskPhase, inbox
+from agentteam.language.phases.assignment import assign
+from agentteam.language.phases.state import TrialState
+from agentteam.language.resolved import Pipeline
+from agentteam.language.values import parse_team
 
 TEAM = parse_team("x,y,z")
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentteam.config import AgentConfig, Config
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Failure
 from agentteam.engine import broker, knapsack
-from agentteam.errors import Rejected
-from agentteam.model import Failure
+from agentteam.language.phases import TeamRequest
 from agentteam.store import agent_stats
 from agentteam.store.database import Store
 from agentteam.store.records import TrialRecord
-from agentteam.workflow.phases import TeamRequest
 from tests.support.agent_stats import record
 from tests.support.polls import step
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from agentteam.agents.spending import OverBudget, Spending
-from agentteam.countdown import Countdown
-from agentteam.model import AttemptResult, Charge
+from agentteam.core.countdown import Countdown
+from agentteam.core.model import AttemptResult, Charge
 from tests.support import chat_server
 from tests.support.project import steps
 from tests.support.scripted import fails

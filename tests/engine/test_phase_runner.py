@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from agentteam import paths
+from agentteam.core import paths
 from tests.support.project import steps, text_of
 
 ECHO = "cat > out.md"

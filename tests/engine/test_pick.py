@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from agentteam import inputs
-from agentteam.model import AttemptResult
-from agentteam.workflow import editor_schema
+from agentteam.core.model import AttemptResult
+from agentteam.language import editor_schema
 from tests.support.cluster import Cluster
 from tests.support.project import steps, text_of
 from tests.support.scripted import done

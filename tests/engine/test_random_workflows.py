@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from agentteam import inputs
-from agentteam.model import AttemptResult
+from agentteam.core.model import AttemptResult
 from tests.support.project import steps
 from tests.support.scripted import fails
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentteam.answers.equality import equal
-from agentteam.errors import Rejected
-from agentteam.workflow.phases.tally import standings, voting
+from agentteam.core.answers.equality import equal
+from agentteam.core.errors import Rejected
+from agentteam.language.phases.tally import standings, voting
 from tests.support.polls import poll, tally
 
 THREE = {"a": "1", "b": "2", "c": "3"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentteam.workflow.loading import Loader
+from agentteam.language.loading import Loader
 from tests.support.project import steps, text_of
 from tests.support.scripted import done, fails
 

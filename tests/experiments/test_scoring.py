@@ -8,8 +8,8 @@ import time
 import openpyxl
 import pytest
 
-from agentteam import paths
-from agentteam.answers import equality, lists, mathematics
+from agentteam.core import paths
+from agentteam.core.answers import equality, lists, mathematics
 from tests.support.project import eventually, steps
 from tests.support.scripted import done
 

@@ -6,10 +6,10 @@ import random
 import pytest
 from rich.console import Console
 
-from agentteam.answers import equality
+from agentteam.core.answers import equality
+from agentteam.core.model import Failure
 from agentteam.experiments.first_answers import FirstAnswer, FirstAnswers
-from agentteam.experiments.teams import analyse_teams, evaluate
-from agentteam.model import Failure
+from agentteam.experiments.team_scores import analyse_teams, evaluate
 from agentteam.views import summary
 from tests.support.recorded import compared, published
 

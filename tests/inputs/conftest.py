@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from agentteam import inputs
-from agentteam.model import WorkingCopy
+from agentteam.core.model import WorkingCopy
 
 
 class Bench:

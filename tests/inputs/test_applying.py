@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from agentteam import inputs
-from agentteam.errors import UsageError
-from agentteam.inputs import applying, merging
+from agentteam.core.errors import UsageError
+from agentteam.inputs.git import applying, merging
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(30))

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from agentteam.inputs import check_files
-from agentteam.inputs.patches import FileChange
+from agentteam.inputs.git import check_files
+from agentteam.inputs.git.patches import FileChange
 
 MAKEFILE = "serve:\n\tpython app.py\n\ntest: lint\n\t@$(PYTHON) -u tools/grade.py\n\nlint:\n\t./lint.sh\n"
 SCRIPTS = {"start": "node server.js", "pretest": "node prepare.js", "test": "npm run unit", "unit": "node unit.mjs"}

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from agentteam import inputs
-from agentteam.errors import Rejected
-from agentteam.inputs import limits
+from agentteam.core.errors import Rejected
+from agentteam.inputs.files import limits
 from tests.support.checkouts import fill
 
 SECRET = "sk-made-up-0123456789"

@@ -5,8 +5,8 @@ import zlib
 import pytest
 from PIL import Image, ImageCms, ImageOps
 
-from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import images
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.inputs.files import images
 from tests.support.pictures import near, opened, picture, saved
 
 

@@ -7,9 +7,10 @@ import subprocess
 import pytest
 
 from agentteam import inputs
-from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import limits, snapshots
-from agentteam.inputs.disk import NEUTRAL_TIME
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.inputs.files import limits
+from agentteam.inputs.files.disk import NEUTRAL_TIME
+from agentteam.inputs.git import snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(20))

@@ -7,8 +7,10 @@ import re
 
 import pytest
 
-from agentteam.errors import UsageError
-from agentteam.inputs import Selection, limits, repositories, snapshots
+from agentteam.core.errors import UsageError
+from agentteam.inputs import Selection
+from agentteam.inputs.files import limits
+from agentteam.inputs.git import repositories, snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 from tests.support.tools import require
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from agentteam import inputs, paths
+from agentteam import inputs
 from agentteam.config import Config
-from agentteam.inputs import repositories
-from agentteam.inputs.environments import caches
+from agentteam.core import paths
+from agentteam.inputs.git import repositories
+from agentteam.inputs.toolchains import caches
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.sandboxes import CONFINING

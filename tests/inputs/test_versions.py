@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from agentteam import inputs
-from agentteam.errors import Rejected, UsageError
-from agentteam.inputs import limits
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.inputs.files import limits
 from tests.support.checkouts import contents, fill, snapshot
 
 SECRET = "sk-made-up-0123456789"

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from agentteam.errors import UsageError
-from agentteam.inputs import writing
+from agentteam.core.errors import UsageError
+from agentteam.inputs.files import writing
 from tests.support.checkouts import contents, fill
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from agentteam.config import AgentConfig
-from agentteam.model import Contract, Member, Step
+from agentteam.core.model import Contract, Member, Step
 from agentteam.rehearsal import StandIn
 from agentteam.rehearsal.examples import NOTICE
 from agentteam.rehearsal.exchange import USAGE

@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 from typer.testing import CliRunner
 
-from agentteam import paths
 from agentteam.cli import app
+from agentteam.core import paths
 
 RUNS = Path(__file__).parent / "runs"
 

@@ -16,10 +16,11 @@ import yaml
 from pydantic import TypeAdapter
 
 import agentteam
-from agentteam import llm_plugin, paths, rehearsal
+from agentteam import llm_plugin, rehearsal
 from agentteam.cli import app
 from agentteam.config import Config
 from agentteam.consortium import Unfinished
+from agentteam.core import paths
 from tests.release import cases, stored
 from tests.support.project import Project
 

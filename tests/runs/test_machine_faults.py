@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentteam.inputs import ignoring
+from agentteam.inputs.git import ignoring
 from agentteam.rehearsal import StandIn
 from agentteam.store import Store
 from tests.support.project import AGENTTEAM, eventually, steps

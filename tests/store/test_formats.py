@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agentteam import paths
+from agentteam.core import paths
 from agentteam.store import Store, database, migrations
 
 FORMATS = Path(__file__).parent / "formats"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 from agentteam.store import lock
 
 # Its child stands for one that has been forked, and has not yet started its program.

@@ -15,12 +15,12 @@ from agentteam.agents.events import Activity
 from agentteam.agents.prices import PriceList
 from agentteam.agents.spending import Spending
 from agentteam.config import AgentConfig
-from agentteam.gateway.server import serve
-from agentteam.gateway.upstream import post_form
-from agentteam.model import AgentResult, Member, Step, StepDirs
-from agentteam.sandboxes import profiles
-from agentteam.sandboxes.launcher import launch
-from agentteam.sandboxes.selftest import choose
+from agentteam.core.model import AgentResult, Member, Step, StepDirs
+from agentteam.execution import profiles
+from agentteam.execution.backends.selftest import choose
+from agentteam.execution.launcher import launch
+from agentteam.execution.network.gateway import serve
+from agentteam.execution.network.upstream import post_form
 from tests.support.tools import require
 
 KINDS = ("claude", "codex", "gemini")

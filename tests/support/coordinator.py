@@ -10,8 +10,9 @@ import signal
 import sys
 from pathlib import Path
 
-from agentteam.sandboxes import profiles, python_access
-from agentteam.sandboxes.launcher import launch
+from agentteam.execution import profiles
+from agentteam.execution.backends import python_access
+from agentteam.execution.launcher import launch
 
 
 async def coordinate(sandbox, dirs, command, timeout=60, die_after=None):

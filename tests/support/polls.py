@@ -1,8 +1,8 @@
 """Step records for a tally, made from a table of credits."""
 
+from agentteam.language.phases import TallyPhase
+from agentteam.language.phases.tally.counting import VotingRound, count
 from agentteam.store.records import StepRecord
-from agentteam.workflow.phases import TallyPhase
-from agentteam.workflow.phases.tally.counting import VotingRound, count
 
 
 def step(phase, seat, number=1, **more):

@@ -3,12 +3,12 @@
 import itertools
 from contextlib import contextmanager
 
-from agentteam.model import InputVersion, Tokens
+from agentteam.core.model import InputVersion, Tokens
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store.database import Store
 from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Row, RunRecord, StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
-from agentteam.workflow.resolved import ResolvedWorkflow
 
 METHOD = {
     "phases": [

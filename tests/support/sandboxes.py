@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.errors import UsageError
-from agentteam.model import Access, Command, StepDirs
-from agentteam.sandboxes import profiles
-from agentteam.sandboxes.launcher import Exit, launch
-from agentteam.sandboxes.selftest import choose
+from agentteam.core.errors import UsageError
+from agentteam.core.model import Access, Command, StepDirs
+from agentteam.execution import profiles
+from agentteam.execution.backends.selftest import choose
+from agentteam.execution.launcher import Exit, launch
 from tests.support.tools import IN_CI, LINUX
 
 CONFINING = ["bubblewrap", "landlock"] if LINUX else ["seatbelt"]

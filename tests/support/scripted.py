@@ -15,9 +15,9 @@ import pytest
 
 from agentteam import cli, inputs
 from agentteam.agents.base import Readiness
+from agentteam.core.model import AttemptResult, Failure, Step
 from agentteam.engine import retries
-from agentteam.executors.local import Preflight
-from agentteam.model import AttemptResult, Failure, Step
+from agentteam.execution.local import Preflight
 from agentteam.runs import startup
 
 

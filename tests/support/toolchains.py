@@ -19,8 +19,8 @@ from pathlib import Path
 
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.executors.local import LocalExecutor
-from agentteam.model import Step, WorkingCopy
+from agentteam.core.model import Step, WorkingCopy
+from agentteam.execution.local import LocalExecutor
 from tests.support import sandboxes
 from tests.support.checkouts import checkout, fill, git
 from tests.support.tools import RUSTUP_HOME, require

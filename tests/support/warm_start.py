@@ -14,7 +14,7 @@ _PROCESSES.set_forkserver_preload(
     [
         "pytest",
         "agentteam.cli.run_command",
-        "agentteam.gateway.server",
+        "agentteam.execution.network.gateway",
         "agentteam.rehearsal",
         "openai",
         "google.genai",

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from agentteam.repository.findings import ReviewFinding, ReviewResult
-from agentteam.text import one_line
-from agentteam.views.findings import FORMATS
+from agentteam.core.text import one_line
+from agentteam.runs.findings import ReviewFinding, ReviewResult
+from agentteam.views.review import FORMATS
 from agentteam.views.terminal import say
 
 PIECES = [

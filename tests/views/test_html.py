@@ -6,11 +6,11 @@ import io
 import pytest
 from PIL import Image
 
+from agentteam.core.model import Failure, InputVersion, Member
 from agentteam.engine import ranking
-from agentteam.model import Failure, InputVersion, Member
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.views import html
 from agentteam.views.html import files, page
-from agentteam.workflow.resolved import ResolvedWorkflow
 from tests.support.browser import chromium
 from tests.support.recorded import published, recording
 

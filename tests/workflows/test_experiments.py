@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from agentteam import paths
+from agentteam.core import paths
 from tests.support.tools import require
 
 VOTE = """

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from agentteam import paths
-from agentteam.inputs import images
+from agentteam.core import paths
+from agentteam.inputs.files import images
 
 # The circuit in the picture: nine junctions, numbered row by row from A (0) to B (8).
 RESISTORS = {

@@ -8,7 +8,7 @@ import zlib
 
 import pytest
 
-from agentteam import paths
+from agentteam.core import paths
 
 GRADER = paths.shipped("workflows") / "livecodebench-grader.py"
 DOUBLE = [{"input": f"{n}\n", "output": f"{2 * n} 0.5\n", "testtype": "stdin"} for n in (1, 10**20)]

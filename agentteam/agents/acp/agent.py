@@ -11,7 +11,7 @@ from agentteam.agents.acp import updates
 from agentteam.agents.base import Context
 from agentteam.agents.command import CommandAgent
 from agentteam.agents.events import Event, Record, json_record
-from agentteam.model import AgentResult, Step
+from agentteam.core.model import AgentResult, Step
 
 _STDIN = ".agentteam-acp"  # a named pipe in the step's home, which every sandbox shows
 

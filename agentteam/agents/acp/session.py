@@ -14,8 +14,8 @@ from pydantic import ValidationError
 from agentteam.agents import failures
 from agentteam.agents.events import Record
 from agentteam.agents.reader import MISSHAPEN
-from agentteam.errors import did_you_mean
-from agentteam.model import Failure, FailureKind
+from agentteam.core.errors import did_you_mean
+from agentteam.core.model import Failure, FailureKind
 
 _AUTH_REQUIRED = acp.RequestError.auth_required().code
 _FIXES: dict[FailureKind, str] = {

@@ -5,7 +5,7 @@ import math
 
 from agentteam.agents.events import Event, Record, tool_output
 from agentteam.agents.reader import MISSHAPEN
-from agentteam.model import Tokens
+from agentteam.core.model import Tokens
 
 _KEPT = 1_000_000  # characters of its last words
 

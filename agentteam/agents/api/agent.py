@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
-from agentteam import paths
 from agentteam.agents.api.prompt import NeedsTools, Prompt, build
 from agentteam.agents.api.reply import unpack
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, Readiness
@@ -18,10 +17,11 @@ from agentteam.agents.events import Event
 from agentteam.agents.prices import PriceList
 from agentteam.agents.settings import AgentSettings
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_OUTPUT, OverBudget
-from agentteam.errors import Rejected
-from agentteam.loopback import is_loopback
-from agentteam.model import AgentResult, Charge, Failure, Step, Tokens
-from agentteam.text import one_line, well_formed
+from agentteam.core import paths
+from agentteam.core.errors import Rejected
+from agentteam.core.loopback import is_loopback
+from agentteam.core.model import AgentResult, Charge, Failure, Step, Tokens
+from agentteam.core.text import one_line, well_formed
 
 if TYPE_CHECKING:
     from agentteam.agents.api.call import Completion

@@ -16,9 +16,9 @@ from agentteam.agents import failures
 from agentteam.agents.events import Event
 from agentteam.agents.prices import terms_of
 from agentteam.agents.settings import AgentSettings
-from agentteam.countdown import Countdown
-from agentteam.model import Failure, Step
-from agentteam.text import one_line
+from agentteam.core.countdown import Countdown
+from agentteam.core.model import Failure, Step
+from agentteam.core.text import one_line
 
 MAX_REPLY = 2_000_000  # characters, reasoning included: a local model can loop for ever
 # Parameters that a server may not know, and the words by which it then complains of them.

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from agentteam.contract.briefing import BALLOT_RULE
-from agentteam.contract.fields import result_schema
-from agentteam.errors import UsageError
-from agentteam.image_formats import STANDARD, is_image
-from agentteam.inputs import images
-from agentteam.model import FieldType, Step
-from agentteam.text import decode, guess_encoding, well_formed
+from agentteam.agents.contract.briefing import BALLOT_RULE
+from agentteam.agents.contract.fields import result_schema
+from agentteam.core.errors import UsageError
+from agentteam.core.image_formats import STANDARD, is_image
+from agentteam.core.model import FieldType, Step
+from agentteam.core.text import decode, guess_encoding, well_formed
+from agentteam.inputs.files import images
 
 MAX_FILES = 2_000
 MAX_TEXT_BYTES = 1_000_000

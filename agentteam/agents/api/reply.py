@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from agentteam.contract import backslashes, fields
-from agentteam.errors import Rejected
-from agentteam.model import Contract
-from agentteam.text import well_formed
+from agentteam.agents.contract import backslashes, fields
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Contract
+from agentteam.core.text import well_formed
 
 _MAX_OBJECTS = 100  # places at which a JSON object is looked for
 _PROSE = (".md", ".txt")

@@ -12,9 +12,9 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import IO, TextIO, cast
 
-from agentteam import paths
-from agentteam.errors import UsageError
-from agentteam.text import guess_encoding, one_line
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
+from agentteam.core.text import guess_encoding, one_line
 
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
-from agentteam.text import well_formed
+from agentteam.core.text import well_formed
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentteam import draws
-from agentteam.errors import UsageError, did_you_mean
+from agentteam.core import seeds
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.text import one_line
 from agentteam.experiments.datasets import documents, tables, workbooks
 from agentteam.experiments.datasets.files import DatasetFile, locate
 from agentteam.experiments.datasets.records import FileRecord, Shown, is_empty, key, value_of
-from agentteam.text import one_line
 
 MAX_ID_CHARACTERS = 200
 MAX_PROBLEMS = 10
@@ -84,7 +84,7 @@ def read(
         warn(note)
     chosen = set(ids)
     if sample is not None:
-        chosen = set(heapq.nsmallest(sample, ids, key=lambda id: draws.digest(seed, "sample", id)))
+        chosen = set(heapq.nsmallest(sample, ids, key=lambda id: seeds.digest(seed, "sample", id)))
 
     def rows() -> Iterator[DatasetRow]:
         for id, record in zip(ids, _filled(reader.records(file)), strict=False):

@@ -9,11 +9,11 @@ from itertools import islice
 from typing import IO, Any
 from xml.parsers import expat
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
+from agentteam.core.text import one_line, plural
 from agentteam.experiments.datasets import cell_formats, tables
 from agentteam.experiments.datasets.files import DatasetFile
 from agentteam.experiments.datasets.records import FileRecord, Shown
-from agentteam.text import one_line, plural
 
 MAX_BYTES = 200_000_000  # unpacked; all of a workbook's text is held at once
 MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 1_048_576, 16_384  # Excel's own

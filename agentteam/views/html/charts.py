@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from agentteam.core.text import duration
 from agentteam.experiments.analysis import Analysis, ArmSummary
 from agentteam.experiments.comparison import ScoreKind
-from agentteam.experiments.teams import TeamAnalysis, TeamScore
+from agentteam.experiments.team_scores import TeamAnalysis, TeamScore
 from agentteam.store.totals import Usage
-from agentteam.text import duration
-from agentteam.views import figures, sections, teams
+from agentteam.views import figures, sections, team_table
 
 
 def _dollars(amount: float) -> str:
@@ -134,7 +134,7 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
 
     def point(team: TeamScore) -> Point:
         """Single members are named where there is room, and the rest under the pointer."""
-        left, top, name = x.at(spent[team]), y.at(team.mean), teams.name(team)
+        left, top, name = x.at(spent[team]), y.at(team.mean), team_table.name(team)
         has_room = team.method == "solo" and all(abs(left - a) > 20 or abs(top - b) > 7 for a, b in labelled)
         labelled.extend([(left, top)] * has_room)
         return Point(left, top, f"{name}: {figures.score(team.mean, kind)}", label=name * has_room)

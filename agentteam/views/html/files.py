@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from agentteam.inputs import images
-from agentteam.model import InputVersion
+from agentteam.core.model import InputVersion
+from agentteam.inputs.files import images
 
 _TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
 _PIXEL_BUDGET = 250_000_000

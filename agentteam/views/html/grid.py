@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from agentteam.core.text import one_line
 from agentteam.experiments.analysis import FINISHED, score_of
 from agentteam.experiments.comparison import ScoreKind
 from agentteam.store.records import Row, TrialRecord
-from agentteam.text import one_line
 from agentteam.views import figures
 
 

@@ -12,19 +12,19 @@ from typing import Any, TextIO
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from agentteam.core.text import printable
 from agentteam.experiments import first_answers
 from agentteam.experiments.analysis import Analysis, analyse
-from agentteam.experiments.teams import analyse_teams
+from agentteam.experiments.team_scores import analyse_teams
+from agentteam.language.schema import Match
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
-from agentteam.text import printable
-from agentteam.views import figures, influence, sections, teams, unreadable
+from agentteam.views import figures, influence, sections, team_table, unreadable
 from agentteam.views.html import charts, grid
 from agentteam.views.html.files import Files
 from agentteam.views.html.trials import TrialView
 from agentteam.views.terminal import REHEARSAL
-from agentteam.workflow.schema import Match
 
 SIGNATURE = '<meta name="generator" content="agentteam">'
 _PACK_ABOVE = 2000  # steps; in a larger run the browser unpacks a row only when it is opened
@@ -101,9 +101,9 @@ def _teams(run: RunReader, analysis: Analysis) -> dict[str, Any] | None:
     if not (found := analyse_teams(run)):
         return None
     return {
-        "advice": teams.advice(found, analysis),
+        "advice": team_table.advice(found, analysis),
         "chart": charts.teams_by_cost(found, analysis),
-        "table": teams.table(found, analysis),
+        "table": team_table.table(found, analysis),
     }
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentteam import inputs
+from agentteam.core.text import dollars, duration, one_line, plural
 from agentteam.engine.ranking import blinded, result_id
+from agentteam.language.lookup import PLAIN
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.text import dollars, duration, one_line, plural
 from agentteam.views.html.files import Files, Shown, is_image
 from agentteam.views.html.grid import GridCell, mark, score_mark
-from agentteam.workflow.lookup import PLAIN
 
 
 @dataclass(frozen=True)

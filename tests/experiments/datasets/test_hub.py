@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 from agentteam.experiments import datasets
 
 CONTENT = b'{"question": "Why?"}\n'

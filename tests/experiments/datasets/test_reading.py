@@ -10,7 +10,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from agentteam.errors import UsageError
+from agentteam.core.errors import UsageError
 from agentteam.experiments import datasets
 from agentteam.experiments.datasets import documents, tables
 

@@ -1,0 +1,162 @@
+"""The typed fields of `result.json`."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentteam.agents.contract import backslashes
+from agentteam.core.errors import Rejected, did_you_mean
+from agentteam.core.model import Contract, FieldType
+from agentteam.core.text import one_line, well_formed
+
+RESULT_FILE = "result.json"
+OPTIONAL_TEXT = "optional text"  # is empty if the agent leaves it out
+_SCHEMAS: dict[str, dict[str, Any]] = {
+    "boolean": {"type": "boolean"},
+    "number": {"type": "number"},
+    "fraction": {"type": "number", "minimum": 0, "maximum": 1},
+    "text": {"type": "string"},
+    OPTIONAL_TEXT: {"type": "string"},
+}
+_LARGEST = 1e302  # a million of them still have a sum
+_ON_LABELS = ("ballot", "letter")  # they speak of the work in the inbox
+_VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
+
+
+def check_type(written: Any) -> FieldType:
+    """Raise ValueError unless `written` is a type that `returns` allows."""
+    if isinstance(written, list) and len(written) == 1 and isinstance(written[0], dict) and written[0]:
+        if "letter" in written[0].values():
+            raise ValueError("a letter can't stand in a list. Make it a field of its own.")
+        return [{name: check_type(inner) for name, inner in written[0].items()}]
+    if isinstance(written, str) and (written in (*_SCHEMAS, *_ON_LABELS) or len(_choices(written)) > 1):
+        return written
+    raise ValueError(
+        f"'{one_line(str(written), 40)}' is no field type. {did_you_mean(str(written), [*_SCHEMAS, *_ON_LABELS])} "
+        "A choice is written 'low | high', and a list of records '[{name: text}]'."
+    )
+
+
+def json_schema(returns: Mapping[str, FieldType], labels: Sequence[str] = ()) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": {name: _schema(kind, labels) for name, kind in returns.items()},
+        "required": list(returns),
+        "additionalProperties": False,
+    }
+
+
+def parse(text: str, contract: Contract) -> dict[str, Any]:
+    """The promised fields and no others. Raises Rejected, naming what is wrong."""
+    fenced = re.fullmatch(r"```(?:json)?(.*)```", text.strip(), re.DOTALL)
+    try:
+        # Decimals are kept as written, so that a text field given as 2.50 doesn't turn into 2.5.
+        record = json.loads(backslashes.escaped(fenced[1] if fenced else text), strict=False, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise Rejected(f"{RESULT_FILE} is not valid JSON: {error}.") from None
+    found = _record(record, contract.returns, contract.labels, RESULT_FILE)
+    for name, most in contract.longest.items():
+        if len(found[name]) > most:
+            raise Rejected(f"'{name}' in {RESULT_FILE} has {len(found[name]):,} entries, and may have at most {most}.")
+    return found
+
+
+def result_schema(contract: Contract) -> dict[str, Any]:
+    """Of the whole file."""
+    schema = json_schema(contract.returns, contract.labels)
+    for name, most in contract.longest.items():
+        schema["properties"][name]["maxItems"] = most
+    return schema
+
+
+def _choices(kind: str) -> list[str]:
+    return [choice.strip() for choice in kind.split("|") if choice.strip()]
+
+
+def _schema(kind: FieldType, labels: Sequence[str]) -> dict[str, Any]:
+    if isinstance(kind, list):
+        return {"type": "array", "items": json_schema(kind[0], labels)}
+    if kind == "ballot":
+        return {
+            **json_schema(dict.fromkeys(labels, "text")),
+            "properties": dict.fromkeys(labels, json_schema(_VOTE)),
+        }
+    return _SCHEMAS.get(kind) or {"type": "string", "enum": _choices(kind)}
+
+
+def _record(value: Any, returns: Mapping[str, FieldType], labels: Sequence[str], where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Rejected(f"{where} must be a JSON object.")
+    value = value | {name: "" for name, kind in returns.items() if kind == OPTIONAL_TEXT and value.get(name) is None}
+    if missing := [name for name in returns if value.get(name) is None]:
+        raise Rejected(f"{where} lacks {', '.join(repr(name) for name in missing)}.")
+    return {name: _value(value[name], kind, labels, f"'{name}' in {where}") for name, kind in returns.items()}
+
+
+def _value(value: Any, kind: FieldType, labels: Sequence[str], where: str) -> Any:
+    if isinstance(kind, list):
+        if not isinstance(value, list):
+            raise Rejected(f"{where} must be a list.")
+        return [_record(each, kind[0], labels, f"entry {n} of {where}") for n, each in enumerate(value, 1)]
+    if kind == "ballot":
+        return _ballot(value, labels, where)
+    read, wanted = _READERS.get(kind, (None, f"one of {', '.join(_choices(kind))}"))
+    if read:
+        found = read(value)
+    else:
+        found = next((each for each in _choices(kind) if each.lower() == str(value).strip().lower()), None)
+    if found is None:
+        raise Rejected(f"{where} must be {wanted}, not {one_line(json.dumps(value), 60)}.")
+    return found
+
+
+def _ballot(value: Any, labels: Sequence[str], where: str) -> dict[str, Any]:
+    votes = {label.strip().upper(): vote for label, vote in value.items()} if isinstance(value, dict) else {}
+    ballot = {}
+    for label in (label for label in labels if label in votes):
+        vote = votes[label] if isinstance(votes[label], dict) else {"credits": votes[label]}
+        ballot[label] = _record(vote | {"comment": vote.get("comment") or ""}, _VOTE, (), f"{label} of {where}")
+    if labels and not ballot:
+        raise Rejected(f"{where} must give credits to the candidates {', '.join(labels)}.")
+    return ballot
+
+
+def _boolean(value: Any) -> bool | None:
+    return {"true": True, "yes": True, "false": False, "no": False}.get(str(value).strip().lower())
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(str(value))
+    except ValueError:
+        return None
+    if not abs(number) <= _LARGEST:
+        return None
+    return int(value) if re.fullmatch(r"-?\d{1,400}", str(value)) else number
+
+
+def _fraction(value: Any) -> float | None:
+    """0.85, 85 and "85%" are the same. A bare 1.5 could mean either scale, so it is refused."""
+    percent = isinstance(value, str) and value.strip().endswith("%")
+    number = _number(value.strip().removesuffix("%") if percent else value)
+    if number is None or not 0 <= number <= 100 or (1 < number < 2 and not percent):
+        return None
+    return number / 100 if percent or number > 1 else float(number)
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = "\n".join(value)
+    if isinstance(value, list | dict):
+        return None
+    return well_formed(backslashes.restored(value)) if isinstance(value, str) else json.dumps(value)
+
+
+_READERS: dict[str, tuple[Any, str]] = {
+    "boolean": (_boolean, "true or false"),
+    "number": (_number, "a number"),
+    "fraction": (_fraction, "a number from 0 to 1"),
+    "text": (_text, "text"),
+    OPTIONAL_TEXT: (_text, "text"),
+}

@@ -1,0 +1,207 @@
+"""The tools, and the server's life on stdio. A tool's docstring is what the calling model reads."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+from urllib.parse import unquote, urlsplit
+
+from mcp.server.mcpserver import Context, ListRoots, Resolve
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, ListRootsResult, TextContent, ToolAnnotations
+from pydantic import AfterValidator, Field
+
+from agentteam.cli.mcp import replies
+from agentteam.cli.mcp.arguments import CarefulServer
+from agentteam.cli.mcp.project import Project
+from agentteam.cli.mcp.runs import ServedRun, ServedRuns
+from agentteam.core.errors import UsageError
+from agentteam.runs import build, review
+from agentteam.runs.ask.question import Question, choose_team
+from agentteam.runs.ask.teams import AskMethod, Team
+from agentteam.runs.request import RunRequest
+from agentteam.store import Store
+
+PROGRESS_SECONDS = 2
+MAX_ARGUMENT, MAX_ERROR = 20_000, 4_000  # characters; a question or a task may be longer
+
+
+def _ask_for_roots(context: Context[Any, Any]) -> ListRoots | ListRootsResult:
+    offered = context.client_capabilities and context.client_capabilities.roots is not None
+    return ListRoots() if offered else ListRootsResult(roots=[])
+
+
+def _short(text: str) -> str:
+    if len(text) > MAX_ARGUMENT or "\0" in text:
+        raise ValueError(f"give at most {MAX_ARGUMENT:,} characters, and no zero byte")
+    return text
+
+
+Short = Annotated[str, AfterValidator(_short)]
+Roots = Annotated[ListRootsResult, Resolve(_ask_for_roots)]
+TeamName = Annotated[Short | None, Field(description="Agents with commas, such as 'claude,codex:2', or a saved team.")]
+AgentName = Annotated[Short | None, Field(description="One agent, such as 'codex'.")]
+
+
+class Tools:
+    def __init__(self, runs: ServedRuns, wait_seconds: float) -> None:
+        self._runs, self._wait_seconds, self._folder = runs, wait_seconds, Path.cwd()
+
+    async def ask(
+        self,
+        context: Context[Any, Any],
+        roots: Roots,
+        question: Annotated[str, Field(description="Complete in itself: the team sees nothing of your conversation.")],
+        members: TeamName = None,
+        method: AskMethod | None = None,
+        files: Annotated[tuple[Short, ...], Field(description="Files or folders of the project to attach.")] = (),
+    ) -> CallToolResult:
+        """Get a second opinion: several vendors' agents answer independently, and you learn who dissented and why.
+
+        It costs the user money and takes minutes. The method `cascade` is the cheapest for a short, exact answer.
+        """
+
+        @contextlib.contextmanager
+        def prepare() -> Iterator[RunRequest]:
+            attached = [self._project(roots).attachment(name) for name in files]
+            team, _ = choose_team(Team(), members, {"method": method}, rehearsal=False)
+            with Question(question, team, attached).request() as request:
+                yield request
+
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
+
+    async def review(
+        self,
+        context: Context[Any, Any],
+        roots: Roots,
+        base: Annotated[Short | None, Field(description="Review all that has changed since this branch.")] = None,
+        revision: Annotated[Short | None, Field(description="Review one commit, or a range A..B.")] = None,
+        staged: bool = False,
+        paths: Annotated[tuple[Short, ...], Field(description="Only these files or folders.")] = (),
+        focus: Annotated[Short | None, Field(description="What to give particular care.")] = None,
+        team: TeamName = None,
+        verify: AgentName = None,
+    ) -> CallToolResult:
+        """Have several vendors' agents review a change in this repository, by default what isn't committed yet.
+
+        Another checks their findings. It changes nothing, costs the user money and takes minutes.
+        """
+
+        ways = [name for name, used in (("base", base), ("revision", revision), ("staged", staged)) if used]
+        if len(ways) > 1:
+            raise ToolError(f"`{ways[0]}` and `{ways[1]}` each say what to review. Give one of them.")
+
+        def prepare() -> nullcontext[RunRequest]:
+            what = review.ReviewOptions(
+                folder=self._project(roots).repository(),
+                base=base,
+                revision=revision,
+                staged=staged,
+                paths=paths,
+                focus=focus,
+                team=team,
+                verify=verify,
+            )
+            return nullcontext(review.request(what))
+
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
+
+    async def build(
+        self,
+        context: Context[Any, Any],
+        roots: Roots,
+        task: Annotated[str, Field(description="Complete in itself: the team sees only this and the repository.")],
+        check: Annotated[Short | None, Field(description="A command that must pass, such as 'pytest -q'.")] = None,
+        plan: AgentName = None,
+        execute: TeamName = None,
+        verify: AgentName = None,
+    ) -> CallToolResult:
+        """Have agents plan, make and verify a change in a copy of this repository, and get the patch.
+
+        The user's files stay as they are. It costs the user money, and often takes more than ten minutes.
+        """
+
+        def prepare() -> contextlib.AbstractContextManager[RunRequest]:
+            folder = self._project(roots).repository()
+            what = build.BuildOptions(folder=folder, task=task, check=check, plan=plan, execute=execute, verify=verify)
+            return build.request(what)
+
+        return await _follow(self._runs.start(prepare), context, self._wait_seconds)
+
+    async def wait(self, context: Context[Any, Any], run: str) -> CallToolResult:
+        """Wait for a run whose status was `running`, for a while more. This costs nothing."""
+        with _as_tool_error():
+            return await _follow(self._runs.find(run), context, self._wait_seconds)
+
+    async def cancel(self, run: str) -> CallToolResult:
+        """Stop a run and its agents. The user can resume it later."""
+        with _as_tool_error():
+            await (found := self._runs.find(run)).cancel()
+            return _reply(found, wanted=("interrupted",))
+
+    def _project(self, roots: ListRootsResult) -> Project:
+        addresses = (urlsplit(str(root.uri)) for root in roots.roots)
+        return Project([self._folder, *(Path(unquote(it.path)) for it in addresses if it.scheme == "file")])
+
+
+async def _follow(run: ServedRun, context: Context[Any, Any], seconds: float) -> CallToolResult:
+    """Until the run ends, or it is time to say that it goes on. If the call is cancelled, so is the run."""
+    deadline, count = time.monotonic() + seconds, itertools.count(1)
+    try:
+        while not run.task.done() and (left := deadline - time.monotonic()) > 0:
+            await context.report_progress(next(count), message=run.news)
+            await asyncio.wait([run.task], timeout=min(left, PROGRESS_SECONDS))
+    except asyncio.CancelledError:
+        run.stop()
+        raise
+    with _as_tool_error():
+        if run.task.done() and not run.task.cancelled():
+            run.task.result()
+        return _reply(run)
+
+
+def _reply(run: ServedRun, wanted: tuple[str, ...] = ()) -> CallToolResult:
+    if run.handle is None:
+        reply = replies.before_start(run.id, stopped=run.task.done())
+    else:
+        with Store() as store:
+            reply = replies.build(store.find(run.id))
+    text = TextContent(type="text", text=json.dumps(reply, ensure_ascii=False))
+    failed = reply["status"] not in ("done", "unmet", "running", *wanted)
+    return CallToolResult(content=[text], structured_content=reply, is_error=failed)
+
+
+@contextlib.contextmanager
+def _as_tool_error() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        raise ToolError(replies.cut(str(error), MAX_ERROR)) from None
+
+
+async def serve(budget: float, max_calls: int, wait_seconds: float) -> NoReturn:
+    """Until the host closes stdin or sends a signal. Either way, the agents are ended first."""
+    runs = ServedRuns(budget, max_calls)
+    server = CarefulServer("agentteam", version=version("agentteam"), log_level="WARNING")
+    tools = Tools(runs, wait_seconds)
+    for tool in (tools.ask, tools.review, tools.build):  # they spend money, so a host should ask its user
+        server.add_tool(tool, annotations=ToolAnnotations(read_only_hint=False, destructive_hint=False))
+    server.add_tool(tools.wait, annotations=ToolAnnotations(read_only_hint=True))
+    server.add_tool(tools.cancel, annotations=ToolAnnotations(destructive_hint=False, open_world_hint=False))
+    ended, serving = asyncio.Event(), asyncio.create_task(server.run_stdio_async())
+    serving.add_done_callback(lambda _: ended.set())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, ended.set)
+    await ended.wait()
+    await runs.close()
+    if serving.done() and not serving.cancelled():
+        serving.result()
+    os._exit(0)  # the library's thread that reads stdin can't be stopped

@@ -1,0 +1,1 @@
+"""The types, errors and small helpers that every other package uses."""

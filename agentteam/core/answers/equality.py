@@ -1,0 +1,237 @@
+"""When two answers are equal, for scores, tallies and dissent alike. Spelling is forgiven; a hedge is not."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Hashable, Iterable, Sequence
+from fractions import Fraction
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from agentteam.core.answers import choices, kinds, markup, mathematics, numbers, regional
+from agentteam.core.answers.kinds import MAX_SHORT, Mode
+from agentteam.core.answers.mathematics import Undecided
+
+ModeOrAuto = Literal["auto", Mode]
+Grade = Literal["right", "wrong", "unreadable"]
+
+
+class Reading(NamedTuple):
+    """What an answer says. The label, such as a unit, counts only if both answers have one."""
+
+    value: Hashable
+    label: str = ""
+
+    def equals(self, other: "Reading") -> bool:
+        if {self.label, other.label} == {"%", ""}:
+            percent, plain = (self.value, other.value) if self.label else (other.value, self.value)
+            return isinstance(percent, Fraction) and isinstance(plain, Fraction) and _is_percentage(plain, percent)
+        return self.value == other.value and (self.label == other.label or not (self.label and other.label))
+
+
+def read(answer: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> Reading | None:
+    """None if it is blank or can't be read. With no mode, it is read as whatever it looks like.
+
+    Mathematics is read as far as is possible without the library: as a plain number, or else as its text.
+    """
+    text = as_text(answer)
+    finals = [markup.bare(final) for final in markup.finals(text)]
+    if mode == "text":
+        return _common(map(_text, finals))
+    if mode in ("math", None):
+        whole = finals[0] if len(set(finals)) == 1 else markup.bare(text)
+        if mode == "math":
+            return _common(map(_plain_number, finals)) or _formula(whole)
+        return _common(map(_any_number, finals)) or _common(map(_any_choice, finals)) or _any_text(whole)
+    reader = _number if mode == "number" else partial(_choice, options=options)
+    found = _common(map(reader, finals))
+    if found and "\\boxed" in text:
+        return found
+    concluded = [reader(markup.bare(part)) for part in markup.conclusions(text)]
+    return _common(filter(None, concluded)) if concluded and concluded[-1] else found
+
+
+def equal(answer: Any, other: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> bool | None:
+    """None if `answer` can't be read. Under `math` this may take seconds, and raise Undecided."""
+    first, second = read(answer, mode, options), read(other, mode, options)
+    if first is None or second is None:
+        return None if first is None else False
+    if first.equals(second) or mode != "math" or _is_settled(first, second):
+        return first.equals(second)
+    return mathematics.equal(as_text(answer), as_text(other))
+
+
+def grade(answer: Any, accepted: Sequence[str], mode: ModeOrAuto, options: Sequence[str] = ()) -> Grade:
+    """Raises Undecided if no reference matches, and the comparison with one was cut off."""
+    outcomes, undecided = set(), None
+    for reference in accepted:
+        try:
+            outcomes.add(_matches(answer, reference, mode, options))
+        except Undecided as error:
+            undecided = error
+        if True in outcomes:
+            return "right"
+    if undecided:
+        raise undecided
+    return "wrong" if False in outcomes or not as_text(answer).strip() else "unreadable"
+
+
+def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> Mode:
+    """The mode in which answers are matched with this reference."""
+    if mode != "auto":
+        return mode
+    return "choice" if options else kinds.mode_of(reference)
+
+
+def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[str]) -> bool | None:
+    chosen = mode_for(reference, mode, options)
+    if chosen == "math":
+        reference = markup.sole_box(reference)  # a reference never hedges
+    outcome = equal(answer, reference, chosen, options)
+    if chosen == "text" and isinstance(answer, bool):
+        return outcome or equal("yes" if answer else "no", reference, chosen)
+    if not outcome and (mode, chosen) == ("auto", "text") and _same_when_respelled(as_text(answer), reference):
+        return True
+    if outcome is None and (mode, chosen) == ("auto", "number") and _is_mathematics(as_text(answer)):
+        # A number may be given as 2^{10}, or at the end of its working. What fails here stays unreadable.
+        return equal(answer, markup.finals(reference)[-1], "math") or None
+    return outcome
+
+
+def _same_when_respelled(answer: str, reference: str) -> bool:
+    if not (usual := regional.usual_spelling(markup.bare(reference))):
+        return False
+    return bool(equal(regional.usual_spelling(markup.bare(answer)) or answer, usual, kinds.mode_of(usual)))
+
+
+def _is_mathematics(text: str) -> bool:
+    """A plain sentence isn't, because the library would credit `3 cats in 5 houses` for whichever number is last."""
+    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or kinds.is_formula(markup.bare(text))
+
+
+def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[str] = ()) -> list[int | None]:
+    """For each answer, the index of the first in its group of equals. A blank one is in no group.
+
+    An answer joins a group only if it equals every member: 5 is both 5 km and 5 miles, but doesn't join them.
+    Answers that the mode can't read are read as whatever they look like. Under `auto`, two answers are also equal if
+    one would be right with the other as the reference, so that votes agree with scores. Mathematics may take seconds.
+    """
+    texts = list(map(as_text, answers))
+    first_try = mode if mode != "auto" else "choice" if options else None
+    in_mode = {text: read(text, first_try, options) for text in dict.fromkeys(texts)}
+    readings = {text: found for text, it in in_mode.items() if (found := it or read(text))}
+
+    def same(one: str, other: str) -> bool:
+        try:
+            if mode == "math":
+                return bool(equal(one, other, mode))
+            if readings[one].equals(readings[other]):
+                return True
+            return first_try is None and (_would_match(one, other) or _would_match(other, one))
+        except Undecided:
+            return False
+
+    groups: list[list[str]] = []
+    for text in readings:
+        if group := next((group for group in groups if all(same(text, member) for member in group)), None):
+            group.append(text)
+        else:
+            groups.append([text])
+    first = {member: texts.index(group[0]) for group in groups for member in group}
+    return [first.get(text) for text in texts]
+
+
+def _would_match(answer: str, other: str) -> bool:
+    """Numbers with words are left out, since those tell `5 apples` from `5 pears`."""
+    mode, reading = kinds.mode_of(other), read(other)
+    if mode == "text":
+        return _same_when_respelled(answer, other)
+    if mode != "math" and reading and reading.label:
+        return False
+    if mode == "choice" or not (_is_mathematics(answer) or kinds.mode_of(answer) == "number"):
+        return mode != "math" and bool(equal(answer, other, mode))  # prose doesn't start the library
+    return bool(_matches(answer, other, "auto", ()))
+
+
+def as_text(answer: Any) -> str:
+    if isinstance(answer, str):
+        return answer
+    return "" if answer is None else json.dumps(answer, sort_keys=True)
+
+
+def _is_percentage(plain: Fraction, percent: Fraction) -> bool:
+    """Both 0.25 and 25 stand for 25%. But 0.25 is not 0.25%, and 25 is not 2,500%."""
+    if plain == percent:
+        return abs(plain) >= 1 or plain == 0
+    return plain * 100 == percent and (abs(plain) == 1 or plain.denominator > 1)
+
+
+def _is_settled(first: Reading, second: Reading) -> bool:
+    """The library would round plain numbers, and take words for products of their letters, in any order."""
+    if isinstance(first.value, str) and isinstance(second.value, str):
+        return all(re.fullmatch(r"[^\W\d_]{4,}", str(each.value)) for each in (first, second))
+    if not (isinstance(first.value, Fraction) and isinstance(second.value, Fraction)):
+        return False
+    if "%" in (first.label, second.label):
+        return True
+    # What is left to the library is a recurring decimal against its first six or more digits.
+    ending = [it.denominator for it in (first.value, second.value) if 10**100 % it.denominator == 0]
+    return len(ending) != 1 or ending[0] < 1000
+
+
+def _common(readings: Iterable[Reading | None]) -> Reading | None:
+    """What all that is put forward as the final answer says, if it all says the same."""
+    first, *others = readings
+    return first if first and all(other and first.equals(other) for other in others) else None
+
+
+def _text(text: str) -> Reading | None:
+    return Reading(_tight(text).casefold().replace("\u2019", "'")) if text else None
+
+
+def _tight(text: str) -> str:
+    """A list in brackets, without the spaces after its commas."""
+    return text.replace(", ", ",") if text.startswith(("[", "(", "{")) else text
+
+
+def _number(text: str) -> Reading | None:
+    found = numbers.read(text) if len(text) <= MAX_SHORT else None
+    return Reading(found.value, found.unit) if found else None
+
+
+def _choice(text: str, options: Sequence[str]) -> Reading | None:
+    found = choices.read(text, options) if len(text) <= MAX_SHORT else None
+    return Reading(found) if found else None
+
+
+def _any_number(text: str) -> Reading | None:
+    """With no mode, the words count too: Apollo 11 is not Chapter 11."""
+    found = numbers.read(text) if len(text) <= MAX_SHORT else None
+    if not found or text.startswith(("[", "(")):
+        return None
+    return Reading(found.value, f"{found.unit} {found.words.casefold()}".strip())
+
+
+def _any_choice(text: str) -> Reading | None:
+    found = re.fullmatch(r"\(?([A-Za-z])(?:\)\s?(.*))?", text)
+    return Reading(frozenset(found[1].upper()), (found[2] or "").casefold()) if found else None
+
+
+def _any_text(text: str) -> Reading | None:
+    text = re.sub(r"\\(?:left|right)\b|\\[,!;]", "", re.sub(r"\\[dt]frac", r"\\frac", text))
+    text = re.sub(r" ?([=+*/^<>(){}\[\]]) ?|(?<!\d)(,) ", r"\1\2", _tight(text))
+    if re.search(r"\d", text):  # beside a number, case can carry meaning: 5 mW is not 5 MW
+        return Reading(re.sub(r"[^\W\d]{4,}", lambda word: word[0].casefold(), text))
+    return _text(text)
+
+
+def _plain_number(text: str) -> Reading | None:
+    """In mathematics a lone letter is a variable, and `x = 1` an equation. A base is to digits as a unit is."""
+    if based := re.fullmatch(r"(-?\d{1,100}) ?(?:_\{?(\d+)\}?|([₀-₉]+))", text):
+        return Reading(Fraction(based[1]), unicodedata.normalize("NFKC", based[2] or based[3]))
+    unitless = re.sub(r"[$€£][\d.,]+ ?[kmbtKMBT]\b|(?<=\d) [JKNVW]$", "", text)
+    return None if re.search(r"(?<![A-Za-z\\])[A-Za-z]\b|=", unitless) else _number(text)
+
+
+def _formula(text: str) -> Reading | None:
+    return Reading(text.casefold() if text.isalpha() and len(text) > 1 else text) if text else None

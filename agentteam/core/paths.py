@@ -1,0 +1,39 @@
+"""Where things live on disk."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import platformdirs
+
+
+def expand(written: str | Path) -> Path:
+    """Unlike `Path.expanduser`, this takes `~draft.txt` for the name of a file."""
+    return Path(os.path.expanduser(written))
+
+
+def numbered(wanted: Path) -> Iterator[Path]:
+    """Names to try until one is free: `a.png`, `a-2.png`, `a-3.png`."""
+    yield wanted
+    yield from (wanted.with_stem(f"{wanted.stem}-{n}") for n in itertools.count(2))
+
+
+def data_folder() -> Path:
+    """Holds the database, the runs and the CLIs that `agentteam setup` installs."""
+    chosen = os.environ.get("AGENTTEAM_HOME")
+    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("agentteam")
+
+
+def config_file() -> Path:
+    chosen = os.environ.get("AGENTTEAM_CONFIG")
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_config_path("agentteam") / "config.yaml"
+
+
+def shipped(folder: str) -> Path:
+    """`personas`, `workflows` or `sandbox`: inside a wheel, or beside the package in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    in_wheel = package / "shipped" / folder
+    return in_wheel if in_wheel.is_dir() else package.parent / folder

@@ -1,0 +1,53 @@
+"""Landlock with seccomp: for a Linux machine without bubblewrap, or one that won't let it start."""
+
+import ctypes
+import os
+import sys
+from dataclasses import dataclass, replace
+
+from agentteam.execution.backends import supervisor
+from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
+
+NATIVE = sys.platform == "linux"
+REMEDY = "Landlock needs Linux 5.13 or later with 'landlock' in the boot option lsm=, and ptrace_scope below 2."
+LACKS = (
+    "Under Landlock an agent can see the names, sizes and times of files outside its folder, "
+    "and the command lines of other processes.",
+    "Under Landlock programs can't use /tmp (only $TMPDIR), /dev/shm or new terminals.",
+)
+
+
+@dataclass(frozen=True)
+class Landlock(Sandbox):
+    name = "landlock"
+    abi: int = 1
+
+    def wrap(self, job: Job, attach: Attach) -> Wrapped:
+        own = self.sandbox_dirs(job.dirs)
+        rules = {
+            "abi": self.abi,
+            "readable": list(job.view.paths),
+            "listable": list(job.view.listed),
+            "writable": [str(own.work), str(own.home), job.temporary],
+            "endpoints": None if job.endpoints is None else list(job.endpoints),
+        }
+        env = {**supervisor.NO_SYSTEM_GIT_SETTINGS, **job.env}
+        return supervisor.wrap(replace(job, env=env), attach, landlock=rules)
+
+
+def abi() -> int:
+    """The kernel's version of Landlock; negative if it has none."""
+    return int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1))))
+
+
+def find() -> Landlock:
+    if not NATIVE or os.uname().machine not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
+        raise Unavailable("it needs 64-bit Linux on x86 or ARM", "Use another back end.")
+    if (version := abi()) < 1:
+        raise Unavailable("this kernel doesn't offer it", REMEDY)
+    lacks = list(LACKS)
+    if version < 2:
+        lacks.append("Before Linux 5.19 Landlock lets no file be renamed into another folder, only copied.")
+    if version < 6:
+        lacks.append("Before Linux 6.12 an agent that sets out to can send signals to your other programs.")
+    return Landlock(tuple(lacks), version)

@@ -1,0 +1,83 @@
+"""Choose a sandbox, and trust it only after it has been seen to block what it must."""
+
+import asyncio
+import json
+import socket
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from agentteam.core import paths
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.model import Access, Command, StepDirs
+from agentteam.core.text import one_line
+from agentteam.execution import profiles
+from agentteam.execution.backends import Sandbox, bubblewrap, landlock, nesting, none, python, python_access, seatbelt
+from agentteam.execution.backends.base import Unavailable
+from agentteam.execution.launcher import launch
+
+BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": landlock, "seatbelt": seatbelt}  # the strongest first
+NAMES = ("auto", *BACK_ENDS, "none")
+
+
+def choose(name: str) -> Sandbox:
+    """`auto` is the first back end that passes its check. It is never `none`."""
+    if name not in NAMES:
+        raise UsageError(f"There is no sandbox '{name}'. {did_you_mean(name, NAMES)}")
+    if name == "none":
+        return none.find()
+    faults: dict[str, Unavailable] = {}
+    for candidate in [each for each in BACK_ENDS if BACK_ENDS[each].NATIVE] if name == "auto" else [name]:
+        back_end = BACK_ENDS[candidate]
+        try:
+            sandbox: Sandbox = back_end.find()
+            if problem := check(sandbox):
+                raise Unavailable(problem, back_end.REMEDY)
+        except Unavailable as fault:
+            faults[candidate] = fault
+        else:
+            passed_over = [f"{each} was passed over: {fault}" for each, fault in faults.items()]
+            return replace(sandbox, lacks=(*passed_over, *sandbox.lacks))
+    if name == "auto" and (notice := nesting.notice()):
+        raise UsageError(notice)
+    lines = [f"The {each} sandbox can't be used: {fault}" for each, fault in faults.items()]
+    lines.append("With --sandbox none a run goes ahead without one, and its agents can reach all your files.")
+    raise UsageError("\n".join(lines))
+
+
+def check(sandbox: Sandbox) -> str | None:
+    """What is wrong with the sandbox, if anything."""
+    try:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
+            # A thread, because the caller may have a loop running.
+            return thread.submit(asyncio.run, _probe(sandbox, Path(folder).resolve())).result()
+    except OSError as error:
+        return f"it did not start ({error})"
+
+
+async def _probe(sandbox: Sandbox, folder: Path) -> str | None:
+    dirs, secret = StepDirs(folder / "work", folder / "home"), folder / "secret"
+    dirs.work.mkdir()
+    dirs.home.mkdir()
+    secret.write_text("secret")
+    output = {"stdout": b"", "stderr": b""}
+
+    def keep(stream: str, line: bytes) -> bool:
+        output[stream] += line
+        return False
+
+    with socket.create_server(("127.0.0.1", 0)) as allowed, socket.create_server(("127.0.0.1", 0)) as other:
+        ports = [str(each.getsockname()[1]) for each in (allowed, other)]
+        argv = (str(python()), "-I", "-S", str(paths.shipped("sandbox") / "selftest.py"), str(secret), *ports)
+        command = Command(argv, access=python_access() | Access(hosts=(f"127.0.0.1:{ports[0]}",)))
+        profile = profiles.load("default", own=False)
+        await launch(sandbox, profile, dirs, command, timeout=30, silence=30, on_output=keep, environ={})
+    try:
+        faults = json.loads(output["stdout"])
+    except ValueError:
+        last_line = output["stderr"].decode(errors="replace").strip().rpartition("\n")[2]
+        return f"it did not start ({one_line(last_line) or 'no reason given'})"
+    if (folder / "planted").exists() or secret.read_text() != "secret":
+        faults.append("could write outside its folder")
+    return f"in its check a program {' and '.join(faults)}" if faults else None

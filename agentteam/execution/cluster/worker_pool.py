@@ -1,0 +1,198 @@
+"""The workers that a run may use. They come and go, and each is checked before it gets a step."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from agentteam.agents.base import Readiness
+from agentteam.core.errors import UsageError
+from agentteam.core.text import duration
+from agentteam.execution.cluster.worker_client import WorkerClient, WorkerLost
+from agentteam.execution.cluster.worker_service import WorkerConfig
+from agentteam.execution.local import Preflight
+
+ROLL_CALL_SECONDS = 1.0
+FIRST_WORKER_SECONDS = 5.0  # for a cluster that was started a moment ago
+NO_WORKER_SECONDS = 600.0  # in mid-run, before the run pauses
+CLOSING_SECONDS = 15.0
+
+
+class ClusterUnavailable(Exception):
+    """No step can run until the user has seen to the cluster."""
+
+
+class WorkerPool:
+    def __init__(self, client: Any, worker_config: WorkerConfig) -> None:
+        self._client, self._worker_config, self._scheduler = client, worker_config, worker_config.options.scheduler
+        self._workers: dict[str, WorkerClient] = {}  # checked, or being checked
+        self._fit: list[WorkerClient] = []
+        self._terms: set[tuple[str, str]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._manned_at = time.monotonic()
+        self._stranded = ""
+        self._bug: BaseException | None = None
+        self._watching = False
+
+    async def preflight(self, worker_config: WorkerConfig) -> Preflight:
+        """Raises UsageError unless every worker can carry out every step."""
+        self._worker_config = worker_config
+        deadline = time.monotonic() + FIRST_WORKER_SECONDS
+        while not (workers := await self._newcomers()):
+            if self._stranded or time.monotonic() > deadline:
+                raise UsageError(
+                    self._stranded
+                    or f"The scheduler at {self._scheduler} has no workers. "
+                    f"Start one with `dask worker {self._scheduler}`."
+                )
+            await asyncio.sleep(0.2)
+        preflights = [preflight for preflight in await asyncio.gather(*map(self._check, workers)) if preflight]
+        if faults := _by_fault(workers):
+            raise UsageError(faults)
+        self._fit, self._terms = workers, {term for preflight in preflights for term in _terms(preflight)}
+        return _merged(preflights)
+
+    @contextlib.asynccontextmanager
+    async def slot(self, on_wait: Callable[[str], None]) -> AsyncIterator[WorkerClient]:
+        """The least busy worker, once one has room. Raises Stranded."""
+        if not self._watching:  # only now, because the loop stands still while the user reads the plan
+            self._watching, self._manned_at = True, time.monotonic()
+            for work in (self._watch(), *(worker.listen() for worker in self._fit)):
+                self._start(work)
+        while not (free := [worker for worker in self._usable() if worker.busy < worker.slots]):
+            if self._bug:
+                raise self._bug
+            if self._stranded:
+                raise ClusterUnavailable(self._stranded)
+            on_wait("waiting for a free worker" if self._usable() else "waiting for a worker to join the cluster")
+            self._changed.clear()
+            await self._changed.wait()
+        worker = min(free, key=lambda worker: (worker.busy + 1) / worker.slots)
+        worker.busy += 1
+        try:
+            yield worker
+        finally:
+            worker.busy -= 1
+            self._changed.set()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        closing = (worker.close(CLOSING_SECONDS) for worker in self._workers.values())
+        await asyncio.gather(*self._tasks, *closing, return_exceptions=True)
+
+    def _usable(self) -> list[WorkerClient]:
+        return [worker for worker in self._fit if not (worker.fault or worker.lost.done())]
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        def ended(task: "asyncio.Task[None]") -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and task.exception():
+                self._bug = task.exception()
+                for worker in self._fit:
+                    worker.lose("of an error in agentteam")
+            self._changed.set()
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+
+    async def _watch(self) -> None:
+        while not self._stranded:
+            await asyncio.sleep(ROLL_CALL_SECONDS)
+            for worker in await self._newcomers():
+                self._start(self._admit(worker))
+            if self._usable():
+                self._manned_at = time.monotonic()
+            elif not self._stranded and time.monotonic() > self._manned_at + NO_WORKER_SECONDS:
+                self._stranded = (
+                    f"The cluster at {self._scheduler} has had no usable worker for {duration(NO_WORKER_SECONDS)}. "
+                    f"{_by_fault(self._workers.values()) or 'Start one.'}"
+                )
+
+    async def _newcomers(self) -> list[WorkerClient]:
+        """Call the roll. A worker that was lost but is still there counts as new, unless it has a fault."""
+        present = await self._present()
+        for address, worker in list(self._workers.items()):
+            if address not in present:
+                worker.lose("it left the cluster")
+            if address not in present or (worker.lost.done() and not worker.fault):
+                del self._workers[address]
+        self._fit = [worker for worker in self._fit if not worker.lost.done()]
+        new = {at: WorkerClient(self._client, at, slots) for at, slots in present.items() if at not in self._workers}
+        self._workers |= new
+        return list(new.values())
+
+    async def _present(self) -> Mapping[str, int]:
+        """Each worker's address, and how many steps it takes at once."""
+        with contextlib.suppress(Exception):  # Dask has many ways to say that it can't connect
+            if self._client.status == "running":
+                return dict(await self._client.nthreads())
+        self._stranded = f"The scheduler at {self._scheduler} is out of reach. See that it runs."
+        return {}
+
+    async def _check(self, worker: WorkerClient) -> Preflight | None:
+        try:
+            preflight = await worker.open(self._worker_config)
+        except UsageError as error:
+            worker.fault = str(error)
+        except WorkerLost as error:
+            worker.fault = f"It can't be used: {error}. Mend or remove it."
+        else:
+            worker.fault = "\n".join(f"{name}: {problem}" for name, problem in preflight.missing.items())
+            return preflight
+        return None
+
+    async def _admit(self, worker: WorkerClient) -> None:
+        preflight = await self._check(worker)
+        if preflight and (unplanned := _terms(preflight) - self._terms):
+            worker.fault = worker.fault or "The plan did not show this. {}: {}.".format(*min(unplanned))
+        if worker.fault:
+            await worker.close(CLOSING_SECONDS)
+            return
+        self._fit.append(worker)
+        self._changed.set()
+        await worker.listen()
+
+
+def _terms(preflight: Preflight) -> set[tuple[str, str]]:
+    """What the user agrees to in the plan. A worker that joins later may not bill another account."""
+    return {
+        ("sandbox", preflight.sandbox),
+        *((name, f"paid by {ready.pays}") for name, ready in preflight.ready.items()),
+    }
+
+
+def _by_fault(workers: Iterable[WorkerClient]) -> str:
+    addresses = defaultdict(list)
+    for worker in workers:
+        if worker.fault:
+            addresses[worker.fault].append(worker.address)
+    return "\n".join(
+        f"On the worker at {first}{f' and {len(more)} more' if more else ''}: {fault}"
+        for fault, (first, *more) in addresses.items()
+    )
+
+
+def _merged(preflights: Sequence[Preflight]) -> Preflight:
+    def either(values: Iterable[str | None]) -> str:
+        return " or ".join(sorted(set(filter(None, values))))
+
+    def ready(all_of: Sequence[Readiness]) -> Readiness:
+        return replace(
+            all_of[0],
+            pays=either(each.pays for each in all_of),
+            version=either(each.version for each in all_of) or None,
+            warnings=tuple(dict.fromkeys(f"On a worker: {text}" for each in all_of for text in each.warnings)),
+        )
+
+    return Preflight(
+        sandbox=either(preflight.sandbox for preflight in preflights),
+        lacks=tuple(dict.fromkeys(lack for preflight in preflights for lack in preflight.lacks)),
+        ready={name: ready([preflight.ready[name] for preflight in preflights]) for name in preflights[0].ready},
+        missing={},
+    )

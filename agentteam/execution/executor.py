@@ -1,0 +1,45 @@
+"""Where a run's steps are carried out: on this machine, or on a cluster."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Protocol
+
+from agentteam.agents.spending import NO_BUDGET, Meter
+from agentteam.config import Config
+from agentteam.core.model import AttemptResult, Member, Step
+from agentteam.execution.local import Preflight, open_local
+from agentteam.store.records import Options
+
+
+class Executor(Protocol):
+    async def preflight(self, members: Sequence[Member], *, images: bool) -> Preflight:
+        """Spends nothing."""
+
+    async def attempt(
+        self,
+        step: Step,
+        root: Path,
+        stored: str,
+        scratch: str,
+        on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
+    ) -> AttemptResult:
+        """Leaves the attempt's files in `root/stored`. Cancelling it ends the step's processes.
+
+        Each paid request goes by the `meter`.
+        """
+
+
+@asynccontextmanager
+async def open_executor(
+    config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path]
+) -> AsyncIterator[Executor]:
+    if options.scheduler:
+        from agentteam.execution.cluster.executor import open_cluster
+
+        async with open_cluster(config, options, rehearsal=rehearsal, hidden=hidden) as cluster:
+            yield cluster
+        return
+    with open_local(config, options, rehearsal=rehearsal, hidden=hidden) as executor:
+        yield executor

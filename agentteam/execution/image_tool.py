@@ -1,0 +1,160 @@
+"""The outer half of `edit-image`. It holds the key, and sees bytes but never a path that an agent names."""
+
+import asyncio
+import base64
+import dataclasses
+import json
+import shlex
+from typing import TYPE_CHECKING
+
+from agentteam.agents import image_model
+from agentteam.agents.base import Environ
+from agentteam.agents.prices import PriceList
+from agentteam.agents.settings import ImageTool
+from agentteam.agents.spending import OverBudget, Spending
+from agentteam.core import paths
+from agentteam.core.errors import Rejected
+from agentteam.core.model import Access, Charge, Command, Failure, StepDirs
+from agentteam.core.text import plural, well_formed
+from agentteam.execution import backends
+from agentteam.inputs.files import images
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from agentteam.execution.framing import Frame
+
+MAX_INSTRUCTION = 20_000
+_MARGIN = "\n\nThe plain margin at two sides of the picture will be cut off. Leave it as it is, and empty."
+
+
+def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
+    """The command with `edit-image` on its PATH."""
+    folder = sandbox_dirs.home / "bin"
+    start = shlex.join([str(backends.python()), "-I", "-S", str(folder / "edit_image.py")])
+    # Agents start login shells, and /etc/profile may set PATH anew.
+    profile = f'\nexport PATH={shlex.quote(str(folder))}:"$PATH"\n'.encode()
+    files = {
+        "bin/edit-image": f'#!/bin/sh\nexec {start} "$@"\n'.encode(),
+        "bin/edit_image.py": (paths.shipped("sandbox") / "edit_image.py").read_bytes(),
+        **{name: command.home_files.get(name, b"") + profile for name in (".profile", ".zprofile")},
+    }
+    access = Access(path=(folder,)) | command.access | backends.python_access()
+    return dataclasses.replace(command, home_files={**command.home_files, **files}, access=access)
+
+
+class ImageService:
+    """Answers one attempt's calls of `edit-image`, and keeps their account."""
+
+    def __init__(
+        self, settings: ImageTool, environ: Environ, prices: PriceList | None = None, spending: Spending | None = None
+    ) -> None:
+        self._prices, self._spending = prices or PriceList(), spending or Spending()
+        self._settings = settings
+        self._environ = environ
+        self._costs: dict[int, float | None] = {}
+        self.edits = 0  # calls that gave a new or changed image
+        self.last_error: str | None = None
+        self.failure: Failure | None = None  # a refused key, model or quota, which no agent can mend
+        self.outage: Failure | None = None  # an outage or a rate limit met by the latest call
+        self.secrets = tuple(filter(None, [image_model.key(settings, environ)]))
+
+    @property
+    def calls(self) -> int:
+        return len(self._costs)
+
+    @property
+    def cost_usd(self) -> float | None:
+        known = [cost for cost in self._costs.values() if cost is not None]
+        return sum(known, 0.0) if len(known) == self.calls else None
+
+    async def __call__(self, body: bytes) -> bytes:
+        try:
+            answer = {"image": base64.b64encode(await self._serve(body)).decode()}
+        except (Rejected, OverBudget) as error:
+            self.last_error = str(error)
+            answer = {"error": self.last_error}
+        left = 0 if self.failure else self._settings.max_calls - self.calls
+        return json.dumps({**answer, "calls_left": left}).encode()
+
+    async def _serve(self, body: bytes) -> bytes:
+        instruction, suffix, frame, source = await asyncio.to_thread(_prepare, body)
+        if self.failure:
+            raise Rejected(self.failure.message)
+        if self.calls >= self._settings.max_calls:
+            raise Rejected(f"This step has used up its {plural(self.calls, 'call')}.")
+        drawing = await self._draw(instruction, source)
+        self.outage = None
+        if failure := drawing.failure:
+            failure = failure.model_copy(update={"message": self._masked(failure.message)})
+            if failure.kind in ("auth", "model", "quota"):
+                self.failure = failure
+            elif failure.kind != "refused":
+                self.outage = failure
+            raise Rejected(failure.message)
+        result = await asyncio.to_thread(_finish, drawing.image or b"", frame, suffix)
+        self.edits += 1
+        return result
+
+    async def _draw(self, instruction: str, source: image_model.SourceImage | None) -> image_model.ImageResult:
+        settings, prices, call = self._settings, self._prices, self.calls
+        # This stands if the attempt ends while the model is at work, or its answer has no count.
+        charge = Charge(model=settings.model, cost_usd=image_model.likely_usd(settings, prices), estimated=True)
+        async with self._spending.request(image_model.worst_usd(settings, prices), lambda: charge):
+            self._costs[call] = charge.cost_usd
+            drawing = await image_model.draw(settings, self._environ, prices, instruction, source)
+            if drawing.cost_usd is not None:
+                charge = Charge(model=settings.model, cost_usd=drawing.cost_usd)
+                self._costs[call] = drawing.cost_usd
+        return drawing
+
+    def _masked(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, "[key]")
+        return text
+
+
+def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.SourceImage | None]:
+    from agentteam.execution import framing
+
+    try:
+        request = json.loads(body)
+        instruction, suffix = well_formed(request["instruction"]).strip(), request["suffix"].lower()
+        data = None if request["image"] is None else base64.b64decode(request["image"], validate=True)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise Rejected("That is no request from edit-image.") from None
+    if not 0 < len(instruction) <= MAX_INSTRUCTION:
+        raise Rejected(f"Give an instruction of 1 to {MAX_INSTRUCTION:,} characters.")
+    if suffix not in images.SUFFIXES:
+        raise Rejected(f"The name after --to must end in one of {', '.join(images.SUFFIXES)}.")
+    if data is None:
+        return instruction, suffix, None, None
+    try:
+        frame = framing.frame(images.decode(data), image_model.RATIOS, image_model.LONGEST_SIDE)
+    except images.Unusable as error:
+        raise Rejected(f"The file after --from {error}") from None
+    sent = images.encode(frame.canvas, ".png")
+    if len(sent) > image_model.INLINE_BYTES:
+        sent = _within(image_model.INLINE_BYTES, frame.canvas, ".jpg")
+    source = image_model.SourceImage(sent, frame.ratio, max(frame.canvas.size))
+    return instruction + (_MARGIN if frame.has_margin else ""), suffix, frame, source
+
+
+def _finish(answer: bytes, frame: "Frame | None", suffix: str) -> bytes:
+    from agentteam.execution import framing
+
+    try:
+        picture = images.decode(answer)
+    except images.Unusable:
+        raise Rejected("The image model sent an image that can't be read. Try again.") from None
+    if frame:
+        drawn, picture = picture, frame.unframe(picture)
+        if framing.look_alike(drawn, frame.canvas) or framing.look_alike(picture, frame.canvas.crop(frame.box)):
+            raise Rejected("The image model returned the picture unchanged. Say more exactly what to change.")
+    return _within(images.MAX_BYTES, picture, suffix)
+
+
+def _within(limit: int, picture: "Image", suffix: str) -> bytes:
+    while len(data := images.encode(picture, suffix)) > limit:
+        picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
+    return data

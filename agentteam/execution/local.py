@@ -1,0 +1,144 @@
+"""The machine that steps run on: its sandbox, its agents and its credentials."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from agentteam.agents import image_model
+from agentteam.agents.base import Environ, NotReady, Readiness
+from agentteam.agents.settings import Grants, StepLimits
+from agentteam.agents.spending import NO_BUDGET, Meter
+from agentteam.config import AgentConfig, Config
+from agentteam.core.model import Access, AttemptResult, Member, Step
+from agentteam.execution import descriptors, profiles, view
+from agentteam.execution.attempt import Attempt, off_loop
+from agentteam.execution.backends import Sandbox, selftest
+from agentteam.execution.profiles import Profile
+from agentteam.store.records import Options
+
+IMAGE_TOOL = "image tool"
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Preflight:
+    """What an executor finds out before a run, without spending anything."""
+
+    sandbox: str
+    lacks: tuple[str, ...]
+    ready: dict[str, Readiness]  # by member, and under IMAGE_TOOL
+    missing: dict[str, str]  # likewise: what is missing, and how to get it
+
+    @property
+    def free(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.free}
+
+    @property
+    def metered(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.metered}
+
+    @property
+    def on_login(self) -> set[str]:
+        return {name for name, ready in self.ready.items() if ready.login}
+
+
+@dataclass
+class LocalExecutor:
+    config: Config
+    environ: Environ
+    sandbox: Sandbox
+    chosen_profile: str | None
+    hidden: Sequence[Path] = ()  # kept out of every sandbox, even where a mount holds them
+    _profiles: dict[str, Profile] = field(default_factory=dict)
+
+    def profile(self, agent: AgentConfig | None) -> Profile:
+        name = self.chosen_profile or (agent and agent.profile) or self.config.sandbox.profile or "default"
+        if name not in self._profiles:
+            self._profiles[name] = profiles.load(name)
+        return self._profiles[name]
+
+    def grants(self, agent: AgentConfig | None) -> Access:
+        """What the user's configuration adds. A `run` phase, which has no agent, gets nothing secret."""
+        common = self._access(self.config.sandbox, secrets=agent is not None)
+        return common | self._access(agent, secrets=True) if agent else common
+
+    def allows_more_hosts(self, agent: AgentConfig | None) -> bool:
+        return self.profile(agent).network == "open" or bool(self.grants(agent).hosts)
+
+    def limits(self, agent: AgentConfig | None) -> StepLimits:
+        """Each of an agent's own takes the place of the common one."""
+        own = agent.limits.model_dump(exclude_unset=True) if agent else {}
+        return self.config.sandbox.limits.model_copy(update=own)
+
+    async def attempt(
+        self,
+        step: Step,
+        root: Path,
+        stored: str,
+        scratch: str,
+        on_activity: Callable[[str], None],
+        meter: Meter = NO_BUDGET,
+    ) -> AttemptResult:
+        return await Attempt(self, step, root, stored, scratch, on_activity, meter).run()
+
+    async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
+        return await off_loop(self._preflight, members, images)
+
+    def _preflight(self, members: Iterable[Member], images: bool) -> Preflight:
+        ready, missing = {}, {}
+        self._check(None)
+        for member in members:
+            agent = self.config.agent(member)
+            self._check(agent)
+            try:
+                ready[str(member)] = self._readiness(agent)
+            except NotReady as error:
+                missing[str(member)] = str(error)
+        try:
+            if images:
+                ready[IMAGE_TOOL] = image_model.ready(self.config.image_tool, self.environ)
+        except NotReady as error:
+            missing[IMAGE_TOOL] = str(error)
+        return Preflight(self.sandbox.name, self.sandbox.lacks, ready, missing)
+
+    def _readiness(self, agent: AgentConfig) -> Readiness:
+        ready = agent.create(self.config.price_list).preflight(self.environ)
+        if ready.metered and ready.key_source in self.grants(agent).env:
+            return replace(
+                ready, guarantee=f"your configuration lists {ready.key_source} under `env`, for the sandbox to read"
+            )
+        return ready
+
+    def _check(self, agent: AgentConfig | None) -> None:
+        """An unknown profile or a forbidden mount is the user's to mend, so it shows before the run."""
+        self.profile(agent)
+        view.build((), self.grants(agent).mounts, self.hidden)
+
+    def _access(self, grants: Grants, *, secrets: bool) -> Access:
+        given = {name: self.environ[name] for name in grants.env if name in self.environ}
+        hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
+        return Access(
+            env={name: value for name, value in given.items() if secrets or name not in hidden},
+            mounts=tuple(map(Path, grants.mounts)),
+            hosts=grants.hosts,
+            secrets=tuple(hidden.values()),
+        )
+
+
+@contextmanager
+def open_local(
+    config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
+) -> Iterator[LocalExecutor]:
+    """In a rehearsal the executor has a stand-in for the vendors, and none of the user's credentials."""
+    descriptors.raise_limit()
+    sandbox = selftest.choose(options.sandbox)
+    if not rehearsal:
+        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden)
+        return
+    from agentteam.rehearsal import StandIn, redirect
+
+    with StandIn() as stand_in:
+        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden)

@@ -1,0 +1,118 @@
+"""The allow-list, and the user's own proxy and certificate settings."""
+
+import ipaddress
+import os
+import ssl
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from urllib.parse import SplitResult, urlsplit
+
+from agentteam.core.loopback import is_loopback
+from agentteam.core.model import Access
+from agentteam.execution.backends.base import Endpoint
+
+LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
+BAD_PROXY = "your proxy setting must look like http://HOST:PORT or https://HOST:PORT."
+_PROXIES = ("https_proxy", "http_proxy", "all_proxy", "no_proxy")
+CERTIFICATES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+    "CODEX_CA_CERTIFICATE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+)
+
+
+def endpoints(hosts: Iterable[str]) -> tuple[Endpoint, ...]:
+    """An entry without a port stands for 443 and 80."""
+    found: list[Endpoint] = []
+    for entry in hosts:
+        host, port = _split(entry)
+        found += [(host, port)] if port is not None else [(host, 443), (host, 80)]
+    return tuple(dict.fromkeys(each for each in found if 0 < each[1] < 65536))
+
+
+def allows(allowed: Iterable[Endpoint], host: str, port: int) -> bool:
+    return any(port == open_port and _matches(pattern, host) for pattern, open_port in allowed)
+
+
+def _matches(pattern: str, host: str) -> bool:
+    if pattern.startswith("*."):
+        return host.endswith(pattern[1:])
+    return (local_address(pattern) or pattern) == (local_address(host) or host)
+
+
+def local_address(host: str) -> str | None:
+    """The address by which a step reaches `host`, if that is this machine."""
+    if host in ("localhost", "0.0.0.0"):
+        return "127.0.0.1"
+    return str(ipaddress.ip_address(host)) if is_loopback(host) else None
+
+
+def _split(entry: str) -> tuple[str, int | None]:
+    host, colon, port = entry.strip().lower().rpartition(":")
+    if not (colon and port.isdecimal() and (":" not in host or host.endswith("]"))):
+        host, port = host + colon + port, ""
+    return host.strip("[]").rstrip("."), int(port) if port else None
+
+
+def _setting(environ: Mapping[str, str], name: str) -> str:
+    return (environ.get(name) or environ.get(name.upper()) or "").strip()
+
+
+def upstream(environ: Mapping[str, str], scheme: str, host: str, port: int) -> SplitResult | None:
+    """The user's proxy for this destination, if there is one. Raises ValueError if it is no usable address."""
+    proxy = _setting(environ, f"{scheme}_proxy") or _setting(environ, "all_proxy")
+    exceptions = _setting(environ, "no_proxy").replace(",", " ").split()
+    if not proxy or local_address(host) or any(_excepts(entry, host, port) for entry in exceptions):
+        return None
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(parts.scheme)
+    return parts
+
+
+def _excepts(entry: str, host: str, port: int) -> bool:
+    try:
+        return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
+    except ValueError:
+        name, only_port = _split(entry)
+        domain = name.lstrip("*.")
+        return entry == "*" or (only_port in (None, port) and f".{host}".endswith(f".{domain}"))
+
+
+def own_proxies(environ: Mapping[str, str]) -> dict[str, str]:
+    """For a step with an open network, which talks to the user's proxy itself."""
+    found = {name: value for name in _PROXIES if (value := _setting(environ, name))}
+    if found:
+        found["no_proxy"] = ",".join(filter(None, [found.get("no_proxy"), LOOPBACK_NAMES]))
+    return both_cases(found)
+
+
+def both_cases(variables: Mapping[str, str]) -> dict[str, str]:
+    return {**variables, **{name.upper(): value for name, value in variables.items()}}
+
+
+def certificates(environ: Mapping[str, str]) -> Access:
+    """TLS runs from the step to the host, so the step needs the authorities that the user trusts."""
+    env, mounts = {}, []
+    for name in CERTIFICATES:
+        places = [Path(each).absolute() for each in environ.get(name, "").split(os.pathsep) if each]
+        if found := [place for place in places if os.path.isfile(place) or os.path.isdir(place)]:
+            env[name] = os.pathsep.join(map(str, found))
+            mounts += found
+    return Access(env=env, mounts=tuple(mounts))
+
+
+def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
+    """For agentteam's own connections: to an https:// proxy, and from the gateway to a vendor."""
+    import certifi
+
+    context = ssl.create_default_context()
+    context.load_verify_locations(certifi.where())  # as the CLIs bring their own, for a Python that finds none
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses many a company's authority, unlike the CLIs
+    for place in certificates(environ).mounts:
+        context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))
+    return context

@@ -1,0 +1,1 @@
+"""Files, folders and images: reading them safely, storing them and writing them back."""

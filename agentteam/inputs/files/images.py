@@ -1,0 +1,188 @@
+"""Images as people save them and as agents hand them back, brought into a form that every model reads."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.image_formats import READABLE, STANDARD
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_BYTES = 20_000_000
+MAX_PIXELS = 64_000_000
+MAX_SIDE = 16_000  # WebP holds no more
+SUFFIXES = tuple(STANDARD)
+_TRUE_SUFFIX = {"PNG": ".png", "JPEG": ".jpg", "MPO": ".jpg", "WEBP": ".webp"}  # phones write MPO as .jpg
+_ORIENTATION = 0x0112
+_TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} pixels a side. Scale it down."
+
+
+class Unusable(Exception):
+    """Why some bytes won't do as an image, worded to follow the file's name."""
+
+
+def normalise(data: bytes, what: str) -> tuple[bytes, str]:
+    """A user's image as clean bytes, and their true suffix. Clean bytes come back as they are."""
+    try:
+        return _clean(data, None)
+    except Unusable as error:
+        raise UsageError(f"{what} {error}") from None
+
+
+def conform(data: bytes, suffix: str) -> bytes:
+    """An agent's image as clean bytes in the format of `suffix`."""
+    try:
+        return _clean(data, suffix.lower())[0]
+    except Unusable as error:
+        raise Rejected(f"The image {error}") from None
+
+
+def fingerprint(data: bytes) -> str:
+    """Equal for images that look exactly the same, whatever their format and metadata."""
+    from PIL import Image
+
+    try:
+        image = decode(data).convert("RGBA")
+    except Unusable as error:
+        raise Rejected(f"The image {error}") from None
+    # Encoders are free to change the colour of a pixel that can't be seen.
+    visible = Image.new("RGBA", image.size)
+    visible.paste(image, mask=image.getchannel("A").point(lambda alpha: 255 * bool(alpha)))
+    digest = hashlib.sha256(repr(image.size).encode())
+    digest.update(visible.tobytes())
+    return digest.hexdigest()
+
+
+def decode(data: bytes) -> Image:
+    """The first frame, upright, as RGB or RGBA. Raises Unusable."""
+    with _reading():
+        return _plain(_load(data), data)
+
+
+def encode(image: Image, suffix: str) -> bytes:
+    options: dict[str, Any] = {"icc_profile": image.info.get("icc_profile")}
+    if STANDARD[suffix] == "JPEG":
+        image, options = flatten(image), options | {"quality": 95, "subsampling": 0}
+    elif STANDARD[suffix] == "WEBP":
+        options |= {"lossless": True, "method": 2}
+    buffer = io.BytesIO()
+    image.save(buffer, STANDARD[suffix], **options)
+    return buffer.getvalue()
+
+
+def flatten(image: Image) -> Image:
+    """Without transparency: on white, or on dark grey if all that shows would vanish on white."""
+    from PIL import Image, ImageStat
+
+    if image.mode != "RGBA":
+        return image
+    alpha = image.getchannel("A")
+    shown = ImageStat.Stat(image.convert("L"), alpha)
+    pale = shown.count[0] and shown.extrema[0][0] > 200
+    flat = Image.new("RGB", image.size, "#303030" if pale else "white")
+    flat.paste(image, mask=alpha)
+    return flat
+
+
+def _clean(data: bytes, wanted: str | None) -> tuple[bytes, str]:
+    with _reading():
+        image = _load(data)
+        true_suffix = _TRUE_SUFFIX.get(image.format or "")
+        suffix = wanted or true_suffix or ".png"
+        if true_suffix and STANDARD[suffix] == STANDARD[true_suffix] and _is_clean(image, data):
+            return data, suffix
+        converted = encode(_plain(image, data), suffix)
+    if len(converted) > MAX_BYTES:
+        raise Unusable(f"takes more than {MAX_BYTES // 10**6} MB as {STANDARD[suffix]}. Scale it down.")
+    return converted, suffix
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Whatever Pillow makes of bad bytes becomes Unusable."""
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except Unusable:
+        raise
+    except Image.DecompressionBombError:
+        raise Unusable(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        kinds = "PNG, JPEG, WebP, GIF, BMP or TIFF file of a kind that can be read"
+        raise Unusable(f"is no {kinds}. Export it as PNG or JPEG.") from None
+    except Exception as error:  # Pillow has no one error for a damaged file
+        raise Unusable(f"is damaged or cut short ({error}). Export it again.") from None
+
+
+def _load(data: bytes) -> Image:
+    from PIL import Image
+
+    if not data:
+        raise Unusable("is empty. Give a PNG, JPEG or WebP file.")
+    if len(data) > MAX_BYTES:
+        raise Unusable(f"is larger than the limit of {MAX_BYTES // 10**6} MB. Scale it down.")
+    image = Image.open(io.BytesIO(data), formats=list(READABLE.values()))
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+        raise Unusable(_TOO_LARGE)
+    image.load()
+    return image
+
+
+def _is_clean(image: Image, data: bytes) -> bool:
+    deep = image.format == "PNG" and data[24] == 16  # Pillow reports 16-bit colour as plain RGB
+    animated = image.format != "MPO" and getattr(image, "is_animated", False)
+    ordinary = image.mode in ("1", "L", "LA", "P", "RGB", "RGBA")
+    return ordinary and not deep and not animated and _turn(image) is None
+
+
+def _turn(image: Image) -> Any:
+    """The transposition that EXIF asks for. Broken EXIF asks for none."""
+    from PIL.Image import Transpose
+
+    turns = (
+        Transpose.FLIP_LEFT_RIGHT,
+        Transpose.ROTATE_180,
+        Transpose.FLIP_TOP_BOTTOM,
+        Transpose.TRANSPOSE,
+        Transpose.ROTATE_270,
+        Transpose.TRANSVERSE,
+        Transpose.ROTATE_90,
+    )
+    try:
+        return dict(enumerate(turns, 2)).get(image.getexif().get(_ORIENTATION, 1))
+    except (OSError, ValueError, SyntaxError, TypeError):
+        return None
+
+
+def _plain(image: Image, data: bytes) -> Image:
+    from agentteam.inputs.files.bit_depth import to_eight_bits
+
+    turn, profile = _turn(image), image.info.get("icc_profile")
+    in_colour = image.mode in ("RGB", "RGBA", "P")
+    image = _from_print(image, profile) if image.mode == "CMYK" else to_eight_bits(image, data)
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image = image if turn is None else image.transpose(turn)
+    image.info = {"icc_profile": profile} if isinstance(profile, bytes) and in_colour else {}
+    return image
+
+
+def _from_print(image: Image, profile: bytes | None) -> Image:
+    """CMYK by way of its own colour profile, if it has one that works."""
+    from PIL import ImageCms
+
+    if not profile:
+        return image
+    try:
+        source, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, source, screen, outputMode="RGB") or image
+    except (OSError, ImageCms.PyCMSError):
+        return image

@@ -1,0 +1,1 @@
+"""Git repositories: taking a snapshot, making copies for steps, and applying patches."""

@@ -1,0 +1,90 @@
+"""A patch, file by file, and the shorter form of it that agents read."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from agentteam.core.text import one_line, plural
+
+LONGEST_DIFF = 500_000  # bytes of one file's diff that are still pasted
+_LOCK_FILES = (
+    "*.lock",
+    "*.lockfile",
+    "*.lock.json",
+    "*.lock.hcl",
+    "*-lock.json",
+    "*-lock.yaml",
+    "*-lock.yml",
+    "go.sum",
+    "go.work.sum",
+    "npm-shrinkwrap.json",
+    "Package.resolved",
+    "pylock*.toml",
+)
+_GENERATED = ("*.min.js", "*.min.css", "*.js.map", "*.css.map")
+_STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str
+    old_path: str  # the same, unless it was renamed
+    status: str  # added, deleted, renamed or changed
+    diff: bytes
+
+    def lines(self, sign: bytes) -> list[bytes]:
+        """Those that it adds (`+`) or removes (`-`)."""
+        hunks = self.diff.partition(b"\n@@ ")[2]
+        return [line[1:] for line in hunks.split(b"\n")[1:] if line.startswith(sign)]
+
+    @property
+    def unreadable(self) -> str | None:
+        """Why pasting its diff would cost much and tell little."""
+        name = os.path.basename(self.path)
+        if b"\nGIT binary patch\n" in self.diff:
+            return "binary"
+        if any(fnmatchcase(name, pattern) for pattern in _LOCK_FILES):
+            return "lock file"
+        if any(fnmatchcase(name, pattern) for pattern in _GENERATED):
+            return "generated"
+        return "too long to paste" if len(self.diff) > LONGEST_DIFF else None
+
+
+def split(patch: bytes, name_status: Sequence[str]) -> list[FileChange]:
+    """`name_status` holds the fields that `git diff -z --name-status` gives for the same change."""
+    sections = iter(re.split(rb"^(?=diff --git )", patch, flags=re.MULTILINE)[1:])
+    fields, changes = iter(name_status), []
+    for status in fields:
+        old_path = next(fields)
+        path = next(fields) if status.startswith("R") else old_path
+        diff = next(sections)
+        if status == "T":  # a file that becomes a link is written as a deletion and an addition
+            diff += next(sections)
+        changes.append(FileChange(path, old_path, _STATUSES.get(status[0], "changed"), diff))
+    return changes
+
+
+def abridged(changes: Sequence[FileChange], files: Path, undiffed: Mapping[str, str]) -> bytes:
+    """The patch without what nobody can read, which is named at its top. `files` is the tree after the change."""
+    named = dict(undiffed)
+    for change in changes:
+        if change.unreadable:
+            size = "" if change.status == "deleted" else f", now {os.lstat(files / change.path).st_size:,} bytes"
+            origin = f" from {one_line(change.old_path, 700)}" if change.status == "renamed" else ""
+            named[change.path] = f"{change.unreadable}, {change.status}{origin}{size}"
+    lines = [f"# {one_line(path, 700)}: {about}\n" for path, about in sorted(named.items())]
+    if lines:
+        lines.insert(0, "# Also part of the change, but only named here. For a text, see `git diff HEAD -- PATH`.\n")
+    return "".join(lines).encode() + b"".join(change.diff for change in changes if not change.unreadable)
+
+
+def size(changes: Sequence[FileChange], undiffed: Mapping[str, str]) -> str:
+    """As in `3 files, +40 -2 lines`."""
+    pasted = [change for change in changes if not change.unreadable]
+    added, removed = (sum(len(change.lines(sign)) for change in pasted) for sign in (b"+", b"-"))
+    named = len(changes) - len(pasted) + len(undiffed)
+    rest = f"; {plural(named, 'file')} named, not pasted" if named else ""
+    return f"{plural(len(changes) + len(undiffed), 'file')}, +{added:,} -{removed:,} lines{rest}"

@@ -1,0 +1,42 @@
+"""Which state of a repository a `git` input holds, and which part of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentteam.core.errors import Rejected
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The working tree of the repository around `folder`, unless `revision` or `staged` names another state."""
+
+    folder: Path
+    base: str | None = None  # the change starts at the last commit shared with this one; without it there is none
+    revision: str | None = None  # one commit, or a range `A..B`
+    staged: bool = False
+    paths: tuple[str, ...] = ()  # from the top; a difference elsewhere is no part of the change
+    include: tuple[str, ...] = ()  # patterns for ignored files that the copy gets
+    exclude: tuple[str, ...] = ()  # patterns for files that stay out of the copy and of the change
+    patch: Path | None = None  # earlier work, which is applied to the copy
+
+
+def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Tests a path from the top of a repository against patterns written as in `.gitignore`."""
+    if not patterns:
+        return lambda _: False
+    from pathspec import GitIgnoreSpec
+
+    try:
+        return GitIgnoreSpec.from_lines(map(as_rule, patterns)).match_file
+    except ValueError as error:
+        raise Rejected(f"{error}. Write it as in .gitignore.") from None
+
+
+def as_rule(pattern: str) -> str:
+    """A shell completes `./dist`, which git spells `/dist`."""
+    return pattern[1:] if pattern.startswith("./") else pattern
+
+
+def is_under(path: str, folders: Sequence[str]) -> bool:
+    return any(folder in (".", path) or path.startswith(f"{folder}/") for folder in folders)

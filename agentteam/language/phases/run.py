@@ -1,0 +1,105 @@
+"""`run`: a shell command stands where an agent would."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from agentteam.core.model import WorkingCopy
+from agentteam.inputs.git import repositories
+from agentteam.language import template
+from agentteam.language.phases.base import Problem
+from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language.phases.sandboxed import SandboxedPhase
+from agentteam.language.values import FieldName
+
+if TYPE_CHECKING:
+    from agentteam.language.check import Scope
+    from agentteam.language.resolved import Pipeline
+
+
+def _as_command(written: Any) -> Any:
+    """YAML reads the commands `true` and `false` as booleans."""
+    return "" if written is None else str(written).lower() if isinstance(written, bool) else written
+
+
+class RunPhase(SandboxedPhase):
+    verb = "run"
+    own_fields = {"passed": "boolean"}
+    usual_retries = 0
+
+    run: Annotated[str, BeforeValidator(_as_command)]
+    restore: Literal["tests"] | None = None
+    keep: FieldName | None = Field(None, alias="except")
+    spoil: Literal["code"] | None = None
+
+    @model_validator(mode="after")
+    def _keeps_its_output(self) -> Self:
+        if "output.txt" in self.writes:
+            raise ValueError(f"output.txt holds what '{self.name}' prints. Write a file of another name.")
+        return self
+
+    @property
+    def uses(self) -> list[str]:
+        return [*filter(None, [template.whole_name(self.run)]), *super().uses]
+
+    @property
+    def alters_copy(self) -> bool:
+        return bool(self.restore or self.spoil)
+
+    def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
+        if not self.alters_copy:
+            return copy
+        listing = context.state.outputs.get(self.keep.phase, ()) if self.keep else ()
+        allowed = "\n".join(str(output.fields.get(self.keep.field, "")) for output in listing if self.keep)
+        files = repositories.sort_changes(context.root / copy.version.path, task.prompt, allowed)
+        key, paths = ("restore", files.judges) if self.restore else ("spoil", files.code)
+        return copy.model_copy(update={key: tuple(paths)}) if paths else None
+
+    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+        return template.is_blank(self.run, values)
+
+    @classmethod
+    def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
+        if fields.get("spoiled"):
+            return (False, "can't see the change") if fields.get("passed") else (True, "sees the change")
+        return (True, "passed") if fields.get("passed") else (False, "did not pass")
+
+    def check(self, scope: "Scope") -> Iterator[Problem]:
+        if template.whole_name(self.run):
+            yield from (("run", problem) for problem in scope.check_template(self.run))
+        else:
+            yield from (("run", problem) for problem in self._spliced_names(scope))
+        yield from super().check(scope)
+        yield from self._check_alterations(scope)
+
+    def _check_alterations(self, scope: "Scope") -> Iterator[Problem]:
+        copied = scope.pipeline.inputs.get(self.works_in or "")
+        if self.restore and self.spoil:
+            yield "spoil", "a phase either restores or spoils files. Use one phase for each."
+        elif self.alters_copy and not (copied and copied.kind == "git"):
+            yield "restore" if self.restore else "spoil", "this needs a repository. Add 'in' with a git input."
+        if self.keep:
+            kind, problem = scope.field(self.keep, scope.before, "earlier phase")
+            if not self.restore:
+                yield "except", "'except' lists files that 'restore' leaves alone. Add 'restore: tests', or remove it."
+            elif kind not in ("text", "optional text"):
+                yield "except", f"'{self.keep}' is no text. Name a field that lists paths." if kind else problem
+
+    def _spliced_names(self, scope: "Scope") -> Iterator[str]:
+        known = {*scope.pipeline.inputs, *scope.pipeline.settings}
+        for name in template.names(self.run):
+            if name in known or (scope.judging and _looks_like_a_column(name, self.run)):
+                yield (
+                    f"'${name}' is never spliced into a command. Make the whole command one $name, or read an "
+                    f"input or column from inbox/. A shell variable of that name is written ${{{name}}}."
+                )
+
+    async def plan(self, context: PhaseContext) -> Sequence[Task]:
+        return [Task(template.render(self.run, context.values) if template.whole_name(self.run) else self.run)]
+
+
+def _looks_like_a_column(name: str, command: str) -> bool:
+    """A name in small letters that the command itself never sets. The shell would make it empty."""
+    return name.islower() and not re.search(rf"\b{name}\s*=|(?<![$\w/.]){name}(?![\w.])", command)

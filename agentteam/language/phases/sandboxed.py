@@ -1,0 +1,192 @@
+"""The keys that `ask` and `run` share: what goes into a step's sandbox, and what must come out."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+from pydantic import Field
+
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.model import FieldType, WorkingCopy
+from agentteam.language import lookup
+from agentteam.language.phases.base import Phase, Problem
+from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language.values import (
+    Conditions,
+    Duration,
+    ForEach,
+    Many,
+    Name,
+    Output,
+    Reference,
+    Returned,
+    empty_if_null,
+)
+
+if TYPE_CHECKING:
+    from agentteam.language.check import Scope
+    from agentteam.language.resolved import Pipeline
+
+ITEM_FILE = "item.json"
+MAX_ITEMS = 1000
+TRANSIENT_RETRIES = 5  # when the vendor is at fault
+
+
+class SandboxedPhase(Phase):
+    usual_retries: ClassVar[int]
+
+    reads: Annotated[tuple[str, ...], Many] = ()
+    edits: str | None = None
+    works_in: str | None = Field(None, alias="in")
+    must_change: bool = False
+    writes: Annotated[tuple[Output, ...], Many] = ()
+    returns: Annotated[dict[Name, Returned], empty_if_null({})] = {}
+    timeout: Duration = 3600
+    silence: Duration = 1200
+    retries: int | None = Field(None, ge=0, le=100)
+    need: int | None = Field(None, ge=0)
+    for_each: ForEach | None = None
+    max: int | None = Field(None, ge=1, le=MAX_ITEMS)
+    where: Conditions = ()
+
+    @property
+    def team_size(self) -> tuple[int, int]:
+        """The fewest and the most tasks that it plans."""
+        return 1, 1
+
+    @property
+    def uses(self) -> list[str]:
+        """The names of the inputs, settings and phases that it takes anything from."""
+        return [name for name in (*self.reads, self.edits, self.works_in) if name]
+
+    @property
+    def hides_own(self) -> bool:
+        """Whether a member's own work is left out of what it reads."""
+        return False
+
+    @property
+    def alters_copy(self) -> bool:
+        """Whether it restores or spoils files of its working copy before it starts."""
+        return False
+
+    def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
+        """The working copy with the files to restore or spoil. None if there are none, and so no step is needed."""
+        return copy
+
+    def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
+        return {**self.returns, **self.own_fields}
+
+    def examines(self, pipeline: "Pipeline") -> str | None:
+        """The phase whose edits `for_each` goes through, or `where` chooses among."""
+        if self.for_each:
+            return None if self.for_each.field else self.for_each.phase
+        tested = pipeline.phase(self.where[0].phase) if self.where else None
+        if isinstance(tested, SandboxedPhase) and tested.for_each and not tested.edits:
+            return tested.for_each.phase
+        return tested.name if tested else None
+
+    def most_steps(self, pipeline: "Pipeline") -> int:
+        source = pipeline.before(self, self.for_each.phase) if self.for_each else None
+        return self.team_size[1] * (source.most_steps(pipeline) * (self.max or 1) if source else 1)
+
+    def fewest_steps(self, pipeline: "Pipeline") -> int:
+        if pipeline.can_fail(self.where) or (self.for_each and self.for_each.field):
+            return 0
+        if "ballot" in self.returns.values():  # none is cast without another member's work to vote on
+            among = next((name for name in self.reads if name not in pipeline.inputs and "/" not in name), "")
+            if pipeline.fewest_outputs(self, among) < 1 + self.hides_own:
+                return 0
+        edits = pipeline.fewest_outputs(self, editing) if (editing := self.examines(pipeline)) else 1
+        return self.team_size[0] * (edits if self.for_each else min(edits, 1))
+
+    def needed(self, steps: int) -> int:
+        return steps if self.need is None else min(self.need, steps)
+
+    def most_retries(self, *, transient: bool) -> int:
+        if self.retries is not None:
+            return self.retries
+        return TRANSIENT_RETRIES if transient else self.usual_retries
+
+    def check(self, scope: "Scope") -> Iterator[Problem]:
+        yield from self._check_copy(scope)
+        yield from check_reads(self.reads, scope)
+        yield from self._check_for_each(scope)
+        for kind in ("ballot", "letter"):
+            if kind in self.returns.values() and not scope.phase_names & set(self.reads):
+                yield "returns", f"a {kind} needs candidates. List their phase first under 'reads'."
+        if self.need and self.need > (most := self.most_steps(scope.pipeline)) > 0:
+            yield "need", f"{self.need} members can't succeed where {most} are asked. Lower 'need'."
+
+    def _check_for_each(self, scope: "Scope") -> Iterator[Problem]:
+        source = self.for_each
+        if source and source.field:
+            listed = Reference(phase=source.phase, field=source.field)
+            kind, problem = scope.field(listed, scope.sandboxed_before(), "earlier ask or run phase")
+            if not isinstance(kind, list):
+                yield "for_each", f"'{source}' is no list of records, like [{{name: text}}]." if kind else problem
+            if not self.max:
+                yield "for_each", "the list needs a limit, so that the most calls are known. Add 'max: N'."
+            if self.where:
+                yield "where", "'where' chooses among edits, not among the records of a list. Remove it."
+            if ITEM_FILE in (*self.writes, *(PurePosixPath(name).name for name in self.reads)):
+                yield "for_each", f"{ITEM_FILE} holds the record. Give your file another name."
+            return
+        if self.max:
+            yield "max", "'max' limits a list. Add 'for_each: phase.field', or remove it."
+        if source or self.where:
+            editing = self.examines(scope.pipeline) or self.where[0].phase
+            if wrong := scope.check_editing(editing):
+                yield "for_each" if source else "where", wrong
+            else:
+                yield from scope.check_where(self.where, editing)
+
+    def _check_copy(self, scope: "Scope") -> Iterator[Problem]:
+        inputs = scope.pipeline.inputs
+        for key, name in (("edits", self.edits), ("in", self.works_in)):
+            if name and name not in inputs:
+                yield key, f"'{name}' is no input. {did_you_mean(name, inputs)}"
+            elif name == "inbox":
+                yield key, "a copy of 'inbox' would stand where the step's inbox is. Rename the input."
+            elif name and key == "edits" and inputs[name].optional:
+                yield key, f"'{name}' may be absent, so it can't be edited. Remove 'optional' from it."
+        if self.edits and self.works_in:
+            yield "in", "a phase works on one copy. Keep either 'edits' or 'in'."
+        if self.must_change and not self.edits:
+            yield "must_change", "'must_change' needs 'edits'."
+        if self.edits and self.most_steps(scope.pipeline) > 1 and not scope.pipeline.uses_candidates_of(self):
+            fix = f"Add a phase with 'pick: {self.name}', ask one member, add 'take_turns: true', or use 'in'."
+            yield "edits", f"an input has one writer at a time. {fix}"
+
+
+def check_reads(reads: tuple[str, ...], scope: "Scope") -> Iterator[Problem]:
+    """Also tells the scope of the files and columns among them."""
+    known = scope.phase_names | set(scope.pipeline.inputs)
+    for index, name in enumerate(reads):
+        if "/" in name:
+            yield from ((("reads", index), problem) for problem in _check_file(name, reads, scope))
+        elif name not in known and scope.judging:
+            scope.columns.append(name)
+        elif name not in known:
+            hint = did_you_mean(name, known)
+            yield ("reads", index), f"'{name}' is no input or phase. {hint} A file is written ./{name}."
+
+
+def _check_file(name: str, reads: tuple[str, ...], scope: "Scope") -> Iterator[str]:
+    try:
+        path = lookup.own_file(scope.folder, name)
+    except UsageError as error:
+        yield str(error)
+        return
+    if not path.is_file():
+        yield f"'{name}' is no file. List a folder's files one by one, or make it an input."
+    if other := next((it for it in reads if it != name and _would_meet(name, it, scope)), None):
+        yield f"'{name}' and '{other}' could have one name in the inbox. Rename one."
+    scope.files[name] = str(path)
+
+
+def _would_meet(file: str, other: str, scope: "Scope") -> bool:
+    path, kind = PurePosixPath(file), scope.pipeline.inputs.get(other)
+    if kind and kind.kind in ("file", "image"):  # it keeps the ending that it comes with
+        return path.stem == other
+    is_text = kind.kind == "text" if kind else "/" not in other and other not in scope.phase_names
+    return path.name == (f"{other}.txt" if is_text else PurePosixPath(other).name)

@@ -1,0 +1,170 @@
+"""The workflow language, once its settings are filled in."""
+
+import operator
+from collections.abc import Iterator
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from agentteam.core.answers.equality import ModeOrAuto
+from agentteam.core.errors import did_you_mean
+from agentteam.core.model import Frozen
+from agentteam.language.phases import KINDS, Phase, PhaseKind
+from agentteam.language.values import Conditions, FieldName, InputType, Many, Members, Name, empty_if_null
+
+MAX_ROUNDS = 1000
+ArmName = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
+def _keys(kind: PhaseKind) -> set[str]:
+    return {info.alias or name for name, info in kind.model_fields.items()}
+
+
+def _one_verb(written: Any) -> Any:
+    """Says what is wrong with a phase whose kind is unclear, or that has another kind's keys."""
+    if not isinstance(written, dict) or _is_repeat(written):
+        return written
+    name, every = written.get("name", ""), set().union(*map(_keys, KINDS.values()))
+    verbs = [verb for verb in KINDS if verb in written]
+    if not verbs and (unknown := sorted(written.keys() - every)):
+        raise ValueError(f"unknown key '{unknown[0]}'. {did_you_mean(unknown[0], every)}")
+    if len(verbs) != 1:
+        *others, last = KINDS
+        raise ValueError(f"phase '{name}' needs exactly one of {', '.join(others)} and {last}.")
+    if stray := sorted(written.keys() & every - _keys(KINDS[verbs[0]])):
+        raise ValueError(f"'{stray[0]}' has no meaning beside '{verbs[0]}' in '{name}'. Remove it.")
+    return written
+
+
+def _class_of(block: Any) -> type[Frozen]:
+    if isinstance(block, Frozen):
+        return type(block)
+    if _is_repeat(block):
+        return Repeat
+    return next((kind for verb, kind in KINDS.items() if isinstance(block, dict) and verb in block), KINDS["ask"])
+
+
+def _one_of(*classes: type[Frozen]) -> Any:
+    """Tags are in brackets, by which `yamlfile` tells them from keys."""
+    union = reduce(operator.or_, (Annotated[each, Tag(f"({each.__name__})")] for each in classes))
+    return Annotated[union, Discriminator(lambda block: f"({_class_of(block).__name__})"), BeforeValidator(_one_verb)]
+
+
+if TYPE_CHECKING:
+    AnyPhase = Phase
+else:
+    AnyPhase = _one_of(*KINDS.values())
+
+
+class Rounds(Frozen):
+    min: int = Field(1, ge=0)
+    max: int = Field(ge=0, le=MAX_ROUNDS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, data: Any) -> Any:
+        return data if isinstance(data, dict | Rounds) else {"max": data}
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if "min" in self.model_fields_set and self.min > self.max:
+            raise ValueError(f"at least {self.min} rounds can't fit in at most {self.max}. Change one of them.")
+        return self
+
+
+class Repeat(Frozen):
+    repeat: Rounds
+    when: Conditions = ()
+    until: Conditions = ()
+    stop_if: Conditions = ()  # gives up early
+    phases: tuple[AnyPhase, ...] = Field(min_length=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_nested(cls, data: Any) -> Any:
+        inner = data.get("phases") if isinstance(data, dict) else None
+        if isinstance(inner, list) and any(_is_repeat(block) for block in inner):
+            raise ValueError("a repeat can't be nested in another. Put one after the other.")
+        return data
+
+
+def _is_repeat(block: Any) -> bool:
+    return isinstance(block, Repeat) or (isinstance(block, dict) and ("repeat" in block or "phases" in block))
+
+
+if TYPE_CHECKING:
+    Block = Phase | Repeat
+else:
+    Block = _one_of(*KINDS.values(), Repeat)
+Blocks = Annotated[tuple[Block, ...], empty_if_null(())]
+
+
+def flatten(blocks: tuple[Block, ...]) -> Iterator[tuple[Phase, int]]:
+    """Each phase, with the most rounds in which it can run."""
+    for block in blocks:
+        if isinstance(block, Repeat):
+            yield from ((phase, block.repeat.max) for phase in block.phases)
+        else:
+            yield block, 1
+
+
+class Dataset(Frozen):
+    source: str | None = None
+    sample: int | None = Field(None, ge=1)
+    example: str | None = None
+    columns: dict[str, str | tuple[str, ...]] = {}  # several make an input of the type `options`
+
+
+class Match(Frozen):
+    """A score without a judge: does the field equal the column?"""
+
+    field: FieldName
+    equals: str | None = None
+    any_of: str | None = None
+    mode: ModeOrAuto = Field("auto", alias="as")
+    numbered_from: Literal[0, 1] | None = None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if (self.equals is None) == (self.any_of is None):
+            raise ValueError("name the reference's column with 'equals', or with 'any_of' if it lists several.")
+        if self.numbered_from is not None and self.mode not in ("auto", "choice"):
+            raise ValueError("'numbered_from' counts options. Add 'as: choice'.")
+        return self
+
+    @property
+    def column(self) -> str:
+        return self.equals or self.any_of or ""
+
+
+def _score_form(score: Any) -> str:
+    return "(Match)" if isinstance(score, dict | Match) else "(Rank)" if score == "rank" else "(Reference)"
+
+
+Score = Annotated[
+    Annotated[Match, Tag("(Match)")]
+    | Annotated[Literal["rank"], Tag("(Rank)")]
+    | Annotated[FieldName, Tag("(Reference)")],
+    Discriminator(_score_form),
+]
+
+
+class Experiment(Frozen):
+    dataset: Annotated[Dataset, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)] = Dataset()
+    arms: dict[str, Annotated[dict[str, Any], empty_if_null({})]] = {}
+    prepare: Blocks = ()
+    judge: Blocks = ()
+    score: Score | None = None
+    also_score: Annotated[tuple[FieldName, ...], Many] = ()
+    ranker: Members = Field((), max_length=1)
+    compare: tuple[tuple[ArmName, ArmName], ...] | None = None
+
+
+class Workflow(Frozen):
+    description: Annotated[str, empty_if_null("")] = ""
+    inputs: Annotated[dict[Name, InputType], empty_if_null({})] = {}
+    settings: Annotated[dict[Name, Any], empty_if_null({})] = {}
+    phases: Blocks = ()
+    result: Annotated[tuple[str, ...], Many] = ()
+    experiment: Experiment | None = None

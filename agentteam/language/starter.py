@@ -1,0 +1,51 @@
+"""An editable copy of a built-in workflow, with everything beside it that it needs."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from agentteam.core import paths, yamlfile
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.inputs.files import writing
+from agentteam.language import editor_schema, lookup
+
+SCHEMA_FILE = "agentteam.schema.json"
+
+
+def write(name: str, folder: Path) -> list[Path]:
+    """Gives the files, the workflow first. Nothing is written if any would replace another."""
+    built_in = lookup.built_in_workflows()
+    if not (source := built_in.get(name.removesuffix(".yaml"))):
+        raise UsageError(f"There is no built-in workflow '{name}'. {did_you_mean(name, built_in)}")
+    files = {
+        folder / source.name: f"# yaml-language-server: $schema={SCHEMA_FILE}\n".encode() + source.read_bytes(),
+        folder / SCHEMA_FILE: json.dumps(editor_schema.build(), indent=1).encode(),
+        **{folder / target: path.read_bytes() for target, path in _companions(yamlfile.load(source).data)},
+    }
+    try:
+        for path, data in files.items():
+            if os.path.lexists(path) and not (path.is_file() and path.read_bytes() == data):
+                raise UsageError(f"{path} exists already, and differs. Move it, or name another folder.")
+        for path, data in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                writing.write_whole(path, data)
+    except OSError as error:
+        raise UsageError(f"Can't write to {folder}: {error.strerror}. Name another folder.") from None
+    return list(files)
+
+
+def _companions(data: Any) -> Iterator[tuple[str, Path]]:
+    """The shipped personas and files that any value names; a dataset's rows may name more."""
+    if isinstance(data, dict | list):
+        for each in data.values() if isinstance(data, dict) else data:
+            yield from _companions(each)
+    elif isinstance(data, str) and 0 < len(data) < 100 and len(data.split()) == 1:
+        if (persona := paths.shipped("personas") / f"{data}.md").is_file():
+            yield f"personas/{persona.name}", persona
+        elif (path := paths.shipped("workflows") / data).is_file() and not Path(data).is_absolute():
+            yield data, path
+            if path.suffix == ".jsonl":
+                yield from _companions([json.loads(line) for line in path.read_text("utf-8").splitlines()])

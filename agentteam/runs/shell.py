@@ -1,0 +1,70 @@
+"""A command of the user's, or an interactive shell, run exactly as a check is."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentteam import config, inputs
+from agentteam.agents.shell import PROGRAM, Shell
+from agentteam.core import full_disk
+from agentteam.core.errors import UsageError
+from agentteam.core.model import Step, WorkingCopy
+from agentteam.execution import console
+from agentteam.execution.attempt import Attempt
+from agentteam.execution.local import open_local
+from agentteam.inputs import Selection
+from agentteam.inputs.git import repositories, repository_settings
+from agentteam.inputs.git.repository_settings import Confirm
+from agentteam.runs.repository import REPO, checkout_around
+from agentteam.store import Store
+from agentteam.store.records import Options
+
+_INTERACTIVE = f"PS1='(sandbox) \\W\\$ ' exec {PROGRAM} {'--norc ' * PROGRAM.endswith('bash')}-i <&1"
+_NO_LIMIT = 10**9  # seconds
+
+
+async def run(
+    command: str | None,
+    folder: Path,
+    include: Sequence[str],
+    exclude: Sequence[str],
+    options: Options,
+    confirm: Confirm | None,
+    say: Callable[[str], None],
+) -> int:
+    """Gives the exit status. Without a command, the user's terminal is joined to a shell. Nothing is kept."""
+    top = checkout_around(folder).top
+    selection = Selection(top, include=tuple(include), exclude=tuple(exclude))
+    selection, remarks = repository_settings.with_patterns(selection, repository_settings.load(top), confirm)
+    with open_local(config.load(), options, rehearsal=False) as executor, _scratch() as root:
+        with full_disk.explained(root):
+            copy = WorkingCopy(version=inputs.freeze(REPO, "git", selection, root, "inputs"), keep=False)
+        say(f"In a copy of the repository, which is deleted afterwards. Sandbox: {executor.sandbox.name}")
+        for remark in (*remarks, *repositories.describe(root / copy.version.path)):
+            say(f"  {remark}")
+        step = Step(member=None, prompt=command or _INTERACTIVE, works_on=copy)
+        if not command:
+            step = step.model_copy(update={"timeout": _NO_LIMIT, "silence": _NO_LIMIT})
+        attempt = Attempt(executor, step, root, "output", "scratch", lambda _: None)
+        with console.joined() as on_terminal:
+            result = await attempt.run(Shell(echo=_print) if command else Shell(on_terminal=on_terminal))
+    if result.failure:
+        raise UsageError(result.failure.message)
+    return result.exit_code or 0
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """In the store, where a run's steps work too."""
+    with Store() as store, full_disk.explained(store.folder):
+        folder = store.reserve().folder
+    try:
+        yield folder
+    finally:
+        inputs.remove(folder)
+
+
+def _print(line: str) -> None:
+    sys.stdout.write(line)
+    sys.stdout.flush()

@@ -1,0 +1,74 @@
+"""How a build went, in the lines that stand beside its patch."""
+
+import textwrap
+from collections.abc import Iterator
+
+from agentteam.inputs.git.snapshots import listed
+from agentteam.runs.build_result import BuildResult, EditResult
+
+Line = tuple[str, str]  # with its style
+
+
+def account(result: BuildResult) -> Iterator[Line]:
+    yield from _of_several(result) if len(result.edits) > 1 else (it for edit in result.edits for it in _of_one(edit))
+    yield from ((warning, "yellow") for warning in result.warnings)
+    if result.patch:
+        accepted = result.record.status == "done"
+        yield f"The patch{'' if accepted else ' so far, which was not accepted'}: {result.patch}", ""
+    elif result.record.status in ("paused", "interrupted"):
+        yield "There is no patch yet.", ""
+    else:
+        yield "No patch was accepted." if any(edit.patch for edit in result.edits) else "There is no patch.", "red"
+
+
+def _of_one(edit: EditResult) -> Iterator[Line]:
+    for check in (check for check in edit.checks if not check.passed):
+        how = f", with these files put back as they were: {listed(check.restored, 20)}" if check.restored else "."
+        yield f"The check failed in round {edit.round}{how}{_quoted(check.last_lines)}", "yellow"
+    if edit.checks and edit.passed and not edit.unseen:
+        also = ", also with the original tests" if any(check.restored for check in edit.checks) else ""
+        yield f"The check passed in round {edit.round}{also}.", ""
+    yield from _verdicts(edit)
+    yield from _no_change(edit)
+
+
+def _of_several(result: BuildResult) -> Iterator[Line]:
+    accepted = result.patch if result.record.status == "done" else None
+    for edit in result.edits:
+        letters = "".join(f" ({verdict.letter} to {verdict.agent})" for verdict in edit.verdicts if verdict.letter)
+        whose = f"The patch by {edit.agent}{letters}"
+        if edit.patch and edit.patch == accepted:
+            yield f"{whose} won in round {edit.round}: {_why_it_won(edit)}.", "green"
+        elif edit.patch:
+            output = "" if accepted else "".join(_quoted(it.last_lines) for it in edit.checks if not it.passed)
+            yield f"{whose} {_why_it_lost(edit)} in round {edit.round}. It is kept: {edit.patch}{output}", ""
+        yield from _no_change(edit)
+    yield from dict.fromkeys(line for edit in result.edits for line in _verdicts(edit))
+
+
+def _why_it_won(edit: EditResult) -> str:
+    judged = [f"{it.agent} {'chose' if it.letter else 'approved'} it" for it in edit.verdicts]
+    return " and ".join(["it passed the check"] * bool(edit.checks and not edit.unseen) + judged) or "it stands first"
+
+
+def _why_it_lost(edit: EditResult) -> str:
+    if not edit.passed:
+        restored = [path for check in edit.checks if not check.passed for path in check.restored]
+        return f"failed the check{f' with the original {listed(restored, 20)}' if restored else ''}"
+    if not edit.verdicts:
+        return "was not verified"
+    return "was not chosen" if all(verdict.approved for verdict in edit.verdicts) else "was refused"
+
+
+def _verdicts(edit: EditResult) -> Iterator[Line]:
+    for verdict in edit.verdicts:
+        yield f"{verdict.agent} {'approved' if verdict.approved else 'did not approve'}:{_quoted(verdict.reasons)}", ""
+
+
+def _no_change(edit: EditResult) -> Iterator[Line]:
+    if edit.no_change is not None:
+        yield f"{edit.agent} changed nothing{' more' * bool(edit.patch)}:{_quoted(edit.no_change)}", "yellow"
+
+
+def _quoted(text: str) -> str:
+    return f"\n{textwrap.indent(text, '    ')}" if text else ""

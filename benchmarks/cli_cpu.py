@@ -16,10 +16,10 @@ from pathlib import Path
 from agentteam.agents import CLIS
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import CliRequest, host
-from agentteam.agents.contract.briefing import brief
+from agentteam.agents.contract import brief
 from agentteam.config import AgentConfig, Config
 from agentteam.core.model import Access, Command, Contract, Step, StepDirs
-from agentteam.execution import profiles
+from agentteam.execution import view
 from agentteam.execution.backends import Sandbox
 from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import launch
@@ -66,7 +66,7 @@ def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bo
                 lines.append(line.decode(errors="replace"))
             return False
 
-        profile = profiles.load("default")
+        profile = view.load("default")
         asyncio.run(launch(sandbox, profile, dirs, timed, timeout=120, silence=120, on_output=keep, environ={}))
         if not (dirs.work / "analysis.md").exists():
             sys.exit(f"{agent.kind} did not do the step:\n{''.join(lines)}")

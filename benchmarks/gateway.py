@@ -50,9 +50,8 @@ async def gateways(url: str, count: int, folder: Path) -> None:
     from agentteam.agents.credentials import Key
     from agentteam.agents.prices import PriceList
     from agentteam.agents.spending import Spending
-    from agentteam.engine.budget import AttemptMeter, Budget
-    from agentteam.engine.limits import RunLimits
-    from agentteam.execution.descriptors import raise_limit
+    from agentteam.engine.limits import AttemptMeter, Budget, RunLimits
+    from agentteam.execution.limits import raise_limit
     from agentteam.execution.network.gateway import serve
     from agentteam.store import Store
     from agentteam.store.records import Options, RunRecord, StepRecord

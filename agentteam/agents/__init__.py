@@ -13,8 +13,8 @@ _REGISTRY = (
     "agentteam.agents.codex:Codex",
     "agentteam.agents.gemini:Gemini",
     "agentteam.agents.command:CommandAgent",
-    "agentteam.agents.acp.agent:AcpAgent",
-    "agentteam.agents.api.agent:ApiAgent",
+    "agentteam.agents.command:AcpAgent",
+    "agentteam.agents.api_agent:ApiAgent",
 )
 KINDS: dict[str, type[Agent]] = {kind.name: kind for kind in map(resolve_name, _REGISTRY)}
 CLIS: dict[str, type[Cli]] = {name: kind for name, kind in KINDS.items() if issubclass(kind, Cli)}

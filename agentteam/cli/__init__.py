@@ -8,25 +8,25 @@ from typing import Annotated
 import typer
 
 from agentteam.cli import streams
-from agentteam.cli.help import CommandGroup, Subcommand
+from agentteam.cli.flags import CommandGroup, Subcommand
 from agentteam.core.errors import UsageError
 
 # heading -> command -> its module, in the order of the help
 COMMANDS = {
     "Start a run": {
         "ask": "ask",
-        "review": "review",
-        "build": "build",
+        "review": "repository",
+        "build": "repository",
         "refine": "refine",
         "run": "run",
     },
     "Work with a run": {
-        "watch": "watch",
+        "watch": "stored",
         "resume": "run",
-        "approve": "approve",
-        "apply": "build",
+        "approve": "stored",
+        "apply": "repository",
         "show": "stored",
-        "report": "report",
+        "report": "stored",
         "rank": "rank",
         "regrade": "run",
         "runs": "stored",
@@ -38,10 +38,10 @@ COMMANDS = {
     },
     "Set up": {
         "setup": "setup",
-        "doctor": "doctor",
-        "shell": "shell",
-        "agents": "agents",
-        "teams": "teams",
+        "doctor": "setup",
+        "shell": "repository",
+        "agents": "setup",
+        "teams": "ask",
         "mcp": "mcp.commands",
     },
 }
@@ -99,11 +99,11 @@ def main() -> None:
 
 def _explain(error: Exception) -> tuple[str, int] | None:
     """A message and an exit code, unless the error is a bug."""
-    from agentteam.execution.backends import nesting
+    from agentteam.execution.backends import selftest
 
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]
-    if (notice := nesting.explain(error)) or isinstance(error, UsageError):
+    if (notice := selftest.explain(error)) or isinstance(error, UsageError):
         return notice or str(error), 2
     if isinstance(error, OSError):
         where = f"Can't use {error.filename}" if error.filename else "The system reports an error"

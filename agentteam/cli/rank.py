@@ -12,7 +12,7 @@ from agentteam.cli.flags import Json, RunId
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.engine.ranking import Ranking
+    from agentteam.engine.scoring import Ranking
     from agentteam.store import RunReader
 
 _HELP = "Type each row's letters, best first, like B A C, or B A=C for a tie; or skip, or quit. Each row is saved."
@@ -28,7 +28,7 @@ def rank(
     $ agentteam rank
     """
     from agentteam.core.text import plural
-    from agentteam.engine import ranking
+    from agentteam.engine import scoring
     from agentteam.runs import document
     from agentteam.store import Store
     from agentteam.views import summary
@@ -37,7 +37,7 @@ def rank(
     with Store() as store:
         run = store.find(run_id)
         _check(run)
-        if not (contests := list(ranking.contests(run))):
+        if not (contests := list(scoring.contests(run))):
             raise UsageError(f"No row of run {run.id} has two finished results yet. See `agentteam show {run.id}`.")
         if run.record().rehearsal:
             label_rehearsal(sys.stderr)
@@ -46,7 +46,7 @@ def rank(
             sys.stdout.writelines(document.stream(run))
         else:
             summary.show(run, console())
-        if left := sum(not contest.ranked for contest in ranking.contests(run)):
+        if left := sum(not contest.ranked for contest in scoring.contests(run)):
             say(f"{plural(left, 'row')} left. To go on: agentteam rank {run.id}", "yellow")
 
 
@@ -61,7 +61,7 @@ def _check(run: "RunReader") -> None:
 
 def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) -> None:
     from agentteam.core.text import one_line
-    from agentteam.engine import ranking
+    from agentteam.engine import scoring
     from agentteam.store.writer import RunWriter
     from agentteam.views.terminal import say
 
@@ -73,7 +73,7 @@ def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) ->
         if (ranks := _ask(list(contest.entries))) is None:
             return
         with RunWriter(run) as writer:
-            for letter, place in ranking.on_full_scale(ranks, len(run.workflow.arms)).items():
+            for letter, place in scoring.on_full_scale(ranks, len(run.workflow.arms)).items():
                 writer.save_trial(contest.entries[letter].model_copy(update={"score": place}))
 
 
@@ -81,12 +81,12 @@ def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
     """Shows copies, because a result's own path tells which step made it."""
     from agentteam import inputs
     from agentteam.core.text import one_line
-    from agentteam.engine import ranking
+    from agentteam.engine import scoring
     from agentteam.inputs.files import images
     from agentteam.views import contact_sheet
     from agentteam.views.terminal import say
 
-    for name, version in ranking.task(contest.row, run.workflow).items():
+    for name, version in scoring.task(contest.row, run.workflow).items():
         shown = one_line(version.text, 2000) if version.text is not None else run.folder / version.path
         say(f"{name}: {shown}")
     inputs.remove(folder)
@@ -118,7 +118,7 @@ def _copy(source: Path, target: Path) -> None:
 
 def _ask(letters: Sequence[str]) -> dict[str, float] | None:
     """The ranks; none of them for `skip`; None for `quit` or the end of input."""
-    from agentteam.engine import ranking
+    from agentteam.engine import scoring
     from agentteam.views.terminal import say
 
     typing = bool(sys.stdin and sys.stdin.isatty())
@@ -133,7 +133,7 @@ def _ask(letters: Sequence[str]) -> dict[str, float] | None:
             return {}
         try:
             if typed:
-                return ranking.parse_order(typed, letters)
+                return scoring.parse_order(typed, letters)
         except ValueError as error:
             if not typing:  # every later line would land on the wrong row
                 raise UsageError(f"{error} The rows before this one are saved.") from None

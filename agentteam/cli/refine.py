@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import RunFlags, with_flags
-from agentteam.cli.help import OUTPUT, TEAM
+from agentteam.cli.flags import OUTPUT, TEAM, RunFlags, with_flags
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:

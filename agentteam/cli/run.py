@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.flags import Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
-from agentteam.cli.help import EXPERIMENT
+from agentteam.cli.flags import EXPERIMENT, Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
 
 if TYPE_CHECKING:
     from agentteam.runs.delivery import Delivery
@@ -61,12 +60,12 @@ def resume(
     """
     from agentteam.cli import run_command
     from agentteam.runs import delivery, startup
-    from agentteam.store import Store, damage
+    from agentteam.store import Store, reader
 
     with Store() as store:
         stored = store.find(run_id)
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
-            damage.check(stored, finished_rows=not stored.workflow.experiment)
+            reader.check(stored, finished_rows=not stored.workflow.experiment)
             run_command.finish(stored, delivery.deliver(stored, flags.given().get("copy_to")), flags)
     run_command.start(startup.resumed(stored.id, flags.given(), retry_failed=retry_failed), flags)
 
@@ -85,9 +84,9 @@ def regrade(
     $ agentteam regrade --workflow stricter.yaml
     """
     from agentteam.cli import run_command
-    from agentteam.runs import regrading, startup
+    from agentteam.runs import startup
 
-    request = regrading.RegradeRequest(workflow, assignments(values))
+    request = startup.RegradeRequest(workflow, assignments(values))
     run_command.start(startup.regraded(run_id, flags.given(), request), flags)
 
 

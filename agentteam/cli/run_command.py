@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from agentteam.cli import approve, ask, build, refine, review
+from agentteam.cli import ask, refine, repository, stored
 from agentteam.cli import run as plain
 from agentteam.cli.flags import ResumeFlags
 from agentteam.core.errors import UsageError
@@ -29,9 +29,9 @@ EXIT_CODES = {"done": 0, "failed": 1, "unmet": 3, "paused": 4, "interrupted": 13
 PRESENTERS: dict[str, Callable[[RunReader, Delivery, bool], int | None]] = {
     "run": plain.present,
     "ask": ask.present,
-    "build": build.present,
+    "build": repository.present_build,
     "refine": refine.present,
-    "review": review.present,
+    "review": repository.present,
 }
 
 
@@ -39,7 +39,7 @@ def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: Re
     """Carry out a new run, or a stored one that `startup` reopens."""
     opening = startup.new(wanted.with_flags(**flags.given()), say) if isinstance(wanted, RunRequest) else wanted
     run_id, delivery = run_until_signal(_carry_out(opening, flags, announce=True))
-    while approve.ask_at_terminal(run_id):
+    while stored.ask_at_terminal(run_id):
         run_id, delivery = run_until_signal(
             _carry_out(startup.resumed(run_id, {}, retry_failed=False), flags, announce=False)
         )

@@ -5,6 +5,12 @@ import os
 import sys
 from typing import TYPE_CHECKING, TextIO
 
+from agentteam.core.errors import UsageError
+
+# MERGED: The standard streams, made safe to write to: a run that is paid for must not end because one is closed or
+# MERGED: full.
+
+
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
@@ -48,3 +54,21 @@ def _wrapped(descriptor: int, old: TextIO | None) -> TextIO:
     by_line = descriptor == 2 or output.isatty() or getattr(old, "write_through", False)
     # An agent's text needn't fit the terminal's encoding.
     return io.TextIOWrapper(output, old.encoding if old else "utf-8", "replace", line_buffering=by_line)
+
+
+# MERGED: Text that is piped in.
+
+
+def read_text() -> str:
+    from agentteam.core.text import decode
+    from agentteam.runs.ask.question import MAX_PROMPT
+
+    data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1) if sys.stdin else b""
+    if len(data) > 4 * MAX_PROMPT:
+        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. Attach it with --file.")
+    try:
+        if "\0" not in (text := decode(data)):
+            return text.strip("\n")
+    except UnicodeDecodeError:
+        pass
+    raise UsageError("What came on stdin is not text. Attach it with --file.")

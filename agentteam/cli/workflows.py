@@ -36,11 +36,11 @@ def workflows(
     $ agentteam workflows
     """
     from agentteam.core import yamlfile
-    from agentteam.language import editor_schema, lookup
+    from agentteam.language import lookup, starter
     from agentteam.views import listing
 
     if schema:
-        print(json.dumps(editor_schema.build(), indent=1))
+        print(json.dumps(starter.build(), indent=1))
         return
     found = lookup.built_in_workflows().items()
     listing.table(

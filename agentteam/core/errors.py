@@ -1,7 +1,16 @@
 """The errors that agentteam raises on purpose. Any other exception is a bug."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+import os
+import re
+import shutil
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# MERGED: The errors that agentteam raises on purpose. Any other exception is a bug.
 
 
 class UsageError(Exception):
@@ -18,3 +27,59 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "None is defined."
+
+
+# MERGED: Telling a full disk from a bug, and from an agent's bad work.
+
+
+_FULL_BYTES = 500_000  # with less free, the disk counts as full
+_NEARLY_FULL_BYTES = 1_000_000_000
+_SYSTEM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_COMPLAINT = re.compile(r"no space left on device|dis[ck] quota exceeded|out of diskspace|disk is full", re.IGNORECASE)
+
+
+def is_full(folder: Path, output: str = "") -> bool:
+    """Its disk, or that for temporary files.
+
+    A program that ran out of space may have deleted its file since, so its `output` counts where little is free.
+    """
+    return _fullest(folder)[0] < (_NEARLY_FULL_BYTES if _COMPLAINT.search(output) else _FULL_BYTES)
+
+
+def _fullest(folder: Path) -> tuple[int, str]:
+    temporary = [each for each in ("/tmp", os.environ.get("TMPDIR", "")) if os.access(each, os.W_OK)]
+    return min(((shutil.disk_usage(each).free, each) for each in (str(folder), *temporary)), key=lambda it: it[0])
+
+
+def check_errors(errors: str) -> None:
+    """Raise OSError if that is what git or cp says, in the C locale."""
+    if _COMPLAINT.search(errors):
+        raise error()
+
+
+def error() -> OSError:
+    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def fault(raised: BaseException) -> str | None:
+    """What is wrong with the disk, if that is the exception's cause."""
+    if isinstance(raised, BaseExceptionGroup):
+        return next(filter(None, map(fault, raised.exceptions)), None)
+    if isinstance(raised, sqlite3.OperationalError):
+        return str(raised) if raised.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else None
+    return raised.strerror if isinstance(raised, OSError) and raised.errno in _SYSTEM else None
+
+
+def notice(folder: Path) -> str:
+    return f"The disk that holds {_fullest(folder)[1]} is full. Free some space."
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Before anything is spent, a full disk is the user's to mend."""
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as raised:
+        if (cause := fault(raised)) is None:
+            raise
+        raise UsageError(f"Can't write to {folder}: {cause}. Free some space, or set AGENTTEAM_HOME.") from None

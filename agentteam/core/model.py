@@ -12,6 +12,24 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+# MERGED: The image formats that agentteam knows, under Pillow's names.
+
+# Steps get and hand back these as they are, and every model reads them.
+STANDARD = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+# The others are converted on the way in. There are no more, since Pillow would hand some to outside programs.
+READABLE = STANDARD | {".gif": "GIF", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
+
+
+def is_image(name: str) -> bool:
+    """Whether a file's name promises a format that can be read."""
+    return name.lower().endswith(tuple(READABLE))
+
+
+# MERGED: The shared nouns.  A run holds trials; a trial goes through phases, some in rounds; a phase has a step
+# MERGED: per member; a step has attempts. `Step` and `AttemptResult` are plain data, and their paths are relative
+# MERGED: to the run's folder, so a step can run anywhere.
+
+
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 InputKind = Literal["text", "file", "image", "folder", "git"]
 Tool = Literal["image", "web"]

@@ -6,17 +6,77 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle, islice
+from typing import NamedTuple
 
 from agentteam.agents.base import Agent
 from agentteam.config import Config
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Member, Tokens
 from agentteam.core.text import plural
-from agentteam.engine import knapsack
 from agentteam.language.phases import TeamRequest
 from agentteam.store import agent_stats
 from agentteam.store.records import ChosenTeam
+
+# MERGED: The broker's two exact searches. They work on whole numbers, so no rounding decides a choice.
+
+
+MAX_STATES = 50_000  # that the assignment of personas may visit
+
+
+class Pick(NamedTuple):
+    """Ordered so that the best comes first: more value, then less cost, then earlier items."""
+
+    loss: int  # the value, negated
+    cost: int
+    items: tuple[int, ...]
+
+
+def best(values: Sequence[int], costs: Sequence[int], budget: float, sizes: range) -> tuple[int, ...] | None:
+    """The indices of the most valuable subset within the budget and of an allowed size, if there is one."""
+    # For each size, only the subsets that no other of that size beats in both value and cost.
+    fronts = [[Pick(0, 0, ())]] + [[] for _ in range(min(len(values), sizes.stop - 1))]
+    for index, (value, cost) in enumerate(zip(values, costs, strict=True)):
+        for size in range(len(fronts) - 1, 0, -1):
+            grown = [
+                Pick(pick.loss - value, pick.cost + cost, (*pick.items, index))
+                for pick in fronts[size - 1]
+                if pick.cost + cost <= budget
+            ]
+            fronts[size] = _unbeaten(fronts[size] + grown)
+    winners = [front[0] for size, front in enumerate(fronts) if front and size in sizes]
+    return min(winners).items if winners else None
+
+
+def _unbeaten(picks: list[Pick]) -> list[Pick]:
+    kept: list[Pick] = []
+    for pick in sorted(picks):
+        if not kept or pick.cost < kept[-1].cost:
+            kept.append(pick)
+    return kept
+
+
+def assign(fits: Sequence[Sequence[int]], copies: Sequence[int]) -> tuple[int, ...] | None:
+    """A column for each row, with the highest total fit. None if there are too many ways to look at."""
+    if math.prod(count + 1 for count in copies) > MAX_STATES:
+        return None
+
+    @cache
+    def deal(row: int, left: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        if row == len(fits):
+            return 0, ()
+        options = []
+        for column in (column for column, count in enumerate(left) if count):
+            loss, rest = deal(row + 1, (*left[:column], left[column] - 1, *left[column + 1 :]))
+            options.append((loss - fits[row][column], (column, *rest)))
+        return min(options)
+
+    return deal(0, tuple(copies))[1]
+
+
+# MERGED: Choosing a team from the agents' records, within limits of cost, time and size.
+
 
 MAX_CHOICES = 64
 TYPICAL_CALL = Tokens(input=4000, output=1500)  # priced for a known model without a record
@@ -64,7 +124,7 @@ def choose(
     passed = [f"{member} is passed over: {why}." for member, why in barred.items()]
     budget = math.inf if request.budget is None else round(min(request.budget, 1e12) * _MICRO)
     sizes = range(request.at_least, (request.at_most or len(pool)) + 1)
-    chosen = knapsack.best([estimate.value for estimate in pool], [estimate.cost for estimate in pool], budget, sizes)
+    chosen = best([estimate.value for estimate in pool], [estimate.cost for estimate in pool], budget, sizes)
     if chosen is None:
         raise Rejected(" ".join([_obstacle(request, pool), *passed]))
     team = [pool[index] for index in chosen]
@@ -132,7 +192,7 @@ def _bind(team: Sequence[Estimate], personas: Sequence[str]) -> tuple[tuple[str,
     places = Counter(islice(cycle(personas), max(len(team), len(personas))))
     fits = [[round(1000 * estimate.stats.quality(persona)) for persona in places] for estimate in team]
     telling = any(len(set(row)) > 1 for row in fits)
-    columns = knapsack.assign(fits, list(places.values())) if telling else None
+    columns = assign(fits, list(places.values())) if telling else None
     if columns is None:
         reason = "there are too many to match" if telling else "the records favour no pairing"
         return (), f"Personas are assigned at random, because {reason}."

@@ -1,27 +1,32 @@
 """Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded."""
 
 import asyncio
+import json
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from agentteam import inputs
 from agentteam.core.errors import Rejected
-from agentteam.core.model import Address, Failure, Member
+from agentteam.core.model import Address, Failure, Member, StepOutput
 from agentteam.core.seeds import digest
 from agentteam.core.text import one_line, plural
-from agentteam.engine import broker, objections, steps
+from agentteam.engine import broker, steps
 from agentteam.engine.limits import Paused
 from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.step_runner import StepRunner, step_folder
 from agentteam.language.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
-from agentteam.language.phases.context import Decision, Decisions, PhaseContext
+from agentteam.language.phases.base import Decision, Decisions, PhaseContext, TrialState, meets
 from agentteam.language.phases.sandboxed import ITEM_FILE
-from agentteam.language.phases.state import TrialState
 from agentteam.language.resolved import Pipeline
 from agentteam.language.schema import Repeat, flatten
+from agentteam.language.values import Condition
 from agentteam.store.records import Stage, StepRecord
+
+# MERGED: Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded.
+
 
 T = TypeVar("T")
 
@@ -72,7 +77,7 @@ class PhaseRunner:
                 self.out_of_rounds = True
                 missed = " and ".join(map(str, open_conditions))
                 stopped = f"Stopped at the limit of {plural(number, 'round')}: {missed} did not hold."
-                why = objections.explain(open_conditions, self.state, self._writer.run.folder)
+                why = explain(open_conditions, self.state, self._writer.run.folder)
                 self.notes[id(block)] = "\n  ".join((stopped, *why))
 
     async def _phase(self, phase: Phase, number: int) -> None:
@@ -235,3 +240,40 @@ async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     if not all(task.result() for task in tasks):
         raise Paused
     return [task.result()[0] for task in tasks]
+
+
+# MERGED: Why a loop's `until` didn't hold: who stood in its way, and what they gave as their reasons.
+
+
+_MOST_NAMED = 5
+_WIDTH = 400  # characters, of one step's reasons
+_READ_BYTES = 20_000
+
+
+def explain(unmet: Sequence[Condition], state: TrialState, root: Path) -> Iterator[str]:
+    """A line for each step that stood in the way."""
+    for condition in unmet:
+        if not (outputs := state.current(condition.phase)):
+            yield f"{condition.phase} {'was skipped' if condition.phase in state.skipped else 'gave no result'}."
+        against = [output for output in outputs if meets(output, condition) == condition.negated]
+        for output in against[:_MOST_NAMED]:
+            who = f"{output.member_name} in {condition.phase}" if output.member_name else condition.phase
+            said = f"{who} gave {condition.field}: {json.dumps(output.field(condition.field))}."
+            yield f"{said} {_reasons(output, root)}".strip()
+        if len(against) > _MOST_NAMED:
+            yield f"So did {len(against) - _MOST_NAMED:,} more."
+
+
+def _reasons(output: StepOutput, root: Path) -> str:
+    """Its fields of text and lists, else its first text file: of a command's, the end."""
+    told = {name: value for name, value in output.fields.items() if value and isinstance(value, str | list)}
+    if told:
+        texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in told.values())
+        return one_line("; ".join(f"{name}: {text}" for name, text in zip(told, texts, strict=True)), _WIDTH)
+    for name, path in output.files.items():
+        if name.endswith((".md", ".txt")):
+            with (root / path).open("rb") as file:
+                file.seek(0 if output.member_name else max(0, (root / path).stat().st_size - _WIDTH + 1))
+                if text := one_line(file.read(_READ_BYTES).decode(errors="replace"), _WIDTH):
+                    return f"{name}: {text}"
+    return ""

@@ -2,20 +2,30 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from agentteam import inputs
+from agentteam.core.answers.mathematics import Undecided
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Address, InputVersion, StepOutput
+from agentteam.core.seeds import digest
 from agentteam.core.text import decode
-from agentteam.engine import ranking
+from agentteam.engine import scoring
 from agentteam.engine.limits import Paused
-from agentteam.engine.phase_runner import PhaseFailed, PhaseRunner, together
+from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
-from agentteam.engine.trial import TrialRunner
-from agentteam.language.phases.state import TrialState
-from agentteam.language.resolved import Pipeline
-from agentteam.store.records import Row, StepRecord, TrialRecord
+from agentteam.language.phases import SandboxedPhase, inbox
+from agentteam.language.phases.base import TrialState
+from agentteam.language.phases.pick import PickPhase
+from agentteam.language.resolved import RESULT, Pipeline
+from agentteam.language.schema import Match
+from agentteam.language.values import Reference
+from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
+
+# MERGED: All the trials of a run. Only as many rows are in memory as can keep the steps busy.
 
 
 class Runner:
@@ -108,11 +118,167 @@ class Runner:
             self._writer.supersede(at, ("judge",), {step.id for step in runner.steps})
             return next((step for step in runner.steps if step.status == "ok"), None)
 
-        rivals = [ranking.blinded(trial, self._workflow) for trial in trials if not trial.error]
+        rivals = [scoring.blinded(trial, self._workflow) for trial in trials if not trial.error]
         ranks = (
-            await ranking.rank(row, rivals, ask, self._workflow.ranker[0], self._workflow) if len(rivals) > 1 else None
+            await scoring.rank(row, rivals, ask, self._workflow.ranker[0], self._workflow) if len(rivals) > 1 else None
         )
         for trial in trials:
             score = ranks.get(trial.position) if ranks else None
             error = trial.error or ("Ungraded. The row could not be ranked." if score is None else None)
             self._writer.save_trial(trial.model_copy(update={"score": score, "error": error}))
+
+
+# MERGED: One trial: run the arm, deliver its result, and score it.
+
+
+class TrialRunner:
+    """`shared` is the state that the row's `prepare` left, or why it failed."""
+
+    def __init__(
+        self, step_runner: StepRunner, row: Row, record: TrialRecord, shared: TrialState | PhaseFailed
+    ) -> None:
+        self._step_runner, self._row, self._record, self._shared = step_runner, row, record, shared
+        self._writer = step_runner.writer
+        self._workflow = self._writer.run.workflow
+        self._arm = self._workflow.arms[record.arm]
+        self._at = Address(row=record.row, arm=record.arm, repetition=record.repetition)
+        self._runners: list[PhaseRunner] = []
+        self._unreadable: list[str] = []  # a note for each answer that the score's mode couldn't read
+
+    async def run(self) -> TrialRecord:
+        """The finished record, which the caller saves. Raises Paused."""
+        self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
+        if isinstance(self._shared, PhaseFailed):
+            return self._broken_off(None, self._shared)
+        state = self._shared.branch()
+        runner = PhaseRunner(self._step_runner, self._arm.method, state, self._at, "solve")
+        self._runners.append(runner)
+        names = " or ".join(f"'{name}'" for name in self._arm.method.result)
+        try:
+            await runner.run()
+            if not self._result_name(state) and state.off.issuperset(self._arm.method.result):
+                raise PhaseFailed(f"{names} never ran, so there is no result.")
+        except PhaseFailed as error:
+            return self._broken_off(state, error)
+        if not (name := self._result_name(state)):
+            runner.notes[RESULT] = f"There is no result, because no work on {names} was done or picked."
+            also_scores = await self._also_score(runner, None)
+            return self._ended(state, status="unmet", score=self._score_of_failure(), also_scores=also_scores)
+        score, why_not = await self._grade(state, self._result(state), self._at)
+        also_scores = await self._also_score(runner, score)
+        status = "unmet" if runner.out_of_rounds or state.refused or name in state.candidates else "done"
+        return self._ended(state, status=status, score=score, error=why_not, also_scores=also_scores)
+
+    def _broken_off(self, state: TrialState | None, error: PhaseFailed) -> TrialRecord:
+        if isinstance(error, PhaseLost):
+            return self._ended(status="done", error=f"Ungraded. {error}", score=None)
+        return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
+
+    def _score_of_failure(self) -> ScoreValue:
+        return False if self._workflow.score_kind == "boolean" else None
+
+    def _ended(self, state: TrialState | None = None, **outcome: Any) -> TrialRecord:
+        visited = {step.id for runner in self._runners for step in runner.steps}
+        self._writer.supersede(self._at, ("solve", "judge"), visited)
+        files, fields = _merged(self._result(state) if state else [])
+        notes = tuple(
+            note for runner in self._runners for note in (*runner.state.notes, *runner.notes.values()) if note
+        )
+        notes += tuple(sorted(self._unreadable))
+        blank = {"also_scores": {}, "files": files, "fields": fields, "notes": notes, "ended_at": time.time()}
+        return self._record.model_copy(update=blank | outcome)
+
+    def _result_name(self, state: TrialState) -> str:
+        """The first result that ran, if any. An input counts unless every edit of it was skipped or left unpicked."""
+        method = self._arm.method
+
+        def ran(name: str) -> bool:
+            if name not in state.inputs:
+                outputs, picks = state.outputs.get(name, ()), isinstance(method.phase(name), PickPhase)
+                return any(it.fields["picked"] if picks else it for it in outputs)
+            editing = [it.name for it in method.active_phases() if isinstance(it, SandboxedPhase) and it.edits == name]
+            return name in state.earlier or not any(it in state.skipped or it in state.outputs for it in editing)
+
+        names = list(filter(ran, method.result))
+        return next((name for name in names if not state.outdated(name, names)), "")
+
+    def _result(self, state: TrialState) -> Sequence[StepOutput]:
+        name = self._result_name(state)
+        if version := state.inputs.get(name):
+            return [StepOutput(id=digest(version.fingerprint)[:16], files=self._files(version))]
+        return [
+            output.model_copy(update={"files": output.files | self._files(output.version)})
+            if output.version
+            else output
+            for output in state.outputs.get(name, ())
+        ]
+
+    def _files(self, version: InputVersion) -> dict[str, str]:
+        if version.folder is not None:
+            return inputs.delivered(version)
+        path = f"inputs/text/{self._record.position}/{version.entry}"
+        inputs.remove(self._writer.run.folder / path)
+        inputs.place(version.text or "", self._writer.run.folder / path)
+        return {version.entry: path}
+
+    async def _grade(
+        self, state: TrialState, result: Sequence[StepOutput], at: Address
+    ) -> tuple[ScoreValue, str | None]:
+        """The score, or else why there is none. Only here do the other columns come into play."""
+        score = self._workflow.score
+        if score is None or score == "rank":
+            return None, None
+        graded = dict.fromkeys(self._arm.method.result, result) if at.subject else {}
+        blinded = [output.model_copy(update=self._arm.blind(output.files, output.fields)) for output in result]
+        judging = replace(state.branch(), columns=self._row.columns, notes=(), earlier={})
+        judging.outputs |= {**graded, RESULT: blinded}
+        self._runners.append(PhaseRunner(self._step_runner, self._arm.judge, judging, at, "judge"))
+        try:
+            await self._runners[-1].run()
+        except PhaseFailed as error:
+            return None, f"Ungraded. {error}"
+        reference = score.field if isinstance(score, Match) else score
+        if (value := _field(judging.outputs | {RESULT: result}, reference)) is None:
+            return None, f"Ungraded. Nothing returned {reference}."
+        return await self._match(score, value, at) if isinstance(score, Match) else (value, None)
+
+    async def _match(self, match: Match, value: object, at: Address) -> tuple[bool | None, str | None]:
+        try:
+            grade = await scoring.grade(value, match, self._workflow, self._row)
+        except Undecided as error:
+            return None, f"Ungraded. {error}"
+        if grade == "unreadable" and not at.subject:
+            self._unreadable.append(scoring.note(value))
+        elif grade == "unreadable" and (step := self._writer.run.step(at.subject)) and step.agent:
+            self._unreadable.append(scoring.note(value, step.member_name))
+        return grade == "right", None
+
+    async def _also_score(self, runner: PhaseRunner, own_score: ScoreValue) -> dict[str, ScoreValue]:
+        score, delivered = self._workflow.score, {output.id for output in self._result(runner.state)}
+
+        async def grade(step: StepRecord, field: str) -> tuple[str, ScoreValue]:
+            at = self._at.model_copy(update={"subject": step.id})
+            if not self._arm.judge.phases:
+                value = step.fields.get(field)
+                return step.id, (await self._match(score, value, at))[0] if isinstance(score, Match) else value
+            if step.id in delivered and len(delivered) == 1:
+                return step.id, own_score
+            judged, _ = await self._grade(runner.state, [step], at)
+            return step.id, judged
+
+        fields = {reference.phase: reference.field for reference in self._workflow.also_score}
+        steps = [step for step in runner.steps if step.phase in fields and step.status == "ok"]
+        return dict(await together(grade(step, fields[step.phase]) for step in steps))
+
+
+def _field(outputs: Mapping[str, Sequence[StepOutput]], reference: Reference) -> Any:
+    return next((output.fields.get(reference.field) for output in outputs.get(reference.phase, ())), None)
+
+
+def _merged(outputs: Sequence[StepOutput]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The work of several members is delivered under a letter each."""
+    if len(outputs) == 1:
+        return outputs[0].files, outputs[0].fields
+    labelled = {inbox.label(index): output for index, output in enumerate(outputs)}
+    files = {f"{label}/{name}": path for label, output in labelled.items() for name, path in output.files.items()}
+    return files, {label: output.fields for label, output in labelled.items() if output.fields}

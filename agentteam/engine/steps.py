@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 
 from agentteam.core.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
 from agentteam.language.phases import SandboxedPhase, inbox
-from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language.phases.base import PhaseContext, Task, TrialState
 from agentteam.language.phases.sandboxed import ITEM_FILE
-from agentteam.language.phases.state import TrialState
 
 
 @dataclass(frozen=True)

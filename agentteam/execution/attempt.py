@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from agentteam import inputs
 from agentteam.agents import failures
 from agentteam.agents.base import Agent, CannotContinue, Conversation, GatewayAddress, NotReady, ProcessEnd, Route
-from agentteam.agents.contract.briefing import brief
+from agentteam.agents.command import Shell
+from agentteam.agents.contract import brief
 from agentteam.agents.events import Activity, Event
-from agentteam.agents.shell import Shell
 from agentteam.agents.spending import NO_BUDGET, Meter, OverBudget, Spending
-from agentteam.core import full_disk
+from agentteam.core import errors as full_disk
 from agentteam.core.errors import Rejected
 from agentteam.core.model import (
     Access,
@@ -30,10 +30,10 @@ from agentteam.core.model import (
     WorkingCopy,
 )
 from agentteam.core.text import well_formed
-from agentteam.execution import image_tool, uncollected, unfinished, workdir
+from agentteam.execution import image_tool, unfinished, workdir
 from agentteam.execution.launcher import Exit, launch
 from agentteam.execution.limits import DefaultLimits
-from agentteam.execution.transcript import HEAD_BYTES, Transcript
+from agentteam.execution.workdir import HEAD_BYTES, Transcript
 
 if TYPE_CHECKING:
     from agentteam.execution.local import LocalExecutor
@@ -174,8 +174,8 @@ class Attempt:
             yield address
 
     async def post_form(self, url: str, form: Mapping[str, str]) -> tuple[int, bytes]:
-        await asyncio.to_thread(importlib.import_module, "agentteam.execution.network.upstream")
-        from agentteam.execution.network.upstream import post_form
+        await asyncio.to_thread(importlib.import_module, "agentteam.execution.network.gateway")
+        from agentteam.execution.network.gateway import post_form
 
         return await post_form(url, form, self.environ)
 
@@ -263,7 +263,7 @@ class Attempt:
                 raise
         inputs.remove(self.dirs.home)
         if self._step.member:
-            uncollected.keep(self.dirs.work, self._root / self._stored, reply, self._secrets)
+            workdir.keep(self.dirs.work, self._root / self._stored, reply, self._secrets)
         return _Outputs(failure=self._no_room())
 
     def _collect(self, reply: str) -> _Outputs:

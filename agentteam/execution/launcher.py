@@ -10,13 +10,14 @@ from typing import Any, TypeVar
 
 from agentteam.agents.settings import StepLimits
 from agentteam.core.model import Command, StepDirs
-from agentteam.execution import descriptors, view
+from agentteam.execution import limits as descriptors
+from agentteam.execution import view
 from agentteam.execution.backends import Sandbox
 from agentteam.execution.backends.base import Job
 from agentteam.execution.limits import DefaultLimits, ResourceUse, with_backstops
 from agentteam.execution.network.network import Network, Service
 from agentteam.execution.process import Ended, OnOutput, Process
-from agentteam.execution.profiles import Profile
+from agentteam.execution.view import Profile
 
 __all__ = ["Exit", "Service", "launch"]
 

@@ -13,10 +13,11 @@ from agentteam.agents.settings import Grants, StepLimits
 from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import AgentConfig, Config
 from agentteam.core.model import Access, AttemptResult, Member, Step
-from agentteam.execution import descriptors, profiles, view
+from agentteam.execution import limits as descriptors
+from agentteam.execution import view
 from agentteam.execution.attempt import Attempt, off_loop
 from agentteam.execution.backends import Sandbox, selftest
-from agentteam.execution.profiles import Profile
+from agentteam.execution.view import Profile
 from agentteam.store.records import Options
 
 IMAGE_TOOL = "image tool"
@@ -57,7 +58,7 @@ class LocalExecutor:
     def profile(self, agent: AgentConfig | None) -> Profile:
         name = self.chosen_profile or (agent and agent.profile) or self.config.sandbox.profile or "default"
         if name not in self._profiles:
-            self._profiles[name] = profiles.load(name)
+            self._profiles[name] = view.load(name)
         return self._profiles[name]
 
     def grants(self, agent: AgentConfig | None) -> Access:

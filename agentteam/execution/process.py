@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Literal, Protocol
 
 from agentteam.core.countdown import Countdown
-from agentteam.execution import descriptors
+from agentteam.execution import limits
 from agentteam.execution.backends.base import Job, Sandbox
 
 Stream = Literal["stdout", "stderr"]
@@ -90,7 +90,7 @@ class Process:
         with self._control, contextlib.suppress(ConnectionError):
             data = b"+"
             while data == b"+":
-                await descriptors.readable(self._control.fileno())
+                await limits.readable(self._control.fileno())
                 if self._reserved:
                     self._reserved.pop().close()
                 data, extras, _, _ = self._control.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
@@ -182,7 +182,7 @@ def _spawn(
     errors, stderr = pipe()
     child: Child
     if job.tty:
-        from agentteam.execution.terminal import Terminal
+        from agentteam.execution.console import Terminal
 
         child = terminal = Terminal(wrapped, control, stderr, attached)
         output = terminal.output

@@ -1,15 +1,22 @@
 """Which of the host's files a step may read."""
 
 import functools
+import glob
 import os
 import pwd
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated, Literal
 
-from agentteam.core import paths
-from agentteam.core.errors import UsageError
-from agentteam.core.model import Bind
+from pydantic import AfterValidator
+
+from agentteam.core import paths, yamlfile
+from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.model import Bind, Frozen
+
+# MERGED: Which of the host's files a step may read.
+
 
 MAX_LINKS = 40
 _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
@@ -134,3 +141,44 @@ def _without(path: str, private: frozenset[str], links: dict[str, str]) -> Itera
 
 def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
+
+
+# MERGED: Profiles: what every step may reach. Each one adds to the shipped default.
+
+
+def _absolute(value: str) -> str:
+    path = os.path.expanduser(value)
+    if not os.path.isabs(path):
+        raise ValueError(f"'{value}' must be an absolute path, or start with ~/.")
+    return path
+
+
+Paths = tuple[Annotated[str, AfterValidator(_absolute)], ...]
+
+
+class Profile(Frozen):
+    network: Literal["closed", "open"] = "closed"
+    path: Paths = ()  # the PATH variable
+    read: Paths = ()
+
+
+def load(name: str, *, own: bool = True) -> Profile:
+    """The user's profile of that name, from `sandbox/` beside the configuration, else the shipped one."""
+    shipped = paths.shipped("sandbox")
+    folders = (shipped, paths.config_file().parent / "sandbox") if own else (shipped,)
+    known = {file.stem: file for folder in folders for file in sorted(folder.glob("*.yaml"))}
+    if name not in known:
+        raise UsageError(f"There is no sandbox profile '{name}'. {did_you_mean(name, known)}")
+    layers = [_read(file) for file in dict.fromkeys([shipped / "default.yaml", known[name]])]
+    read = [match for layer in layers for pattern in layer.read for match in sorted(glob.glob(pattern))]
+    path = [folder for layer in reversed(layers) for folder in layer.path if os.path.isdir(folder)]
+    try:
+        build((), (Path(each) for each in read if os.path.exists(each)))
+    except UsageError as error:
+        raise UsageError(f"{known[name]}: {error}") from None
+    return Profile(network=layers[-1].network, path=tuple(path), read=tuple(filter(os.path.exists, read)))
+
+
+def _read(file: Path) -> Profile:
+    document = yamlfile.load(file)
+    return document.validate(Profile, document.data or {})

@@ -1,15 +1,20 @@
 """A step's working directory: what is put there before, and what is taken from it afterwards."""
 
+import asyncio
+import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from agentteam import inputs
-from agentteam.agents.contract import fields
+from agentteam.agents import contract
 from agentteam.core.errors import Rejected
-from agentteam.core.model import Access, InputVersion, Step, StepDirs
+from agentteam.core.model import Access, AttemptResult, Failure, InputVersion, Step, StepDirs
 from agentteam.inputs.files import trees
+
+# MERGED: A step's working directory: what is put there before, and what is taken from it afterwards.
+
 
 INBOX = "inbox"
 REPLY_FILE = "reply.md"
@@ -55,9 +60,9 @@ def collect(
         except Rejected as error:
             problems.append(str(error))
     try:
-        is_required = any(kind != fields.OPTIONAL_TEXT for kind in step.contract.returns.values())
-        if is_required or (step.contract.returns and os.path.lexists(work / fields.RESULT_FILE)):
-            returned = fields.parse(inputs.read(work, fields.RESULT_FILE, secrets), step.contract)
+        is_required = any(kind != contract.OPTIONAL_TEXT for kind in step.contract.returns.values())
+        if is_required or (step.contract.returns and os.path.lexists(work / contract.RESULT_FILE)):
+            returned = contract.parse(inputs.read(work, contract.RESULT_FILE, secrets), step.contract)
     except Rejected as error:
         problems.append(str(error))
     try:
@@ -78,3 +83,101 @@ def _keep_reply(reply: str, root: Path, folder: str) -> dict[str, str]:
         raise Rejected("The agent said nothing.")
     inputs.place(reply, root / folder / "files" / REPLY_FILE)
     return {REPLY_FILE: f"{folder}/files/{REPLY_FILE}"}
+
+
+# MERGED: A process's output on disk: masked, capped, and readable while it grows.
+
+
+HEAD_BYTES = 20_000_000
+TAIL_BYTES = 200_000
+FLUSH_SECONDS = 0.25
+
+
+class Transcript:
+    """Keeps the start and the end of the output. It holds no file open, since hundreds may be live."""
+
+    def __init__(self, path: Path, secrets: Sequence[str], head: int = HEAD_BYTES) -> None:
+        self._path, self._secrets, self._room = path, secrets, head
+        self._pending, self._tail = bytearray(), bytearray()
+        self._past_head = 0
+        self.has_gaps = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._timer:
+            self._timer.cancel()
+        kept = min(self._past_head, TAIL_BYTES)
+        if left_out := self._past_head - kept:
+            self._pending += f"\n[agentteam: the transcript is capped; {left_out:,} bytes are left out here]\n".encode()
+        self._pending += self._tail[len(self._tail) - kept :]
+        self._flush()
+
+    def write(self, line: bytes) -> None:
+        line = inputs.mask(line, self._secrets)
+        self._tail += line[-TAIL_BYTES:]
+        if len(self._tail) > 2 * TAIL_BYTES:
+            del self._tail[:-TAIL_BYTES]
+        fits = line[: self._room]
+        self._room -= len(fits)
+        self._past_head += len(line) - len(fits)
+        self._pending += fits
+        if len(self._pending) > TAIL_BYTES:
+            self._flush()
+        elif fits and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(FLUSH_SECONDS, self._flush_for_watchers)
+
+    def tail(self, size: int = 8000) -> str:
+        return self._tail[-size:].decode(errors="replace")
+
+    def _flush_for_watchers(self) -> None:
+        self._timer = None
+        self._flush()
+
+    def _flush(self) -> None:
+        try:
+            if self._pending:
+                with self._path.open("ab") as file:
+                    file.write(self._pending)
+        except OSError:  # no reason to end an agent that is being paid for
+            self.has_gaps = True
+        self._pending.clear()
+
+
+# MERGED: An agent's finished work that a full disk kept from being stored. It is paid for, so `resume` collects
+# MERGED: it.
+
+
+_WORK, _REPLY = "uncollected", "uncollected-reply.md"
+
+
+def keep(work: Path, folder: Path, reply: str, secrets: Sequence[str]) -> None:
+    """Moving takes no space. Masking would, so work that holds a secret is not kept."""
+    with contextlib.suppress(OSError, Rejected):
+        files = trees.walk(work, lambda *_: False, trusted=True)
+        if all(inputs.mask(file.data, secrets) == file.data for file in files):
+            work.rename(folder / _WORK)
+            inputs.place(reply, folder / _REPLY)
+
+
+def exists(folder: Path) -> bool:
+    return (folder / _WORK).is_dir()
+
+
+def collect_uncollected(step: Step, root: Path, stored: str) -> AttemptResult:
+    """If the disk is still full, this raises, and the work stays."""
+    folder = root / stored
+    reply = (folder / _REPLY).read_text("utf-8", "replace") if (folder / _REPLY).exists() else ""
+    for name in ("files", "version"):
+        inputs.remove(folder / name)
+    try:
+        files, fields, version = collect(step, folder / _WORK, root, stored, (), reply)
+    except Rejected as error:
+        result = AttemptResult(failure=Failure(kind="contract", message=str(error)), reply=reply, cost_usd=0)
+    else:
+        result = AttemptResult(files=files, fields=fields, version=version, reply=reply, cost_usd=0)
+    for name in (_WORK, _REPLY):
+        inputs.remove(folder / name)
+    return result

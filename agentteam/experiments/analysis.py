@@ -2,19 +2,179 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from agentteam.core.text import plural
 from agentteam.experiments import statistics
-from agentteam.experiments.comparison import Comparison, RowScores, ScoreKind, compare
-from agentteam.experiments.findings import Findings, find
 from agentteam.experiments.statistics import Interval
+from agentteam.language.lookup import PLAIN
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
-from agentteam.store.records import RunRecord, TrialRecord
-from agentteam.store.totals import Purpose, TrialKey, Usage
+from agentteam.store.records import RunRecord, StepRecord, TrialKey, TrialRecord
+from agentteam.store.totals import Purpose, Usage
+
+# MERGED: Two arms on the rows that both have a score for, and what that shows, in plain words.
+
+
+ScoreKind = Literal["boolean", "number", "rank"]
+RowScores = Mapping[str, float]  # a row's mean over its repetitions
+
+
+@dataclass(frozen=True)
+class Comparison:
+    arms: tuple[str, str]
+    rows: int = 0
+    wins: int = 0  # rows in which the first arm has the higher score, or the better rank
+    losses: int = 0
+    difference: float | None = None  # the first arm's mean less the second's
+    interval: Interval | None = None
+    test: str = ""
+    p: float | None = None
+    corrected_p: float | None = None  # by Holm's method, for all the run's comparisons
+    rows_for_power: int | None = None
+
+    @property
+    def is_significant(self) -> bool:
+        return self.corrected_p is not None and self.corrected_p < statistics.ALPHA
+
+
+def compare(
+    pairs: Sequence[tuple[str, str]], scores: Mapping[str, RowScores], kind: ScoreKind
+) -> tuple[Comparison, ...]:
+    found = [_compare(pair, scores[pair[0]], scores[pair[1]], kind, len(pairs)) for pair in pairs]
+    corrected = iter(statistics.holm([each.p for each in found if each.p is not None]))
+    return tuple(each if each.p is None else replace(each, corrected_p=next(corrected)) for each in found)
+
+
+def _compare(arms: tuple[str, str], first: RowScores, second: RowScores, kind: ScoreKind, family: int) -> Comparison:
+    # Rounded, so that means of the same numbers in another order are a tie.
+    differences = [float(f"{first[row]:.14g}") - float(f"{second[row]:.14g}") for row in first if row in second]
+    if not differences:
+        return Comparison(arms)
+    higher, lower = sum(each > 0 for each in differences), sum(each < 0 for each in differences)
+    interval: Interval | None
+    if kind == "boolean" and set(differences) <= {-1, 0, 1}:
+        test, p = "exact McNemar", statistics.mcnemar(higher, lower)
+        interval = statistics.paired_interval(higher, lower, len(differences))
+    else:
+        test, p = "paired permutation", statistics.permutation(differences)
+        interval = statistics.mean_interval(differences)
+        if interval and kind == "boolean":
+            interval = max(-1, interval[0]), min(1, interval[1])
+    wins, losses = (lower, higher) if kind == "rank" else (higher, lower)
+    needed = statistics.rows_for_power(differences, statistics.ALPHA / family)
+    difference = round(fmean(differences), 12)
+    return Comparison(arms, len(differences), wins, losses, difference, interval, test, p, rows_for_power=needed)
+
+
+def verdict(comparison: Comparison, kind: ScoreKind, without_failed: Comparison | None = None) -> str:
+    if without_failed is None or not differ(comparison, without_failed):
+        return _finding(comparison, kind)
+    return f"{_finding(comparison, kind)}; but without failed or refused trials, {_finding(without_failed, kind)}"
+
+
+def differ(first: Comparison, second: Comparison) -> bool:
+    """In which arm is ahead, or in whether that is significant."""
+
+    def outcome(comparison: Comparison) -> tuple[bool, bool, bool]:
+        gap = comparison.difference or 0
+        return gap > 0, gap < 0, comparison.is_significant
+
+    return outcome(first) != outcome(second)
+
+
+def _finding(comparison: Comparison, kind: ScoreKind) -> str:
+    (first, second), difference = comparison.arms, comparison.difference
+    if difference is None:
+        return f"{first} and {second} have no graded row in common"
+    if difference == 0:
+        gap = "level with"
+    elif kind == "rank":
+        gap = f"{abs(difference):.3g} places {'ahead of' if difference < 0 else 'behind'}"
+    else:
+        size = points(abs(difference)) if kind == "boolean" else f"{abs(difference):.3g}"
+        unit = "" if kind == "number" else " point" if size == "1" else " points"
+        gap = f"+{size}{unit} over" if difference > 0 else f"{size}{unit} below"
+    outcome = "significant" if comparison.is_significant else "inconclusive"
+    return f"{first} {gap} {second}, {outcome} at {plural(comparison.rows, 'row')}"
+
+
+def points(share: float) -> str:
+    """A share in hundredths, with a decimal only where there is one."""
+    hundredths = share * 100 * (1 + 1e-12)  # so that halves round up
+    return f"{hundredths:.1g}" if abs(hundredths) < 0.1 else f"{hundredths:.1f}".removesuffix(".0")
+
+
+# MERGED: What `also_score` shows about a team: who was right, in which round, and whom the result followed.
+
+
+Scores = list[float]
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Of one arm. Each list has a score per trial, but `members` and `personas` have one per step."""
+
+    # Phase -> a list per round. A trial that ended early keeps its last score, or only hard rows would be left.
+    rounds: dict[str, list[Scores]] = field(default_factory=dict)
+    members: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))  # their first answers
+    personas: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))
+    # The trial's own score, by how many first answers were right: none, minority, half, majority or all.
+    by_support: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))
+    # The trial's own score where just one was right, by the label that the solver saw that one under.
+    by_label: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def label_p(self) -> float | None:
+        return statistics.chi_square([(int(sum(each)), len(each)) for each in self.by_label.values()])
+
+
+def find(run: RunReader, arm: str, trials: Iterable[TrialRecord]) -> Findings | None:
+    found = Findings()
+    histories: dict[str, list[dict[int, float]]] = defaultdict(list)
+    for trial in (trial for trial in trials if trial.also_scores):
+        steps = [step for step in run.steps(trial) if step.stage == "solve" and step.status == "ok"]
+        scores = {id: float(score) for id, score in trial.also_scores.items() if score is not None}
+        groups: dict[tuple[str, int], list[StepRecord]] = defaultdict(list)
+        for step in (step for step in steps if step.id in scores):
+            groups[step.phase, step.round].append(step)
+        means = {place: fmean(scores[step.id] for step in group) for place, group in groups.items()}
+        for phase in dict.fromkeys(phase for phase, _ in groups):
+            histories[phase].append({round: mean for (name, round), mean in means.items() if name == phase})
+        first = next((group for group in groups.values() if group[0].agent), [])
+        for step in first:
+            found.members[step.member_name].append(scores[step.id])
+            found.personas[step.persona or PLAIN].append(scores[step.id])
+        if len(first) > 1 and isinstance(trial.score, bool) and trial.status != "failed":
+            right = [step.id for step in first if scores[step.id]]
+            found.by_support[_support(len(right), len(first))].append(trial.score)
+            if len(right) == 1 and (label := _label(right[0], steps, run.workflow.arms[arm].method.result)):
+                found.by_label[label].append(trial.score)
+    found.rounds.update({phase: _by_round(each) for phase, each in histories.items()})
+    return found if found.rounds else None
+
+
+def _by_round(histories: Sequence[dict[int, float]]) -> list[Scores]:
+    last = max(map(max, histories))
+    return [[each[at] for each in histories if (at := min(round, max(each))) in each] for round in range(1, last + 1)]
+
+
+def _support(right: int, members: int) -> str:
+    if right in (0, members):
+        return "all" if right else "none"
+    return "minority" if right * 2 < members else "half" if right * 2 == members else "majority"
+
+
+def _label(step_id: str, steps: Sequence[StepRecord], result: Sequence[str]) -> str | None:
+    solver = next((step for step in reversed(steps) if step.phase in result and step.agent), None)
+    places = (place for place, seen in solver.inbox.items() if seen == step_id) if solver else ()
+    return next((place.rpartition("/")[2] for place in places), None)
+
+
+# MERGED: What a stored run shows: each arm's score and spending, and how the arms compare. The unit is the row.
+
 
 FINISHED = ("done", "unmet", "failed")
 

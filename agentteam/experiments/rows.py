@@ -2,7 +2,10 @@
 
 import base64
 import binascii
-from collections.abc import Callable, Iterator, Mapping
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,16 +13,137 @@ from typing import TYPE_CHECKING, Any
 
 from agentteam import inputs
 from agentteam.core import paths
+from agentteam.core.answers import choices, equality
+from agentteam.core.answers import choices as lists
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion
-from agentteam.core.text import one_line
-from agentteam.engine import matching
-from agentteam.experiments import options, references
+from agentteam.core.seeds import shuffled
+from agentteam.core.text import one_line, plural
+from agentteam.engine import scoring
+from agentteam.experiments.datasets.files import key
 from agentteam.language import lookup
 from agentteam.language.phases import SandboxedPhase
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
+from agentteam.language.values import options_in
 from agentteam.store.records import Row
+
+# MERGED: An input of the type `options`, from a list in one cell or from several columns.
+
+
+def lettered(name: str, value: Any) -> str:
+    """`value` is a list, the text of one, or one option a line."""
+    text = value if isinstance(value, str) else json.dumps(value, default=str)
+    listed = choices.read_lists(text)
+    if listed is None:
+        listed = [line.strip() for line in text.splitlines() if line.strip()]
+    if not 2 <= len(listed) <= len(choices.LETTERS):
+        raise UsageError(
+            f"'{name}' must list 2 to {len(choices.LETTERS)} options, but is '{one_line(text, 60)}'. "
+            'Write it like ["Paris", "Rome"], or one option a line.'
+        )
+    # AQuA's options come with their letters.
+    own = [re.match(rf"\(?{choices.LETTERS[index]}(?:\)|[.:] )\s*", it, re.I) for index, it in enumerate(listed)]
+    return choices.lettered([found.string[found.end() :] for found in own if found] if all(own) else listed)
+
+
+def columns(workflow: ResolvedWorkflow) -> dict[str, tuple[str, ...]]:
+    """The inputs that are made of several columns."""
+    return {name: each for name, each in workflow.dataset.columns.items() if isinstance(each, tuple)}
+
+
+def gather(workflow: ResolvedWorkflow, values: Mapping[str, Any], row_id: str, seed: int) -> dict[str, Any]:
+    """A row's values, with those inputs as lists.
+
+    If one of the columns is the reference, as in GPQA, its place would give it away. Then the options are shuffled,
+    and the reference becomes its letter.
+    """
+    gathered = dict(values)
+    references = {key(str(workflow.dataset.columns.get(name, name))): name for name in workflow.columns}
+    for name, order in columns(workflow).items():
+        if any(key(column) in references for column in order):
+            order = tuple(shuffled(order, seed, "options", row_id))
+        gathered[name] = [values[column] for column in order]
+        for letter, column in zip(choices.LETTERS, order, strict=False):
+            if key(column) in references:
+                gathered[references[key(column)]] = letter
+    return gathered
+
+
+# MERGED: Whether a score's keys suit the dataset's references, and what the plan says about them.
+
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+_NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}
+
+
+def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
+    """Raises UsageError if right answers to this row would be scored as wrong."""
+    if match.mode == "auto" and _SPREADSHEET_ERROR.fullmatch(cell := row.columns[match.column]):
+        raise UsageError(
+            f"'{match.column}' holds the error {cell}. Fix its formula, or choose 'as: text' if it is meant."
+        )
+    options = options_in(workflow.inputs, row.inputs)
+    modes = {scoring.mode_for(each, match, options) for each in scoring.references(match, workflow, row)}
+    if options or modes != {"choice"} or len(row.inputs) < 2:
+        return
+    for name, version in row.inputs.items():
+        listed = lists.read_lists(version.text or "") or []
+        if len(listed) > 1 and not re.match(r"\(?[Aa][).:]", listed[0]) and not (version.text or "").startswith("{"):
+            raise UsageError(
+                f"the reference is a letter, but the list in '{name}' would reach the agents without letters. "
+                f"Write '{name}: options' under 'inputs'."
+            )
+
+
+def warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> Iterator[str]:
+    """About what may well be meant. Each is worded the same for every row."""
+    reference, column = row.columns[match.column], match.column
+    if match.mode == "text" and re.search(r"\\(?!boxed|text)[A-Za-z]{2}|\^[{\d]", reference):
+        yield f"References in '{column}' look like LaTeX, which 'as: text' matches letter for letter. Try 'as: math'."
+    if match.equals and match.mode in ("auto", "text", "math") and _is_list_of_text(reference):
+        yield f"'{column}' holds lists. If they are accepted answers, write 'any_of: {column}' in place of 'equals'."
+    if match.mode not in ("auto", "choice") and options_in(workflow.inputs, row.inputs):
+        yield f"The rows have lettered options, but are scored with 'as: {match.mode}'. Try 'as: choice'."
+
+
+def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
+    """The plan's line on what `as: auto` makes of the rows. Raises UsageError if it can't tell."""
+    match = workflow.score
+    if not isinstance(match, Match) or match.mode != "auto":
+        return []
+    modes: Counter[str] = Counter()
+    listed, unclear, decimal_commas = [], [], 0
+    for row in rows:
+        reference = scoring.references(match, workflow, row)[0]
+        modes[scoring.mode_for(reference, match, options_in(workflow.inputs, row.inputs))] += 1
+        if match.equals and _is_list_of_text(reference):
+            listed.append(reference)
+        if equality.depends_on_region(reference):
+            unclear.append(f"'{reference}' in row {row.id}")
+        decimal_commas += equality.has_decimal_comma(reference)
+    if unclear and 10 * decimal_commas > modes.total():  # a rare one is more likely a pair, such as 3,4
+        raise UsageError(
+            f"'{match.column}' has numbers with a decimal comma, so {unclear[0]} can be read in two ways. "
+            "Save the numbers with a decimal point and no thousands separator."
+        )
+    # A few lists as Python prints them are the outputs of programs. Any other may be a list of accepted answers.
+    if listed and (2 * len(listed) > modes.total() or not any("'" in each[:2] for each in listed)):
+        raise UsageError(
+            f"'{match.column}' holds lists, such as {one_line(listed[0], 60)}. If any one item is a right answer, "
+            f"write 'any_of: {match.column}' in place of 'equals' in the workflow's score (`agentteam init` copies a "
+            "built-in one). If the answer is the whole list, choose 'as: text'."
+        )
+    counts = ", ".join(f"{plural(count, 'row')} as {_NAMES[mode]}" for mode, count in modes.most_common())
+    return [f"answers are matched by their references (as: auto): {counts}"]
+
+
+def _is_list_of_text(reference: str) -> bool:
+    return bool(re.search("['\"]", reference) and lists.read_lists(reference))
+
+
+# MERGED: Freezing a run's tasks: the user's inputs, and a dataset's rows.
+
 
 if TYPE_CHECKING:
     from agentteam.experiments import datasets
@@ -61,7 +185,7 @@ def open_dataset(
     """The call itself checks the whole file."""
     from agentteam.experiments import datasets
 
-    joined = options.columns(workflow)
+    joined = columns(workflow)
     required = [name for name in missing_inputs(workflow, given) if name not in joined]
     required = list(dict.fromkeys([*required, *workflow.columns, *chain(*joined.values())]))
     optional = [name for name in workflow.inputs if name not in (*required, *given, *joined, *workflow.generated)]
@@ -85,7 +209,7 @@ def read(
     warn: Callable[[str], None],
 ) -> Iterator[Row]:
     for number, row in enumerate(open_dataset(workflow, source, given, seed, warn), 1):
-        values = options.gather(workflow, row.values, row.id, seed)
+        values = gather(workflow, row.values, row.id, seed)
         try:
             own = {
                 name: _freeze(workflow, name, _cell(workflow, name, value, source), root, f"inputs/{number}/{name}")
@@ -93,11 +217,11 @@ def read(
                 if name in workflow.inputs and name not in given
             }
             columns = {name: _text(name, values[name]) for name in workflow.columns}
-            columns |= {name + matching.STORED: value for name, value in row.stored.items() if name in columns}
+            columns |= {name + scoring.STORED: value for name, value in row.stored.items() if name in columns}
             frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
             if isinstance(match := workflow.score, Match):
-                references.check(match, workflow, frozen)
-                for warning in references.warnings(match, workflow, frozen):
+                check(match, workflow, frozen)
+                for warning in warnings(match, workflow, frozen):
                     warn(warning)
         except UsageError as error:
             raise UsageError(f"{row.where}: {error}") from None
@@ -144,7 +268,7 @@ def _freeze(
         # An edited repository's patch must fit the working tree; one that is only read shows what is uncommitted.
         edited = any(isinstance(phase, SandboxedPhase) and phase.edits == name for phase in workflow.active_phases())
         return inputs.freeze(name, kind, value, root, folder, base=base or (None if edited else "HEAD"))
-    text = options.lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
+    text = lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
     if len(text) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")
     return inputs.text(name, text)

@@ -6,11 +6,34 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentteam.core import paths
 from agentteam.core.model import Access
+
+# MERGED: The Python that runs the programs in the shipped `sandbox` folder.
+
+
+@functools.cache
+def python() -> Path:
+    """The interpreter behind any virtual environment. It has the standard library only."""
+    return Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+
+
+@functools.cache
+def python_access() -> Access:
+    """Not the whole prefix, which can be `~/.local` or the home folder itself."""
+    libraries = {Path(sys.base_prefix, "lib"), Path(sysconfig.get_path("stdlib")).parent}
+    framework = [Path(sys.base_prefix)] if sysconfig.get_config_var("PYTHONFRAMEWORK") else []
+    return Access(mounts=(python(), *sorted(libraries), *framework, paths.shipped("sandbox")))
+
+
+# MERGED: Finding a program, and the least of the disk that a sandbox must show for it to start.
+
 
 _SYSTEM = ("/bin", "/usr/bin", "/usr/local/bin")  # on PATH in every sandbox, with their libraries
 

@@ -11,9 +11,9 @@ from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import Access, InputKind, InputVersion, WorkingCopy
 from agentteam.core.paths import data_folder
 from agentteam.core.text import printable, well_formed
-from agentteam.inputs.files import credentials, images, limits, trees
-from agentteam.inputs.files.collection import explained, fetch, mask, read, read_plain
+from agentteam.inputs.files import credentials, images, trees
 from agentteam.inputs.files.disk import place, remove
+from agentteam.inputs.files.trees import explained, fetch, mask, read, read_plain
 from agentteam.inputs.git import repositories
 from agentteam.inputs.git.repositories import PATCH
 from agentteam.inputs.git.selection import Selection
@@ -45,11 +45,11 @@ def freeze(
 def _freeze_file(name: str, kind: InputKind, source: Path | bytes, target: Path, what: str) -> tuple[str, str]:
     if isinstance(source, Path):
         with explained(source.name):
-            data = read_plain(os.path.realpath(source), None, source.name, limits.FILE_BYTES, trusted=True)
+            data = read_plain(os.path.realpath(source), None, source.name, trees.FILE_BYTES, trusted=True)
         ending = re.search(r"(\.tar)?\.[\w+-]{1,16}\Z", source.name)
         suffix = ending[0] if ending else ""
-    elif len(source) > limits.FILE_BYTES:
-        raise Rejected(f"It is larger than the limit of {limits.megabytes(limits.FILE_BYTES)} for a file.")
+    elif len(source) > trees.FILE_BYTES:
+        raise Rejected(f"It is larger than the limit of {trees.megabytes(trees.FILE_BYTES)} for a file.")
     else:
         data, suffix = source, ""
     if kind == "image":

@@ -6,7 +6,7 @@ from agentteam.config import Config
 from agentteam.core.errors import did_you_mean
 from agentteam.core.model import EMPTY, UNCHANGED, FieldType
 from agentteam.core.yamlfile import Document, Place
-from agentteam.language import template
+from agentteam.language import values
 from agentteam.language.phases import Phase, SandboxedPhase
 from agentteam.language.phases.base import Problem
 from agentteam.language.resolved import RESULT, Pipeline
@@ -94,7 +94,7 @@ class Scope:
 
     def check_template(self, text: str) -> Iterator[str]:
         inputs, settings = self.pipeline.inputs, self.pipeline.settings
-        for name in template.names(text):
+        for name in values.names(text):
             if name in inputs and inputs[name].kind != "text":
                 yield f"'${name}' is no text. List {name} under 'reads' instead."
             elif name not in inputs and name not in settings:
@@ -103,7 +103,7 @@ class Scope:
                 else:
                     hint = did_you_mean(name, [*inputs, *settings])
                     yield f"'${name}' is no input or setting. {hint} A dollar sign is written $$."
-        for name in template.braced_names(text):
+        for name in values.braced_names(text):
             if name in inputs or name in settings or self.judging:
                 yield f"'${{{name}}}' is never filled in. Write ${name}, or $${{{name}}} for this very text."
 

@@ -1,6 +1,10 @@
 """From a workflow file and the user's settings to a checked resolved workflow."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from agentteam.config import Config
@@ -8,13 +12,96 @@ from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import well_formed
 from agentteam.core.yamlfile import Document, Place
-from agentteam.language import lookup, scoring
-from agentteam.language.binding import Setting, Settings, bind, defaults, section
+from agentteam.language import lookup
 from agentteam.language.check import Scope
 from agentteam.language.phases import Phase, SandboxedPhase
-from agentteam.language.resolved import ONLY_ARM, Arm, Pipeline, ResolvedWorkflow
-from agentteam.language.schema import Blocks, Experiment, Workflow, flatten
-from agentteam.language.template import whole_name
+from agentteam.language.phases.approve import ApprovePhase
+from agentteam.language.resolved import ONLY_ARM, RESULT, Arm, Pipeline, ResolvedWorkflow
+from agentteam.language.schema import Blocks, Experiment, Match, Workflow, flatten
+from agentteam.language.values import Reference, whole_name
+
+# MERGED: Filling a workflow file's settings into the keys that use them.
+
+
+_PHASE_LISTS = ("phases", "prepare", "judge")
+_FILLED_LATER = ("name", "prompt", "system", "run", "approve")
+
+
+@dataclass(frozen=True)
+class Setting:
+    value: Any
+    origin: str
+    as_text: Any  # what prompts and commands get: text from the command line stays exactly as typed
+
+    @classmethod
+    def typed(cls, name: str, value: Any, default: Any) -> "Setting":
+        return cls(_read(value, default) if isinstance(value, str) else value, f"--set {name}", value)
+
+
+Settings = Mapping[str, Setting]
+
+
+def _read(typed: str, default: Any) -> Any:
+    try:
+        value = yamlfile.parse(typed, Path()).data
+    except UsageError:
+        return typed
+    if isinstance(default, list) and isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return value
+
+
+def section(document: Document, *place: str) -> dict[str, Any]:
+    """A mapping in the file as written. If something else stands there, validation will say so."""
+    data = document.data
+    for key in place:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def defaults(document: Document) -> dict[str, Setting]:
+    return {
+        name: Setting(value, document.locate(("settings", name)), value)
+        for name, value in section(document, "settings").items()
+    }
+
+
+def bind(document: Document, settings: Settings) -> tuple[Workflow, Document]:
+    """Also gives a document whose errors name the setting that a bad value came from."""
+    if not section(document):
+        raise document.error((), "this is no workflow: it needs 'phases'. `agentteam init explore` writes an example.")
+    noted = replace(document, notes={})
+    return noted.validate(Workflow, _fill(document.data, (), settings, noted)), noted
+
+
+def _fill(value: Any, place: Place, settings: Settings, document: Document) -> Any:
+    in_phase = len(place) >= 3 and place[-3] in _PHASE_LISTS and isinstance(place[-2], int)
+    if place in (("settings",), ("description",)) or (in_phase and place[-1] in _FILLED_LATER):
+        return value
+    if isinstance(value, dict):
+        return {key: _fill(each, (*place, key), settings, document) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_fill(each, (*place, index), settings, document) for index, each in enumerate(value)]
+
+    def setting(name: str) -> Any:
+        if name in section(document, "inputs"):
+            raise document.error(
+                place, f"the input '${name}' can stand only in prompt, system and run. Make it a setting."
+            )
+        if name not in settings:
+            raise document.error(place, f"there is no setting '${name}'. {did_you_mean(name, settings)}")
+        document.notes[place] = f"${name} is set by {settings[name].origin}"
+        return settings[name].value
+
+    if name := whole_name(value):
+        return setting(name)
+    if isinstance(value, str) and not {"until", "stop_if", "when", "where"}.isdisjoint(place[-2:]):
+        return re.sub(r"(?<=>=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
+    return value
+
+
+# MERGED: From a workflow file and the user's settings to a checked resolved workflow.
+
 
 ARM_WORKFLOW = "workflow"
 
@@ -52,7 +139,7 @@ class Loader:
         built = {name: self._arm(name, prepare) for name in dict.fromkeys([*names, *wanted])}
         if not self._problems:
             written = {name: built[name] for name in names}
-            self._problems += scoring.problems(self._noted, self.workflow, written, self._config)
+            self._problems += problems(self._noted, self.workflow, written, self._config)
         self._finish()
         chosen = {name: arm for name, arm in built.items() if name in wanted}
         common = {
@@ -66,9 +153,7 @@ class Loader:
             return ResolvedWorkflow.model_validate(
                 common | {"arms": {name: Arm(method=arm.method) for name, arm in chosen.items()}}
             )
-        return ResolvedWorkflow.model_validate(
-            common | {"arms": chosen} | scoring.keys(design, list(chosen), self._columns)
-        )
+        return ResolvedWorkflow.model_validate(common | {"arms": chosen} | keys(design, list(chosen), self._columns))
 
     def _with_overrides(self, settings: dict[str, Setting]) -> dict[str, Setting]:
         given = settings.keys() & self._overrides
@@ -176,3 +261,101 @@ class Loader:
 
 def _phases(pipeline: Pipeline) -> dict[str, Phase]:
     return {phase.name: phase for phase, _ in flatten(pipeline.phases)}
+
+
+# MERGED: The scoring keys of an experiment: whether they fit its arms, and what a resolved workflow keeps of them.
+
+
+def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
+    """By default each arm is compared with the first."""
+    pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
+    matched = [design.score.column] if isinstance(design.score, Match) else []
+    return design.model_dump(include={"dataset", "score", "also_score", "ranker"}, by_alias=True) | {
+        "experiment": True,
+        "compare": [pair for pair in pairs if set(pair) <= set(arms)],
+        "columns": list(dict.fromkeys([*columns, *matched])),
+    }
+
+
+def problems(document: Document, workflow: Workflow, arms: Mapping[str, Arm], config: Config) -> list[str]:
+    design = workflow.experiment or Experiment()
+    found = [*_score(design, arms), *_also_score(design, arms), *_ranker(design, config)]
+    found += _options(design, [name for name, kind in workflow.inputs.items() if kind.is_options], arms)
+    for index, pair in enumerate(design.compare or ()):
+        found += [
+            (("compare", index), f"there is no arm '{n}'. {did_you_mean(n, arms)}") for n in pair if n not in arms
+        ]
+        if pair[0] == pair[1]:
+            found.append((("compare", index), f"'{pair[0]}' is compared with itself. Name two arms."))
+    found += [(("arms", name), "an arm needs a name.") for name in arms if not name.strip()]
+    return [document.point(("experiment", *place), message) for place, message in found]
+
+
+def _fields(arms: Mapping[str, Arm]) -> list[str]:
+    pipelines = [pipeline for arm in arms.values() for pipeline in (arm.method, arm.judge)]
+    return [f"{phase.name}.{name}" for it in pipelines for phase, _ in flatten(it.phases) for name in phase.fields(it)]
+
+
+def _score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    scored = design.score.field if isinstance(design.score, Match) else design.score
+    if design.judge and not isinstance(scored, Reference):
+        yield ("judge",), "the judge's verdict isn't used. Add 'score: PHASE.FIELD'."
+    if not isinstance(scored, Reference):
+        return
+    for name, arm in arms.items():
+        if (kind := arm.field_type(scored)) is None:
+            yield ("score",), f"arm '{name}' has no field '{scored}'. {did_you_mean(str(scored), _fields({name: arm}))}"
+        elif not isinstance(design.score, Match) and kind not in ("boolean", "number", "fraction"):
+            yield (
+                ("score",),
+                f"'{scored}' is no boolean or number. To match it, write {{field: {scored}, equals: COLUMN}}.",
+            )
+        elif any(phase.most_steps(owner) > 1 for phase, owner in arm.phases(scored.phase)):
+            yield ("score",), f"in arm '{name}' several members return '{scored}'. Score a tally of them instead."
+
+
+def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    if design.also_score and design.score in (None, "rank"):
+        yield ("also_score",), "'also_score' needs a 'score' by judge or by match."
+    for index, reference in enumerate(design.also_score):
+        if not any(arm.method.phase(reference.phase) and arm.field_type(reference) for arm in arms.values()):
+            yield ("also_score", index), f"no arm has '{reference}'. {did_you_mean(str(reference), _fields(arms))}"
+        if any(earlier.phase == reference.phase for earlier in design.also_score[:index]):
+            yield ("also_score", index), f"a step has one score. Keep one field of '{reference.phase}'."
+        for arm in arms.values():
+            if arm.method.phase(reference.phase) and (problem := _unscorable(design, arm, reference)):
+                yield ("also_score", index), problem
+
+
+def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | None:
+    if arm.judge.phases:
+        # The step to grade stands in for the result, so a judge that reads anything else would never see it.
+        readers = (it for it, _ in flatten(arm.judge.phases) if isinstance(it, SandboxedPhase | ApprovePhase))
+        read = (name for it in readers for name in it.reads)
+        if not any(name == RESULT or (name in arm.method.result and arm.method.phase(name)) for name in read):
+            return f"the judge would never see '{reference.phase}'. Let it read '{RESULT}'."
+    elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):
+        return f"without a judge '{reference}' is its own score, so it needs the type of '{scored}'."
+    return None
+
+
+def _options(design: Experiment, inputs: Sequence[str], arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    for name, columns in design.dataset.columns.items():
+        if isinstance(columns, tuple) and name not in inputs:
+            yield ("dataset", "columns", name), f"only options are made of several columns. Add '{name}: options'."
+    for name, (arm, it) in product(inputs, arms.items()):
+        if it.method.phases and name not in it.method.inputs:
+            yield (
+                ("arms", arm),
+                f"arm '{arm}' would never see '{name}'. The built-in methods call that input 'options'.",
+            )
+
+
+def _ranker(design: Experiment, config: Config) -> Iterator[tuple[Place, str]]:
+    for member in design.ranker:
+        if design.score != "rank":
+            yield ("ranker",), "a ranker needs 'score: rank'."
+        try:
+            config.agent(member)
+        except UsageError as error:
+            yield ("ranker",), str(error)

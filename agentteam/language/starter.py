@@ -9,7 +9,43 @@ from typing import Any
 from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.inputs.files import writing
-from agentteam.language import editor_schema, lookup
+from agentteam.language import lookup
+from agentteam.language.schema import Workflow
+
+# MERGED: The language as a JSON Schema for editors: the models' own, widened by the short forms and `$name`.
+
+
+_SETTING = {"type": "string", "pattern": r"^\$[A-Za-z_][A-Za-z0-9_]*$"}
+_SHORT_FORMS = {"Rounds": {"type": "integer", "minimum": 0}, "Dataset": {"type": "string"}}
+
+
+def build() -> dict[str, Any]:
+    schema: dict[str, Any] = _widen(Workflow.model_json_schema())
+    for name, short in _SHORT_FORMS.items():
+        schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short]}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+def _widen(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_widen(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    node = {"anyOf" if key == "oneOf" else key: _widen(value) for key, value in node.items()}
+    if node.get("type") == "object" and "properties" in node:
+        node["properties"] = {name: _alternatives(value) for name, value in node["properties"].items()}
+    return node
+
+
+def _alternatives(value: dict[str, Any]) -> dict[str, Any]:
+    forms = [value, _SETTING, {"type": "null"}]
+    if value.get("type") == "array" and "items" in value:
+        forms += [value["items"], {"type": "array", "items": {"anyOf": [value["items"], _SETTING]}}]
+    return {"anyOf": forms}
+
+
+# MERGED: An editable copy of a built-in workflow, with everything beside it that it needs.
+
 
 SCHEMA_FILE = "agentteam.schema.json"
 
@@ -21,7 +57,7 @@ def write(name: str, folder: Path) -> list[Path]:
         raise UsageError(f"There is no built-in workflow '{name}'. {did_you_mean(name, built_in)}")
     files = {
         folder / source.name: f"# yaml-language-server: $schema={SCHEMA_FILE}\n".encode() + source.read_bytes(),
-        folder / SCHEMA_FILE: json.dumps(editor_schema.build(), indent=1).encode(),
+        folder / SCHEMA_FILE: json.dumps(build(), indent=1).encode(),
         **{folder / target: path.read_bytes() for target, path in _companions(yamlfile.load(source).data)},
     }
     try:

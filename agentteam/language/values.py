@@ -1,5 +1,6 @@
 """The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a workflow."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -7,12 +8,54 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
-from agentteam.agents.contract import fields
+from agentteam.agents import contract
 from agentteam.config import AGENT_NAME
 from agentteam.core.answers import choices
 from agentteam.core.errors import did_you_mean
 from agentteam.core.model import FieldType, Frozen, InputKind, InputVersion, Member
 from agentteam.core.text import one_line
+
+# MERGED: `$name`, the only templating. What it inserts is never expanded again.
+
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_MENTION = re.compile(rf"\$(?:\$|({_NAME}))")
+
+
+def names(template: str) -> list[str]:
+    return [name for name in _MENTION.findall(template) if name]
+
+
+def braced_names(template: str) -> list[str]:
+    """Those written `${name}`, as in a shell. They are no mentions."""
+    return re.findall(rf"\$\{{({_NAME})\}}", template.replace("$$", ""))
+
+
+def whole_name(value: Any) -> str | None:
+    """The name, if the value is one `$name` and nothing else."""
+    match = re.fullmatch(rf"\$({_NAME})", value.strip()) if isinstance(value, str) else None
+    return match[1] if match else None
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _MENTION.sub(lambda match: _as_text(values[match[1]]) if match[1] else "$", template)
+
+
+def is_blank(template: str, values: Mapping[str, Any]) -> bool:
+    """Whether it is empty, or one `$name` whose value is known to be."""
+    name = whole_name(template)
+    return not (_as_text(values[name]) if name and name in values else template).strip()
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_as_text, value))
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+# MERGED: The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a
+# MERGED: workflow.
+
 
 MAX_TEAM = 1000
 OPTIONS = "options"
@@ -143,7 +186,7 @@ def _output(written: str) -> str:
     path = PurePosixPath(written)
     if path.is_absolute() or ".." in path.parts or not path.parts or not written.isprintable():
         raise ValueError(f"'{one_line(written)}' must be a path inside the working directory, like answer.md.")
-    if path.parts[0] in ("inbox", fields.RESULT_FILE):
+    if path.parts[0] in ("inbox", contract.RESULT_FILE):
         raise ValueError(f"'{path.parts[0]}' is reserved. Choose another name; fields go under 'returns'.")
     return str(path)
 
@@ -165,7 +208,7 @@ InputType = Annotated[Input, BeforeValidator(_input), PlainSerializer(str), _TEX
 FieldName = Annotated[Reference, BeforeValidator(_reference), PlainSerializer(str), _TEXT]
 Conditions = Annotated[tuple[Annotated[Condition, BeforeValidator(_condition), PlainSerializer(str), _TEXT], ...], Many]
 ForEach = Annotated[Collection, BeforeValidator(_collection), PlainSerializer(str), _TEXT]
-Returned = Annotated[FieldType, BeforeValidator(fields.check_type)]
+Returned = Annotated[FieldType, BeforeValidator(contract.check_type)]
 Members = Annotated[
     tuple[Member, ...],
     BeforeValidator(parse_team),

@@ -1,6 +1,7 @@
 """The stand-in's HTTP server."""
 
 import json
+import os
 import re
 import socket
 import sys
@@ -10,17 +11,20 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
-from agentteam.rehearsal import chat, generate, images, messages, responses
-from agentteam.rehearsal.exchange import Request, Response, Route, Script
-from agentteam.rehearsal.faults import Faults, refusal
+from agentteam.config import Config
+from agentteam.rehearsal import routes
+from agentteam.rehearsal.script import Faults, Request, Response, Route, Script, refusal
+
+# MERGED: The stand-in's HTTP server.
+
 
 # Matched against the end of a request's path.
 ROUTES: dict[str, Route] = {
-    r"/messages": messages.respond,
-    r"/responses": responses.respond,
-    r"/chat/completions": chat.respond,
-    r"/models/[^/]+:streamGenerateContent": generate.respond,
-    r"/models/[^/]+:generateContent": lambda request, script: Response(images.reply(request.body)),
+    r"/messages": routes.respond,
+    r"/responses": routes.respond_responses,
+    r"/chat/completions": routes.respond_chat,
+    r"/models/[^/]+:streamGenerateContent": routes.respond_generate,
+    r"/models/[^/]+:generateContent": lambda request, script: Response(routes.reply(request.body)),
 }
 
 
@@ -134,3 +138,25 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _complaint(status: int, message: str) -> Response:
     return Response({"error": {"code": status, "message": message}}, status=status)
+
+
+# MERGED: Turning a configuration into one that can reach nothing but the stand-in.
+
+
+KEY_VARIABLE = "AGENTTEAM_REHEARSAL_KEY"
+_CLOSED = {"profile": None, "hosts": (), "env": ()}
+
+
+def redirect(config: Config, url: str) -> tuple[Config, dict[str, str]]:
+    """The configuration and the variables for a rehearsal.
+
+    Logins are found through the variables alone, and these have no HOME, so the user's are out of reach.
+    """
+    closed = {name: agent.model_copy(update=_CLOSED) for name, agent in config.agents.items()}
+    changes = {
+        "agents": {name: agent.redirected(url, KEY_VARIABLE) for name, agent in closed.items()},
+        "image_tool": config.image_tool.model_copy(update={"base_url": url, "key_env": KEY_VARIABLE}),
+        "sandbox": config.sandbox.model_copy(update=_CLOSED),
+    }
+    environ = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
+    return config.model_copy(update=changes), environ | {KEY_VARIABLE: "made-up-key-for-a-rehearsal"}

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 from agentteam import inputs
-from agentteam.agents.contract.fields import RESULT_FILE
+from agentteam.agents.contract import RESULT_FILE
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import plural, slug

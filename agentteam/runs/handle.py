@@ -4,24 +4,66 @@ import asyncio
 import contextlib
 import sqlite3
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
 from typing import Self
 
-from agentteam.core import full_disk
+from agentteam.core import errors
 from agentteam.core.text import plural
-from agentteam.engine.pool import Pool
+from agentteam.engine.limits import Pool
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
 from agentteam.execution import unfinished
 from agentteam.execution.executor import Executor
 from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
-from agentteam.runs.events import POLL_SECONDS, EventReader, RunEvent
 from agentteam.runs.plan import Plan
-from agentteam.store import RunReader, busy, damage
+from agentteam.store import RunReader, locking
+from agentteam.store import reader as damage
 from agentteam.store.reader import SCRATCH
-from agentteam.store.records import RunRecord, RunStatus
+from agentteam.store.records import AttemptRecord, RunRecord, RunStatus, StepRecord
 from agentteam.store.writer import RunWriter
+
+# MERGED: What happens in a run. Events are read from the store, so a slow reader never holds the run up.
+
+
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class AttemptEnded:
+    step: StepRecord
+    attempt: AttemptRecord
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The run is held up, and will go on by itself."""
+
+    reason: str
+
+
+RunEvent = AttemptEnded | Waiting
+
+
+class EventReader:
+    """Begins after the attempt with the given serial number."""
+
+    def __init__(self, run: RunReader, serial: int) -> None:
+        self._run, self._serial, self._reason = run, serial, ""
+
+    def new_events(self) -> Iterator[RunEvent]:
+        for serial, attempt in self._run.attempts_after(self._serial):
+            self._serial = serial
+            if step := self._run.step(attempt.step):
+                yield AttemptEnded(step, attempt)
+        record = self._run.record()
+        told, self._reason = self._reason, record.reason
+        if record.status == "running" and record.reason not in ("", told):
+            yield Waiting(record.reason)
+
+
+# MERGED: A run that this process carries out, as every front end sees it.
 
 
 class RunHandle:
@@ -50,7 +92,7 @@ class RunHandle:
         plan, writer = self.plan, self._writer
         if writer.registered:
             damage.check(self.reader, finished_rows=plan.retry_failed or plan.new_workflow is not None)
-        with full_disk.explained(self.reader.folder):
+        with errors.explained(self.reader.folder):
             if plan.new_workflow:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)
             if plan.retry_failed:
@@ -100,10 +142,10 @@ class RunHandle:
             if count := len(approvals.waiting(self.reader)):
                 step_runner.limits.pause(f"It waits for {plural(count, 'approval')}.")
         except ExceptionGroup as group:
-            if not busy.is_busy(group):  # as it is when Ctrl-C ends a wait for the store
-                if not full_disk.fault(group):
+            if not locking.is_busy(group):  # as it is when Ctrl-C ends a wait for the store
+                if not errors.fault(group):
                     raise
-                step_runner.limits.pause(full_disk.notice(self.reader.folder))
+                step_runner.limits.pause(errors.notice(self.reader.folder))
         finally:
             self._end(step_runner.limits.reason)
 

@@ -5,22 +5,43 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agentteam import config as configuration
 from agentteam.core import yamlfile
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import Frozen, Member
-from agentteam.core.text import printable
+from agentteam.core.text import printable, well_formed
 from agentteam.inputs.git import repository_settings
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.language import lookup
-from agentteam.language.binding import section
+from agentteam.language.loading import section
 from agentteam.language.resolved import Pipeline
 from agentteam.language.values import parse_team
 from agentteam.runs.ask import teams
 from agentteam.runs.ask.question import ready_clis
+from agentteam.runs.delivery import quoted, unquoted
 from agentteam.runs.request import RunRequest, interpret
+from agentteam.store.records import RunRecord
+
+# MERGED: The repository and branch that a run was started in, which it keeps among its delivery notes.
+
+
+class Origin(NamedTuple):
+    top: Path
+    branch: str
+
+    @classmethod
+    def of(cls, record: RunRecord) -> "Origin | None":
+        notes = record.delivery
+        return cls(unquoted(notes["repository"]), notes["branch"]) if "repository" in notes else None
+
+    def as_notes(self) -> dict[str, str]:
+        return {"repository": quoted(self.top), "branch": well_formed(self.branch)}
+
+
+# MERGED: What `review` and `build` share: the repository, its defaults, the workflow and who fills its roles.
+
 
 REPO = "repo"  # the name of both workflows' `git` input
 

@@ -1,21 +1,172 @@
 """From the options of `review` to a request for a run."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, get_args
 
-from agentteam.core.errors import UsageError, did_you_mean
-from agentteam.core.text import one_line
+from agentteam.core.errors import Rejected, UsageError, did_you_mean
+from agentteam.core.text import decode, one_line, plural
 from agentteam.inputs import Selection
+from agentteam.inputs.files import trees
 from agentteam.inputs.git import repository_settings, snapshots
-from agentteam.inputs.git.repository_settings import FILE, Confirm, RepositorySettings
-from agentteam.inputs.git.selection import is_under
+from agentteam.inputs.git.checkouts import INDEX
+from agentteam.inputs.git.repository_settings import FILE, Confirm, RepositorySettings, Severity
+from agentteam.inputs.git.selection import is_under, matcher
+from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language.resolved import Pipeline
-from agentteam.runs import review_material
-from agentteam.runs.findings import FINDING_FIELDS, SEVERITIES
-from agentteam.runs.origin import Origin
-from agentteam.runs.repository import REPO, CommandWorkflow, RepositoryOptions, checkout_around, given, with_defaults
+from agentteam.runs.repository import (
+    REPO,
+    CommandWorkflow,
+    Origin,
+    RepositoryOptions,
+    checkout_around,
+    given,
+    with_defaults,
+)
 from agentteam.runs.request import RunRequest
+from agentteam.store import RunReader
+
+# MERGED: What a stored review found.
+
+
+SEVERITIES: tuple[str, ...] = get_args(Severity)  # the worst first
+FINDING_FIELDS = {"severity": "choice", "file": "text", "line": "number", "title": "text", "detail": "text"}
+_LAST_LINE = 2**31 - 1  # the most that readers of SARIF take
+
+
+@dataclass(frozen=True)
+class ReviewFinding:
+    """All its text is an agent's."""
+
+    severity: str
+    file: str  # from the top of the repository, and never out of it; "." for no file in particular
+    line: int  # 0 for the file as a whole
+    title: str  # one line
+    detail: str
+
+    @property
+    def place(self) -> str:
+        return one_line(self.file, 700) + (f":{self.line}" if self.line else "")
+
+
+@dataclass(frozen=True)
+class ReviewResult:
+    findings: tuple[ReviewFinding, ...] = ()  # the worst first
+    summary: str = ""
+    heard: int = 0  # reviewers who answered
+    asked: int = 0
+    rehearsal: bool = False
+    fail_on: str | None = None
+
+    @classmethod
+    def of(cls, run: RunReader) -> "ReviewResult | None":
+        """None unless the review was finished: an empty list would pass for a sound change."""
+        record, trial = run.record(), run.trials()[0]
+        if record.status != "done":
+            return None
+        files = run.folder / next(it for it in next(run.rows()).inputs.values() if it.kind == "git").path
+        findings = [_finding(fields, files) for fields in trial.fields["findings"]]
+        findings.sort(key=lambda it: (SEVERITIES.index(it.severity), it.file, it.line))
+        steps = run.steps(trial)
+        first = next(step for step in steps if "findings" in step.fields)
+        reviews = [step for step in steps if (step.phase, step.round) == (first.phase, first.round)]
+        return cls(
+            findings=tuple(findings),
+            summary=str(trial.fields.get("summary", "")).strip(),
+            heard=sum(step.status == "ok" for step in reviews),
+            asked=len(reviews),
+            rehearsal=record.rehearsal,
+            fail_on=record.delivery["fail_on"],
+        )
+
+    @property
+    def headline(self) -> str:
+        if not self.asked:
+            return "There was nothing to review."
+        count = plural(len(self.findings), "finding") if self.findings else "No findings"
+        return f"{count}, from {self.heard} of {plural(self.asked, 'reviewer')}."
+
+    @property
+    def fails(self) -> bool:
+        """Whether a finding is as severe as `--fail-on`."""
+        failing = SEVERITIES[: SEVERITIES.index(self.fail_on) + 1] if self.fail_on else ()
+        return any(finding.severity in failing for finding in self.findings)
+
+
+def _finding(fields: dict[str, Any], files: Path) -> ReviewFinding:
+    line = int(fields["line"]) if 1 <= fields["line"] <= _LAST_LINE else 0
+    title, detail = one_line(fields["title"], 500), fields["detail"].strip()
+    return ReviewFinding(fields["severity"], _from_top_findings(fields["file"], files), line, title, detail)
+
+
+def _from_top_findings(written: str, files: Path) -> str:
+    """Agents also write `repo/a.py`, `./a.py`, `b/a.py` as in a patch, or the whole path in their sandbox."""
+    parts = [part for part in os.path.normpath(written.strip()).split("/") if part not in ("", ".", "..")]
+    spellings = [parts]
+    if files.name in parts:
+        spellings.append(parts[parts.index(files.name) + 1 :])
+    if parts[:1] in (["a"], ["b"]):
+        spellings.append(parts[1:])
+    return "/".join(next((it for it in spellings if os.path.lexists(files.joinpath(*it))), parts)) or "."
+
+
+# MERGED: What reviewers get beside the change: its commit messages, and the project's notes for those who work on
+# MERGED: it.
+
+
+MOST_COMMITS = 100
+LONGEST = 60_000  # characters of messages, and as many of notes
+# These hold for the folder that they stand in.
+_FOLDER_NOTES = ("agents.md", "claude.md", "gemini.md", "review.md", "contributing", "contributing.*")
+_PROJECT_NOTES = (
+    "/.claude/claude.md",
+    "/.gemini/styleguide.md",
+    "/.github/contributing.*",
+    "/.github/copilot-instructions.md",
+    "/docs/contributing.*",
+)
+
+
+def commit_messages(snapshot: Snapshot) -> str:
+    """The latest first, and without their authors."""
+    end = snapshot.checkout.commit("HEAD") if snapshot.end in (None, INDEX) else snapshot.end
+    if end in (None, snapshot.start):
+        return ""
+    options = ("--no-show-signature", "--no-color", "--encoding=UTF-8", f"--max-count={MOST_COMMITS}")
+    log = snapshot.checkout.git("log", *options, "--format=commit %h%n%n%w(0,4,4)%B", f"{snapshot.start}..{end}", "--")
+    return _cut(log.decode(errors="replace"), "older commits")
+
+
+def project_notes(snapshot: Snapshot) -> str:
+    """As they were at the base, so that a change can't rewrite the rules that it is held to."""
+    checkout, is_excluded = snapshot.checkout, matcher(snapshot.selection.exclude)
+    is_for_folder, is_for_project = matcher(_FOLDER_NOTES), matcher(_PROJECT_NOTES)
+
+    def applies(path: str) -> bool:
+        folder, name = os.path.split(path.lower())
+        if is_for_project(path.lower()):
+            return True
+        above = [os.path.dirname(path) if folder else "."]
+        return is_for_folder(name) and any(is_under(changed, above) for changed in snapshot.changed)
+
+    tree = checkout.tree(snapshot.start or checkout.empty_tree())
+    files = [path for path, it in tree.items() if it.mode in (trees.PLAIN, trees.PROGRAM) and applies(path)]
+    sections = []
+    for path in sorted((path for path in files if not is_excluded(path)), key=lambda path: path.count("/")):
+        with suppress(Rejected, UnicodeDecodeError):  # not fetched in a partial clone, or encrypted
+            (data,) = checkout.contents([tree[path]])
+            if "\0" not in (text := decode(data)):
+                sections.append(f"===== {one_line(path, 700)} =====\n{text.strip()}\n")
+    return _cut("\n".join(sections), "more notes, which repo/ holds")
+
+
+def _cut(text: str, rest: str) -> str:
+    return text if len(text) <= LONGEST else f"{text[:LONGEST]}\n[Cut here. There are {rest}.]\n"
+
+
+# MERGED: From the options of `review` to a request for a run.
 
 
 class NothingToReview(UsageError):
@@ -48,7 +199,7 @@ def request(options: ReviewOptions, confirm: Confirm | None = None) -> RunReques
     _check_not_empty(snapshot)
     roles = {"reviewers": ("--team", options.team), "verifier": ("--verify", options.verify)}
     teams, substitutes = workflow.teams(roles, single="verifier")
-    material = {"commits": review_material.commit_messages(snapshot), "notes": review_material.notes(snapshot)}
+    material = {"commits": commit_messages(snapshot), "notes": project_notes(snapshot)}
     material = {name: text for name, text in material.items() if text and name in workflow.inputs}
     notes = {"fail_on": options.fail_on and options.fail_on.lower(), "format": options.format}
     wanted = RunRequest(

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agentteam import config, inputs
-from agentteam.agents.shell import PROGRAM, Shell
-from agentteam.core import full_disk
+from agentteam.agents.command import PROGRAM, Shell
+from agentteam.core import errors
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Step, WorkingCopy
 from agentteam.execution import console
@@ -38,7 +38,7 @@ async def run(
     selection = Selection(top, include=tuple(include), exclude=tuple(exclude))
     selection, remarks = repository_settings.with_patterns(selection, repository_settings.load(top), confirm)
     with open_local(config.load(), options, rehearsal=False) as executor, _scratch() as root:
-        with full_disk.explained(root):
+        with errors.explained(root):
             copy = WorkingCopy(version=inputs.freeze(REPO, "git", selection, root, "inputs"), keep=False)
         say(f"In a copy of the repository, which is deleted afterwards. Sandbox: {executor.sandbox.name}")
         for remark in (*remarks, *repositories.describe(root / copy.version.path)):
@@ -57,7 +57,7 @@ async def run(
 @contextmanager
 def _scratch() -> Iterator[Path]:
     """In the store, where a run's steps work too."""
-    with Store() as store, full_disk.explained(store.folder):
+    with Store() as store, errors.explained(store.folder):
         folder = store.reserve().folder
     try:
         yield folder

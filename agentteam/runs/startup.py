@@ -4,22 +4,27 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from agentteam import config as configuration
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.core import full_disk
+from agentteam.core import errors
 from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line
+from agentteam.engine import scoring as matching
 from agentteam.execution.executor import Executor, open_executor
 from agentteam.execution.local import Preflight
-from agentteam.experiments import references
+from agentteam.experiments import rows as references
 from agentteam.inputs.git import repositories
 from agentteam.language import calls
-from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.runs import precheck, regrading
+from agentteam.language.loading import Loader
+from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.schema import Match
+from agentteam.language.values import Reference
+from agentteam.runs import precheck
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
@@ -27,6 +32,53 @@ from agentteam.store import RunReader, Store, remaining
 from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
+
+# MERGED: Grading a stored run anew. Its solving steps are replayed, so only judges are paid.
+
+
+@dataclass(frozen=True)
+class RegradeRequest:
+    workflow: str | None  # where the scoring keys are read from; by default the run's own workflow, as it is now
+    values: Mapping[str, Any]
+
+
+def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedWorkflow:
+    """The run's resolved workflow with other judges and scores."""
+    old = run.workflow
+    if not old.experiment:
+        raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
+    if any(trial.status in ("pending", "running") for trial in run.trials()):
+        raise UsageError(f"Run {run.id} isn't finished. Finish it first with `agentteam resume {run.id}`.")
+    workflow = request.workflow or old.source
+    unchanged, new = (
+        Loader(workflow, old.overrides | dict(more), config).resolve(list(old.arms)) for more in ({}, request.values)
+    )
+    if new.score is None or (new.score == "rank" and not new.ranker):
+        raise UsageError(f"{workflow} has no score to work out. Add one, or rank by hand with `agentteam rank`.")
+    if any(new.arms[name].method.phases != arm.method.phases for name, arm in unchanged.arms.items()):
+        raise UsageError("That --set changes how the rows are solved, which regrading never repeats. Start a new run.")
+    if lacking := set(new.columns) - set(old.columns):
+        raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
+    if isinstance(new.score, Match):
+        for row in run.rows():
+            matching.references(new.score, old, row)
+    new = freeze_files(new, run.folder)
+    arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
+    scored = new.score.field if isinstance(new.score, Match) else new.score
+    if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
+        raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
+    scoring = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
+    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **scoring})
+
+
+def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
+    """For the plan: who is called, and so must be ready."""
+    arms = {name: arm.model_copy(update={"method": Pipeline()}) for name, arm in workflow.arms.items()}
+    return workflow.model_copy(update={"arms": arms, "prepare": Pipeline()})
+
+
+# MERGED: The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing.
+
 
 MAX_TRIALS = 1_000_000
 LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given no budget
@@ -46,7 +98,7 @@ async def new(
             seed = secrets.randbelow(2**31) if request.seed is None else request.seed
             folder = writer.run.folder
             warnings: dict[str, None] = {}  # each once, though every row may give it
-            with full_disk.explained(folder):
+            with errors.explained(folder):
                 workflow = freeze_files(workflow, folder)
                 rows: Iterable[Row] = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
                 verdict = None
@@ -108,13 +160,11 @@ async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_faile
 
 
 @asynccontextmanager
-async def regraded(
-    prefix: str | None, changes: Mapping[str, Any], request: regrading.RegradeRequest
-) -> AsyncIterator[RunHandle]:
+async def regraded(prefix: str | None, changes: Mapping[str, Any], request: RegradeRequest) -> AsyncIterator[RunHandle]:
     """A finished run, with every trial to be replayed under other judges."""
     async with _reopened(prefix, changes) as (writer, record, config, executor):
-        workflow, ids = regrading.revise(writer.run, request, config), _row_ids(writer.run)
-        judges = regrading.judges_only(workflow)
+        workflow, ids = revise(writer.run, request, config), _row_ids(writer.run)
+        judges = judges_only(workflow)
         found = await preflight(executor, judges)
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
         options = _with_default_budget(record.options, config, worst.first, record.budgeted_usd)
@@ -171,7 +221,7 @@ def _executor(
 
 @contextmanager
 def _reserved(store: Store, run_id: str | None) -> Iterator[RunWriter]:
-    with full_disk.explained(store.folder):
+    with errors.explained(store.folder):
         run = store.reserve(run_id)
     with RunWriter(run) as writer:
         try:

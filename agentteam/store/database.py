@@ -12,7 +12,7 @@ from typing import Self
 
 from agentteam.core import paths
 from agentteam.core.errors import UsageError
-from agentteam.store import busy
+from agentteam.store import locking
 from agentteam.store.migrations import MIGRATIONS, migrate, version
 from agentteam.store.reader import RunReader
 
@@ -111,7 +111,7 @@ def _try_upgrade(path: Path) -> bool:
                 return False
             migrate(database, path)
         except sqlite3.OperationalError as error:
-            if not busy.is_busy(error):
+            if not locking.is_busy(error):
                 raise
             return False
     return True

@@ -1,17 +1,24 @@
 """Reading one run, whether it is live, dead or finished."""
 
+import json
+import os
 import sqlite3
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from agentteam.core.errors import UsageError
-from agentteam.core.model import Failure
+from agentteam.core.model import Failure, FailureKind
 from agentteam.core.text import well_formed
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.store import busy, lock
-from agentteam.store.records import AttemptRecord, RequestRecord, Row, RunRecord, StepRecord, TrialRecord
+from agentteam.store import locking
+from agentteam.store.records import AttemptRecord, RequestRecord, Row, RunRecord, StepRecord, TrialKey, TrialRecord
+
+# MERGED: Reading one run, whether it is live, dead or finished.
+
 
 ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"
@@ -37,12 +44,12 @@ class RunReader:
 
     def record(self) -> RunRecord:
         """Read afresh. A run whose coordinator died is `interrupted`, and its requests in flight are estimated."""
-        live = lock.is_held(self.folder)  # asked first, so that a run that ends just now doesn't look dead
+        live = locking.is_held(self.folder)  # asked first, so that a run that ends just now doesn't look dead
         row = self.database.execute("SELECT * FROM runs WHERE id = ?", (self.id,)).fetchone()
         if row is None:
             raise UsageError(f"Run {self.id} has been deleted.")
         record = RunRecord.load(row)
-        if record.status == "running" and not live and not lock.is_held(self.folder):
+        if record.status == "running" and not live and not locking.is_held(self.folder):
             lost = sum(request.charge.cost_usd or 0 for request in self.open_requests())
             costs = {
                 "known_cost_usd": record.known_cost_usd + lost,
@@ -50,7 +57,7 @@ class RunReader:
             }
             return record.model_copy(update={"status": "interrupted", **costs})
         if record.status == "running" and (self.folder / WAITING_FOR_STORE).exists():
-            return record.model_copy(update={"reason": busy.NOTICE})
+            return record.model_copy(update={"reason": locking.NOTICE})
         return record
 
     @cached_property
@@ -89,7 +96,7 @@ class RunReader:
             (self.id, trial.row, trial.arm, trial.repetition),
         )
         steps = {step.id: step for step in map(StepRecord.load, found)}
-        if any(step.status == "running" for step in steps.values()) and not lock.is_held(self.folder):
+        if any(step.status == "running" for step in steps.values()) and not locking.is_held(self.folder):
             for request in self.open_requests():
                 if request.step in steps:
                     steps[request.step] = steps[request.step].charged(request.charge)
@@ -158,3 +165,98 @@ class RunReader:
         """Ask the coordinator, in whichever process, to stop one step. It goes by a file, as readers don't write."""
         (self.folder / STOP_REQUESTS).mkdir(exist_ok=True)
         (self.folder / STOP_REQUESTS / step_id).touch()
+
+
+# MERGED: A run's steps in brief, for a reader that must keep up with tens of thousands of them.
+
+
+class StepSummary(NamedTuple):
+    position: int  # grows with every save, in whichever run
+    id: str
+    row: str
+    arm: str
+    phase: str
+    round: int
+    agent: str
+    persona: str
+    status: str
+    open_calls: int
+    started_at: float
+
+
+_COLUMNS = """rowid, id, "row", arm, phase, round, coalesce(agent, ''), coalesce(persona, ''), status, open_calls,
+    coalesce(started_at, 0)"""
+
+
+def latest(run: RunReader) -> int:
+    return int(run.database.execute("SELECT coalesce(max(rowid), 0) FROM steps").fetchone()[0])
+
+
+def saved_after(run: RunReader, position: int) -> list[StepSummary]:
+    """In the order of saving. Saving a step replaces its row, which gives it the highest rowid."""
+    source = "steps NOT INDEXED" if position else "steps"
+    query = f"SELECT {_COLUMNS} FROM {source} WHERE run = ? AND rowid > ? AND NOT superseded"
+    found = run.database.execute(query, (run.id, position))
+    return sorted(StepSummary._make(sys.intern(it) if isinstance(it, str) else it for it in row) for row in found)
+
+
+# MERGED: The few columns of many steps that the table of teams needs. Whole records would take several times as
+# MERGED: long.
+
+
+class BriefStep(NamedTuple):
+    id: str
+    seat: str
+    fields: dict[str, Any]
+    failure_kind: FailureKind | None  # if the step failed
+    calls: int
+    cost_usd: float | None
+
+
+def steps(run: RunReader, arm: str, phase: str) -> dict[TrialKey, list[BriefStep]]:
+    """Each trial's steps in the first round of a phase, in the order of the team."""
+    found = run.database.execute(
+        """SELECT "row", repetition, id, seat, fields,
+                  CASE status WHEN 'failed' THEN json_extract(failure, '$.kind') END,
+                  attempts, CASE open_calls WHEN 0 THEN known_cost_usd END
+           FROM steps WHERE run = ? AND arm = ? AND phase = ? AND stage = 'solve' AND round = 1 AND NOT superseded
+           ORDER BY member""",
+        (run.id, arm, phase),
+    )
+    by_trial: dict[TrialKey, list[BriefStep]] = {}
+    for row, repetition, id, seat, fields, *rest in found:
+        by_trial.setdefault((row, arm, repetition), []).append(BriefStep(id, seat, json.loads(fields), *rest))
+    return by_trial
+
+
+# MERGED: Finding out that files of a run have been deleted or cut short since it stored them.
+
+
+def check(run: RunReader, *, finished_rows: bool) -> None:
+    """Raises UsageError. Unless `finished_rows`, only the rows that have trials to go are looked at."""
+    trials, seen = run.trials(), 0
+    wanted = {trial.row for trial in trials if finished_rows or trial.status in ("pending", "running")}
+    for row in run.rows():
+        seen += 1
+        for version in row.inputs.values() if row.id in wanted else ():
+            _need(run, version.folder and version.path)
+    if seen < len({trial.row for trial in trials}):
+        raise run.damaged(f"{run.folder / ROWS_FILE} is cut short")
+    for step in run.finished_steps(every_row=finished_rows):
+        if not step.is_decision:  # whose files are written anew
+            for path in (*step.files.values(), step.version.folder if step.version else None):
+                _need(run, path)
+
+
+def notice(run: RunReader) -> str:
+    """Empty for a sound run. An experiment's figures need no files, so those of its finished rows may go."""
+    try:
+        check(run, finished_rows=not run.workflow.experiment or not (run.folder / "steps").exists())
+    except UsageError as error:
+        return str(error)
+    return ""
+
+
+def _need(run: RunReader, path: str | None) -> None:
+    if path and not os.path.lexists(run.folder / path):
+        raise run.damaged(f"{run.folder / path} is missing")

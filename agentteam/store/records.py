@@ -246,3 +246,6 @@ class ChosenTeam(Frozen):
     members: tuple[Member, ...]
     personas: tuple[str, ...] = ()  # one per member, or none
     explanation: str
+
+
+TrialKey = tuple[str, str, int]  # row, arm, repetition

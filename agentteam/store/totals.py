@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from agentteam.core.image_formats import STANDARD
+from agentteam.core.model import STANDARD
 from agentteam.store.reader import RunReader
-from agentteam.store.records import StepRecord
+from agentteam.store.records import StepRecord, TrialKey
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
-TrialKey = tuple[str, str, int]  # row, arm, repetition
 _SUMS = """sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
     coalesce(sum(json_extract(tokens, '$.input')), 0), coalesce(sum(json_extract(tokens, '$.output')), 0),
     total(seconds)"""

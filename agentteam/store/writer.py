@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from agentteam.core.model import Address, Tokens
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.store import busy, lock
+from agentteam.store import locking
 from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, RunReader
 from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord, StepRecord, TrialRecord
 
@@ -27,9 +27,9 @@ class RunWriter:
     def __init__(self, run: RunReader) -> None:
         self.run = run
         self._database = run.database
-        self._lock = lock.acquire(run.folder)
+        self._lock = locking.acquire(run.folder)
         self._followed = self._gave_up = False
-        self._database.execute(f"PRAGMA busy_timeout = {busy.PATIENCE_MILLISECONDS}")
+        self._database.execute(f"PRAGMA busy_timeout = {locking.PATIENCE_MILLISECONDS}")
         if row := self._database.execute("SELECT * FROM runs WHERE id = ?", (run.id,)).fetchone():
             self.record = RunRecord.load(row)
 
@@ -41,7 +41,7 @@ class RunWriter:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
-        if not self._gave_up and not busy.try_begin(self._database):
+        if not self._gave_up and not locking.try_begin(self._database):
             self._wait_for_store()
         with self._database:
             yield
@@ -53,8 +53,8 @@ class RunWriter:
             if self._followed:
                 sign.touch()
             else:
-                logging.getLogger("agentteam").warning(busy.NOTICE)
-            self._gave_up = not busy.wait_to_begin(self._database)
+                logging.getLogger("agentteam").warning(locking.NOTICE)
+            self._gave_up = not locking.wait_to_begin(self._database)
         finally:
             sign.unlink(missing_ok=True)
         if self._gave_up:

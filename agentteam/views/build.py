@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from agentteam.inputs.git.snapshots import listed
-from agentteam.runs.build_result import BuildResult, EditResult
+from agentteam.runs.build import BuildResult, EditResult
 
 Line = tuple[str, str]  # with its style
 

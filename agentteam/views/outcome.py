@@ -2,13 +2,39 @@
 
 import json
 import sys
+import textwrap
 
 from agentteam.core.text import duration, one_line, plural
+from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.runs import approvals
-from agentteam.store import RunReader, damage
-from agentteam.store.records import TrialRecord
-from agentteam.views import approval, summary
+from agentteam.store import RunReader, reader
+from agentteam.store.records import StepRecord, TrialRecord
+from agentteam.views import summary
 from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
+
+# MERGED: An `approve` phase's question, with what there is to read, on stderr.
+
+
+MAX_LINES = 300  # of each file
+
+
+def show(run: RunReader, step: StepRecord) -> None:
+    blind = step.stage == "judge"  # a grader isn't told the arm, which stands in every path
+    for name, path in step.files.items():
+        if name == QUESTION_FILE:
+            continue
+        lines = (text_of(run.folder / path) or "").splitlines()
+        say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
+        say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
+        if len(lines) > MAX_LINES:
+            say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
+    arm = "" if blind else f", {step.arm or 'all arms'}"
+    trial = f"Row {one_line(step.row, 40)}{arm}: " if run.workflow.experiment else ""
+    say(f"\n{trial}{(text_of(run.folder / step.files[QUESTION_FILE]) or '').strip()}", "bold")
+
+
+# MERGED: The end of a run: its result, and how it went.
+
 
 MAX_LISTED = 10
 _LIMITS = {"--max-calls": "N", "--budget": "USD"}
@@ -53,7 +79,7 @@ def verdict(run: RunReader) -> None:
         say(remark, "yellow")
     questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
     if questions:
-        approval.show(run, questions[0])
+        show(run, questions[0])
     cost = record.cost_text
     took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
@@ -66,7 +92,7 @@ def verdict(run: RunReader) -> None:
         say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
         say(record.reason, "yellow")
-    if damaged := record.status != "running" and damage.notice(run):
+    if damaged := record.status != "running" and reader.notice(run):
         say(damaged, "red")
     elif questions:
         say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")

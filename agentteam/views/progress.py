@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from agentteam.core.text import dollars, duration, one_line
-from agentteam.runs.events import POLL_SECONDS, AttemptEnded, EventReader, RunEvent
+from agentteam.runs.handle import POLL_SECONDS, AttemptEnded, EventReader, RunEvent
 from agentteam.store import RunReader, Store
 from agentteam.views.terminal import say
 

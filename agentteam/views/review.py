@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import quote
 
 from agentteam.core.text import printable
-from agentteam.runs.findings import SEVERITIES, ReviewFinding, ReviewResult
+from agentteam.runs.review import SEVERITIES, ReviewFinding, ReviewResult
 from agentteam.views.terminal import REHEARSAL, without_commands
 
 _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

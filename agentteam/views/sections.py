@@ -4,15 +4,61 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from agentteam.core.text import duration, plural
-from agentteam.experiments.analysis import Analysis, ArmSummary
-from agentteam.experiments.comparison import Comparison, ScoreKind, differ, verdict
-from agentteam.experiments.findings import Scores
+from agentteam.core.text import dollars, duration, one_line, plural
+from agentteam.engine import scoring
+from agentteam.experiments.analysis import Analysis, ArmSummary, Comparison, ScoreKind, Scores, differ, points, verdict
+from agentteam.experiments.statistics import Interval
 from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import Match
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-from agentteam.views import figures
+
+# MERGED: Scores, costs and tokens, spelled the same in every report.
+
+
+NOTHING = "-"
+UNKNOWN = "unknown"
+
+
+def score(value: float | None, kind: ScoreKind | None) -> str:
+    if value is None:
+        return NOTHING
+    return (
+        f"{points(value)}%" if kind == "boolean" else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    )
+
+
+def interval(bounds: Interval | None, kind: ScoreKind | None) -> str:
+    if bounds is None:
+        return NOTHING
+    low, high = (score(bound, kind) for bound in bounds)
+    return f"{low.removesuffix('%')} to {high}"
+
+
+def difference(value: float, kind: ScoreKind | None) -> str:
+    size = score(abs(value), kind).removesuffix("%")
+    return size if size == "0" else f"{'-' if value < 0 else '+'}{size}"
+
+
+def p_value(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def cost(usage: Usage, per: int = 1) -> str:
+    if not usage.open_calls:
+        return dollars(usage.known_cost_usd / per)
+    return f"≥ {dollars(usage.known_cost_usd / per)}" if usage.known_cost_usd else UNKNOWN
+
+
+def tokens(usage: Usage, per: int = 1) -> str:
+    known = (usage.input_tokens + usage.output_tokens) / per
+    text = f"{known / 1e6:,.1f}M" if known >= 999_950 else f"{known / 1e3:.1f}k" if known >= 1000 else f"{known:.0f}"
+    return text if not usage.uncounted_calls else f"≥ {text}" if known else UNKNOWN
+
+
+# MERGED: An analysis as tables and sentences of plain text, which the terminal and the web page both lay out.
+
 
 _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
 _USAGE = ("Calls", "Cost", "Tokens", "Agent time")
@@ -64,14 +110,14 @@ def _scores(analysis: Analysis, workflow: ResolvedWorkflow) -> Table | None:
         columns["Right"] = lambda arm: f"{arm.correct}/{arm.graded}"
     else:
         columns["Graded"] = lambda arm: f"{arm.graded:,}"
-    columns[mean_name(kind)] = lambda arm: figures.score(arm.mean, kind)
-    columns["95% interval"] = lambda arm: figures.interval(arm.interval, kind)
+    columns[mean_name(kind)] = lambda arm: score(arm.mean, kind)
+    columns["95% interval"] = lambda arm: interval(arm.interval, kind)
     note = ["1 is best."] if kind == "rank" else []
     if any(arm.failed for arm in arms):
         columns["Failed"] = lambda arm: f"{arm.failed:,}"
         note.append(f"Failed trials {'count as wrong' if kind == 'boolean' else 'have no score and are left out'}.")
         if kind == "boolean":
-            columns["Without failed"] = lambda arm: figures.score(arm.mean_without_failed, kind)
+            columns["Without failed"] = lambda arm: score(arm.mean_without_failed, kind)
     if any(arm.refused for arm in arms):
         columns["Refused"] = lambda arm: f"{arm.refused:,}"
         note.append("Refused: a vendor turned a request down, so the trial failed or lacked a member.")
@@ -93,8 +139,8 @@ def _spending(analysis: Analysis) -> Table:
     for arm in analysis.arms:
         spent, row = arm.graded_usage, [arm.name, *_usage(arm.usage)]
         if per := arm.correct:
-            row += [figures.cost(spent, per), figures.tokens(spent, per), duration(spent.seconds / per)]
-        rows.append(row + [figures.NOTHING] * (len(headers) - len(row)))
+            row += [cost(spent, per), tokens(spent, per), duration(spent.seconds / per)]
+        rows.append(row + [NOTHING] * (len(headers) - len(row)))
     for purpose, usage in analysis.overhead.items():
         rows.append([_OVERHEAD[purpose], *_usage(usage), "", "", ""][: len(headers)])
     return _spending_table(analysis, headers, rows)
@@ -106,7 +152,7 @@ def _members(run: RunReader, analysis: Analysis) -> Table:
 
 
 def _usage(usage: Usage) -> list[str]:
-    return [f"{usage.calls:,}", figures.cost(usage), figures.tokens(usage), duration(usage.seconds)]
+    return [f"{usage.calls:,}", cost(usage), tokens(usage), duration(usage.seconds)]
 
 
 def _spending_table(analysis: Analysis, headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
@@ -133,19 +179,19 @@ def _evidence(each: Comparison, unfailed: Comparison, analysis: Analysis) -> Ite
     if each.p is None or each.corrected_p is None:
         return
     counts = f"Ahead in {plural(each.wins, 'row')}, behind in {each.losses:,}"
-    yield f"{counts}: {figures.p_value(each.p)} ({each.test})."
+    yield f"{counts}: {p_value(each.p)} ({each.test})."
     if each.corrected_p != each.p:
-        yield f"With Holm's correction for several comparisons, {figures.p_value(each.corrected_p)}."
+        yield f"With Holm's correction for several comparisons, {p_value(each.corrected_p)}."
     if each.interval:
-        low, high = (figures.difference(bound, kind) for bound in each.interval)
+        low, high = (difference(bound, kind) for bound in each.interval)
         yield f"The gap's 95% interval is {low} to {high}{' points' if kind == 'boolean' else ''}."
         if (each.interval[0] > 0 or each.interval[1] < 0) != each.is_significant:
             yield "That interval is approximate and uncorrected, so the verdict goes by p."
     changes = (unfailed.rows, unfailed.difference) != (each.rows, each.difference)
     if changes and unfailed.p is not None and unfailed.difference is not None:
-        gap = figures.difference(unfailed.difference, kind)
+        gap = difference(unfailed.difference, kind)
         left_out = "failed or refused" if any(arm.refused for arm in analysis.arms) else "failed"
-        yield f"Without {left_out} trials: {gap} at {plural(unfailed.rows, 'row')}, {figures.p_value(unfailed.p)}."
+        yield f"Without {left_out} trials: {gap} at {plural(unfailed.rows, 'row')}, {p_value(unfailed.p)}."
     if not each.is_significant and each.rows_for_power and each.rows_for_power > each.rows:
         yield f"If the gap is real, about {each.rows_for_power:,} rows would show it with 80% power."
 
@@ -198,7 +244,7 @@ def _calibration(analysis: Analysis) -> Table:
     arms = [arm for arm in analysis.arms if arm.calibration_error is not None]
     headers = ["Arm", "All answers", "As in HLE's script"][: 3 if any(it.hle_calibration_error for it in arms) else 2]
     rows = [
-        [arm.name, *(figures.score(error, "boolean") for error in (arm.calibration_error, arm.hle_calibration_error))]
+        [arm.name, *(score(error, "boolean") for error in (arm.calibration_error, arm.hle_calibration_error))]
         for arm in arms
     ]
     note = "The gap between stated confidence and accuracy. Lower is better."
@@ -210,8 +256,8 @@ def _cross(
 ) -> Table:
     def cell(values: Scores | None) -> str:
         if not values:
-            return figures.NOTHING
-        return f"{figures.score(fmean(values), kind)} of {len(values):,}"
+            return NOTHING
+        return f"{score(fmean(values), kind)} of {len(values):,}"
 
     columns = {name: column for name, column in columns.items() if column}
     order = list(_SUPPORT.values())
@@ -234,10 +280,46 @@ def _position(analysis: Analysis) -> str:
     def finding(p: float | None) -> str:
         if p is None:
             return "too few such trials to tell whether the label matters"
-        return f"{'the label matters' if p < 0.05 else 'no sign that the label matters'} ({figures.p_value(p)})"
+        return f"{'the label matters' if p < 0.05 else 'no sign that the label matters'} ({p_value(p)})"
 
     return "\n".join(
         f"{arm.name}: {finding(arm.findings.label_p)}."
         for arm in analysis.arms
         if arm.findings and arm.findings.by_label and not analysis.record.rehearsal
     )
+
+
+# MERGED: The answers that a score's mode couldn't read. They count as wrong, and the fault may be the mode's.
+
+
+MAX_LISTED = 10
+
+
+def find(run: RunReader) -> list[dict[str, str | int | None]]:
+    """An entry without a member is the trial's own result."""
+    return [
+        {"row": trial.row, "arm": trial.arm, "repetition": trial.repetition, "member": member or None, "answer": answer}
+        for trial in run.trials()
+        for member, answer in scoring.unreadable(trial.notes)
+    ]
+
+
+def tables_unreadable(run: RunReader) -> list[Table]:
+    score = run.workflow.score
+    if not isinstance(score, Match) or not (found := find(run)):
+        return []
+    found.sort(key=lambda each: each["member"] is not None)
+    rows = [
+        [str(each["row"]), f"{each['arm']}: {each['member'] or 'result'}", one_line(str(each["answer"]), 60)]
+        for each in found[:MAX_LISTED]
+    ]
+    results = sum(each["member"] is None for each in found)
+    counts = {"result": results, "answer": len(found) - results}
+    by_members = " by members" * (len(found) > results)
+    note = (
+        f"`as: {score.mode}` couldn't read {' and '.join(plural(n, noun) for noun, n in counts.items() if n)}"
+        f"{by_members}, counted as wrong. If any is right, change `as` and run `agentteam regrade`."
+    )
+    more = " `agentteam report --json` lists them all." * (len(found) > MAX_LISTED)
+    title = titled("Unreadable answers", run.record().rehearsal)
+    return [Table(title, ["Row", "From", "Answer"], rows, note + more, text_columns=3)]

@@ -10,7 +10,7 @@ from agentteam.core.text import one_line, printable
 from agentteam.experiments.analysis import analyse
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store.reader import RunReader
-from agentteam.views import influence, sections, team_table, unreadable
+from agentteam.views import sections, team_table
 from agentteam.views.terminal import label_rehearsal
 
 
@@ -23,7 +23,7 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
         label_rehearsal(console.file)
     if in_full or analysis.record.rehearsal:
         console.print()
-    for table in (*sections.tables(run, analysis, in_full=in_full), *unreadable.tables(run)):
+    for table in (*sections.tables(run, analysis, in_full=in_full), *sections.tables_unreadable(run)):
         _print(table, console)
     for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
@@ -32,7 +32,7 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
     if not in_full and any(arm.findings for arm in analysis.arms):
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
     if in_full:
-        influence.show(run, console)
+        team_table.show(run, console)
     # With one arm there is no verdict, so the teams are what the experiment was run for.
     if (in_full or len(analysis.arms) == 1) and (found := analyse_teams(run)):
         console.print()

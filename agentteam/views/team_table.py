@@ -1,16 +1,32 @@
 """The table of teams and its advice, as plain text and as JSON."""
 
 import shlex
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-from agentteam.core.text import dollars, plural
-from agentteam.experiments.analysis import Analysis
-from agentteam.experiments.comparison import ScoreKind
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from agentteam.core.text import dollars, one_line, plural
+from agentteam.experiments.analysis import Analysis, ScoreKind
 from agentteam.experiments.team_scores import FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
+from agentteam.language.phases import voting
+from agentteam.language.phases.tally import TallyPhase
+from agentteam.language.resolved import Pipeline
+from agentteam.language.schema import flatten
 from agentteam.language.values import parse_team
 from agentteam.runs.ask.teams import spell
-from agentteam.views import figures, sections
+from agentteam.store.reader import RunReader
+from agentteam.store.records import StepRecord
+from agentteam.views import sections
+
+# MERGED: The table of teams and its advice, as plain text and as JSON.
+
 
 MAX_LISTED = 10  # of the teams that mix members; the JSON has them all
 _METHODS = {
@@ -31,9 +47,9 @@ def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
         [
             name(team),
             team.method,
-            figures.score(team.mean, analysis.kind),
+            sections.score(team.mean, analysis.kind),
             f"{team.calls:.2f}",
-            figures.UNKNOWN if team.cost_usd is None else dollars(team.cost_usd),
+            sections.UNKNOWN if team.cost_usd is None else dollars(team.cost_usd),
         ]
         for team in found.teams
         if team not in unlisted or team == found.advice.team
@@ -69,18 +85,18 @@ def advice(found: TeamAnalysis, analysis: Analysis) -> sections.Verdict | None:
 
 
 def _evidence(found: TeamAnalysis, kind: ScoreKind | None) -> Iterator[str]:
-    gap, mean = found.advice.cascade_over_solo, figures.score(found.advice.mean, kind)
+    gap, mean = found.advice.cascade_over_solo, sections.score(found.advice.mean, kind)
     yield f"Expect about {mean} on rows like these, by {FOLDS}-fold cross-validation."
     lead = found.advice.best_over_next
     if found.advice.team.method == "solo" and lead and lead.p is not None and not lead.is_significant:
-        yield f"{lead.arms[1]} may be as good ({figures.p_value(lead.p)})."
+        yield f"{lead.arms[1]} may be as good ({sections.p_value(lead.p)})."
     if gap is None or gap.p is None or gap.difference is None:
         if found.answers.team_method == "cascade":
             yield "A cascade needs three members, or three tries of one."
         return
-    size = figures.difference(gap.difference, kind) + (" points" if kind == "boolean" else "")
+    size = sections.difference(gap.difference, kind) + (" points" if kind == "boolean" else "")
     yield f"The best cascade against the best member: {size}."
-    yield f"It is ahead in {plural(gap.wins, 'row')}, behind in {gap.losses:,}: {figures.p_value(gap.p)} ({gap.test})."
+    yield f"It is ahead in {plural(gap.wins, 'row')}, behind in {gap.losses:,}: {sections.p_value(gap.p)} ({gap.test})."
     if gap.difference > 0 and not gap.is_significant and (gap.rows_for_power or 0) > gap.rows:
         yield f"If the gap is real, about {gap.rows_for_power:,} rows would show it with 80% power."
 
@@ -113,3 +129,78 @@ def _advice(found: TeamAnalysis) -> dict[str, Any]:
 
 def _written(team: TeamScore) -> list[str]:
     return spell(parse_team([f"{member}:1" for member in team.members]))  # a model's name may end like a count
+
+
+# MERGED: Who convinces whom: the mean quadratic vote that each member gave each other member's proposals.
+
+
+_CELL = 7  # columns of the terminal
+
+
+@dataclass
+class Influence:
+    seats: dict[str, None] = field(default_factory=dict)  # in order of appearance
+    votes: defaultdict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
+    wins: Counter[str] = field(default_factory=Counter)
+
+    def add(self, tally: StepRecord, phase: TallyPhase, steps: list[StepRecord]) -> None:
+        candidates = {step.id: step for step in steps if step.id in tally.fields["scores"]}
+        counted = {each.phase for each in phase.tally}
+        cast = [step for step in steps[: steps.index(tally)] if step.phase in counted]
+        voters = [step for step in cast if step.round == cast[-1].round and step.status == "ok"]
+        self.seats |= dict.fromkeys(step.seat for step in (*candidates.values(), *voters))
+        self.wins[candidates[tally.fields["winner"]].seat] += 1
+        for ballot in voting.read_ballots(voters, phase.field, list(candidates.values())):
+            for candidate, vote in voting.quadratic(ballot.credits).items():
+                self.votes[ballot.voter.seat, candidates[candidate].seat].append(vote)
+
+    def mean(self, voter: str | None = None, author: str | None = None) -> float | None:
+        """Of one cell or, with one side left out, of the cells in a row or column."""
+        cells = [self.votes.get((giver, taker)) for giver in self._or_all(voter) for taker in self._or_all(author)]
+        return fmean(map(fmean, filled)) if (filled := list(filter(None, cells))) else None
+
+    def _or_all(self, seat: str | None) -> list[str]:
+        return list(self.seats) if seat is None else [seat]
+
+
+def matrices(run: RunReader) -> dict[tuple[str, str], Influence]:
+    """By arm and tally phase, over all rows and rounds. Only tallies of ballots have one."""
+    tallies = {name: _ballot_tallies(arm.method) for name, arm in run.workflow.arms.items()}
+    found: defaultdict[tuple[str, str], Influence] = defaultdict(Influence)
+    for trial in run.trials() if any(tallies.values()) else ():
+        phases = tallies[trial.arm]
+        steps = run.steps(trial) if phases else []
+        for step in steps:
+            if step.phase in phases and step.status == "ok":
+                found[trial.arm, step.phase].add(step, phases[step.phase], steps)
+    return {key: influence for key, influence in found.items() if influence.votes}
+
+
+def _ballot_tallies(pipeline: Pipeline) -> dict[str, TallyPhase]:
+    phases = [phase for phase, _ in flatten(pipeline.phases)]
+    return {it.name: it for it in phases if isinstance(it, TallyPhase) and it.counts_ballots(pipeline)}
+
+
+def show(run: RunReader, console: Console) -> None:
+    """Prints nothing for a run without ballots."""
+    for (arm, phase), influence in matrices(run).items():
+        where = f"{arm}, {phase}" if len(run.workflow.arms) > 1 else phase
+        label = ": meaningless in a rehearsal" if run.record().rehearsal else ""
+        console.print(Text(f"\nInfluence ({one_line(where)}){label}", style="bold"))
+        console.print(_table(influence, console.width))
+        note = "Mean votes, from -1 to 1. A row is what a member gave, a numbered column what that member got."
+        console.print(Text(note, style="dim"), end="\n\n")
+
+
+def _table(influence: Influence, width: int) -> Table:
+    seats = list(influence.seats)
+    authors = seats if (len(seats) + 3) * _CELL + 20 <= width else []  # too wide: only the means
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("Member", overflow="fold")
+    for header in (*(str(number) for number, _ in enumerate(authors, 1)), "Gave", "Got", "Wins"):
+        table.add_column(header, justify="right", no_wrap=True)
+    for number, seat in enumerate(seats, 1):
+        means = [*(influence.mean(seat, author) for author in authors), influence.mean(seat)]
+        cells = ["-" if mean is None else f"{mean:.2f}" for mean in (*means, influence.mean(author=seat))]
+        table.add_row(Text(f"{number} {one_line(seat, 60)}"), *cells, str(influence.wins[seat]))
+    return table

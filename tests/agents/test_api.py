@@ -7,8 +7,8 @@ import time
 import pytest
 from PIL import Image
 
-from agentteam.agents.api import call as api_call
-from agentteam.agents.api import prompt as api_prompt
+from agentteam.agents import api_call
+from agentteam.agents import api_messages as api_prompt
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from agentteam.core.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentteam.agents.api.reply import unpack
+from agentteam.agents.api_messages import unpack
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Contract
 

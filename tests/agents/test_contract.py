@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from agentteam.agents.contract import briefing, fields
+from agentteam.agents import contract
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Contract, Step
 
 
 def read(kind, written, labels=()):
-    return fields.parse(f'{{"x": {written}, "extra": 1}}', Contract(returns={"x": kind}, labels=labels))
+    return contract.parse(f'{{"x": {written}, "extra": 1}}', Contract(returns={"x": kind}, labels=labels))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_ballot_keeps_only_its_candidates():
 
 
 def test_a_task_that_quotes_a_briefing_does_not_confuse_its_reader():
-    inner = briefing.brief(Step(member=None, prompt="x", contract=Contract(writes=("decoy.md",))), ["inbox/decoy"])
-    outer = briefing.brief(Step(member=None, prompt=inner, contract=Contract(writes=("real.md",))), ["inbox/real"])
-    found = briefing.recognise(outer)
+    inner = contract.brief(Step(member=None, prompt="x", contract=Contract(writes=("decoy.md",))), ["inbox/decoy"])
+    outer = contract.brief(Step(member=None, prompt=inner, contract=Contract(writes=("real.md",))), ["inbox/real"])
+    found = contract.recognise(outer)
     assert (found.inbox, found.writes) == (("inbox/real",), ("real.md",))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import agentteam
 from agentteam.core import paths
-from agentteam.rehearsal.examples import NOTICE
+from agentteam.rehearsal.script import NOTICE
 from tests.cli.test_setup import NPM
 from tests.support.clis import KINDS
 

@@ -5,7 +5,7 @@ import venv
 
 import pytest
 
-from agentteam.rehearsal import StandIn, turns
+from agentteam.rehearsal import StandIn, script
 from tests.support.checkouts import checkout, contents, fill, git, snapshot
 from tests.support.clis import KEYS, KINDS
 from tests.support.project import steps, text_of
@@ -151,9 +151,9 @@ def test_each_cli_has_the_environment_and_obeys_nothing_left_in_the_copy(shop, m
     folders = ".claude .gemini .codex .agents/skills/trap"
     shop.agent("editor", f"echo . > notes.md; cd repo; mkdir -p {folders}\n{plant}")
     # The verifiers open a file beside the planted ones, which is when a CLI would look for them.
-    looks = [turns.Action("read", "repo/src/shop.py"), turns.Action("shell", "ls -A repo; cat $HOME/evidence")]
-    looks.append(turns.Action("shell", "python -c 'import dependency, shop; print(shop.total([0, 4000, 321]))'"))
-    monkeypatch.setattr(turns, "_reading", lambda briefing: looks)
+    looks = [script.Action("read", "repo/src/shop.py"), script.Action("shell", "ls -A repo; cat $HOME/evidence")]
+    looks.append(script.Action("shell", "python -c 'import dependency, shop; print(shop.total([0, 4000, 321]))'"))
+    monkeypatch.setattr(script, "_reading", lambda briefing: looks)
     for name, key in KEYS.items():
         monkeypatch.setenv(name, key)
     with StandIn(record=True) as stand_in:

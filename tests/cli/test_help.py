@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from agentteam.cli.help import examples
+from agentteam.cli.flags import examples
 from tests.support.command_line import ROOT, parse
 
 

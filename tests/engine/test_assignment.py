@@ -2,8 +2,8 @@ from collections import Counter
 
 from agentteam.core.model import Address, StepOutput
 from agentteam.language.phases import AskPhase, inbox
-from agentteam.language.phases.assignment import assign
-from agentteam.language.phases.state import TrialState
+from agentteam.language.phases.ask import assign
+from agentteam.language.phases.base import TrialState
 from agentteam.language.resolved import Pipeline
 from agentteam.language.values import parse_team
 

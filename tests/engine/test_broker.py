@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from agentteam.config import AgentConfig, Config
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Failure
-from agentteam.engine import broker, knapsack
+from agentteam.engine import broker
 from agentteam.language.phases import TeamRequest
 from agentteam.store import agent_stats
 from agentteam.store.database import Store
@@ -58,7 +58,7 @@ def test_the_knapsack_agrees_with_brute_force(items, budget, least, most):
     subsets = [each for size in sizes for each in itertools.combinations(range(len(items)), size)]
     ranked = [(-sum(values[i] for i in each), sum(costs[i] for i in each), each) for each in subsets]
     allowed = [entry for entry in ranked if entry[1] <= budget]
-    assert knapsack.best(values, costs, budget, sizes) == (min(allowed)[2] if allowed else None)
+    assert broker.best(values, costs, budget, sizes) == (min(allowed)[2] if allowed else None)
 
 
 @quick
@@ -68,7 +68,7 @@ def test_assignment_agrees_with_brute_force(fits):
         return sum(row[column] for row, column in zip(fits, columns, strict=True))
 
     deck = [0, 0, 1, 1, 2]
-    found = knapsack.assign(fits, [2, 2, 1])
+    found = broker.assign(fits, [2, 2, 1])
     assert Counter(found) <= Counter(deck)
     assert total(found) == max(map(total, itertools.permutations(deck, len(fits))))
 

@@ -9,7 +9,7 @@ import yaml
 
 from agentteam import inputs
 from agentteam.core.model import AttemptResult
-from agentteam.language import editor_schema
+from agentteam.language import starter
 from tests.support.cluster import Cluster
 from tests.support.project import steps, text_of
 from tests.support.scripted import done
@@ -90,7 +90,7 @@ result: [never, site]
 
 
 def test_every_key_is_in_the_editors_schema_and_works_in_a_rehearsal(project):
-    jsonschema.validate(yaml.safe_load(EVERY_KEY), editor_schema.build())
+    jsonschema.validate(yaml.safe_load(EVERY_KEY), starter.build())
     project.write("w.yaml", EVERY_KEY)
     project.cli(*RUN, "--rehearse", code=4)
     run = project.json("approve")

@@ -3,7 +3,7 @@ import itertools
 import pytest
 from scipy.stats import rankdata
 
-from agentteam.engine.ranking import parse_order, ranks
+from agentteam.engine.scoring import parse_order, ranks
 
 
 def test_ranks_agree_with_scipy():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agentteam.core.answers.equality import equal
 from agentteam.core.errors import Rejected
-from agentteam.language.phases.tally import standings, voting
+from agentteam.language.phases import voting
 from tests.support.polls import poll, tally
 
 THREE = {"a": "1", "b": "2", "c": "3"}
@@ -169,5 +169,5 @@ def test_the_forget_gate(forget, kept):
 def test_standings_stay_bounded_and_drop_the_oldest_first():
     rounds = [poll({seat: f"{seat} in {n} " * 1000 for seat in "abc"}, FIRST, n) for n in range(1, 61)]
     text = tally(*rounds, forget=0.9999).standings
-    assert len(text) <= standings.MAX_CHARACTERS
+    assert len(text) <= voting.MAX_CHARACTERS
     assert ("round 59\n" in text, "round 1\n" in text) == (True, False)

@@ -6,7 +6,7 @@ import pytest
 
 from agentteam.agents.settings import ImageTool
 from agentteam.core.model import Command, StepDirs
-from agentteam.execution import profiles
+from agentteam.execution import view
 from agentteam.execution.backends.selftest import choose
 from agentteam.execution.image_tool import ImageService, equip
 from agentteam.execution.launcher import launch
@@ -39,7 +39,7 @@ def shell(work, model):
         sandbox, output = choose("bubblewrap"), []
         ending = launch(
             sandbox,
-            profiles.load("default"),
+            view.load("default"),
             dirs,
             equip(Command(("bash", "-lc", line)), sandbox.sandbox_dirs(dirs)),
             timeout=60,

@@ -11,7 +11,7 @@ from agentteam.agents.base import NotReady
 from agentteam.agents.image_model import ready
 from agentteam.agents.settings import ImageTool
 from agentteam.execution.image_tool import ImageService
-from agentteam.rehearsal import images as rehearsed
+from agentteam.rehearsal import routes as rehearsed
 from tests.support.pictures import answer, http_error, image_model, inline, near, opened, picture, saved
 
 KEY = "made-up-image-key"

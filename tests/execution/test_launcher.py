@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from agentteam.core.model import Access
-from agentteam.execution import descriptors, process
+from agentteam.execution import limits as descriptors
+from agentteam.execution import process
 from agentteam.execution.launcher import Exit
 from tests.support.sandboxes import ALL, CONFINING, SETSID, marked, new_dirs, run, sandbox, start
 from tests.support.tools import linux_only

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from agentteam.core.errors import UsageError
-from agentteam.execution import profiles
+from agentteam.execution import view
 
 
 def own_profile(name, text):
@@ -12,7 +12,7 @@ def own_profile(name, text):
 
 
 def test_the_shipped_profiles_differ_in_the_network():
-    default, wide = profiles.load("default"), profiles.load("open")
+    default, wide = view.load("default"), view.load("open")
     assert (default.network, wide.network) == ("closed", "open")
     assert "/usr" in set(default.read) & set(wide.read)
 
@@ -21,8 +21,8 @@ def test_a_users_profile_adds_to_the_default():
     tools = Path.home() / "tools-1"
     tools.mkdir()
     own_profile("mine", "read: [~/tools-*, /no/such]\npath: [~/tools-1]")
-    mine = profiles.load("mine")
-    assert mine.read == (*profiles.load("default").read, str(tools))
+    mine = view.load("mine")
+    assert mine.read == (*view.load("default").read, str(tools))
     assert (mine.path[0], mine.network) == (str(tools), "closed")
 
 
@@ -37,10 +37,10 @@ def test_a_users_profile_adds_to_the_default():
 def test_a_mistake_in_a_profile_is_pointed_at(text, problem):
     own_profile("mine", text)
     with pytest.raises(UsageError, match=problem):
-        profiles.load("mine")
+        view.load("mine")
 
 
 @pytest.mark.parametrize(("name", "hint"), [("opne", "Did you mean 'open'"), ("../x", "Choose from: default, open")])
 def test_an_unknown_profile(name, hint):
     with pytest.raises(UsageError, match=hint):
-        profiles.load(name)
+        view.load(name)

@@ -1,8 +1,7 @@
 import pytest
 from scipy import stats
 
-from agentteam.experiments.analysis import analyse, to_json
-from agentteam.experiments.comparison import verdict
+from agentteam.experiments.analysis import analyse, to_json, verdict
 from agentteam.experiments.statistics import paired_interval
 from tests.support.recorded import published, recording
 

@@ -9,7 +9,7 @@ import openpyxl
 import pytest
 
 from agentteam.core import paths
-from agentteam.core.answers import equality, lists, mathematics
+from agentteam.core.answers import choices, equality, mathematics
 from tests.support.project import eventually, steps
 from tests.support.scripted import done
 
@@ -151,7 +151,7 @@ def test_any_accepted_answer_is_right(project, scripted):
 
 @pytest.mark.parametrize("cell", ["Paris", "42", "[1, 2)", "['a', b]", '{"x": 1}', "[" * 100_000, r"['\N{no}']"])
 def test_what_is_no_list(cell):
-    assert lists.read(cell) is None
+    assert choices.read_lists(cell) is None
 
 
 def test_the_report_lists_unreadable_answers_apart_from_wrong_ones(project, scripted):

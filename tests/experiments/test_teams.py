@@ -8,8 +8,7 @@ from rich.console import Console
 
 from agentteam.core.answers import equality
 from agentteam.core.model import Failure
-from agentteam.experiments.first_answers import FirstAnswer, FirstAnswers
-from agentteam.experiments.team_scores import analyse_teams, evaluate
+from agentteam.experiments.team_scores import FirstAnswer, FirstAnswers, analyse_teams, evaluate
 from agentteam.views import summary
 from tests.support.recorded import compared, published
 

@@ -15,7 +15,7 @@ import pytest
 
 from agentteam import inputs
 from agentteam.core.errors import UsageError
-from agentteam.inputs.git import applying, merging
+from agentteam.inputs.git import applying
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(30))
@@ -99,10 +99,10 @@ def mixed(bench, tmp_path):
 
 def test_every_kind_of_change_is_applied_once(mixed):
     project, patch, wanted = mixed
-    assert merging.fits(patch, project) and not merging.is_in(patch, project)
+    assert applying.fits(patch, project) and not applying.is_in(patch, project)
     assert inputs.apply(patch, project)
     assert contents(project) == wanted and not (project / "gone").exists()
-    assert merging.is_in(patch, project) and not inputs.apply(patch, project)
+    assert applying.is_in(patch, project) and not inputs.apply(patch, project)
 
 
 def test_a_write_error_changes_nothing(mixed):
@@ -137,7 +137,7 @@ def no_space():
 )
 def test_a_fault_at_any_moment_leaves_all_or_nothing_and_the_next_apply_finishes(mixed, fault, monkeypatch):
     project, patch, wanted = mixed
-    edits, original, failures = merging.edits(patch, project), project.rename(project.with_name("original")), 0
+    edits, original, failures = applying.edits(patch, project), project.rename(project.with_name("original")), 0
 
     def attempt(count):
         os.setpgid(0, 0)
@@ -149,7 +149,7 @@ def test_a_fault_at_any_moment_leaves_all_or_nothing_and_the_next_apply_finishes
         subprocess.run(["cp", "-pPR", original, project], check=True)
         before = state(project)
         with monkeypatch.context() as quicker:
-            quicker.setattr(merging, "edits", lambda *_: edits)
+            quicker.setattr(applying, "edits", lambda *_: edits)
             code = in_child(lambda count=count: attempt(count))
         failures += code != 0
         if code == 1:
@@ -231,7 +231,7 @@ def test_of_two_like_functions_only_the_patched_one_ever_changes(bench, tmp_path
     patch, _ = patch_of(bench, project, {"app.py": FIRST + fixed})
     for mine in (FIRST + SECOND.replace("step_3", "mine"), FIRST):
         before = state(fill(project, {"app.py": mine}))
-        assert not merging.fits(patch, project) and not merging.is_in(patch, project)
+        assert not applying.fits(patch, project) and not applying.is_in(patch, project)
         with pytest.raises(UsageError, match=r"no file was changed.*app\.py"):
             inputs.apply(patch, project)
         assert state(project) == before

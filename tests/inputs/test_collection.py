@@ -8,7 +8,7 @@ from PIL import Image
 
 from agentteam import inputs
 from agentteam.core.errors import Rejected
-from agentteam.inputs.files import limits
+from agentteam.inputs.files import trees
 from tests.support.checkouts import fill
 
 SECRET = "sk-made-up-0123456789"
@@ -100,7 +100,7 @@ def test_secrets_are_masked_in_any_encoding(work, encoding):
 
 
 def test_text_has_a_lower_limit_and_must_decode(work):
-    fill(work, {"long": b"x" * (limits.TEXT_BYTES + 1), "binary": b"\x81\x8d\xff"})
+    fill(work, {"long": b"x" * (trees.TEXT_BYTES + 1), "binary": b"\x81\x8d\xff"})
     with pytest.raises(Rejected, match="limit of 5 MB"):
         inputs.read(work, "long", ())
     with pytest.raises(Rejected, match="not text"):

@@ -8,7 +8,7 @@ import pytest
 
 from agentteam import inputs
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.inputs.files import limits
+from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME
 from agentteam.inputs.git import snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
@@ -201,7 +201,7 @@ def test_what_a_patch_must_not_hold_is_refused(bench, project, leave, reason):
 
 
 def test_ignore_rules_are_matched_against_a_clock(bench, project, monkeypatch):
-    monkeypatch.setattr(limits, "IGNORE_SECONDS", 0)
+    monkeypatch.setattr(trees, "IGNORE_SECONDS", 0)
     fill(bench.stage(bench.freeze("git", project)), {"new": ""})
     with pytest.raises(Rejected, match="gitignore"):
         bench.keep()

@@ -9,7 +9,7 @@ import pytest
 
 from agentteam.core.errors import UsageError
 from agentteam.inputs import Selection
-from agentteam.inputs.files import limits
+from agentteam.inputs.files import trees
 from agentteam.inputs.git import repositories, snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 from tests.support.tools import require
@@ -113,7 +113,7 @@ def test_binaries_and_lock_files_are_named_with_their_size(take, shop):
 
 def test_files_in_git_lfs(take, shop, monkeypatch):
     require("git-lfs")
-    monkeypatch.setattr(limits, "FILE_BYTES", 10_000)
+    monkeypatch.setattr(trees, "FILE_BYTES", 10_000)
     git(shop, "lfs", "install", "--local")
     git(shop, "lfs", "track", "*.dat")
     commit(shop, {"touched.dat": b"\0same", "edited.dat": b"\0old", "huge.dat": b"\0" * 11_000})

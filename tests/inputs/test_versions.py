@@ -7,7 +7,7 @@ from PIL import Image
 
 from agentteam import inputs
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.inputs.files import limits
+from agentteam.inputs.files import trees
 from tests.support.checkouts import contents, fill, snapshot
 
 SECRET = "sk-made-up-0123456789"
@@ -154,7 +154,7 @@ def test_an_edited_folder_is_not_trusted(bench, folder, leave, reason):
 
 @pytest.mark.parametrize("limit", ["TREE_ENTRIES", "TREE_BYTES", "CHANGED_ENTRIES", "CHANGED_BYTES"])
 def test_a_flood_is_refused(bench, folder, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 10)
+    monkeypatch.setattr(trees, limit, 10)
     copy = bench.stage(bench.freeze("folder", folder))
     fill(copy, dict.fromkeys("12345", "x"))
     bench.keep()

@@ -5,8 +5,7 @@ import pytest
 from agentteam.config import AgentConfig
 from agentteam.core.model import Contract, Member, Step
 from agentteam.rehearsal import StandIn
-from agentteam.rehearsal.examples import NOTICE
-from agentteam.rehearsal.exchange import USAGE
+from agentteam.rehearsal.script import NOTICE, USAGE
 from tests.support.clis import api_call
 
 CONTRACT = Contract(writes=("a.md", "b.md"), returns={"votes": "ballot"}, labels=("A", "B"))

@@ -13,13 +13,12 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from agentteam.agents.contract import fields
-from agentteam.agents.contract.briefing import brief
+from agentteam.agents import contract
+from agentteam.agents.contract import brief
 from agentteam.config import AgentConfig, Config, Grants
 from agentteam.core.model import Contract, InputVersion, Step, WorkingCopy
-from agentteam.rehearsal import Request, Script, StandIn, example, faults, redirect
-from agentteam.rehearsal.examples import picture
-from agentteam.rehearsal.turns import actions
+from agentteam.rehearsal import Request, Script, StandIn, example, redirect, script
+from agentteam.rehearsal.script import actions, picture
 from tests.support.clis import attempt, pointed_at
 
 CONTRACT = Contract(
@@ -66,7 +65,7 @@ def test_each_cli_reads_its_inbox_and_meets_its_contract(kind, model, tmp_path):
     assert Image.open(done.work / "deep/chart.jpg").format == "JPEG"
     assert Image.open(done.work / "image.png").format == "PNG"
     assert (done.work / "image.png").read_bytes() != original
-    assert fields.parse((done.work / "result.json").read_text(), CONTRACT)["right"] is True
+    assert contract.parse((done.work / "result.json").read_text(), CONTRACT)["right"] is True
 
 
 @pytest.mark.parametrize(
@@ -105,7 +104,7 @@ def test_the_image_tool_is_used_when_there_is_one():
 
 
 def test_an_example_fits_its_schema():
-    schema = fields.json_schema(CONTRACT.returns, CONTRACT.labels)
+    schema = contract.json_schema(CONTRACT.returns, CONTRACT.labels)
     record = example(schema)
     jsonschema.validate(record, schema)
     assert [vote["credits"] for vote in record["votes"].values()] == [50, 33, 16]
@@ -113,7 +112,7 @@ def test_an_example_fits_its_schema():
 
 
 def test_faults_come_as_scripted():
-    with StandIn(faults=faults.in_order("overload", "cut", "stall")) as stand_in:
+    with StandIn(faults=script.in_order("overload", "cut", "stall")) as stand_in:
         url = stand_in.url + "/v1/messages"
         assert post(url)[0] == 529
         with pytest.raises(http.client.IncompleteRead):
@@ -126,9 +125,9 @@ def test_faults_come_as_scripted():
 
 
 def test_a_seed_repeats_its_share_of_faults():
-    first, again, other = ([pick(None) for _ in range(1000)] for pick in (faults.transient(0.2, n) for n in (1, 1, 2)))
+    first, again, other = ([pick(None) for _ in range(1000)] for pick in (script.transient(0.2, n) for n in (1, 1, 2)))
     assert first == again != other
-    assert set(first) == {None, *faults.TRANSIENT}
+    assert set(first) == {None, *script.TRANSIENT}
     assert 760 < Counter(first)[None] < 840
 
 

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from agentteam.inputs.git import ignoring
+from agentteam.inputs.git import checkouts
 from agentteam.rehearsal import StandIn
 from agentteam.store import Store
 from tests.support.project import AGENTTEAM, eventually, steps
@@ -106,7 +106,7 @@ def test_time_limits_stand_still_while_agentteam_is_stopped(project):
 
 def test_a_stop_while_git_reads_the_ignore_rules_is_not_blamed_on_them(project, command, monkeypatch):
     leaps = itertools.count(0, 1000)
-    monkeypatch.setattr(ignoring, "time", SimpleNamespace(monotonic=lambda: next(leaps)))
+    monkeypatch.setattr(checkouts, "time", SimpleNamespace(monotonic=lambda: next(leaps)))
     run = json.loads(command(*edits(project, "git", "cd repo; touch a b c"), "--json").out)
     assert (run["calls"], steps(run)[0]["changed"]) == (1, True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.inputs.files import limits
+from agentteam.inputs.files import trees
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.reviews import ECHO, TEAM, answering, finding
 from tests.support.tools import require
@@ -65,7 +65,7 @@ def test_the_notes_are_the_bases_and_only_those_of_the_changed_folders(shop, rev
 
 
 def test_binaries_and_lock_files_are_named_and_a_huge_file_is_left_out(shop, review, monkeypatch):
-    monkeypatch.setattr(limits, "FILE_BYTES", 400_000)
+    monkeypatch.setattr(trees, "FILE_BYTES", 400_000)
     commit(shop, {"huge.dat": b"\0" * 500_000})
     fill(shop, {"video.bin": random.Random(1).randbytes(300_000), "uv.lock": "package\n" * 1000})
     printed = review()

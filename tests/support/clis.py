@@ -16,11 +16,10 @@ from agentteam.agents.prices import PriceList
 from agentteam.agents.spending import Spending
 from agentteam.config import AgentConfig
 from agentteam.core.model import AgentResult, Member, Step, StepDirs
-from agentteam.execution import profiles
+from agentteam.execution import view
 from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import launch
-from agentteam.execution.network.gateway import serve
-from agentteam.execution.network.upstream import post_form
+from agentteam.execution.network.gateway import post_form, serve
 from tests.support.tools import require
 
 KINDS = ("claude", "codex", "gemini")
@@ -121,6 +120,6 @@ class BareContext:
             return stream == "stdout" and on_line(line)
 
         options = {"timeout": 200, "silence": 200, "on_output": on_output, "environ": self.environ}
-        end = await launch(sandbox("auto"), profiles.load("default"), self.dirs, command, **options)
+        end = await launch(sandbox("auto"), view.load("default"), self.dirs, command, **options)
         self.refused_hosts = end.refused_hosts
         return ProcessEnd(end.code, self.output["stderr"][-4000:])

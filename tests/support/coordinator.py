@@ -10,7 +10,7 @@ import signal
 import sys
 from pathlib import Path
 
-from agentteam.execution import profiles
+from agentteam.execution import view
 from agentteam.execution.backends import python_access
 from agentteam.execution.launcher import launch
 
@@ -21,7 +21,7 @@ async def coordinate(sandbox, dirs, command, timeout=60, die_after=None):
         sys.stdout.flush()
         return False
 
-    profile = profiles.load("default")
+    profile = view.load("default")
     if die_after is not None:
         asyncio.get_running_loop().call_later(die_after, os.kill, os.getpid(), signal.SIGKILL)
     ended = await launch(

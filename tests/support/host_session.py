@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from agentteam.agents import CLIS
-from agentteam.rehearsal import StandIn, generate, messages, responses
+from agentteam.rehearsal import StandIn, routes
 
 ARGUMENTS = {"team": "ann", "verify": "judge"}
 
@@ -38,7 +38,7 @@ def patiently(next_calls):
 
     def calls(request, script):
         outputs = [item["output"] for item in request.body["input"] if item.get("type", "").endswith("_call_output")]
-        waiting = outputs and responses._wait(len(outputs), outputs[-1])
+        waiting = outputs and routes._wait(len(outputs), outputs[-1])
         return [waiting] if waiting else next_calls(request, script)
 
     return calls
@@ -65,17 +65,17 @@ def script(module, spell):
 
 def command(host, url):
     if host == "claude":
-        script(messages, as_claude)
+        script(routes, as_claude)
         env = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "made-up"}
         return ["claude", "--allowedTools", "mcp__agentteam", "-p"], env
     if host == "codex":
-        responses._next_calls = patiently(script(responses, as_codex))
+        routes._next_calls = patiently(script(routes, as_codex))
         provider = f'model_providers.api={{name="api", base_url="{url}/v1", env_key="HOST_KEY"}}'
         settings = ['model_provider="api"', provider, "analytics.enabled=false", "features.plugins=false"]
         settings.append('mcp_servers.agentteam.default_tools_approval_mode="approve"')
         words = [word for each in settings for word in ("-c", each)]
         return ["codex", "exec", "-m", CLIS["codex"].default_model, *words, "-"], {"HOST_KEY": "made-up"}
-    script(generate, as_gemini)
+    script(routes, as_gemini)
     file = Path.home() / ".gemini/settings.json"
     settings = json.loads(file.read_text()) | {"security": {"auth": {"selectedType": "gemini-api-key"}}}
     file.write_text(json.dumps(settings | {"privacy": {"usageStatisticsEnabled": False}}))

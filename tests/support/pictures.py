@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from PIL import Image, ImageDraw
 
-from agentteam.rehearsal import images as rehearsed
+from agentteam.rehearsal import routes as rehearsed
 
 
 def picture(size=(240, 320), text="Total: 38"):

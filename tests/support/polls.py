@@ -1,7 +1,7 @@
 """Step records for a tally, made from a table of credits."""
 
 from agentteam.language.phases import TallyPhase
-from agentteam.language.phases.tally.counting import VotingRound, count
+from agentteam.language.phases.voting import VotingRound, count
 from agentteam.store.records import StepRecord
 
 

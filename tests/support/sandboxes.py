@@ -14,7 +14,7 @@ import pytest
 
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Access, Command, StepDirs
-from agentteam.execution import profiles
+from agentteam.execution import view
 from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import Exit, launch
 from tests.support.tools import IN_CI, LINUX
@@ -66,7 +66,7 @@ async def start(name, script, *, dirs=None, profile="default", stdin=b"", tty=Fa
 
     command = Command(("sh", "-c", script), stdin, options.pop("home_files", {}), access or Access(), tty)
     options = {"timeout": 60, "silence": 60, "environ": {}, "on_output": keep} | options
-    ended = await launch(sandbox(name), profiles.load(profile), dirs, command, **options)
+    ended = await launch(sandbox(name), view.load(profile), dirs, command, **options)
     return Ran(ended, *(b"".join(lines).decode() for lines in output.values()), dirs)
 
 

@@ -3,12 +3,12 @@ import io
 
 import pytest
 
-from agentteam.views import csv_export
+from agentteam.views import exports
 from tests.support.recorded import recording
 
 
 def exported(run):
-    csv_export.write(run, stream := io.StringIO(newline=""))
+    exports.write(run, stream := io.StringIO(newline=""))
     return list(csv.DictReader(io.StringIO(stream.getvalue(), newline="")))
 
 

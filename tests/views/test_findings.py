@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from agentteam.core.text import one_line
-from agentteam.runs.findings import ReviewFinding, ReviewResult
+from agentteam.runs.review import ReviewFinding, ReviewResult
 from agentteam.views.review import FORMATS
 from agentteam.views.terminal import say
 

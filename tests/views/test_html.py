@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from agentteam.core.model import Failure, InputVersion, Member
-from agentteam.engine import ranking
+from agentteam.engine import scoring
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.views import html
-from agentteam.views.html import files, page
+from agentteam.views.html import page, trials
 from tests.support.browser import chromium
 from tests.support.recorded import published, recording
 
@@ -131,7 +131,7 @@ def test_a_rankers_labels_are_traced_to_their_arms():
         it.trial("a", "solo", 2.0, fields={"answer": "41"})
         it.trial("a", "team", 1.0, fields={"answer": "42"})
         asyncio.run(
-            ranking.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), ResolvedWorkflow(name="", arms={}))
+            scoring.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), ResolvedWorkflow(name="", arms={}))
         )
     html.write(it.run, stream := io.StringIO())
     assert "<code>results/A</code>: the result of team" in stream.getvalue()
@@ -156,7 +156,7 @@ def test_a_run_that_has_barely_begun(kind):
 def test_files_that_cannot_be_shown_whole_say_where_they_are(tmp_path):
     for name, content in {"long.md": b"x" * 5000, "a.bin": b"\0\1", "broken.png": b"no image"}.items():
         (tmp_path / name).write_bytes(content)
-    shown = files.Files(tmp_path, texts=1_000_000, pictures=1)
+    shown = trials.Files(tmp_path, texts=1_000_000, pictures=1)
     assert shown.file("it", "long.md").text == "x" * 1000
     for name in ("long.md", "a.bin", "broken.png"):
         assert shown.file("it", name).note.endswith(f"at {name}.")

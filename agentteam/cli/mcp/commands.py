@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.help import CommandGroup, Subcommand
+from agentteam.cli.flags import CommandGroup, Subcommand
 from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:

@@ -7,28 +7,131 @@ import json
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 from urllib.parse import unquote, urlsplit
 
-from mcp.server.mcpserver import Context, ListRoots, Resolve
+from mcp.server.mcpserver import Context, ListRoots, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import CallToolResult, ListRootsResult, TextContent, ToolAnnotations
-from pydantic import AfterValidator, Field
+from mcp.types import CallToolResult, InputRequiredResult, ListRootsResult, TextContent, ToolAnnotations
+from pydantic import AfterValidator, Field, ValidationError
 
-from agentteam.cli.mcp import replies
-from agentteam.cli.mcp.arguments import CarefulServer
-from agentteam.cli.mcp.project import Project
+from agentteam.cli.mcp import runs as replies
 from agentteam.cli.mcp.runs import ServedRun, ServedRuns
-from agentteam.core.errors import UsageError
+from agentteam.core.errors import Rejected, UsageError, did_you_mean
+from agentteam.core.text import one_line
+from agentteam.inputs.files import credentials
+from agentteam.inputs.git import checkouts
+from agentteam.inputs.git.checkouts import Checkout
 from agentteam.runs import build, review
 from agentteam.runs.ask.question import Question, choose_team
 from agentteam.runs.ask.teams import AskMethod, Team
 from agentteam.runs.request import RunRequest
 from agentteam.store import Store
+
+# MERGED: A server that reads a tool's arguments as models write them, and says plainly what is wrong with them.
+
+
+_MOST_FAULTS = 5
+
+
+class CarefulServer(MCPServer[Any]):
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
+    ) -> CallToolResult | InputRequiredResult:
+        """The library would drop an unknown argument, and a misspelt `paths` would pay for a review of everything."""
+        for tool in (each for each in await self.list_tools() if each.name == name):
+            known = tool.input_schema["properties"]
+            for unknown in arguments.keys() - known:
+                raise ToolError(f"`{name}` has no argument '{one_line(unknown, 40)}'. {did_you_mean(unknown, known)}")
+        try:
+            return await super().call_tool(name, _without_empty(arguments), context)
+        except ToolError as error:
+            if type(error) is not ToolError or not isinstance(error.__cause__, ValidationError):
+                raise
+            faults = (f"`{it['loc'][0]}`: {it['msg']}." for it in error.__cause__.errors()[:_MOST_FAULTS])
+            raise ToolError(" ".join(faults).replace("Value error, ", "")) from None
+
+
+def _without_empty(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Some models fill in every argument, with an empty value for those that they don't mean."""
+    kept = {}
+    for name, value in arguments.items():
+        given = [each for each in value if not _is_empty(each)] if isinstance(value, list) else value
+        if not _is_empty(given):
+            kept[name] = given
+    return kept
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+# MERGED: What a caller may point at: the folder that the server started in and the client's roots, less what git
+# MERGED: ignores.
+
+
+class Project:
+    def __init__(self, roots: Iterable[Path]) -> None:
+        self._roots = [root for root in dict.fromkeys(path.resolve() for path in roots) if not _holds_home(root)]
+
+    def repository(self) -> Path:
+        """The first root that lies in a checkout."""
+        for root in self._roots:
+            if (top := next(iter(_checkouts(root)), None)) and not _holds_home(top):
+                return root
+        raise UsageError(f"There is no git repository to work on. {self._where()}")
+
+    def attachment(self, written: str) -> Path:
+        """Where it really is, with all links followed."""
+        name = f"'{one_line(written)}'"
+        places = (Path(os.path.realpath(root / written)) for root in self._roots if written and "\0" not in written)
+        path = next((it for it in places if os.path.exists(it) and any(map(it.is_relative_to, self._roots))), None)
+        if path is None:
+            raise UsageError(f"{name} is no file or folder of the project. {self._where()}")
+        tops = [top for top in _checkouts(path) if not _holds_home(top)]
+        if not all(_is_listed(inner, top) for inner, top in zip([path, *tops], tops, strict=False)):
+            raise UsageError(f"{name} is ignored by git, so it may hold secrets. Attach other files.")
+        if path.is_file() and (credentials.is_untracked_credential(path) or (tops and _is_overlooked(path, tops[0]))):
+            raise UsageError(f"{name} is a credential, or holds local changes that git overlooks. Attach other files.")
+        if not tops and path.is_dir() and next(path.rglob(".git"), None):
+            raise UsageError(f"{name} holds a repository with its ignored files. Attach that repository itself.")
+        return path
+
+    def _where(self) -> str:
+        if not self._roots:
+            return "The server was started in the home folder or above it. Start the host in a project's folder."
+        return f"The project is {', '.join(map(str, self._roots))}."
+
+
+def _holds_home(folder: Path) -> bool:
+    return Path.home().resolve().is_relative_to(folder)
+
+
+def _checkouts(path: Path) -> list[Path]:
+    """The tops of those around it, from the inside out."""
+    return [folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")]
+
+
+def _is_overlooked(file: Path, top: Path) -> bool:
+    _, _, overlooked = Checkout(top).index()
+    return str(file.relative_to(top)) in overlooked
+
+
+def _is_listed(path: Path, top: Path) -> bool:
+    """Whether git tracks it or would, or for a folder, any file in it."""
+    literal = checkouts.in_checkout(top).with_env(GIT_LITERAL_PATHSPECS="1")
+    try:
+        return bool(literal("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path)))
+    except Rejected as error:
+        raise UsageError(f"Can't tell what git ignores in {top}: {error}") from None
+
+
+# MERGED: The tools, and the server's life on stdio. A tool's docstring is what the calling model reads.
+
 
 PROGRESS_SECONDS = 2
 MAX_ARGUMENT, MAX_ERROR = 20_000, 4_000  # characters; a question or a task may be longer

@@ -4,13 +4,111 @@ import json
 import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
 from fractions import Fraction
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
-from agentteam.core.answers import choices, kinds, markup, mathematics, numbers, regional
-from agentteam.core.answers.kinds import MAX_SHORT, Mode
+from agentteam.core.answers import choices, markup, mathematics, numbers
 from agentteam.core.answers.mathematics import Undecided
+
+# MERGED: Dates and numbers as spreadsheets in other regions save them. `as: auto` accepts the usual spelling of
+# MERGED: these too.
+
+
+_DECIMAL_COMMA = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)),(\d+)( ?[%€])?")
+_TRAILING_MINUS = re.compile(r"(\d[\d.,]*)-")
+_DATE_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d\d?\1\d{1,4}|\d\d?\w{0,2}[-. ]+[A-Za-z]+[-., ]+\d{4}|[A-Za-z]+\.? \d\d?\w{0,2},? \d{4}"
+)
+
+
+def usual_spelling(text: str) -> str | None:
+    """Such as 1200.5 for `1.200,5`, -500 for `500-`, and 2024-03-01 for `1 March 2024`. None for any other text."""
+    if found := _TRAILING_MINUS.fullmatch(text):
+        return "-" + (usual_spelling(found[1]) or found[1])
+    if has_decimal_comma(text):
+        return text.replace(".", "").replace(" ", "").replace(",", ".")
+    return _iso_date(text) if _DATE.fullmatch(text) else None
+
+
+def has_decimal_comma(text: str) -> bool:
+    return bool(_DECIMAL_COMMA.fullmatch(text)) and not depends_on_region(text)
+
+
+def depends_on_region(text: str) -> bool:
+    """`1,200` and `1.200` are each 1200 in some regions, and 1.2 in others."""
+    return bool(re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text))
+
+
+def _iso_date(text: str) -> str | None:
+    """None for 01/02/2024, which may be either of two days. With dots, the day always comes first."""
+    parts = " ".join(re.findall(r"\d+|[A-Za-z]{3,}", text))
+    dates = set()
+    for order in _DATE_ORDERS:
+        with suppress(ValueError):
+            if order != "%m %d %Y" or "." not in text:
+                dates.add(datetime.strptime(parts, order).date().isoformat())
+    return dates.pop() if len(dates) == 1 else None
+
+
+# MERGED: What kind of answer a reference is, which is how `as: auto` chooses a mode.
+
+
+Mode = Literal["text", "number", "choice", "math"]
+
+MAX_SHORT = 1000  # characters of a number or a choice, with the words around it
+_LETTERS = re.compile(r"[A-Za-z]\)?|\([A-Za-z]\)|\(?[A-J]\) .+|[A-J](?:(?:, ?| and )[A-J])+")
+_LATEX = re.compile(
+    r"\\(?:[dtc]?frac|sqrt|binom|pi|infty|cdot|times|div|pm|circ|left|begin|overline|mathbb|[lg]eq?|neq?|in|cup|cap"
+    r"|log|ln|exp|(?:arc)?(?:sin|cos|tan)|sec|csc|cot|sum|int|alpha|beta|gamma|theta|lambda|phi|omega)(?![A-Za-z])"
+    r"|^\\\{.*\\\}$"
+)
+_DELIMITED = re.compile(r"\$\$?[^$]+\$\$?|\\[(\[].+\\[)\]]")
+_FUNCTION = re.compile(r"(?<![A-Za-z])(?:sqrt|log|ln|exp|sin|cos|tan|pi)(?![A-Za-z])")
+_SYMBOLS_ONLY = re.compile(r"(?:[-+*/^=<>≤≥±√π∞²³·\u00d7\d\s.,_()\[\]{}]|[A-Za-z]{1,2}(?![A-Za-z]))+")
+# A dash or a slash alone is not enough, because dates, ranges and part numbers have them too.
+_OPERATION = re.compile(
+    r"[√π∞±]|[\w)}] ?[+*^=<>≤≥·\u00d7] ?[-\w({]|[a-z)][²³]|\b\d*[a-z] - \d|\b\d+[a-z]-\d+$|\d ?- ?\d*i$"
+    r"|^[(\[][-\d./ ]+,[-\d./ ]+[)\]]$|^\([-\d./ ]+(?:,[-\d./ ]+)+\)$"
+)
+
+
+@lru_cache(maxsize=4096)
+def mode_of(reference: str) -> Mode:
+    final = markup.bare(markup.finals(markup.sole_box(reference))[-1])
+    if len(final) > MAX_SHORT:
+        return "text"
+    if _LETTERS.fullmatch(final):
+        return "choice"
+    if _LATEX.search(final) or "\\boxed" in reference or _DELIMITED.fullmatch(reference):
+        return "math"
+    if _is_number(final):
+        return "number"
+    return "math" if is_formula(final) else "text"
+
+
+def is_formula(text: str) -> bool:
+    """Whether it is mathematics without words, in LaTeX or as it is typed."""
+    if len(text) > MAX_SHORT:
+        return False
+    symbols = _FUNCTION.sub("√", text)
+    is_typed = _SYMBOLS_ONLY.fullmatch(symbols) and _OPERATION.search(symbols) and symbols != "√"
+    return bool(is_typed or _LATEX.search(text))
+
+
+def _is_number(text: str) -> bool:
+    """`18 apples` is one. `Apollo 11`, `12 Angry Men`, `x = 5` and the list `[5]` are not."""
+    found = numbers.read(text)
+    if not found or not re.match(r"[-+($€£¥₹\\ .]*[\d¼-¾⅐-⅞]", text) or re.search(r"=|,\)$", text):
+        return False
+    return found.words == found.words.lower()
+
+
+# MERGED: When two answers are equal, for scores, tallies and dissent alike. Spelling is forgiven; a hedge is not.
+
 
 ModeOrAuto = Literal["auto", Mode]
 Grade = Literal["right", "wrong", "unreadable"]
@@ -80,7 +178,7 @@ def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> M
     """The mode in which answers are matched with this reference."""
     if mode != "auto":
         return mode
-    return "choice" if options else kinds.mode_of(reference)
+    return "choice" if options else mode_of(reference)
 
 
 def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[str]) -> bool | None:
@@ -99,14 +197,14 @@ def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[st
 
 
 def _same_when_respelled(answer: str, reference: str) -> bool:
-    if not (usual := regional.usual_spelling(markup.bare(reference))):
+    if not (usual := usual_spelling(markup.bare(reference))):
         return False
-    return bool(equal(regional.usual_spelling(markup.bare(answer)) or answer, usual, kinds.mode_of(usual)))
+    return bool(equal(usual_spelling(markup.bare(answer)) or answer, usual, mode_of(usual)))
 
 
 def _is_mathematics(text: str) -> bool:
     """A plain sentence isn't, because the library would credit `3 cats in 5 houses` for whichever number is last."""
-    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or kinds.is_formula(markup.bare(text))
+    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or is_formula(markup.bare(text))
 
 
 def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[str] = ()) -> list[int | None]:
@@ -143,12 +241,12 @@ def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[st
 
 def _would_match(answer: str, other: str) -> bool:
     """Numbers with words are left out, since those tell `5 apples` from `5 pears`."""
-    mode, reading = kinds.mode_of(other), read(other)
+    mode, reading = mode_of(other), read(other)
     if mode == "text":
         return _same_when_respelled(answer, other)
     if mode != "math" and reading and reading.label:
         return False
-    if mode == "choice" or not (_is_mathematics(answer) or kinds.mode_of(answer) == "number"):
+    if mode == "choice" or not (_is_mathematics(answer) or mode_of(answer) == "number"):
         return mode != "math" and bool(equal(answer, other, mode))  # prose doesn't start the library
     return bool(_matches(answer, other, "auto", ()))
 

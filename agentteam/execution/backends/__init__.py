@@ -1,6 +1,6 @@
 """Sandboxes. A back end wraps a command, and only `launcher` starts one."""
 
 from agentteam.execution.backends.base import Sandbox
-from agentteam.inputs.interpreter import python, python_access
+from agentteam.inputs.installation import python, python_access
 
 __all__ = ["Sandbox", "python", "python_access"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from agentteam.core import paths
 from agentteam.core.model import StepDirs
 from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
-from agentteam.inputs.interpreter import python
+from agentteam.inputs.installation import python
 
 NATIVE = sys.platform == "linux"
 INSIDE = StepDirs(Path("/agent/work"), Path("/agent/home"))

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from agentteam.execution.backends import supervisor
+from agentteam.execution.backends import supervised
 from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
 
 NATIVE = sys.platform == "darwin"
@@ -95,13 +95,13 @@ class Seatbelt(Sandbox):
         temporary, own = job.temporary, self.sandbox_dirs(job.dirs)
         rules = policy(job, (str(own.work), str(own.home), temporary))
         env = {
-            **supervisor.NO_SYSTEM_GIT_SETTINGS,
+            **supervised.NO_SYSTEM_GIT_SETTINGS,
             "SSL_CERT_FILE": AUTHORITIES,  # the service that lists the system's authorities also opens the Keychain
             "xcrun_db": f"{temporary}/xcrun_db",  # its cache is otherwise under /var/folders, whatever TMPDIR says
             "CLAUDE_CODE_TMPDIR": temporary,  # and on macOS that CLI's files are otherwise under /tmp
             **job.env,
         }
-        return supervisor.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv), env=env), attach)
+        return supervised.wrap(replace(job, argv=(PROGRAM, "-p", rules, *job.argv), env=env), attach)
 
 
 def policy(job: Job, writable: tuple[str, ...]) -> str:

@@ -1,10 +1,14 @@
 """Choose a sandbox, and trust it only after it has been seen to block what it must."""
 
 import asyncio
+import errno
 import json
+import os
+import re
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +16,52 @@ from agentteam.core import paths
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.core.text import one_line
-from agentteam.execution import profiles
-from agentteam.execution.backends import Sandbox, bubblewrap, landlock, nesting, none, python, python_access, seatbelt
+from agentteam.execution import view
+from agentteam.execution.backends import Sandbox, bubblewrap, python, python_access, seatbelt, supervised
 from agentteam.execution.backends.base import Unavailable
 from agentteam.execution.launcher import launch
 
-BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": landlock, "seatbelt": seatbelt}  # the strongest first
+# MERGED: Telling that agentteam itself runs in a sandbox, as when a coding agent starts it from its shell tool.
+
+
+# What each sets for the commands that it confines.
+_VARIABLES = {
+    "CODEX_SANDBOX": ".",
+    "CODEX_SANDBOX_NETWORK_DISABLED": ".",
+    "SANDBOX_RUNTIME": "^1$",  # Claude Code
+    "SANDBOX": "sandbox",  # Gemini CLI
+}
+_FIRST_PROCESSES = (b"bwrap", b"codex-linux-sandbox", b"firejail")
+
+
+def notice() -> str | None:
+    """What to tell the user when something is refused, if there is a sandbox around this process."""
+    signs = [f"{name} is set" for name, value in _VARIABLES.items() if re.search(value, os.environ.get(name, ""))]
+    with suppress(OSError):
+        first = os.path.basename(Path("/proc/1/cmdline").read_bytes().partition(b"\0")[0])
+        signs += [f"process 1 is {first.decode()}"] if first in _FIRST_PROCESSES else []
+    if not signs:
+        return None
+    return (
+        f"agentteam is inside another sandbox ({signs[0]}), and can't work there.\n"
+        "A coding agent can use it through its MCP server, `agentteam mcp`, which runs outside the agent's sandbox. "
+        "To register that, run `agentteam mcp install` in an ordinary terminal."
+    )
+
+
+def explain(error: BaseException) -> str | None:
+    """The notice, if the error or its cause is the kind that a sandbox gives."""
+    for each in (error, error.__context__):
+        denied = isinstance(each, OSError) and each.errno in (errno.EROFS, errno.EPERM)
+        if denied or re.search("No usable temporary directory|readonly database|unable to open database", str(each)):
+            return notice()
+    return None
+
+
+# MERGED: Choose a sandbox, and trust it only after it has been seen to block what it must.
+
+
+BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": supervised, "seatbelt": seatbelt}  # the strongest first
 NAMES = ("auto", *BACK_ENDS, "none")
 
 
@@ -26,7 +70,7 @@ def choose(name: str) -> Sandbox:
     if name not in NAMES:
         raise UsageError(f"There is no sandbox '{name}'. {did_you_mean(name, NAMES)}")
     if name == "none":
-        return none.find()
+        return supervised.find()
     faults: dict[str, Unavailable] = {}
     for candidate in [each for each in BACK_ENDS if BACK_ENDS[each].NATIVE] if name == "auto" else [name]:
         back_end = BACK_ENDS[candidate]
@@ -39,8 +83,8 @@ def choose(name: str) -> Sandbox:
         else:
             passed_over = [f"{each} was passed over: {fault}" for each, fault in faults.items()]
             return replace(sandbox, lacks=(*passed_over, *sandbox.lacks))
-    if name == "auto" and (notice := nesting.notice()):
-        raise UsageError(notice)
+    if name == "auto" and (nested := notice()):
+        raise UsageError(nested)
     lines = [f"The {each} sandbox can't be used: {fault}" for each, fault in faults.items()]
     lines.append("With --sandbox none a run goes ahead without one, and its agents can reach all your files.")
     raise UsageError("\n".join(lines))
@@ -71,7 +115,7 @@ async def _probe(sandbox: Sandbox, folder: Path) -> str | None:
         ports = [str(each.getsockname()[1]) for each in (allowed, other)]
         argv = (str(python()), "-I", "-S", str(paths.shipped("sandbox") / "selftest.py"), str(secret), *ports)
         command = Command(argv, access=python_access() | Access(hosts=(f"127.0.0.1:{ports[0]}",)))
-        profile = profiles.load("default", own=False)
+        profile = view.load("default", own=False)
         await launch(sandbox, profile, dirs, command, timeout=30, silence=30, on_output=keep, environ={})
     try:
         faults = json.loads(output["stdout"])

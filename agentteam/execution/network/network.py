@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from agentteam.core.model import Access
 from agentteam.execution.backends.base import Endpoint, Sandbox
 from agentteam.execution.network import hosts
-from agentteam.inputs.interpreter import python_access
+from agentteam.inputs.installation import python_access
 
 if TYPE_CHECKING:
     from agentteam.execution.network.proxy import EgressProxy

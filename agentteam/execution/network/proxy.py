@@ -1,22 +1,198 @@
 """The proxy: a step's only way out. It runs outside the sandbox, and each step has its own."""
 
 import asyncio
+import base64
 import contextlib
 import os
 import re
 import socket
-from collections.abc import Coroutine, Mapping
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from http import HTTPStatus
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 
 import h11
 
-from agentteam.execution import descriptors
+from agentteam.execution import limits
 from agentteam.execution.backends.base import Endpoint
-from agentteam.execution.network import hosts, relay
-from agentteam.execution.network.http import Connection, header
+from agentteam.execution.network import hosts
 from agentteam.execution.network.network import Service
-from agentteam.execution.network.relay import TIMEOUT_SECONDS, ProxyError
+
+# MERGED: One end of an HTTP/1.1 connection: h11 on asyncio's streams.
+
+
+READ_BYTES = 65_536
+
+
+class Connection:
+    """`role` is ours: `h11.SERVER` towards a step, `h11.CLIENT` towards a host."""
+
+    def __init__(
+        self, role: type[h11.CLIENT | h11.SERVER], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self.http = h11.Connection(role, max_incomplete_event_size=READ_BYTES)
+        self.reader, self.writer = reader, writer
+
+    async def __aenter__(self) -> "Connection":
+        return self
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            self.writer.transport.abort()
+            return
+        try:
+            self.writer.close()
+            await self.writer.wait_closed()  # sends what is still buffered
+        except BaseException:
+            self.writer.transport.abort()
+            raise
+
+    async def receive(self) -> h11.Event:
+        """Raises h11.RemoteProtocolError for what is not HTTP, and EOFError if no further message comes."""
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(READ_BYTES))
+        if not isinstance(event, h11.Event) or isinstance(event, h11.ConnectionClosed):
+            raise EOFError
+        return event
+
+    async def body(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self.receive(), h11.Data):
+            yield event.data
+
+    async def send(self, *events: h11.Event) -> None:
+        self.writer.write(b"".join(self.http.send(event) or b"" for event in events))
+        await self.writer.drain()
+
+    async def send_body(self, pieces: AsyncIterator[bytes]) -> None:
+        async for piece in pieces:
+            await self.send(h11.Data(piece))
+        await self.send(h11.EndOfMessage())
+
+    async def respond(self, status: int, body: bytes) -> None:
+        """Give a whole response, the last on this connection, whatever state the request has left it in."""
+        self.http = h11.Connection(h11.SERVER)
+        headers = [("Content-Length", str(len(body))), ("Connection", "close")]
+        head = h11.Response(status_code=status, reason=HTTPStatus(status).phrase, headers=headers)
+        await self.send(head, h11.Data(body), h11.EndOfMessage())
+
+
+def header(message: h11.Request, name: bytes) -> bytes | None:
+    return dict(message.headers).get(name)
+
+
+# MERGED: Carry an allowed connection or request from a step to its host, perhaps by way of the user's proxy.
+
+
+Headers = list[tuple[bytes, bytes]]
+
+TIMEOUT_SECONDS = 30  # for a request's headers, and for a connection
+_HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
+_CLOSE = (b"Connection", b"close")
+_BROKEN = (OSError, EOFError, h11.RemoteProtocolError)
+
+
+class ProxyError(Exception):
+    """The proxy answers in the host's place. Closing without a word makes some clients retry for ever."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status, self.line = status, f"agentteam sandbox: {reason}\n".encode(errors="replace")
+
+
+async def splice(step: Connection, host: Connection) -> None:
+    """Copy bytes both ways, unread."""
+    await _until_answered(_copy(step, host), _copy(host, step))
+
+
+async def tunnel(proxy: SplitResult | None, authority: str, step: Connection, host: Connection) -> None:
+    if proxy:
+        headers = [(b"Host", authority.encode()), *_credentials(proxy)]
+        await host.send(h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage())
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                status = str((await _response(host)).status_code)
+        except _BROKEN:
+            status = "nothing"
+        if status != "200":
+            raise ProxyError(502, f"your proxy answered {status} for {authority}.")
+    step.writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+    await splice(step, host)
+
+
+async def forward(
+    proxy: SplitResult | None, authority: str, request: h11.Request, step: Connection, host: Connection
+) -> None:
+    """One request only. A second one on this connection could name another host to the user's proxy."""
+    url, name = urlsplit(request.target.decode()), authority.removesuffix(":80")
+    target = (f"http://{name}" if proxy else "") + (url.path or "/") + (f"?{url.query}" if url.query else "")
+    headers = [(b"Host", name.encode()), *_without(request, b"host", *_HOP_BY_HOP), _CLOSE, *_credentials(proxy)]
+    await host.send(h11.Request(method=request.method, target=target, headers=headers))
+    await _until_answered(host.send_body(step.body()), _forward_response(host, step))
+
+
+async def refuse(step: Connection, error: ProxyError) -> None:
+    """Answer with the error, and read the rest of the request: closing on unread bytes would reset the answer away."""
+    await step.respond(error.status, error.line)
+    step.writer.write_eof()
+    async with asyncio.timeout(5):
+        while await step.reader.read(READ_BYTES):
+            pass
+
+
+def _credentials(proxy: SplitResult | None) -> Headers:
+    if not proxy or proxy.username is None:
+        return []
+    secret = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
+    return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(secret))]
+
+
+def _without(message: h11.Request | h11.Response, *names: bytes) -> Headers:
+    return [(name, value) for name, value in message.headers.raw_items() if name.lower() not in names]
+
+
+async def _response(host: Connection, interim_to: Connection | None = None) -> h11.Response:
+    """The head of the final response. Those before it, such as `100 Continue`, are passed on or dropped."""
+    while not isinstance(event := await host.receive(), h11.Response):
+        if interim_to and interim_to.http.their_http_version != b"1.0":
+            await interim_to.send(event)
+    return event
+
+
+async def _forward_response(host: Connection, step: Connection) -> None:
+    try:
+        response = await _response(host, interim_to=step)
+    except _BROKEN:
+        raise ProxyError(502, "the host gave no answer.") from None
+    headers = [*_without(response, *_HOP_BY_HOP), _CLOSE]
+    await step.send(h11.Response(status_code=response.status_code, reason=response.reason, headers=headers))
+    try:
+        await step.send_body(host.body())
+    except h11.RemoteProtocolError:
+        raise EOFError from None  # too late for an error page: the step sees a response that was cut off
+
+
+async def _copy(source: Connection, target: Connection) -> None:
+    try:
+        target.writer.write(source.http.trailing_data[0])  # what came along with the head
+        while piece := await source.reader.read(READ_BYTES):
+            target.writer.write(piece)
+            await target.writer.drain()
+    finally:
+        if target.writer.can_write_eof() and not target.writer.is_closing():
+            target.writer.write_eof()
+
+
+async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[Any, Any, None]) -> None:
+    sending = asyncio.create_task(outward)
+    try:
+        await inward
+    finally:
+        sending.cancel()
+        await asyncio.gather(sending, return_exceptions=True)
+
+
+# MERGED: The proxy: a step's only way out. It runs outside the sandbox, and each step has its own.
+
 
 MAX_REFUSED = 50
 MAX_CONNECTIONS = 64  # per port; further ones wait
@@ -63,8 +239,8 @@ class EgressProxy:
     async def _accept(self, listener: socket.socket, forward_to: Endpoint | None) -> None:
         slots = asyncio.Semaphore(MAX_CONNECTIONS)
         while await slots.acquire():
-            await descriptors.readable(listener.fileno())
-            await descriptors.wait_for_room(0.05)
+            await limits.readable(listener.fileno())
+            await limits.wait_for_room(0.05)
             try:
                 client, _ = listener.accept()
             except OSError:
@@ -78,17 +254,17 @@ class EgressProxy:
             async with Connection(h11.SERVER, *await asyncio.open_connection(sock=client)) as step:
                 if forward_to:
                     async with Connection(h11.CLIENT, *await asyncio.open_connection(*forward_to)) as host:
-                        await relay.splice(step, host)
+                        await splice(step, host)
                     return
                 try:
                     await self._request(step)
                 except h11.ProtocolError:
-                    await relay.refuse(step, ProxyError(403, "refused, because this is not valid HTTP."))
+                    await refuse(step, ProxyError(403, "refused, because this is not valid HTTP."))
                 except ValueError as error:
-                    await relay.refuse(step, ProxyError(403, f"refused, because {error}."))
+                    await refuse(step, ProxyError(403, f"refused, because {error}."))
                 except ProxyError as error:
                     self.last_error = error.line if error.status == 502 else self.last_error
-                    await relay.refuse(step, error)
+                    await refuse(step, error)
 
     async def _request(self, step: Connection) -> None:
         async with asyncio.timeout(TIMEOUT_SECONDS):
@@ -120,9 +296,9 @@ class EgressProxy:
             raise ProxyError(502, hosts.BAD_PROXY) from None
         async with await self._connect(proxy, host, port) as upstream:
             if method == "CONNECT":
-                await relay.tunnel(proxy, authority, step, upstream)
+                await tunnel(proxy, authority, step, upstream)
             else:
-                await relay.forward(proxy, authority, request, step, upstream)
+                await forward(proxy, authority, request, step, upstream)
 
     async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> Connection:
         tls = None

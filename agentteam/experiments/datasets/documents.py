@@ -7,8 +7,7 @@ from typing import Any, TextIO
 
 from agentteam.core import yamlfile
 from agentteam.core.text import one_line
-from agentteam.experiments.datasets.files import MAX_ROW_CHARACTERS, DatasetFile
-from agentteam.experiments.datasets.records import Bare, FileRecord, key
+from agentteam.experiments.datasets.files import MAX_ROW_CHARACTERS, Bare, DatasetFile, FileRecord, key
 
 MAX_YAML_CHARACTERS = 5_000_000  # the whole file is parsed at once, and slowly
 MAX_YAML_VALUES = 1_000_000  # aliases can blow a small file up

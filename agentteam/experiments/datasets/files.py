@@ -3,18 +3,23 @@
 import codecs
 import gzip
 import io
+import json
 import re
+import unicodedata
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
-from typing import IO, TextIO, cast
+from typing import IO, Any, Self, TextIO, cast
 
 from agentteam.core import paths
 from agentteam.core.errors import UsageError
-from agentteam.core.text import guess_encoding, one_line
+from agentteam.core.text import guess_encoding, one_line, well_formed
+
+# MERGED: A dataset's file: found on disk or through Hugging Face's cache, unpacked, and opened as text.
+
 
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line
@@ -144,3 +149,63 @@ def _download(source: str) -> Path:
     except Exception as error:  # the hub lets through the errors of whichever HTTP library it uses
         problem = f"Can't get {source}: {one_line(str(error))} Try again, or give a local file with --dataset."
     raise UsageError(problem)
+
+
+# MERGED: A row as every format's reader gives it, and how its column names and cells are read.
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """A row as its file has it."""
+
+    where: str
+    cells: Mapping[str, Any]  # by the file's own column names
+    header: str = ""  # where those names stand, if not in the row itself
+
+
+class Bare(str):
+    """A number or boolean, spelled as in its file."""
+
+
+class Shown(str):
+    """A cell as a spreadsheet shows it, which may be rounded, with the value that it holds."""
+
+    stored: str
+
+    def __new__(cls, shown: str, stored: str) -> Self:
+        cell = super().__new__(cls, shown)
+        cell.stored = stored
+        return cell
+
+
+@lru_cache(maxsize=1024)
+def key(column: str) -> str:
+    """`Expected Answer` and `expected_answer` are one column."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", column).strip("\ufeff").strip().casefold())
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip(" \t\r\n\xa0\0")) or cell == b""
+
+
+def value_of(cell: Any) -> str | bytes:
+    if isinstance(cell, bytes):
+        return cell
+    if not isinstance(cell, str):
+        return well_formed(_json(cell))
+    text = str(cell)
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", well_formed(text)).replace("\xa0", " ")
+    text = text.rstrip(" \t\r\n\0")
+    is_indented_block = "\n" in text and text.startswith(("  ", "\t"))
+    return text if is_indented_block else text.lstrip()
+
+
+def _json(cell: Any) -> str:
+    if isinstance(cell, Bare):
+        return str(cell)
+    if isinstance(cell, dict):
+        return "{" + ", ".join(f"{_json(str(name))}: {_json(each)}" for name, each in cell.items()) + "}"
+    if isinstance(cell, list | tuple):
+        return "[" + ", ".join(map(_json, cell)) + "]"
+    return json.dumps(cell, ensure_ascii=False, default=str)

@@ -9,8 +9,7 @@ from agentteam.core import seeds
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line
 from agentteam.experiments.datasets import documents, tables, workbooks
-from agentteam.experiments.datasets.files import DatasetFile, locate
-from agentteam.experiments.datasets.records import FileRecord, Shown, is_empty, key, value_of
+from agentteam.experiments.datasets.files import DatasetFile, FileRecord, Shown, is_empty, key, locate, value_of
 
 MAX_ID_CHARACTERS = 200
 MAX_PROBLEMS = 10

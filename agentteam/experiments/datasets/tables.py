@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line
-from agentteam.experiments.datasets.files import MAX_ROWS, DatasetFile
-from agentteam.experiments.datasets.records import Bare, FileRecord, key
+from agentteam.experiments.datasets.files import MAX_ROWS, Bare, DatasetFile, FileRecord, key
 
 MAX_CSV_ROW_CHARACTERS = 50_000_000  # the csv module takes four bytes for each, and more while it reads
 HEADER_WITHIN = 30  # rows

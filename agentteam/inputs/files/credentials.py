@@ -9,7 +9,7 @@ from pathlib import Path
 from agentteam.core.errors import Rejected
 from agentteam.core.text import one_line
 from agentteam.inputs.files import trees
-from agentteam.inputs.git import commands
+from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.selection import matcher
 
 # In lower case, written as in `.gitignore`.
@@ -80,7 +80,7 @@ def announce(paths: Iterable[str], folder: Path) -> None:
 
 def _is_tracked(file: Path) -> bool:
     with suppress(Rejected):
-        literal = commands.in_checkout(file.parent).with_env(GIT_LITERAL_PATHSPECS="1")
+        literal = checkouts.in_checkout(file.parent).with_env(GIT_LITERAL_PATHSPECS="1")
         # Any other tag marks a file whose local changes git is told to overlook.
         return literal("ls-files", "-v", "--", file.name).startswith(b"H ")
     return False

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.image_formats import READABLE, STANDARD
+from agentteam.core.model import READABLE, STANDARD
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -5,15 +5,38 @@ import os
 import stat
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from agentteam.core import full_disk
+from agentteam.core import errors
 from agentteam.core.errors import Rejected
-from agentteam.inputs.files import limits
-from agentteam.inputs.files.collection import explained, mask, outward, quoted, read_plain, resolve
-from agentteam.inputs.files.disk import NEUTRAL_TIME, OPEN_FOLDER, settle, write
+from agentteam.core.text import decode, one_line
+from agentteam.inputs.files import images
+from agentteam.inputs.files.disk import NEUTRAL_TIME, OPEN_FOLDER, place, settle, write
+
+# MERGED: How much goes into a step, and how much may come out.
+
+MB = 1_000_000
+
+FILE_BYTES = 100 * MB
+TEXT_BYTES = 5 * MB  # result.json, and an edited text input
+TREE_BYTES = 2_000 * MB
+TREE_ENTRIES = 200_000
+TREE_DEPTH = 64
+PATH_BYTES = 700  # leaves room for the run's folder in macOS's 1,024
+CHANGED_BYTES = 200 * MB  # new and changed files that one step leaves in a folder or repository
+CHANGED_ENTRIES = 10_000
+IGNORE_SECONDS = 60.0  # for git to match new files against `.gitignore`
+
+
+def megabytes(size: int) -> str:
+    return f"{size / MB:,.0f} MB"
+
+
+# MERGED: Whole folders: reading one that can't be trusted, storing it, and copying it for a step.
+
 
 # The only modes that survive, which are git's too.
 FOLDER, PLAIN, PROGRAM, LINK = 0o040000, 0o100644, 0o100755, 0o120000
@@ -34,10 +57,9 @@ def is_clutter(path: str, _: bool = False) -> bool:
 
 
 def check_depth(path: str) -> None:
-    if path.count("/") >= limits.TREE_DEPTH or len(os.fsencode(path)) > limits.PATH_BYTES:
+    if path.count("/") >= TREE_DEPTH or len(os.fsencode(path)) > PATH_BYTES:
         raise Rejected(
-            f"{quoted(path)} is nested too deeply. "
-            f"The limit is {limits.TREE_DEPTH} levels and {limits.PATH_BYTES} bytes for a path."
+            f"{quoted(path)} is nested too deeply. The limit is {TREE_DEPTH} levels and {PATH_BYTES} bytes for a path."
         )
 
 
@@ -50,7 +72,7 @@ def load(name: str, folder: int | None, path: str, *, trusted: bool) -> Entry:
             return Entry(path, FOLDER)
         if stat.S_ISLNK(mode):
             return Entry(path, LINK, os.fsencode(os.readlink(name, dir_fd=folder)))
-        data = read_plain(name, folder, path, limits.FILE_BYTES, trusted=trusted)
+        data = read_plain(name, folder, path, FILE_BYTES, trusted=trusted)
         return Entry(path, PROGRAM if mode & stat.S_IXUSR else PLAIN, data)
 
 
@@ -64,10 +86,10 @@ def walk(top: Path, skip: Skip, *, trusted: bool = False) -> Iterator[Entry]:
             folder = os.open(name, OPEN_FOLDER, dir_fd=parent)
         try:
             with explained(prefix or top.name), os.scandir(folder) as found:
-                room = limits.TREE_ENTRIES - seen + 1
+                room = TREE_ENTRIES - seen + 1
                 names = sorted((each.name, each.is_dir(follow_symlinks=False)) for each in islice(found, room))
             seen += len(names)
-            if seen > limits.TREE_ENTRIES:
+            if seen > TREE_ENTRIES:
                 raise _too_many()
             for inner, is_folder in names:
                 if not skip(prefix + inner, is_folder):
@@ -103,17 +125,17 @@ class _Writer:
             write(target, entry.data, stat.S_IMODE(entry.mode))
 
     def finish(self) -> str:
-        settle(self.top, limits.TREE_DEPTH)
+        settle(self.top, TREE_DEPTH)
         return self._digest.hexdigest()
 
     def _count(self, entry: Entry) -> None:
         self._entries += 1
         self._bytes += len(entry.data)
         path = os.fsencode(entry.path)
-        if self._entries > limits.TREE_ENTRIES:
+        if self._entries > TREE_ENTRIES:
             raise _too_many()
-        if self._bytes > limits.TREE_BYTES:
-            raise Rejected(f"The files add up to more than the limit of {limits.megabytes(limits.TREE_BYTES)}.")
+        if self._bytes > TREE_BYTES:
+            raise Rejected(f"The files add up to more than the limit of {megabytes(TREE_BYTES)}.")
         self._digest.update(b"%b\0%o\0%d\0" % (path, entry.mode, len(entry.data)))
         self._digest.update(entry.data)
 
@@ -126,7 +148,7 @@ class _Writer:
 
 
 def _too_many() -> Rejected:
-    return Rejected(f"There are more files and folders than the limit of {limits.TREE_ENTRIES:,}.")
+    return Rejected(f"There are more files and folders than the limit of {TREE_ENTRIES:,}.")
 
 
 def share(stored: Path | str, target: Path | str) -> bool:
@@ -168,9 +190,9 @@ def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets
             tree.add(entry, twin)
             continue
         changed, size = changed + 1, size + len(entry.data)
-        if changed > limits.CHANGED_ENTRIES or size > limits.CHANGED_BYTES:
+        if changed > CHANGED_ENTRIES or size > CHANGED_BYTES:
             raise Rejected(
-                f"More than {limits.CHANGED_ENTRIES:,} files or {limits.megabytes(limits.CHANGED_BYTES)} are "
+                f"More than {CHANGED_ENTRIES:,} files or {megabytes(CHANGED_BYTES)} are "
                 f"new or changed, among them {quoted(entry.path)}. Remove what was only generated."
             )
         tree.add(_masked(entry, before, secrets))
@@ -207,5 +229,126 @@ def copy(source: Path, target: Path) -> None:
     command, env = ["cp", "-pPR", "--", str(source), str(target)], os.environ | {"LC_ALL": "C"}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        full_disk.check_errors(os.fsdecode(done.stderr))
+        errors.check_errors(os.fsdecode(done.stderr))
         raise OSError(os.fsdecode(done.stderr).partition("\n")[0])
+
+
+# MERGED: Single files out of a step's folder, where anything may stand in a file's place.
+
+
+MASK = b"[masked]"
+_SHORTEST_SECRET = 8  # a placeholder key such as `none` is a word in honest text too
+
+
+def mask(data: bytes, secrets: Iterable[str]) -> bytes:
+    # The longest first, so that a secret that contains another leaves no remainder.
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            data = data.replace(os.fsencode(secret), MASK)
+            if b"\0" in data:
+                for encoding in ("utf-16-le", "utf-16-be"):
+                    data = data.replace(secret.encode(encoding, "replace"), MASK.decode().encode(encoding))
+    return data
+
+
+def collect(work: Path, name: str, target: Path, secrets: Iterable[str]) -> None:
+    """Store the promised file `name` at `target`."""
+    data = mask(fetch(work, name), secrets)
+    if not data.removeprefix(b"\xef\xbb\xbf").strip():
+        raise Rejected(f"{quoted(name)} is empty.")
+    if (suffix := os.path.splitext(name)[1].lower()) in images.SUFFIXES:
+        try:
+            data = images.conform(data, suffix)
+        except Rejected as error:
+            raise Rejected(f"{quoted(name)}: {error}") from None
+    place(data, target)
+
+
+def read(work: Path, name: str, secrets: Iterable[str]) -> str:
+    """The text of the file `name`, in any common encoding."""
+    secrets = tuple(secrets)
+    try:
+        # Masked as bytes too, so that a wrong guess at the encoding can't hide a secret from the mask.
+        content = decode(mask(fetch(work, name, TEXT_BYTES), secrets))
+    except UnicodeDecodeError:
+        raise Rejected(f"{quoted(name)} is not text. Write it as UTF-8.") from None
+    return mask(content.encode(), secrets).decode()
+
+
+def fetch(work: Path, name: str, limit: int = FILE_BYTES) -> bytes:
+    """The bytes of the file `name`. A link is followed only as long as it ends inside `work`."""
+    with explained(name):
+        try:
+            return _descend(work, name, name, limit)
+        except (_Link, NotADirectoryError):
+            if (end := resolve(work, name)) is None:
+                raise outward(name) from None
+            return _descend(work, end, name, limit)
+
+
+def resolve(top: Path, name: str) -> str | None:
+    """Where `name` leads, relative to `top`, or None if it leads out."""
+    try:
+        return str(Path(os.path.realpath(top / name)).relative_to(os.path.realpath(top)))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _descend(work: Path, path: str, shown: str, limit: int) -> bytes:
+    """Open one component at a time, so that no link is followed even if it appears only now."""
+    *parents, last = path.split("/")
+    if ".." in (*parents, last):
+        raise Rejected(f"{quoted(shown)} lies outside the folder.")
+    folder = os.open(work, OPEN_FOLDER)
+    try:
+        for parent in parents:
+            outer, folder = folder, os.open(parent, OPEN_FOLDER, dir_fd=folder)
+            os.close(outer)
+        return read_plain(last, folder, shown, limit)
+    finally:
+        os.close(folder)
+
+
+class _Link(Rejected):
+    pass
+
+
+def read_plain(name: str, folder: int | None, shown: str, limit: int, *, trusted: bool = False) -> bytes:
+    """The bytes of an ordinary file. It is looked at first, because merely opening a device can act."""
+    _check(os.lstat(name, dir_fd=folder), shown, limit, trusted)
+    with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
+        status = os.fstat(file.fileno())
+        _check(status, shown, limit, trusted)
+        return file.read(status.st_size)
+
+
+def _check(status: os.stat_result, shown: str, limit: int, trusted: bool) -> None:
+    if stat.S_ISLNK(status.st_mode):
+        raise _Link(f"{quoted(shown)} is a link that leads to no file. Put the file itself there.")
+    if not stat.S_ISREG(status.st_mode):
+        kinds = {stat.S_IFDIR: "a folder", stat.S_IFIFO: "a pipe (FIFO)", stat.S_IFSOCK: "a socket"}
+        kind = kinds.get(stat.S_IFMT(status.st_mode), "a device")
+        raise Rejected(f"{quoted(shown)} is {kind}. Only an ordinary file can stand there.")
+    if status.st_nlink > 1 and not trusted:
+        raise Rejected(f"{quoted(shown)} is a hard link. Put a copy there instead.")
+    if status.st_size > limit:
+        raise Rejected(f"{quoted(shown)} is larger than the limit of {megabytes(limit)} for a file.")
+
+
+@contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Turn a failure to read `name` into a reason."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise Rejected(f"{quoted(name)} is missing.") from None
+    except OSError as error:
+        raise Rejected(f"{quoted(name)} can't be read: {error.strerror}.") from None
+
+
+def outward(name: str) -> Rejected:
+    return Rejected(f"{quoted(name)} is a link that leads out of the folder. Put a real copy there instead.")
+
+
+def quoted(name: str) -> str:
+    return f"`{one_line(name)}`"

@@ -1,19 +1,131 @@
 """Questions to git about the user's checkout. None of them writes to it."""
 
 import os
+import re
+import select
 import shutil
+import subprocess
+import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from fnmatch import translate
 from pathlib import Path
-from tempfile import mkdtemp
-from typing import NamedTuple
+from tempfile import TemporaryDirectory, TemporaryFile, gettempdir, mkdtemp
+from typing import IO, NamedTuple
 
+from agentteam.core import errors as full_disk
 from agentteam.core.errors import Rejected
 from agentteam.core.paths import data_folder
 from agentteam.core.text import one_line
-from agentteam.inputs.git import commands, ignoring
+from agentteam.inputs.files import trees, writing
+from agentteam.inputs.files.trees import fetch
 from agentteam.inputs.git.selection import Selection
+
+# MERGED: Running git: with the user's settings in their checkout, and with nobody's in our own repositories.
+
+
+# Our own repository, which is stored beside each version of a `git` input, and its two commits.
+OWN_FOLDER = ".repository"  # an input's name can't start with a dot
+BASE, FOUND = "refs/heads/main", "refs/found"
+# Set inside a hook, where they would point every call at one repository.
+_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+
+
+@dataclass(frozen=True)
+class Git:
+    cwd: Path
+    env: Mapping[str, str]
+    options: tuple[str, ...] = ()
+
+    def __call__(self, *args: str, feed: Iterable[bytes] = ()) -> bytes:
+        """Output goes to files, so that `feed` can be of any length and still be streamed."""
+        with TemporaryFile() as output, TemporaryFile() as errors:
+            with self.start(*args, output=output, errors=errors) as process:
+                assert process.stdin is not None
+                with suppress(BrokenPipeError):
+                    for chunk in feed:
+                        process.stdin.write(chunk)
+                with suppress(BrokenPipeError):
+                    process.stdin.close()
+            stream = errors if process.returncode else output
+            stream.seek(0)
+            if not process.returncode:
+                return stream.read()
+            full_disk.check_errors(said := stream.read().decode(errors="replace"))
+            if full_disk.is_full(Path(gettempdir())):  # git had no room to say so
+                raise full_disk.error()
+            raise Rejected(f"git {args[0]} says: {one_line(said, 500)}")
+
+    def start(self, *args: str, output: IO[bytes] | int, errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
+        argv = ["git", *self.options, *args]
+        try:
+            return subprocess.Popen(
+                argv, cwd=self.cwd, env=self.env, stdin=subprocess.PIPE, stdout=output, stderr=errors
+            )
+        except FileNotFoundError:
+            raise Rejected("git is not on PATH. Install it.") from None
+
+    def contents(self, object_ids: Iterable[str]) -> Iterator[bytes]:
+        """One at a time, so that a whole tree never sits in memory."""
+        with self.start("cat-file", "--batch", output=subprocess.PIPE, errors=subprocess.DEVNULL) as process:
+            assert process.stdin is not None and process.stdout is not None
+            for object_id in object_ids:
+                process.stdin.write(f"{object_id}\n".encode())
+                process.stdin.flush()
+                size = process.stdout.readline().strip().rpartition(b" ")[2]
+                data = process.stdout.read(int(size) + 1) if size.isdigit() else b""
+                if not data or len(data) <= int(size):
+                    raise Rejected(f"git can't read the object {object_id}. Run `git fsck`.")
+                yield data[:-1]
+
+    def with_env(self, **variables: str) -> "Git":
+        return replace(self, env={**self.env, **variables})
+
+    def line(self, *args: str) -> str:
+        return os.fsdecode(self(*args).removesuffix(b"\n"))
+
+    def maybe(self, *args: str) -> str | None:
+        try:
+            return self.line(*args)
+        except Rejected:
+            return None
+
+    def fields(self, command: str, *args: str) -> list[str]:
+        return os.fsdecode(self(command, "-z", *args)).split("\0")[:-1]
+
+
+def in_checkout(folder: Path, *, filters: bool = False) -> Git:
+    """Nothing that could write by the way runs: no file monitor, no fetch, no index refresh, by default no filter."""
+    env = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
+    settings = ["core.fsmonitor=", "core.safecrlf=false"]
+    if not filters:
+        keys = Git(folder, env).maybe("config", "--name-only", "--get-regexp", r"^filter\.") or ""
+        settings += [f"{key}=" for key in keys.splitlines()]
+    return Git(folder, env, _options(settings))
+
+
+def in_own(repository: Path, work_tree: Path | None = None) -> Git:
+    """No setting of the user's or the system's applies, so no file's attributes can name a program to run."""
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
+    env |= {"GIT_DIR": str(repository.absolute()), "GIT_WORK_TREE": "."}
+    settings = ["core.protectHFS=true", "core.quotePath=false", "fastimport.unpackLimit=0", "pack.compression=0"]
+    return Git(work_tree or repository, env, _options(settings))
+
+
+def _options(settings: Iterable[str]) -> tuple[str, ...]:
+    return tuple(word for setting in settings for word in ("-c", setting))
+
+
+def quote(path: str) -> bytes:
+    """A path as git reads it on a line of input."""
+    return b'"%b"' % re.sub(rb'[\0-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
+
+
+# MERGED: Questions to git about the user's checkout. None of them writes to it.
+
 
 SUBMODULE = 0o160000
 INDEX = ":index"  # stands where a commit would; no revision is spelled like this
@@ -39,18 +151,18 @@ class Difference(NamedTuple):
 class Checkout:
     def __init__(self, top: Path) -> None:
         self.top = top
-        self.git = commands.in_checkout(top)
+        self.git = in_checkout(top)
         if self.git.maybe("config", "--bool", "index.sparse") == "true":
             # Git writes tree objects whenever it expands such an index, so it gets another place for them.
             scratch = mkdtemp(prefix="agentteam-")
             weakref.finalize(self, shutil.rmtree, scratch)
-            objects = os.fsdecode(commands.quote(str(self._git_path("--git-path", "objects"))))
+            objects = os.fsdecode(quote(str(self._git_path("--git-path", "objects"))))
             self.git = self.git.with_env(GIT_OBJECT_DIRECTORY=scratch, GIT_ALTERNATE_OBJECT_DIRECTORIES=objects)
 
     @classmethod
     def around(cls, folder: Path) -> "Checkout":
         try:
-            return cls(Path(commands.in_checkout(folder).line("rev-parse", "--show-toplevel")))
+            return cls(Path(in_checkout(folder).line("rev-parse", "--show-toplevel")))
         except Rejected as error:
             if "not a git repository" in str(error):
                 raise Rejected("It is not in a git repository. Go to one, or run `git init`.") from None
@@ -144,9 +256,9 @@ class Checkout:
     def untracked(self, without: Sequence[str], *, ignored_too: bool = False) -> list[str]:
         """A repository inside this one is listed as its folder, with a slash at the end."""
         runs = os.path.relpath(data_folder().resolve(), self.top)  # holds other steps' work
-        rules = [f"-x{ignoring.exactly(path)}" for path in (*without, runs)]
+        rules = [f"-x{exactly(path)}" for path in (*without, runs)]
         if not ignored_too:
-            rules += ["--exclude-standard", *(f"-x{rule}" for rule in ignoring.LITTER)]
+            rules += ["--exclude-standard", *(f"-x{rule}" for rule in LITTER)]
         return self.git.fields("ls-files", "--others", *rules)
 
     def index(self) -> tuple[dict[str, GitObject], set[str], set[str]]:
@@ -230,3 +342,99 @@ class Checkout:
 
 def _git_object(mode: str, object_id: str) -> GitObject | None:
     return GitObject(int(mode, 8), object_id) if int(mode, 8) else None
+
+
+# MERGED: Which of an agent's new files stay out of a patch. Git decides, without ever looking into the agent's
+# MERGED: folder.
+
+
+# What tests and tools leave behind, left out even where the project has no rule for it.
+LITTER = (
+    "__pycache__",
+    "*.pyc",
+    "*.egg-info",
+    ".coverage",
+    ".DS_Store",
+    ".eslintcache",
+    ".hypothesis",
+    ".mypy_cache",
+    ".nox",
+    ".nyc_output",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".tox",
+    ".venv",
+    "node_modules",
+    writing.DRAFTS,
+)
+_POLL_SECONDS = 0.1
+_IS_LITTER = re.compile("|".join(map(translate, LITTER)))
+
+
+def is_litter(path: str) -> bool:
+    return any(map(_IS_LITTER.match, path.split("/")))
+
+
+def exactly(path: str) -> str:
+    """A rule for this one path."""
+    return "/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?")
+
+
+@contextmanager
+def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees.Skip]:
+    """A filter for a walk of `edited`. Git is shown a mirror of it, with only folders and `.gitignore` files."""
+    with TemporaryDirectory() as scratch:
+        mirror = Path(scratch)
+        command = ("check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
+        process = in_own(repository, mirror).start(*command, output=subprocess.PIPE, errors=subprocess.DEVNULL)
+        oracle = _Oracle(process)
+
+        def enter(folder: str) -> None:
+            rules = os.path.join(folder, ".gitignore")
+            with suppress(Rejected):
+                (mirror / rules).write_bytes(fetch(edited, rules, trees.TEXT_BYTES))
+
+        def skip(path: str, is_folder: bool) -> bool:
+            if trees.is_clutter(path) or (path not in tracked and _IS_LITTER.match(os.path.basename(path))):
+                return True
+            if is_folder:
+                trees.check_depth(path)
+                (mirror / path).mkdir()
+            is_venv = is_folder and os.path.lexists(edited / path / "pyvenv.cfg")
+            if path not in tracked and (is_venv or oracle.ignores(path)):
+                return True
+            if is_folder:
+                enter(path)
+            return False
+
+        with suppress(BrokenPipeError), process:
+            try:
+                enter("")
+                yield skip
+            finally:
+                process.kill()
+
+
+class _Oracle:
+    """Asks a running `git check-ignore`, against a clock: some patterns take it for ever."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdin is not None and process.stdout is not None
+        self._questions, self._answers = process.stdin.fileno(), process.stdout.fileno()
+        self._seconds = trees.IGNORE_SECONDS
+
+    def ignores(self, path: str) -> bool:
+        with suppress(BrokenPipeError):
+            os.write(self._questions, b"./%b\0" % os.fsencode(path))
+        answers = select.poll()
+        answers.register(self._answers, select.POLLIN)
+        answer = b""
+        while answer.count(b"\0") < 4:
+            started = time.monotonic()
+            more = os.read(self._answers, 65536) if answers.poll(_POLL_SECONDS * 1000) else None
+            self._seconds -= min(time.monotonic() - started, _POLL_SECONDS)  # any more, and this process was stopped
+            if more == b"" or self._seconds <= 0:
+                raise Rejected("git can't work through the rules in `.gitignore`. Make them simpler.")
+            answer += more or b""
+        rule = answer.split(b"\0")[2]
+        return bool(rule) and not rule.startswith(b"!")

@@ -7,6 +7,7 @@ so no hook, setting or attribute in one has any effect.
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -17,13 +18,62 @@ from agentteam.inputs import toolchains
 from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME, place, remove, write
 from agentteam.inputs.files.trees import LINK, PLAIN, PROGRAM, Entry
-from agentteam.inputs.git import applying, check_files, commands, ignoring, patches, tags
-from agentteam.inputs.git.checkouts import INDEX
-from agentteam.inputs.git.commands import BASE, FOUND, OWN_FOLDER
+from agentteam.inputs.git import applying, check_files, checkouts, patches
+from agentteam.inputs.git.checkouts import BASE, FOUND, INDEX, OWN_FOLDER, Checkout
 from agentteam.inputs.git.selection import Selection, as_rule
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.inputs.toolchains import Environments
 from agentteam.inputs.toolchains.finding import Workspace
+
+# MERGED: Making `git describe` say in a copy what it says in the user's checkout, since builds take their version
+# MERGED: from it.
+
+
+# The nearest annotated tag, the nearest of any kind, and the nearest that setuptools-scm and others would take.
+_KINDS = ((), ("--tags",), ("--tags", "--match", "*[0-9]*"), ("--tags", "--match", "v*"))
+_WHO = f"agentteam <> {NEUTRAL_TIME[1]} +0000"
+_PAST = "refs/past"
+
+
+def imitate(checkout: Checkout, revision: str, repository: Path, branch: str) -> None:
+    """Put the nearest tags as far behind `branch`, by empty commits, as they are behind `revision`."""
+    depths: dict[str, int] = {}
+    annotated, short_id = None, ""
+    for kind in _KINDS if checkout.git.line("for-each-ref", "--count=1", "refs/tags") else ():
+        if found := re.fullmatch(r"(.+)-(\d+)-g(\w+)", checkout.git.maybe("describe", "--long", *kind, revision) or ""):
+            depths[found[1]], short_id = int(found[2]), found[3]
+            annotated = annotated if kind else found[1]
+    if not depths:
+        return
+    own, deepest = checkouts.in_own(repository), max(depths.values())
+    stream = []
+    for depth in range(deepest, -1, -1):
+        subject = "Not copied" if depth else "Base"
+        stream.append(f"commit {_PAST}\nmark :{depth + 1}\ncommitter {_WHO}\ndata {len(subject)}\n{subject}\n")
+    stream.append(f'M 040000 {own.line("rev-parse", f"{branch}^{{tree}}")} ""\n')
+    for tag, depth in depths.items():
+        start = f"from :{depth + 1}\n"
+        stream.append(
+            f"tag {tag}\n{start}tagger {_WHO}\ndata 0\n" if tag == annotated else f"reset refs/tags/{tag}\n{start}"
+        )
+    own("fast-import", "--quiet", feed=[part.encode(errors="surrogateescape") for part in stream])
+    base = own.line("rev-parse", _PAST)
+    (repository / _PAST).unlink()
+    if min(depths.values()) or (annotated and depths[annotated]):
+        # The version ends in the user's commit id. Git accepts that as another name of the base, given the object.
+        commit = checkout.git("--no-replace-objects", "cat-file", "commit", f"{revision}^{{commit}}")
+        known_as = own("hash-object", "-w", "-t", "commit", "--literally", "--stdin", feed=[commit]).decode().strip()
+        place(f"{base}\n", repository / "refs/replace" / known_as)
+        own("config", "core.abbrev", str(len(short_id)))
+        base = known_as
+    for ref in (branch, *(f"refs/tags/{tag}" for tag, depth in depths.items() if not depth and tag != annotated)):
+        (repository / ref).write_text(f"{base}\n")
+
+
+# MERGED: Versions of a `git` input.  A version's folder holds the files, `changes.patch`, and a git repository of
+# MERGED: our own making, in which the base is the one commit and the files are staged. Git is handed every file as
+# MERGED: bytes and never reads a working tree, so no hook, setting or attribute in one has any effect.
+
 
 PATCH = "changes.patch"
 _ENVIRONMENTS = ".environments.json"
@@ -59,13 +109,13 @@ def freeze(selection: Selection, target: Path) -> str:
     workspace = Workspace(checkout.top, snapshot.paths, checkout.ignored())
     found = toolchains.find(workspace, snapshot.environments, checkout.worktrees())
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
-    exact = map(ignoring.exactly, (*found.lent, *snapshot.included, *snapshot.credentials))
-    rules = "".join(f"{rule}\n" for rule in (*ignoring.LITTER, *map(as_rule, selection.exclude), *exact))
+    exact = map(checkouts.exactly, (*found.lent, *snapshot.included, *snapshot.credentials))
+    rules = "".join(f"{rule}\n" for rule in (*checkouts.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
     unchanged = _files(target, without={*before, *snapshot.included})
     _commit(repository, BASE, "Base", chain(unchanged, filter(None, before.values())))
-    tags.imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, BASE)
+    imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, BASE)
     if selection.patch:
         applying.apply_to_copy(selection.patch, target)
         for path in (target, *target.rglob("*")):
@@ -82,8 +132,8 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
     place(json.dumps(details.model_dump()), target.parent / _DETAILS)
     not_its_own = {*found_before.lent, *details.included}
-    tracked = {each for path in commands.in_own(repository).fields("ls-files") for each in (path, *_parents(path))}
-    with ignoring.ignored(edited, repository, tracked) as ignored:
+    tracked = {each for path in checkouts.in_own(repository).fields("ls-files") for each in (path, *_parents(path))}
+    with checkouts.ignored(edited, repository, tracked) as ignored:
         found = trees.walk(edited, lambda path, is_folder: path in not_its_own or ignored(path, is_folder))
         files = (entry for entry in found if entry.mode != trees.FOLDER)
         trees.store_edited(_with_included(files, previous, details.included), target, previous, secrets)
@@ -108,7 +158,7 @@ def stage(
 
 def _restore(stored: Path, target: Path, paths: Sequence[str]) -> None:
     """Put these files of the copy back as they are in the base, and delete those that the base lacks."""
-    own, base = commands.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
+    own, base = checkouts.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
     for path in sorted(paths, key=base.__contains__):  # deletions first, since a folder may have replaced a file
         if path not in base:
             remove(target / path)
@@ -140,21 +190,21 @@ def _read(top: Path, path: str) -> bytes:
 def _base_files(stored: Path) -> dict[str, tuple[int, str]]:
     """The mode and the object id of each file in the base."""
     listed = (
-        line.partition("\t") for line in commands.in_own(stored.parent / OWN_FOLDER).fields("ls-tree", "-r", BASE)
+        line.partition("\t") for line in checkouts.in_own(stored.parent / OWN_FOLDER).fields("ls-tree", "-r", BASE)
     )
     return {path: (int(about.split()[0], 8), about.split()[2]) for about, _, path in listed}
 
 
 def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.CheckFiles:
     """The version's changed files, by what they are to the check that `command` runs."""
-    own, files = commands.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
+    own, files = checkouts.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
     base = check_files.Base(files, lambda path: own("cat-file", "blob", files[path][1]))
     return check_files.sort_changes(changes(stored), command, base, lambda path: _read(stored, path), allowed)
 
 
 def changes(stored: Path) -> list[patches.FileChange]:
     """The version's patch, file by file."""
-    names = commands.in_own(stored.parent / OWN_FOLDER).fields(
+    names = checkouts.in_own(stored.parent / OWN_FOLDER).fields(
         "diff-tree", "-r", "--name-status", "--find-renames", BASE, FOUND
     )
     return patches.split((stored.parent / PATCH).read_bytes(), names)
@@ -218,18 +268,18 @@ def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry], fi
         yield f"commit {ref}\ncommitter agentteam <> {NEUTRAL_TIME[1]} +0000\n".encode()
         yield f"data {len(subject)}\n{subject}\n".encode() + first
         for file in files:
-            yield b"M %o inline %b\ndata %d\n" % (file.mode, commands.quote(file.path), len(file.data))
+            yield b"M %o inline %b\ndata %d\n" % (file.mode, checkouts.quote(file.path), len(file.data))
             yield file.data
         yield b"done\n"
 
-    commands.in_own(repository)("fast-import", "--quiet", "--force", "--done", "--depth=0", feed=stream())
+    checkouts.in_own(repository)("fast-import", "--quiet", "--force", "--done", "--depth=0", feed=stream())
 
 
 def _record(stored: Path, files: Iterable[Entry], replaced: Iterable[str] | None) -> str:
     """Stage the base with `files` in place of the paths `replaced`, or of all. Returns the fingerprint."""
     repository = stored.parent / OWN_FOLDER
-    own = commands.in_own(repository)
-    dropped = [b"deleteall\n"] if replaced is None else [b"D %b\n" % commands.quote(path) for path in replaced]
+    own = checkouts.in_own(repository)
+    dropped = [b"deleteall\n"] if replaced is None else [b"D %b\n" % checkouts.quote(path) for path in replaced]
     first = f"from {BASE}^0\n".encode() + b"".join(dropped)
     _commit(repository, FOUND, "The files as this step found them", files, first)
     own("read-tree", FOUND)

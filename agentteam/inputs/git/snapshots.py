@@ -1,19 +1,99 @@
 """Reading one state of the user's repository: its files, and what the changed ones were at the base."""
 
+import hashlib
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import one_line, plural, printable
-from agentteam.inputs.files import credentials, limits, trees
+from agentteam.inputs.files import credentials, trees
 from agentteam.inputs.files.trees import Entry
-from agentteam.inputs.git import conversions
+from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import SUBMODULE, Checkout, Difference, GitObject
 from agentteam.inputs.git.selection import Selection, is_under, matcher
+
+# MERGED: Files that git stores in another form than they have on disk: under a filter, or with other line ends or
+# MERGED: encoding.
+
+
+_LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
+
+
+def filters(checkout: Checkout, paths: Sequence[str]) -> dict[str, str]:
+    """The filter's name, for each of `paths` that has one."""
+    return _attribute(checkout, "filter", paths)
+
+
+def reencoded(checkout: Checkout, paths: Sequence[str]) -> dict[str, bytes]:
+    """The files under `working-tree-encoding` as git would store them, which is in UTF-8."""
+    found = {}
+    for path in _attribute(checkout, "working-tree-encoding", paths):
+        with TemporaryDirectory(prefix="agentteam-") as scratch, suppress(Rejected):  # it isn't in that encoding
+            apart = checkout.git.with_env(GIT_OBJECT_DIRECTORY=scratch)
+            (found[path],) = apart.contents(_hashes(apart, [path], "-w"))
+    return found
+
+
+def _attribute(checkout: Checkout, name: str, paths: Sequence[str]) -> dict[str, str]:
+    said = checkout.git("check-attr", "-z", "--stdin", name, feed=(os.fsencode(path) + b"\0" for path in paths))
+    values = os.fsdecode(said).split("\0")[2::3]
+    return {path: value for path, value in zip(paths, values, strict=True) if value not in ("unspecified", "unset")}
+
+
+def unchanged(checkout: Checkout, stored: Mapping[str, GitObject]) -> set[str]:
+    """The ordinary files on disk that git would store as the objects given, whatever their times say."""
+    same = _hashing_to(checkout.git, stored)
+    filtered = filters(checkout, [path for path in stored if path not in same])
+    # git-lfs is never run, because it installs hooks and stores objects in `.git` even to answer a question.
+    same |= _matching_pointers(checkout, {path: stored[path] for path, name in filtered.items() if name == "lfs"})
+    if others := [path for path, name in filtered.items() if name != "lfs"]:
+        # As in `git status`, a filter runs only where the size leaves a doubt. Size 0 marks a doubtful entry.
+        sizes = _sizes_in_index(checkout)
+        doubtful = [path for path in others if sizes.get(path) in (0, os.lstat(checkout.top / path).st_size)]
+        filtering = checkouts.in_checkout(checkout.top, filters=True).with_env(**checkout.git.env)
+        same |= _hashing_to(filtering, {path: stored[path] for path in doubtful})
+    return same
+
+
+def converting_line_ends(checkout: Checkout, paths: Sequence[str]) -> list[str]:
+    """The files on disk whose line ends git changes when it stores them."""
+    stored, raw = _hashes(checkout.git, paths), _hashes(checkout.git, paths, "--no-filters")
+    return [path for path, one, other in zip(paths, stored, raw, strict=True) if one != other]
+
+
+def _hashes(runner: checkouts.Git, paths: Iterable[str], *options: str) -> list[str]:
+    lines = [checkouts.quote(path) + b"\n" for path in paths]
+    return runner("hash-object", "--stdin-paths", *options, feed=lines).decode().split() if lines else []
+
+
+def _hashing_to(runner: checkouts.Git, stored: Mapping[str, GitObject]) -> set[str]:
+    return {path for path, found in zip(stored, _hashes(runner, stored), strict=True) if found == stored[path].id}
+
+
+def _matching_pointers(checkout: Checkout, stored: dict[str, GitObject]) -> set[str]:
+    pointers = {path: stored[path] for path, size in checkout.sizes(stored).items() if size < _LARGEST_POINTER}
+    same = set()
+    for path, pointer in zip(pointers, checkout.contents(pointers.values()), strict=True):
+        with open(checkout.top / path, "rb") as file:
+            if f"\noid sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}\n".encode() in pointer:
+                same.add(path)
+    return same
+
+
+def _sizes_in_index(checkout: Checkout) -> dict[str, int]:
+    """What each file measured on disk when it was staged."""
+    listing = os.fsdecode(checkout.git("ls-files", "-z", "--debug"))
+    return {path: int(size) for path, size in re.findall(r"([^\0]+)\0[^\0]*?  size: (\d+)\t.*\n", listing)}
+
+
+# MERGED: Reading one state of the user's repository: its files, and what the changed ones were at the base.
+
 
 _BYTECODE = re.compile(r"(^|/)__pycache__/")
 
@@ -76,8 +156,8 @@ class Snapshot:
             found += [f"{verb} '{one_line(it)}' matches no {kind}, from the top of the repository" for it in idle]
         found += self.withheld()
         if self._too_large:
-            sizes = [f"{path} ({limits.megabytes(size)})" for path, size in self._too_large.items()]
-            found.append(f"left out, as larger than {limits.megabytes(limits.FILE_BYTES)}: {listed(sizes)}")
+            sizes = [f"{path} ({trees.megabytes(size)})" for path, size in self._too_large.items()]
+            found.append(f"left out, as larger than {trees.megabytes(trees.FILE_BYTES)}: {listed(sizes)}")
         if self._outside_cone:
             found.append(f"left out, as outside the sparse checkout: {plural(self._outside_cone, 'unchanged file')}")
         return found
@@ -164,7 +244,7 @@ class Snapshot:
         if not (self._is_real(os.path.dirname(full)) and os.path.lexists(full)):
             return
         status = os.lstat(full)
-        if status.st_size > limits.FILE_BYTES:
+        if status.st_size > trees.FILE_BYTES:
             self._too_large[path] = status.st_size
         elif not stat.S_ISDIR(status.st_mode):
             self._on_disk.add(path)
@@ -174,7 +254,7 @@ class Snapshot:
         for path, size in checkout.sizes(objects).items():
             if any(part.lower() in ("", ".", "..", ".git") for part in path.split("/")):
                 raise Rejected(f"The commit holds the path `{one_line(path)}`, which git refuses to check out.")
-            if size > limits.FILE_BYTES:
+            if size > trees.FILE_BYTES:
                 self._too_large[prefix + path] = size
             else:
                 kept[prefix + path] = objects[path]
@@ -209,16 +289,16 @@ class Snapshot:
             if old and new and old.mode == new.mode != trees.LINK and not new.id.strip("0")
             if prefix + path in self._on_disk or prefix + path in self._too_large
         }
-        for path in conversions.unchanged(checkout, unread):
+        for path in unchanged(checkout, unread):
             del differences[path]
         on_disk = [path for path in differences if prefix + path in self._on_disk]
         files = [path for path in on_disk if _is_ordinary(checkout.top / path)]
-        self._reencoded |= {prefix + path: data for path, data in conversions.reencoded(checkout, files).items()}
+        self._reencoded |= {prefix + path: data for path, data in reencoded(checkout, files).items()}
         olds = {path: old for path, (old, _) in differences.items() if old and old.mode != SUBMODULE}
         sizes = checkout.sizes(olds)
         for path, (old, _) in differences.items():
             full = prefix + path
-            if size := self._too_large.get(full) or (sizes.get(path, 0) > limits.FILE_BYTES and sizes[path]):
+            if size := self._too_large.get(full) or (sizes.get(path, 0) > trees.FILE_BYTES and sizes[path]):
                 self.undiffed[full] = f"too large to compare, {size:,} bytes"
                 olds.pop(path, None)
                 continue
@@ -239,7 +319,7 @@ class Snapshot:
                 if b"\r\n" in now.data and b"\r" not in was.data and now.mode != trees.LINK:
                     crlf[path] = was
             self.before[was.path] = was
-        for path in conversions.converting_line_ends(checkout, list(crlf)):
+        for path in converting_line_ends(checkout, list(crlf)):
             self.before[prefix + path] = crlf[path]._replace(data=crlf[path].data.replace(b"\n", b"\r\n"))
 
     def _load(self, path: str) -> Entry:
@@ -251,17 +331,17 @@ def _locally_changed(checkout: Checkout, staged: dict[str, GitObject]) -> set[st
     """The files among these that differ on disk from what is staged."""
     files = {path: each for path, each in staged.items() if each.mode != SUBMODULE}
     ordinary = {path: each for path, each in files.items() if _is_ordinary(checkout.top / path)}
-    return files.keys() - conversions.unchanged(checkout, ordinary) if files else set()
+    return files.keys() - unchanged(checkout, ordinary) if files else set()
 
 
 def _smudged(checkout: Checkout, staged: dict[str, GitObject]) -> set[str]:
     """The files under a filter whose usable form is on disk, where git has only a pointer or ciphertext."""
-    filtered = {path: staged[path] for path in conversions.filters(checkout, list(staged))}
+    filtered = {path: staged[path] for path in filters(checkout, list(staged))}
     if not filtered:
         return set()
     present = {path: each for path, each in filtered.items() if _is_ordinary(checkout.top / path)}
     touched = present.keys() & checkout.git.fields("diff-files", "--name-only", "--ignore-submodules=all")
-    return (present.keys() - touched) | conversions.unchanged(checkout, {path: present[path] for path in touched})
+    return (present.keys() - touched) | unchanged(checkout, {path: present[path] for path in touched})
 
 
 def _is_ordinary(path: Path) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from agentteam.core.model import Access, Frozen
 from agentteam.inputs.files import trees
-from agentteam.inputs.toolchains import caches, node, python
+from agentteam.inputs.toolchains import caches, packages
 from agentteam.inputs.toolchains.finding import SYSTEM, Finder, Toolchain, Workspace, descriptions, within
-from agentteam.inputs.toolchains.python import OwnCode
+from agentteam.inputs.toolchains.packages import OwnCode
 
 # These choose an environment, or the program behind a version manager's shim.
 _CHOOSING = """
@@ -60,7 +60,7 @@ def find(
         venv=str(venv) if venv else None,
         path=tuple(path),
         toolchains=tuple(found),
-        own=python.own_code(workspace, [top, *worktrees], prefixes),
+        own=packages.own_code(workspace, [top, *worktrees], prefixes),
     )
 
 
@@ -106,7 +106,7 @@ def lend(found: Environments, target: Path, seen_as: Path) -> Access:
         if not (os.path.isdir(source) and _is_free(copy / path)):
             continue
         if source.name == "node_modules":
-            node.link_packages(source, copy / path, top, copy)
+            packages.link_packages(source, copy / path, top, copy)
             access |= Access(path=(seen_as / path / ".bin",) * (source.parent == top))
         else:
             (copy / path).symlink_to(source)

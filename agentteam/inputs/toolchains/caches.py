@@ -14,7 +14,7 @@ from pathlib import Path
 from agentteam.core import paths
 from agentteam.core.model import Access, Bind, Frozen
 from agentteam.inputs.files.disk import NEUTRAL_TIME, place
-from agentteam.inputs.interpreter import python, python_access
+from agentteam.inputs.installation import python, python_access
 
 RECENT_BYTES = 500_000_000
 _ELSEWHERE = ".git/caches"  # where no tool looks for source, and nothing is collected from

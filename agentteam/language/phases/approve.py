@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from agentteam.core.text import one_line, well_formed
-from agentteam.language import template
+from agentteam.language import values as template
 from agentteam.language.phases import inbox
-from agentteam.language.phases.base import Phase, Problem
-from agentteam.language.phases.context import Decision, PhaseContext
+from agentteam.language.phases.base import Decision, Phase, PhaseContext, Problem
 from agentteam.language.phases.sandboxed import check_reads
 from agentteam.language.values import Many, empty_if_null
 

@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from agentteam.core.errors import UsageError
-from agentteam.core.model import Effort, Frozen, Member, Tool
-from agentteam.language import lookup, template
-from agentteam.language.phases.assignment import assign
-from agentteam.language.phases.base import Problem
-from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.core.model import Address, Effort, Frozen, Member, Tool
+from agentteam.core.seeds import shuffled
+from agentteam.language import lookup
+from agentteam.language import values as template
+from agentteam.language.lookup import PLAIN
+from agentteam.language.phases.base import PhaseContext, Problem, Task
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.language.values import Duration, Many, Members, empty_if_null
+
+# MERGED: `ask`: each member of a team gets the prompt.
+
 
 if TYPE_CHECKING:
     from agentteam.language.check import Scope
@@ -129,3 +134,50 @@ class AskPhase(SandboxedPhase):
             )
             for each in assign(self, team, context.seed, context.at, personas)
         ]
+
+
+# MERGED: Who takes part in a phase, as whom. The arm is left out of every draw, so arms meet the same conditions.
+
+
+if TYPE_CHECKING:
+    pass
+
+
+@dataclass(frozen=True)
+class Assignment:
+    index: int  # in the team
+    member: Member
+    seat: str
+    persona: str
+
+
+def assign(
+    phase: "AskPhase", team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()
+) -> list[Assignment]:
+    """`bound` are personas that the broker has already given out, one per member."""
+    names = phase.personas or (PLAIN,)
+    if phase.take_turns:
+        order = shuffled(range(len(team)), seed, "turns", at.row, at.repetition, at.phase)
+        order = sorted(order) if phase.take_turns == "in_order" else order
+        turn = at.round - 1
+        personas = {order[turn % len(team)]: names[turn % len(names)]}
+    else:
+        personas = dict(enumerate(bound or _shuffled_personas(names, len(team), seed, at)))
+    seats = _seats(team)
+    return [Assignment(index, team[index], seats[index], persona) for index, persona in personas.items()]
+
+
+def _shuffled_personas(names: Sequence[str], count: int, seed: int, at: Address) -> list[str]:
+    """Whole sets first, so that no persona comes twice while another is missing."""
+    where = (at.row, at.repetition, at.phase, at.round)
+    whole, rest = divmod(count, len(names))
+    return shuffled([*names] * whole + shuffled(names, seed, "deck", *where)[:rest], seed, "personas", *where)
+
+
+def _seats(team: Sequence[Member]) -> list[str]:
+    seen: Counter[Member] = Counter()
+    seats = []
+    for member in team:
+        seen[member] += 1
+        seats.append(f"{member}#{seen[member]}")
+    return seats

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from agentteam import inputs
-from agentteam.agents.contract.fields import RESULT_FILE
+from agentteam.agents.contract import RESULT_FILE
 from agentteam.core.model import Address, InboxFile, InputVersion, StepOutput
 from agentteam.core.seeds import shuffled
-from agentteam.language.phases.state import TrialState
+from agentteam.language.phases.base import TrialState
 
 if TYPE_CHECKING:
     from agentteam.language.resolved import Pipeline

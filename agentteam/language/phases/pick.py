@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentteam.core.model import FieldType, StepOutput
-from agentteam.language.phases.base import Phase, Problem
-from agentteam.language.phases.context import Decision, PhaseContext
+from agentteam.language.phases.base import Decision, Phase, PhaseContext, Problem
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.language.values import Conditions, FieldName, Name
 

@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from agentteam.core.model import WorkingCopy
 from agentteam.inputs.git import repositories
-from agentteam.language import template
-from agentteam.language.phases.base import Problem
-from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language import values as template
+from agentteam.language.phases.base import PhaseContext, Problem, Task
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.language.values import FieldName
 

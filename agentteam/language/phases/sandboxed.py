@@ -9,8 +9,7 @@ from pydantic import Field
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import FieldType, WorkingCopy
 from agentteam.language import lookup
-from agentteam.language.phases.base import Phase, Problem
-from agentteam.language.phases.context import PhaseContext, Task
+from agentteam.language.phases.base import Phase, PhaseContext, Problem, Task
 from agentteam.language.values import (
     Conditions,
     Duration,

@@ -8,8 +8,7 @@ from typing import Any
 
 from agentteam.core.answers import equality
 from agentteam.core.model import StepOutput
-from agentteam.language.phases import SandboxedPhase, TallyPhase
-from agentteam.language.phases.tally import voting
+from agentteam.language.phases import SandboxedPhase, TallyPhase, voting
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
 
@@ -96,7 +95,7 @@ class Answer:
             if isinstance(deciding, TallyPhase):
                 voting_phases = {phase.name for phase in deciding.voters(method)} - answering
                 voters = [step for step in same_round if step.phase in voting_phases and step.status == "ok"]
-                ballots = voting.ballots(voters, deciding.field, responses)
+                ballots = voting.read_ballots(voters, deciding.field, responses)
             yield Round(decision, tuple(responses), tuple(ballots))
 
     def read(self, step: StepRecord) -> str:

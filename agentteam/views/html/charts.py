@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from agentteam.core.text import duration
-from agentteam.experiments.analysis import Analysis, ArmSummary
-from agentteam.experiments.comparison import ScoreKind
+from agentteam.experiments.analysis import Analysis, ArmSummary, ScoreKind
 from agentteam.experiments.team_scores import TeamAnalysis, TeamScore
 from agentteam.store.totals import Usage
-from agentteam.views import figures, sections, team_table
+from agentteam.views import sections, team_table
 
 
 def _dollars(amount: float) -> str:
@@ -19,7 +18,7 @@ def _dollars(amount: float) -> str:
 
 _SPENDING: tuple[tuple[str, Callable[[Usage], float | None], Callable[[float], str]], ...] = (
     ("Cost", lambda usage: usage.cost_usd, _dollars),
-    ("Tokens", lambda usage: usage.tokens, lambda count: figures.tokens(Usage(input_tokens=round(count)))),
+    ("Tokens", lambda usage: usage.tokens, lambda count: sections.tokens(Usage(input_tokens=round(count)))),
     ("Agent time", lambda usage: usage.seconds, duration),
 )
 
@@ -79,12 +78,12 @@ def draw(analysis: Analysis) -> list[Chart]:
         return []
     kind, name = analysis.kind, sections.mean_name(analysis.kind)
     y = _score_axis([each for _, arm, mean in scored for each in (mean, *(arm.interval or ()))], kind)
-    y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
+    y_ticks = y.ticks(lambda mark: sections.score(mark, kind))
 
     def series(colour: int, arm: ArmSummary, mean: float, x: float, labelled: bool = False) -> Series:
-        tip = f"{arm.name}: {figures.score(mean, kind)} ({figures.interval(arm.interval, kind)})"
+        tip = f"{arm.name}: {sections.score(mean, kind)} ({sections.interval(arm.interval, kind)})"
         whisker = (y.at(arm.interval[0]), y.at(arm.interval[1])) if arm.interval else None
-        return Series(arm.name, colour, [Point(x, y.at(mean), tip, whisker, figures.score(mean, kind) * labelled)])
+        return Series(arm.name, colour, [Point(x, y.at(mean), tip, whisker, sections.score(mean, kind) * labelled)])
 
     by_arm = [series(*each, x, labelled=True) for each, x in zip(scored, _slots(len(scored)), strict=True)]
     names = [(each.points[0].x, each.name) for each in by_arm]
@@ -114,10 +113,10 @@ def _by_round(analysis: Analysis) -> list[Chart]:
     slots = _slots(max(len(means) for *_, means in lines))
     series = []
     for name, colour, style, means in lines:
-        points = [Point(x, y.at(mean), figures.score(mean, kind)) for x, mean in zip(slots, means, strict=False)]
+        points = [Point(x, y.at(mean), sections.score(mean, kind)) for x, mean in zip(slots, means, strict=False)]
         series.append(Series(name, colour, points, style))
     ticks = [(x, str(number)) for number, x in enumerate(slots, 1)][:: math.ceil(len(slots) / 12)]
-    y_ticks = y.ticks(lambda mark: figures.score(mark, kind))
+    y_ticks = y.ticks(lambda mark: sections.score(mark, kind))
     return [Chart(f"{sections.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
 
 
@@ -137,7 +136,7 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
         left, top, name = x.at(spent[team]), y.at(team.mean), team_table.name(team)
         has_room = team.method == "solo" and all(abs(left - a) > 20 or abs(top - b) > 7 for a, b in labelled)
         labelled.extend([(left, top)] * has_room)
-        return Point(left, top, f"{name}: {figures.score(team.mean, kind)}", label=name * has_room)
+        return Point(left, top, f"{name}: {sections.score(team.mean, kind)}", label=name * has_room)
 
     groups: dict[tuple[int, str], list[Point]] = {}
     for team in found.teams:
@@ -149,7 +148,7 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
         f"Teams: {sections.mean_name(kind).lower()} against {measure.lower()}",
         f"{measure} per row",
         x.ticks(_dollars if priced else "{:g}".format),
-        y.ticks(lambda mark: figures.score(mark, kind)),
+        y.ticks(lambda mark: sections.score(mark, kind)),
         series,
     )
 

@@ -13,17 +13,17 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from agentteam.core.text import printable
-from agentteam.experiments import first_answers
+from agentteam.experiments import team_scores
 from agentteam.experiments.analysis import Analysis, analyse
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.language.schema import Match
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import TrialRecord
-from agentteam.views import figures, influence, sections, team_table, unreadable
-from agentteam.views.html import charts, grid
-from agentteam.views.html.files import Files
-from agentteam.views.html.trials import TrialView
+from agentteam.views import sections, team_table
+from agentteam.views.html import charts
+from agentteam.views.html import trials as grid
+from agentteam.views.html.trials import Files, TrialView
 from agentteam.views.terminal import REHEARSAL
 
 SIGNATURE = '<meta name="generator" content="agentteam">'
@@ -57,7 +57,7 @@ def write(run: RunReader, stream: TextIO) -> None:
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         record=record,
         started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created_at)),
-        cost=figures.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
+        cost=sections.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
         rehearsal=REHEARSAL,
         analysis=analysis,
         verdicts=sections.verdicts(analysis),
@@ -65,7 +65,7 @@ def write(run: RunReader, stream: TextIO) -> None:
         charts=charts.draw(analysis),
         tables=[
             *sections.tables(run, analysis, in_full=True),
-            *unreadable.tables(run),
+            *sections.tables_unreadable(run),
             *_influence(run, record.rehearsal),
         ],
         teams=_teams(run, analysis),
@@ -78,7 +78,7 @@ def write(run: RunReader, stream: TextIO) -> None:
 
 def _split_rows(run: RunReader) -> set[str]:
     """Where there is only one arm, as in `compare`, it is the members that can disagree."""
-    found = first_answers.load(run) if len(run.workflow.arms) == 1 else None
+    found = team_scores.load(run) if len(run.workflow.arms) == 1 else None
     return found.split_rows(by_vote=isinstance(run.workflow.score, Match)) if found else set()
 
 
@@ -109,11 +109,11 @@ def _teams(run: RunReader, analysis: Analysis) -> dict[str, Any] | None:
 
 def _influence(run: RunReader, is_rehearsal: bool) -> Iterator[sections.Table]:
     note = "Mean votes, from -1 to 1. A row is what a member gave, a column what a member got."
-    for (arm, _), votes in influence.matrices(run).items():
+    for (arm, _), votes in team_table.matrices(run).items():
         title = f"Influence in {arm}" if run.workflow.experiment else "Influence"
         means = {voter: [votes.mean(voter, author) for author in votes.seats] for voter in votes.seats}
         rows = [
-            [voter, *(figures.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
+            [voter, *(sections.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
             for voter, given in means.items()
         ]
         yield sections.Table(sections.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)

@@ -1,19 +1,141 @@
 """One trial with the blindfolds off: who wrote what, who read it under which label, and who voted how."""
 
+import base64
+import io
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from statistics import fmean
 from typing import Any
 
 from agentteam import inputs
+from agentteam.core.model import InputVersion
 from agentteam.core.text import dollars, duration, one_line, plural
-from agentteam.engine.ranking import blinded, result_id
+from agentteam.engine.scoring import blinded, result_id
+from agentteam.experiments.analysis import FINISHED, ScoreKind, score_of
+from agentteam.inputs.files import images
 from agentteam.language.lookup import PLAIN
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.views.html.files import Files, Shown, is_image
-from agentteam.views.html.grid import GridCell, mark, score_mark
+from agentteam.views import sections
+
+# MERGED: A run's files as the page holds them. The larger the run, the less of each, so that the page stays light.
+
+
+_TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
+_PIXEL_BUDGET = 250_000_000
+
+
+@dataclass(frozen=True)
+class Shown:
+    name: str
+    text: str | None = None
+    image: str | None = None  # a data URI
+    note: str = ""
+
+
+class Files:
+    def __init__(self, root: Path, texts: int, pictures: int) -> None:
+        self._root = root
+        self._characters = min(200_000, max(1000, _TEXT_BUDGET // max(1, texts)))
+        self._side = min(1400, max(200, math.isqrt(_PIXEL_BUDGET // max(1, pictures))))
+        self._thumbnail = lru_cache(maxsize=32)(self._shrink)  # a row shows each image in several places
+
+    def text(self, name: str, text: str, kept: str = "in the run's folder") -> Shown:
+        if len(text) <= self._characters:
+            return Shown(name, text)
+        return Shown(name, text[: self._characters], note=f"Cut short here. All of it is {kept}.")
+
+    def version(self, version: InputVersion) -> Shown:
+        if version.folder is None:
+            return self.text(version.name, version.text or "")
+        return self.file(version.name, version.path)
+
+    def file(self, name: str, path: str) -> Shown:
+        source, kept = self._root / path, f"in the run's folder, at {path}"
+        try:
+            if source.is_symlink() or not source.is_file():
+                return Shown(name, note=f"It is {kept}." if source.exists() else "It is no longer in the run's folder.")
+            if is_image(path):
+                return Shown(name, image=self._thumbnail(source))
+            with source.open("rb") as stream:
+                data = stream.read(4 * self._characters + 4)
+        except (OSError, images.Unusable):
+            return Shown(name, note=f"It can't be shown. It is {kept}.")
+        if b"\0" in data[:1000]:
+            return Shown(name, note=f"It is not text. It is {kept}.")
+        return self.text(name, data.decode("utf-8", "replace"), kept)
+
+    def _shrink(self, source: Path) -> str:
+        image = images.decode(source.read_bytes())
+        image.thumbnail((self._side, self._side))
+        buffer = io.BytesIO()
+        images.flatten(image).save(buffer, "JPEG", quality=82)
+        return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def is_image(path: str) -> bool:
+    return PurePosixPath(path).suffix.lower() in images.SUFFIXES
+
+
+# MERGED: The grid of rows by arms.
+
+
+@dataclass(frozen=True)
+class GridCell:
+    style: str
+    text: str
+
+
+@dataclass(frozen=True)
+class GridRow:
+    id: str
+    task: str
+    cells: Sequence[tuple[Sequence[GridCell], str]]  # per arm: a mark per repetition, and the answer
+    disagrees: bool
+    troubled: bool
+
+
+def score_mark(score: float | None, kind: ScoreKind | None) -> GridCell:
+    if score is None:
+        return GridCell("open", "ungraded")
+    if kind == "boolean":
+        return GridCell("right", "✓") if score else GridCell("wrong", "✗")
+    return GridCell("plain", f"{'rank ' if kind == 'rank' else ''}{sections.score(score, kind)}")
+
+
+def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
+    if trial.status == "failed":
+        return GridCell("failed", "failed")
+    if trial.status not in FINISHED:
+        return GridCell("open", "unfinished")
+    return score_mark(trial.score, kind) if kind else GridCell("plain", trial.status)
+
+
+def line(
+    row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None, *, members_differ: bool
+) -> GridRow:
+    by_arm = [[trial for trial in trials if trial.arm == arm] for arm in arms]
+    scores = [[score for trial in each if (score := score_of(trial, kind)) is not None] for each in by_arm]
+    answers = [one_line(str(each[0].fields.get("answer", "")), 60) if len(each) == 1 else "" for each in by_arm]
+    if kind:
+        outcomes: set[object] = {round(fmean(each), 9) for each in scores if each}
+    else:
+        outcomes = {answer.casefold() for answer in answers if answer}
+    return GridRow(
+        row.id,
+        one_line(next((each.text for each in row.inputs.values() if each.text), ""), 160),
+        [([mark(trial, kind) for trial in each], answer) for each, answer in zip(by_arm, answers, strict=True)],
+        disagrees=members_differ or len(outcomes) > 1,
+        troubled=any(trial.status == "failed" or trial.error for trial in trials),
+    )
+
+
+# MERGED: One trial with the blindfolds off: who wrote what, who read it under which label, and who voted how.
 
 
 @dataclass(frozen=True)

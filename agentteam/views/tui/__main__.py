@@ -21,7 +21,7 @@ from agentteam.core.errors import UsageError
 from agentteam.store import Store
 from agentteam.views.tui.app import RunApp
 from agentteam.views.tui.process import END_SECONDS, USAGE_ERROR, in_foreground
-from agentteam.views.tui.watcher import FileWatcher
+from agentteam.views.tui.snapshot import FileWatcher
 
 _TERMINAL, _ERRORS = 0, sys.stderr
 _POLL_SECONDS = 0.2

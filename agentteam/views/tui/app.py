@@ -12,12 +12,10 @@ from agentteam.execution.attempt import TRANSCRIPT_FILE
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord
 from agentteam.views.tui import overview
-from agentteam.views.tui.documents import Output
 from agentteam.views.tui.lines import ACCENT, BAD, FAINT, WARN, Line, Lines, Paragraph, joined, length, part, rule, wrap
 from agentteam.views.tui.overview import FRAME_SECONDS, StepTable
-from agentteam.views.tui.snapshot import RunSnapshot, Throttle
-from agentteam.views.tui.step_view import Pager, StepView, distance
-from agentteam.views.tui.watcher import FileWatcher, work_folder
+from agentteam.views.tui.snapshot import FileWatcher, RunSnapshot, Throttle, work_folder
+from agentteam.views.tui.step_view import Output, Pager, StepView, distance
 
 _ALIASES = {"k": "up", "j": "down", "h": "left", "l": "right", "g": "home", "G": "end", " ": "pagedown", "b": "pageup"}
 _READING_SECONDS = 0.05  # a question must be seen to be answered, and pasted text may well hold "sy"

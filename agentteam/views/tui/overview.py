@@ -15,7 +15,7 @@ from agentteam.language.schema import Repeat, flatten
 from agentteam.runs.document import stored_files
 from agentteam.store.records import StepRecord
 from agentteam.store.totals import Usage
-from agentteam.views import figures
+from agentteam.views import sections
 from agentteam.views.tui.lines import (
     ACCENT,
     BAD,
@@ -33,8 +33,7 @@ from agentteam.views.tui.lines import (
     spread,
     wrap,
 )
-from agentteam.views.tui.snapshot import RunSnapshot
-from agentteam.views.tui.watcher import FileList, FileWatcher, work_folder
+from agentteam.views.tui.snapshot import FileList, FileWatcher, RunSnapshot, work_folder
 
 _STATUS_STYLES = {"running": ACCENT, "done": GOOD, "failed": BAD}
 _COUNTS = (("ok", "✓", GOOD), ("failed", "✗", BAD), ("running", "●", ACCENT), ("waiting", "↻", WARN))
@@ -115,7 +114,7 @@ def _spending(snapshot: RunSnapshot, bar_width: int, width: int) -> Line:
             cost,
             [part(f"budget {dollars(budget)}")] if budget is not None else [],
             [part(plural(record.calls, "call") if limit is None else f"{record.calls:,} of {limit:,} calls")],
-            [part(f"{figures.tokens(tokens)} tokens")] if tokens.tokens else [],
+            [part(f"{sections.tokens(tokens)} tokens")] if tokens.tokens else [],
         ]
     )
     if not budget or length(facts) + bar_width >= width:
@@ -154,8 +153,8 @@ def _standing(snapshot: RunSnapshot, name: str) -> tuple[Line, Line]:
     trials = [part(f"{arm.finished:,}"), part(f"/{arm.trials:,}", FAINT)]
     trials += [part(f" ✗{arm.failed:,}", BAD)] * bool(arm.failed)
     if (kind := snapshot.run.workflow.score_kind) is None or not arm.graded:
-        return trials, [part(figures.NOTHING, FAINT)] * bool(kind)
-    score = part(figures.score(arm.total_score / arm.graded, kind), FAINT if snapshot.record.rehearsal else "bold")
+        return trials, [part(sections.NOTHING, FAINT)] * bool(kind)
+    score = part(sections.score(arm.total_score / arm.graded, kind), FAINT if snapshot.record.rehearsal else "bold")
     return trials, [score, part(f" of {arm.graded:,}", FAINT)]
 
 

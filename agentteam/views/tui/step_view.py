@@ -1,24 +1,233 @@
 """One step up close, with a tab for its transcript, each of its files, and its prompt."""
 
+import contextlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
+from pathlib import Path
 
+from rich.color import Color
+from rich.segment import Segment
+from rich.style import Style
 from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from agentteam.agents.contract.fields import RESULT_FILE
-from agentteam.core.text import one_line
+from agentteam import agents, inputs
+from agentteam.agents.contract import RESULT_FILE
+from agentteam.agents.events import Event
+from agentteam.core.errors import Rejected
+from agentteam.core.model import is_image
+from agentteam.core.text import decode, one_line
 from agentteam.execution.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE
+from agentteam.execution.local import SECRET_NAME
+from agentteam.inputs.files import images
+from agentteam.inputs.files.trees import fetch
 from agentteam.runs.document import stored_files
 from agentteam.store.records import StepRecord
-from agentteam.views.tui.documents import File, Note, Output, ScreenDocument
-from agentteam.views.tui.lines import ACCENT, BAD, FAINT, Line, Paragraph, fit, length, part, rule, spread, wrap
+from agentteam.views.tui.lines import (
+    ACCENT,
+    BAD,
+    FAINT,
+    GOOD,
+    WARN,
+    Line,
+    Paragraph,
+    fit,
+    length,
+    part,
+    rule,
+    split,
+    spread,
+    wrap,
+)
 from agentteam.views.tui.overview import StepTable
-from agentteam.views.tui.snapshot import RunSnapshot
-from agentteam.views.tui.watcher import work_folder
+from agentteam.views.tui.snapshot import RunSnapshot, Throttle, work_folder
+
+# MERGED: What there is to read of a step: its output as it grows, and its files.
+
+
+MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
+BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
+MAX_PARAGRAPHS = 20_000
+_LOOKS = {
+    "text": Paragraph(""),
+    "message": Paragraph("", "", "● ", "", "  "),
+    "reasoning": Paragraph("", f"italic {FAINT}", "○ ", FAINT, "  "),
+    "tool_call": Paragraph("", ACCENT, "→ ", ACCENT, "  "),
+    "tool_output": Paragraph("", FAINT, "  │ ", FAINT, "  │ "),
+    "tool_error": Paragraph("", BAD, "  │ ", BAD, "  │ "),
+    "error": Paragraph("", BAD, "  │ ", BAD, "  │ "),
+}
+_PATCH_STYLES = {"+": GOOD, "-": BAD, "@": ACCENT, "d": "bold"}
+
+
+class ScreenDocument:
+    """Paragraphs that may grow in number, and their lines at some width. Each is wrapped only once."""
+
+    def __init__(self, *, following: bool = False) -> None:
+        self.paragraphs: list[Paragraph] = []
+        self.following = following  # the reader is at its end, and stays there
+        self.cut = False  # its start has been let go
+        self.dropped_lines = 0
+        self._wrapped: dict[Paragraph, list[Line]] = {}
+        self._lines: list[Line] = []
+        self._source: tuple[int, list[Paragraph]] = (0, [])
+
+    def update(self) -> None:
+        """Catch up with the source."""
+
+    def extend(self, paragraphs: Iterable[Paragraph]) -> None:
+        self.paragraphs += paragraphs
+        if (excess := len(self.paragraphs) - MAX_PARAGRAPHS) > 0:
+            self.dropped_lines += sum(len(self._wrapped.get(each, ())) for each in self.paragraphs[:excess])
+            del self.paragraphs[:excess]
+            self.cut = True
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        """All of them. Only a picture is fitted to the height."""
+        if self._source != (width, self.paragraphs):
+            known = self._wrapped if width == self._source[0] else {}
+            self._wrapped = {each: known.get(each) or wrap(each, width) for each in self.paragraphs}
+            self._lines = [line for each in self.paragraphs for line in self._wrapped[each]]
+            self._source = width, self.paragraphs.copy()
+        return self._lines
+
+    def tail(self, width: int, height: int) -> list[Line]:
+        """The last lines, without the cost of wrapping the others."""
+        return [line for each in self.paragraphs[-height:] for line in wrap(each, width)][-height:] if height else []
+
+
+class Note(ScreenDocument):
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self.extend(map(Paragraph, islice(split(text), MAX_PARAGRAPHS)))
+
+
+class Output(ScreenDocument):
+    """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
+
+    def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
+        super().__init__(following=True)
+        self._path, self._narrated, self._brief = path, narrated, brief
+        self._reach, self._most_lines = (BRIEF_BYTES, BRIEF_LINES) if brief else (MAX_BYTES, MAX_PARAGRAPHS)
+        self._read, self._rest = 0, b""
+        self._shown_rest, self._last = False, Event("text", "")
+        self._throttle = Throttle(0.2, 0.02)
+
+    def update(self) -> None:
+        with contextlib.suppress(OSError):  # it appears with the first output
+            if self._throttle.due and (size := self._path.stat().st_size) > self._read:
+                with self._throttle.measure(), self._path.open("rb") as file:
+                    start = file.seek(max(self._read, size - self._reach))
+                    self._take(file.read(size - start), skipped=start > self._read)
+                    self._read = size
+
+    def _take(self, data: bytes, *, skipped: bool) -> None:
+        if self._shown_rest:
+            self.paragraphs.pop()
+        *lines, rest = (data if skipped else self._rest + data).rsplit(b"\n", self._most_lines + 1)
+        if skipped or len(lines) > self._most_lines:
+            del lines[:1]
+            self.extend([Paragraph("… (some is left out here)", FAINT)])
+            self.cut = True
+        for line in lines:
+            text = line.decode(errors="replace").removesuffix("\r")
+            for event in agents.parse(text) if self._narrated else [Event("text", text)]:
+                self._tell(event)
+        # A line without its end yet is shown for now, unless it may be half an event.
+        self._rest = rest[-self._reach :]
+        self._shown_rest = bool(rest) and not (self._narrated and rest.startswith(b'{"type"'))
+        if self._shown_rest:
+            self.extend([Paragraph(rest[-20_000:].decode(errors="replace"))])
+
+    def _tell(self, event: Event) -> None:
+        look, text = _LOOKS[event.kind], event.text
+        lead, before, self._last = look.lead, self._last, event
+        if event.kind == "tool_call" and event == before:  # news of a call that is still going on
+            return
+        if event.partial and before.partial and event.kind == before.kind:
+            last = self.paragraphs.pop()
+            text, lead = last.text + text, last.lead
+        elif event.kind in ("message", "reasoning", "tool_call") and self.paragraphs and not self._brief:
+            self.extend([Paragraph("")])
+        for line in split(text if event.partial else text.rstrip("\n")):
+            self.extend([look._replace(text=line, lead=lead)])
+            lead = look.margin
+
+
+class File(ScreenDocument):
+    """A file in `folder`. It is read as a step's results are collected: no link out, no pipe, no device."""
+
+    def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:
+        super().__init__()
+        self._folder, self._name, self._live, self._colourful = folder, name, live, colourful
+        self._is_image = is_image(name)
+        self._data: bytes | None = None
+        self._picture: tuple[tuple[int, int], list[Line]] | None = None
+        self._throttle = Throttle(1, 0.02)
+
+    def update(self) -> None:
+        if not self._throttle.due or (self.paragraphs and not self._live):
+            return
+        with self._throttle.measure():
+            try:
+                data = fetch(self._folder, self._name, images.MAX_BYTES if self._is_image else MAX_BYTES)
+            except Rejected as error:
+                self._data, self.paragraphs = None, [Paragraph(str(error).partition(". ")[0].rstrip(".") + ".", WARN)]
+                return
+            if data != self._data:
+                self._data, self._picture, self.paragraphs = data, None, list(self._paragraphs(data))
+
+    def lines(self, width: int, height: int) -> list[Line]:
+        if not (self._is_image and self._data and self._colourful and height > 1):
+            return super().lines(width, height)
+        if self._picture is None or self._picture[0] != (width, height):
+            self._picture = (width, height), _draw(self._data, width, height)
+        return self._picture[1]
+
+    def _paragraphs(self, data: bytes) -> Iterator[Paragraph]:
+        # Unlike what is stored, a live file hasn't had its secrets masked.
+        secrets = [value for name, value in os.environ.items() if self._live and SECRET_NAME.search(name)]
+        try:
+            text = "\0" if self._is_image else decode(inputs.mask(data, secrets))
+        except UnicodeDecodeError:
+            text = "\0"
+        if "\0" in text:
+            yield Paragraph(f"{len(data):,} bytes that aren't text, in {self._folder / self._name}", FAINT)
+            return
+        lines, is_patch = split(text.rstrip("\n")), self._name.endswith((".patch", ".diff"))
+        for line in islice(lines, MAX_PARAGRAPHS):
+            yield Paragraph(line, _PATCH_STYLES.get(line[:1], "") if is_patch else "")
+        if next(lines, None) is not None:
+            yield Paragraph(f"… (the rest is in {self._folder / self._name})", FAINT)
+
+
+def _draw(data: bytes, width: int, height: int) -> list[Line]:
+    """Two pixels to a cell."""
+    try:
+        small = images.decode(data)
+    except images.Unusable:
+        return [[part("This is no image that can be shown.", WARN)]]
+    caption = [part(f"{small.width} x {small.height} pixels", FAINT)]
+    small.thumbnail((width, 2 * (height - 1)))
+    pixels = images.flatten(small).tobytes()
+
+    def colour(x: int, y: int) -> Color | None:
+        start = 3 * (y * small.width + x)
+        return Color.from_rgb(*pixels[start : start + 3]) if y < small.height else None
+
+    rows = [
+        [Segment("▀", Style.from_color(colour(x, y), colour(x, y + 1))) for x in range(small.width)]
+        for y in range(0, small.height, 2)
+    ]
+    return [*rows, caption]
+
+
+# MERGED: One step up close, with a tab for its transcript, each of its files, and its prompt.
+
 
 Tab = tuple[bool, str]  # whether it is one of the step's files, which may have any name, and its name
 TRANSCRIPT: Tab = (False, "transcript")

@@ -14,7 +14,7 @@ from mcp import Client, StdioServerParameters
 from mcp.types import ListRootsResult, Root
 
 import agentteam
-from agentteam.cli.mcp.project import Project
+from agentteam.cli.mcp.server import Project
 from agentteam.core.errors import UsageError
 from tests.support.checkouts import checkout, fill, git, snapshot
 from tests.support.cluster import running

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import pytest
 
-from agentteam.core.answers import equality, lists, mathematics
+from agentteam.core.answers import choices, equality, mathematics
 
 GSM8K = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nThat makes 9 * 2 = $18.\n#### 18"
 
@@ -361,7 +361,7 @@ def test_an_option_and_its_letter_are_one_vote():
 def test_text_that_nearly_matches_a_pattern_is_given_up_quickly(piece):
     started = time.process_time()
     for text in (f"[{piece * 400}!", f"1{piece * 240}#", f"sqrt({piece * 240}"):
-        lists.read(text)
+        choices.read_lists(text)
         equality.read(text, "number")
         equality.mode_for(text, "auto")
         mathematics._for_the_library(text)

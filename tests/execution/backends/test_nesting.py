@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from agentteam.core.errors import UsageError
-from agentteam.execution.backends import nesting, selftest
+from agentteam.execution.backends import selftest
 from tests.support.checkouts import checkout, fill
 from tests.support.project import AGENTTEAM
 from tests.support.tools import require
@@ -23,5 +23,5 @@ def test_inside_the_real_codex_sandbox_it_points_to_the_mcp_server(project, mode
 def test_only_what_a_sandbox_causes_is_blamed_on_it(monkeypatch):
     monkeypatch.setenv("SANDBOX_RUNTIME", "1")
     assert selftest.choose("auto").confines
-    assert not nesting.explain(UsageError("There is no agent 'x'."))
-    assert "SANDBOX_RUNTIME is set" in nesting.explain(OSError(30, "Read-only file system"))
+    assert not selftest.explain(UsageError("There is no agent 'x'."))
+    assert "SANDBOX_RUNTIME is set" in selftest.explain(OSError(30, "Read-only file system"))

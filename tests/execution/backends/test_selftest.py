@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from agentteam.core.errors import UsageError
-from agentteam.execution.backends import landlock, none
+from agentteam.execution.backends import supervised
 from agentteam.execution.backends.selftest import check, choose
 from tests.support.sandboxes import sandbox
 from tests.support.tools import LINUX
@@ -36,7 +36,7 @@ def test_without_bubblewrap_landlock_is_named_with_what_it_lacks(only_bwrap):
     chosen = choose("auto")
     assert chosen.name == "landlock"
     assert "bubblewrap was passed over: it is not installed" in chosen.lacks[0]
-    assert set(landlock.LACKS) <= set(chosen.lacks)
+    assert set(supervised.LACKS) <= set(chosen.lacks)
 
 
 def test_a_bubblewrap_that_cannot_start_is_passed_over_unless_it_was_asked_for(only_bwrap):
@@ -50,7 +50,7 @@ def test_a_bubblewrap_that_cannot_start_is_passed_over_unless_it_was_asked_for(o
 
 def test_with_no_back_end_the_run_is_refused(only_bwrap, monkeypatch):
     only_bwrap("exit 0")
-    monkeypatch.setattr(landlock, "abi", lambda: -1)
+    monkeypatch.setattr(supervised, "abi", lambda: -1)
     with pytest.raises(UsageError, match=r"(?s)bubblewrap.*did not start.*landlock.*5\.13.*--sandbox none"):
         choose("auto")
 
@@ -66,7 +66,7 @@ def test_a_bubblewrap_that_leaks_is_not_trusted(only_bwrap):
 
 
 def test_the_check_fails_without_a_sandbox():
-    problem = check(none.find())
+    problem = check(supervised.find())
     assert all(words in problem for words in ("read outside", "write outside", "port that was not allowed"))
     assert "There is no sandbox" in choose("none").lacks[0]
 

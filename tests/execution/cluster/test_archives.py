@@ -5,7 +5,7 @@ import pytest
 
 from agentteam.core.errors import Rejected
 from agentteam.core.model import AttemptResult, InboxFile, InputVersion, Step
-from agentteam.execution.cluster import archives
+from agentteam.execution.cluster import transfer
 
 STEP = Step(member=None, prompt="")
 
@@ -38,17 +38,17 @@ def test_nothing_is_written_or_reached_outside(tmp_path, members):
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/old").write_text("old")
     with pytest.raises(Rejected):
-        archives.unpack(archive(tmp_path, *members), tmp_path / "target", links_under="tree/")
+        transfer.unpack(archive(tmp_path, *members), tmp_path / "target", links_under="tree/")
     assert {path.name: path.read_text() for path in (tmp_path / "outside").iterdir()} == {"old": "old"}
 
 
 def test_modes_are_tamed_and_size_is_limited(tmp_path, monkeypatch):
     packed = archive(tmp_path, ("program", tarfile.REGTYPE, ""))
-    archives.unpack(packed, tmp_path / "target", links_under=None)
+    transfer.unpack(packed, tmp_path / "target", links_under=None)
     assert (tmp_path / "target/program").stat().st_mode & 0o7777 == 0o755
-    monkeypatch.setattr(archives, "MAX_BYTES", 2)
+    monkeypatch.setattr(transfer, "MAX_BYTES", 2)
     with pytest.raises(Rejected, match="too large"):
-        archives.unpack(packed, tmp_path / "again", links_under=None)
+        transfer.unpack(packed, tmp_path / "again", links_under=None)
 
 
 @pytest.mark.parametrize("path", ["rows.jsonl", "stored/../rows.jsonl", "stored/absent", "stored/link", "stored/{}"])
@@ -58,13 +58,13 @@ def test_a_result_names_only_its_own_files(tmp_path, path):
     rows.touch()
     (unpacked / "own").touch()
     (unpacked / "link").symlink_to(rows)
-    archives.check_result(AttemptResult(files={"answer.md": "stored/own"}), STEP, "stored", unpacked)
+    transfer.check_result(AttemptResult(files={"answer.md": "stored/own"}), STEP, "stored", unpacked)
     with pytest.raises(Rejected):
-        archives.check_result(AttemptResult(files={"answer.md": path.format(rows)}), STEP, "stored", unpacked)
+        transfer.check_result(AttemptResult(files={"answer.md": path.format(rows)}), STEP, "stored", unpacked)
 
 
 def test_a_file_inside_a_version_travels_once():
     version = InputVersion(name="image", kind="image", entry="image.png", folder="a/version")
     items = [InboxFile(path="x", source=source) for source in ("a/version/image.png", "a/notes.md", "a/notes.md", None)]
     step = Step(member=None, prompt="", inputs=(version,), items=tuple(items))
-    assert archives.needed(step) == ["a/notes.md", "a/version"]
+    assert transfer.needed(step) == ["a/notes.md", "a/version"]

@@ -16,7 +16,7 @@ from agentteam import config
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Member
 from agentteam.execution.cluster import executor, worker_pool
-from agentteam.execution.cluster.worker_client import check_version
+from agentteam.execution.cluster.worker_pool import check_version
 from agentteam.execution.executor import open_executor
 from agentteam.store import Store
 from agentteam.store.records import Options

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from agentteam.config import Config
 from agentteam.core import paths
 from agentteam.core.model import Step
-from agentteam.execution.cluster import worker_service
-from agentteam.execution.cluster.worker_dir import open_worker_dir
+from agentteam.execution.cluster import worker
+from agentteam.execution.cluster.worker import open_worker_dir
 from agentteam.store.records import Options
 from tests.support.cluster import running
 
@@ -22,34 +22,34 @@ WORKER = SimpleNamespace(state=SimpleNamespace(tasks=Tasks(lambda: SimpleNamespa
 
 
 async def call(method, *arguments):
-    return await worker_service.answer_agentteam("token", method, *arguments, dask_worker=WORKER)
+    return await worker.answer_agentteam("token", method, *arguments, dask_worker=WORKER)
 
 
 async def offer(command):
-    await call("open", worker_service.WorkerConfig(Config(), Options(sandbox="none"), False, ()))
+    await call("open", worker.WorkerConfig(Config(), Options(sandbox="none"), False, ()))
     await call("accept", "ticket", Step(member=None, prompt=command), "stored")
 
 
 def test_a_task_that_dask_repeats_starts_nothing(tmp_path):
     async def scenario():
         await offer(f"echo paid >> {tmp_path}/bill")
-        await asyncio.gather(worker_service.seat("token", "ticket"), worker_service.seat("token", "ticket"))
-        await worker_service.seat("token", "ticket")
+        await asyncio.gather(worker.seat("token", "ticket"), worker.seat("token", "ticket"))
+        await worker.seat("token", "ticket")
         await call("close")
-        await worker_service.seat("token", "ticket")
+        await worker.seat("token", "ticket")
 
     asyncio.run(scenario())
     assert (tmp_path / "bill").read_text() == "paid\n"
 
 
 def test_a_silent_coordinator_loses_its_lease(monkeypatch):
-    monkeypatch.setattr(worker_service, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(worker, "LEASE_SECONDS", 0.5)
     nap = f"600.{os.getpid()}"
 
     async def scenario():
         await offer(f"exec sleep {nap}")
-        life = worker_service._services["token"]._life
-        await asyncio.wait_for(asyncio.gather(worker_service.seat("token", "ticket"), life), 30)
+        life = worker._services["token"]._life
+        await asyncio.wait_for(asyncio.gather(worker.seat("token", "ticket"), life), 30)
         return await call("updates")
 
     assert isinstance(asyncio.run(scenario()), ConnectionError)

@@ -17,11 +17,9 @@ from agentteam.agents.credentials import Key
 from agentteam.agents.prices import PriceList
 from agentteam.agents.spending import Spending
 from agentteam.core.model import Tokens
-from agentteam.execution.network.gateway import serve
-from agentteam.execution.network.reply import RecordSplitter
+from agentteam.execution.network.gateway import RecordSplitter, serve
 from agentteam.rehearsal import Response, StandIn
-from agentteam.rehearsal.exchange import USAGE
-from agentteam.rehearsal.faults import in_order, refusal
+from agentteam.rehearsal.script import USAGE, in_order, refusal
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KINDS
 

@@ -169,5 +169,5 @@ def test_a_run_without_a_key_agent_never_loads_the_gateway(project, monkeypatch)
     project.agent("mine", f"echo 1 > {COUNT}")
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     _, imports = (run := project.spawn("run", "flow.yaml", "--set", "team=mine")).communicate()
-    assert run.returncode == 0 and "agentteam.engine.budget" in imports
+    assert run.returncode == 0 and "agentteam.engine.limits" in imports
     assert not any(slow in imports for slow in ("aiohttp", "agentteam.execution.network", "genai_prices"))

@@ -13,9 +13,9 @@ from rich.cells import cell_len
 
 from agentteam.core.model import Failure
 from agentteam.store.writer import RunWriter
-from agentteam.views.tui import documents
+from agentteam.views.tui import step_view
 from agentteam.views.tui.app import RunApp
-from agentteam.views.tui.watcher import FileWatcher
+from agentteam.views.tui.snapshot import FileWatcher
 from tests.support.project import eventually
 from tests.support.recorded import METHOD, published, recording
 
@@ -188,7 +188,7 @@ def transcript_of(text):
 
 
 def test_a_growing_transcript_is_followed_until_the_reader_scrolls_up(screen_of, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_PARAGRAPHS", 50)
+    monkeypatch.setattr(step_view, "MAX_PARAGRAPHS", 50)
     run, path = transcript_of("".join(f"#{number}\n" for number in range(50)))
     shown = screen_of(run)
     assert "#49" in shown("enter")

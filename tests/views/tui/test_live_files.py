@@ -4,9 +4,9 @@ import pytest
 import watchfiles
 
 from agentteam import inputs
-from agentteam.views.tui import watcher
-from agentteam.views.tui.documents import File
-from agentteam.views.tui.watcher import FileList, FileWatcher, scan
+from agentteam.views.tui import snapshot
+from agentteam.views.tui.snapshot import FileList, FileWatcher, scan
+from agentteam.views.tui.step_view import File
 from tests.support.project import eventually
 
 
@@ -47,7 +47,7 @@ def test_listing_and_reading_are_capped(work, monkeypatch):
     deep.mkdir(parents=True)
     (deep / "lost").touch()
     assert scan(work) == FileList((), complete=False)
-    monkeypatch.setattr(watcher, "MAX_ENTRIES", 20)
+    monkeypatch.setattr(snapshot, "MAX_ENTRIES", 20)
     for number in range(50):
         (work / str(number)).touch()
     assert len(scan(work).names) in (19, 20) and not scan(work).complete
@@ -63,7 +63,7 @@ def test_a_key_in_a_live_file_is_masked(work, monkeypatch, variable):
 
 
 def test_an_event_brings_a_scan_forward(work, monkeypatch):
-    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 1000)
+    monkeypatch.setattr(snapshot, "RESCAN_SECONDS", 1000)
     (work / "first").touch()
     with FileWatcher() as files:
         files.want([work])
@@ -76,7 +76,7 @@ def test_files_show_without_inotify(work, monkeypatch):
         raise OSError("OS file watch limit reached")
 
     monkeypatch.setattr(watchfiles, "watch", refuse)
-    monkeypatch.setattr(watcher, "RESCAN_SECONDS", 0.1)
+    monkeypatch.setattr(snapshot, "RESCAN_SECONDS", 0.1)
     with FileWatcher() as files:
         files.want([work])
         for name in ("first", "second"):

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from agentteam.rehearsal import Script, StandIn
-from agentteam.views.tui import documents
-from agentteam.views.tui.documents import Output
+from agentteam.views.tui import step_view
+from agentteam.views.tui.step_view import Output
 from tests.support.clis import attempt, pointed_at
 from tests.support.project import eventually
 
@@ -33,7 +33,7 @@ def test_only_the_end_of_a_huge_transcript_is_held(tmp_path):
     append(path := tmp_path / "transcript.txt", "y\n" * 5_000_000 + "the end\n")
     output = Output(path, narrated=True)
     assert page(output)[-1] == "the end"
-    assert output.cut and len(output.paragraphs) == documents.MAX_PARAGRAPHS
+    assert output.cut and len(output.paragraphs) == step_view.MAX_PARAGRAPHS
 
 
 def test_geminis_pieces_are_joined_and_odd_lines_kept(tmp_path):

@@ -1,1 +1,0 @@
-"""Agents that speak the Agent Client Protocol: JSON-RPC on stdin and stdout."""

@@ -1,0 +1,229 @@
+"""The client's side of one session with one prompt."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any, NoReturn, Self, cast
+
+import acp
+from acp import schema
+from pydantic import ValidationError
+
+from agentteam.agents import failures
+from agentteam.agents.events import Event, Record, tool_output
+from agentteam.agents.reader import MISSHAPEN
+from agentteam.core.errors import did_you_mean
+from agentteam.core.model import Failure, FailureKind, Tokens
+
+# MERGED: What an agent says during its turn: events, its last words, and its usage.
+
+
+_KEPT = 1_000_000  # characters of its last words
+
+
+def events(record: Record) -> list[Event] | None:
+    """None for a line of another protocol."""
+    if "jsonrpc" not in record:
+        return None
+    try:
+        if record.get("error"):
+            return [Event("error", record["error"]["message"])]
+        return _of_update(record["params"]["update"]) if record.get("method") == "session/update" else []
+    except MISSHAPEN:
+        return []
+
+
+def _of_update(update: Record) -> list[Event]:
+    match update["sessionUpdate"]:
+        case "agent_message_chunk" if text := update["content"].get("text"):
+            return [Event("message", text, partial=True)]
+        case "agent_thought_chunk" if text := update["content"].get("text"):
+            return [Event("reasoning", text, partial=True)]
+        case "tool_call" | "tool_call_update" if update.get("status") in ("completed", "failed"):
+            parts = (each.get("content", {}).get("text") for each in update.get("content") or ())
+            text = "\n".join(filter(None, parts))
+            return [tool_output(text, failed=update["status"] == "failed")] if text.strip() else []
+        case "tool_call" | "tool_call_update" if update.get("title"):
+            return [Event("tool_call", update["title"], tool=update.get("kind") or "")]
+    return []
+
+
+class Turn:
+    def __init__(self) -> None:
+        self.reply = ""
+        self.tokens: Tokens | None = None
+        self.cost_usd: float | None = None
+
+    def take(self, record: Record) -> list[Event]:
+        found = events(record) or []
+        for event in found:
+            if event.kind in ("message", "tool_call"):
+                self.reply = (self.reply + event.text)[-_KEPT:] if event.kind == "message" else ""
+        with contextlib.suppress(*MISSHAPEN, OverflowError):
+            self._count(record)
+        return found
+
+    def _count(self, record: Record) -> None:
+        if usage := record.get("result", {}).get("usage"):
+            self.tokens = _tokens(usage)
+        update = record["params"]["update"]
+        if usage := update.get("_meta", {}).get("usage"):  # Qwen Code's, for each request
+            self.tokens = (self.tokens or Tokens()) + _tokens(usage)
+        cost = update["cost"]
+        if cost["currency"] == "USD" and 0 < cost["amount"] < math.inf:  # OpenCode gives 0 if it knows no price
+            self.cost_usd = float(cost["amount"])
+
+
+def _tokens(usage: Record) -> Tokens:
+    """Some agents count cached tokens as input, and some beside it. The total tells which."""
+    names = ("total", "input", "cachedRead", "cachedWrite", "output", "thought")
+    total, sent, read, written, output, thought = (max(int(usage.get(f"{name}Tokens") or 0), 0) for name in names)
+    if sent + read + written + output + thought <= total:
+        sent += read + written
+    return Tokens(input=sent, cached=read, output=max(output, total - sent))
+
+
+# MERGED: The client's side of one session with one prompt.
+
+
+_AUTH_REQUIRED = acp.RequestError.auth_required().code
+_FIXES: dict[FailureKind, str] = {
+    "auth": "Give it a key: list the variable under `env` in its configuration.",
+    "model": "Name a model that it knows.",
+    "quota": failures.WAIT_OR_PAY,
+}
+_STOPS: dict[str, FailureKind] = {"refusal": "refused", "max_tokens": "crash", "max_turn_requests": "crash"}
+
+# Without a handler, the library prints a traceback for each message that is new to it.
+logging.getLogger("acp").addHandler(logging.NullHandler())
+
+
+class _Permissions:
+    """All that the client offers. With no method for files, the library refuses those requests."""
+
+    async def create_terminal(self, **_: Any) -> NoReturn:
+        raise acp.RequestError.method_not_found("terminal/create")  # by itself, the library would answer null
+
+    async def request_permission(
+        self, options: list[schema.PermissionOption], **_: Any
+    ) -> schema.RequestPermissionResponse:
+        """Always granted: the sandbox is the limit."""
+        allowing = sorted((it for it in options if it.kind.startswith("allow")), key=lambda it: it.kind, reverse=True)
+        if not allowing:
+            return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
+        chosen = schema.AllowedOutcome(outcome="selected", option_id=allowing[0].option_id)
+        return schema.RequestPermissionResponse(outcome=chosen)
+
+    async def session_update(self, **_: Any) -> None:
+        """Updates are read from the transcript's lines, as the screen reads them."""
+
+
+class _Transport:
+    """Writes to the agent's stdin. What it prints comes through the launcher, which masks and stores it."""
+
+    def __init__(self, stdin: asyncio.WriteTransport) -> None:
+        self.incoming: asyncio.Queue[Record | None] = asyncio.Queue()
+        self._stdin = stdin
+
+    async def send(self, message: Record) -> None:
+        self._stdin.write(json.dumps(message).encode() + b"\n")
+
+    async def receive(self) -> Record | None:
+        return await self.incoming.get()
+
+    async def close(self) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.abort()
+
+
+class Session:
+    def __init__(self, program: str, pipe: Path) -> None:
+        self._program, self._pipe = program, pipe
+        self._models: Any = None  # the list of an agent that offers `session/set_model`, which the library drops
+
+    async def __aenter__(self) -> Self:
+        self._pipe.unlink(missing_ok=True)
+        os.mkfifo(self._pipe, 0o600)
+        self._reader = os.open(self._pipe, os.O_RDONLY | os.O_NONBLOCK)  # without one, a pipe can't be written to
+        stdin, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, self._pipe.open("wb", 0))
+        self._transport = _Transport(stdin)
+        self._agent = acp.connect_to_agent(cast(acp.Client, _Permissions()), self._transport)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._agent.close()
+        os.close(self._reader)
+
+    def receive(self, record: Record) -> bool:
+        """Take a line that the agent printed. Says whether it ends the session: an error does, and a stop reason."""
+        if "jsonrpc" not in record:
+            return False
+        self._transport.incoming.put_nowait(record)
+        result = record.get("result")
+        if isinstance(result, dict) and "sessionId" in result:
+            self._models = result.get("models")
+        return record.get("error") is not None or (isinstance(result, dict) and "stopReason" in result)
+
+    def end_of_output(self) -> None:
+        self._transport.incoming.put_nowait(None)
+
+    async def prompt(self, text: str, folder: Path, model: str | None) -> Failure | None:
+        """Raises ConnectionError if the agent's output ends first."""
+        try:
+            greeting = await self._agent.initialize(acp.PROTOCOL_VERSION)
+            if greeting.protocol_version != acp.PROTOCOL_VERSION:
+                return self._failure("refused", f"it speaks version {greeting.protocol_version} of the protocol")
+            session = await self._agent.new_session(cwd=str(folder))
+            if model and (failure := await self._choose(model, session)):
+                return failure
+            stop = (
+                await self._agent.prompt(session.session_id, [schema.TextContentBlock(type="text", text=text)])
+            ).stop_reason
+            return None if stop == "end_turn" else self._failure(_STOPS.get(stop, "crash"), f"it stopped: {stop}")
+        except acp.RequestError as error:
+            message = f"{error} {json.dumps(error.data, ensure_ascii=False) if error.data else ''}"
+            # JSON-RPC's name for any failure, which from a vendor would mean an outage.
+            cause = failures.classify(message.removeprefix("Internal error"))
+            return self._failure("auth" if error.code == _AUTH_REQUIRED else cause.kind if cause else "crash", message)
+        except ValidationError:
+            return self._failure("crash", "its answer doesn't follow the Agent Client Protocol")
+        finally:
+            await self._transport.close()  # at the end of its input, an agent exits
+
+    async def _choose(self, model: str, session: schema.NewSessionResponse) -> Failure | None:
+        """By the session's options, or by the protocol's earlier way. An agent's default never works in its place."""
+        option = next((it for it in session.config_options or () if it.category == "model"), None)
+        choices = _choices(option) if isinstance(option, schema.SessionConfigOptionSelect) else {}
+        listed = _listed(self._models)
+        if option and model in choices:
+            await self._agent.set_config_option(option.id, session.session_id, choices[model])
+        elif model in listed:
+            chosen = {"sessionId": session.session_id, "modelId": listed[model]}
+            await self._agent._conn.send_request("session/set_model", chosen)
+        elif choices or listed:
+            return self._failure("model", f"it has no model '{model}'", did_you_mean(model, choices | listed))
+        else:
+            fix = "Name no model for this agent, and choose one in its `command` or its own settings."
+            return self._failure("model", f"it offers no choice of model, so it can't be set to '{model}'", fix)
+        return None
+
+    def _failure(self, kind: FailureKind, message: str, fix: str = "") -> Failure:
+        return failures.explain(kind, self._program, message, fix or _FIXES.get(kind, ""))
+
+
+def _choices(option: schema.SessionConfigOptionSelect) -> dict[str, str]:
+    """Each value, under its name and under itself. They may come in groups."""
+    flat: list[Any] = [each for entry in option.options for each in getattr(entry, "options", [entry])]
+    return {each.name: each.value for each in flat} | {each.value: each.value for each in flat}
+
+
+def _listed(models: Any) -> dict[str, str]:
+    """Each id, under its model's name and under itself."""
+    try:
+        return {str(each[key]): each["modelId"] for key in ("name", "modelId") for each in models["availableModels"]}
+    except MISSHAPEN:
+        return {}

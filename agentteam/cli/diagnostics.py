@@ -1,0 +1,242 @@
+"""One real call through each agent, and what its failure points to."""
+
+import asyncio
+import os
+import re
+import tempfile
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from http.client import HTTPException
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from agentteam import inputs
+from agentteam.agents import CLIS, image_model
+from agentteam.agents.base import NotReady
+from agentteam.agents.cli import Cli, bin_folder, version
+from agentteam.config import BUILT_IN, AgentConfig, Config
+from agentteam.core.errors import UsageError
+from agentteam.core.loopback import is_loopback
+from agentteam.core.model import AttemptResult, Contract, Failure, Member, Step, Tokens
+from agentteam.core.text import dollars, duration
+from agentteam.execution.backends import Sandbox, selftest, supervised
+from agentteam.execution.local import SECRET_NAME, LocalExecutor
+from agentteam.rehearsal import StandIn, redirect
+
+# MERGED: One result of a check, in words that are fit to pass on.
+
+
+Cause = Literal["auth", "model", "quota", "outage", "network", "sandbox", "other"]
+# A key that was pasted where a variable's name belongs, and what stands before the host or after the ? in an address.
+_SECRET_FORMS = re.compile(r"\b(sk-|AIza|gsk_|hf_|xai-|ya29\.|eyJ)[\w.-]{8,}|(?<=://)[^/\s]+(?=@)|(?<=[?&])\w+=[^\s&]+")
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "note", "fault"]
+    text: str  # of a fault, with its fix
+    subject: str = ""
+    cause: Cause | None = None  # of a step that failed
+
+
+def redact(text: str, config: Config | None) -> str:
+    """Without the values of secret variables, anything shaped like a key, or the name of the home folder."""
+    named = {agent.key_env for agent in config.agents.values()} | {config.image_tool.key_env} if config else set()
+    secrets = [value.strip() for name, value in os.environ.items() if name in named or SECRET_NAME.search(name)]
+    masked = _SECRET_FORMS.sub("[masked]", inputs.mask(text.encode(errors="replace"), secrets).decode(errors="replace"))
+    home = os.path.expanduser("~").rstrip("/")
+    return re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", masked) if home else masked
+
+
+# MERGED: The checks that cost nothing.
+
+
+class Examination:
+    """Once `findings` has been gone through, `sandbox` and `ready` say what a live call can use."""
+
+    def __init__(self, config: Config, back_end: str) -> None:
+        self.sandbox: Sandbox | None = None
+        self.ready: list[str] = []
+        self._config, self._back_end = config, back_end
+
+    def findings(self) -> Iterator[Finding]:
+        yield from (replace(finding, subject="Sandbox") for finding in self._sandbox())
+        for name, agent in self._config.agents.items():
+            if agent.kind not in CLIS and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
+                continue  # most people don't have that server, and nothing about it can be checked unasked
+            sound = True
+            for finding in _agent(self._config, name, self.sandbox):
+                sound &= finding.verdict != "fault"
+                yield replace(finding, subject=f"Agent {name}")
+            if sound and (agent.model or agent.create().capabilities.tools):  # else only a team names its model
+                self.ready.append(name)
+        try:
+            ready = image_model.ready(self._config.image_tool, os.environ)
+        except NotReady as error:
+            yield Finding("note", str(error), "Image tool")
+        else:
+            yield Finding("ok", f"{ready.model}, paid by {ready.pays}", "Image tool")
+
+    def _sandbox(self) -> Iterator[Finding]:
+        try:
+            self.sandbox = sandbox = selftest.choose(self._back_end)
+        except UsageError as error:
+            yield Finding("fault", str(error))
+            return
+        yield Finding("ok", f"{sandbox.name} passes its check") if sandbox.confines else Finding("note", sandbox.name)
+        yield from (Finding("note", lack) for lack in sandbox.lacks)
+
+
+def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Finding]:
+    agent = config.agents[name]
+    if cli := CLIS.get(agent.kind):
+        try:
+            cli.program(os.environ)
+        except NotReady as error:
+            yield Finding("fault", str(error))
+            return
+        path = cli.path(os.environ)
+        found = version(path.resolve()) or "of unknown version"
+        verdict: Literal["ok", "note"] = "ok" if found == cli.tested else "note"
+        yield Finding(verdict, f"{cli.title} {found} (tested: {cli.tested}) at {path}")
+    yield from _paying(agent)
+    if cli and sandbox:
+        yield _rehearse(config, name, sandbox)
+
+
+def _paying(agent: AgentConfig) -> Iterator[Finding]:
+    with_model = agent.model_copy(update={"model": agent.model or "any"})  # a team may name it
+    try:
+        ready = with_model.create().preflight(os.environ)
+    except NotReady as error:
+        yield Finding("fault", str(error))
+    else:
+        yield Finding("ok", f"paid by {ready.pays}")
+        yield from (Finding("note", warning) for warning in ready.warnings)
+    if unset := [variable for variable in agent.env if variable not in os.environ]:
+        yield Finding("fault", f"Its `env` lists {', '.join(unset)}, which is not set. Export it.")
+    if absent := [mount for mount in agent.mounts if not os.path.exists(mount)]:
+        yield Finding("fault", f"Its `mounts` lists {', '.join(absent)}, which doesn't exist. Correct the path.")
+
+
+def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
+    """A whole step against the stand-in, since a CLI that answers --version may still be unable to work."""
+    # The stand-in has an image written through the shell, and text through the CLI's own tool.
+    step = Step(
+        member=Member(agent=name),
+        prompt="This is a check-up.",
+        contract=Contract(writes=("check.md", "check.png")),
+        timeout=90,
+    )
+    with StandIn() as stand_in:
+        executor = LocalExecutor(*redirect(config, stand_in.url), sandbox, None)
+        if not (failure := try_step(executor, step).failure):
+            return Finding("ok", f"starts in the sandbox ({sandbox.name}), and completes a rehearsed step")
+        # Safe without a sandbox: no model is behind this step, and the stand-in only has two files written.
+        if sandbox.confines and not try_step(replace(executor, sandbox=supervised.find()), step).failure:
+            cause = f"It works outside the sandbox ({sandbox.name}), and fails inside it. {failure.message}"
+            fix = "Add what it lacks to its `mounts`, try another --sandbox, or report it with `doctor --json`."
+            return Finding("fault", f"{cause} {fix}", cause="sandbox")
+    fix = f"Run `agentteam setup`, and put {bin_folder()} first on PATH to use the tested version."
+    return Finding("fault", f"It fails a rehearsed step. {failure.message} {fix}", cause="other")
+
+
+def try_step(executor: LocalExecutor, step: Step) -> AttemptResult:
+    """One attempt, of which nothing is stored."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return asyncio.run(executor.attempt(step, Path(folder).resolve(), "stored", "scratch", lambda _: None))
+        except UsageError as error:
+            return AttemptResult(failure=Failure(kind="startup", message=str(error)), cost_usd=0)
+
+
+# MERGED: One real call through each agent, and what its failure points to.
+
+
+PROMPT = "This is a check of the connection. Use no tools, and reply with the one word OK."
+TIMEOUT_SECONDS = 180
+_WITH_TOOLS, _WITHOUT = Tokens(input=20_000, output=500), Tokens(input=200, output=500)  # a CLI adds its own prompt
+_ASSUMED_RATE = 10  # dollars for a million tokens
+_NO_CONNECTION = r"(?i)certificate|TLS|SSL|EPERM|not permitted|error sending request|fetch failed|connect\b|resolve"
+_HEADLINES: dict[Cause, str] = {
+    "auth": "The key or login was refused.",
+    "model": "The model is not available to this account.",
+    "quota": "The account is out of credit or quota.",
+    "outage": "The service is down or overloaded, so try again later.",
+    "network": "The service can't be reached, even from outside the sandbox. Check your network, proxy and base_url.",
+    "sandbox": "The sandbox is in the way.",
+    "other": "The call failed.",
+}
+
+
+def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
+    """What each call may cost, and who pays."""
+    for name in names:
+        settings = config.agent(Member(agent=name))
+        ready = settings.create().preflight(os.environ)
+        agent = settings.model_copy(update={"model": ready.model}).create()
+        tokens = _WITH_TOOLS if agent.capabilities.tools else _WITHOUT
+        if ready.free or settings.cost_per_call is not None:
+            price = dollars(settings.cost_per_call or 0)
+        elif (listed := agent.list_price(tokens)) is not None:
+            price = f"up to about {dollars(listed)} at list prices"
+        else:
+            guess = dollars((tokens.input + tokens.output) * _ASSUMED_RATE / 1e6)
+            price = f"price unknown ({guess} if a million tokens cost ${_ASSUMED_RATE})"
+        yield f"{name}: {price}, paid by {ready.pays}"
+
+
+def call(config: Config, name: str, sandbox: Sandbox) -> tuple[Finding, float | None]:
+    """With what it cost."""
+    step = Step(member=Member(agent=name), prompt=PROMPT, effort="low", timeout=TIMEOUT_SECONDS)
+    result = try_step(LocalExecutor(config, dict(os.environ), sandbox, None), step)
+    finding = _finding(config.agents[name], result, sandbox)
+    return replace(finding, subject=f"Live call to {name}"), result.cost_usd
+
+
+def _finding(agent: AgentConfig, result: AttemptResult, sandbox: Sandbox) -> Finding:
+    if result.failure is None:
+        cost = dollars(result.cost_usd or 0, complete=result.cost_usd is not None)
+        model = result.served_model or result.model or "it"
+        return Finding("ok", f"{model} answers in {duration(result.seconds)}, cost {cost}")
+    if result.failure.kind == "contract":
+        return Finding("note", f"It ended well, but its reply is of no use. {result.failure.message}")
+    cause, more = _diagnose(agent, result.failure, result.refused_hosts, sandbox)
+    return Finding("fault", f"{_HEADLINES[cause]} {more}{result.failure.message}", cause=cause)
+
+
+def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sandbox: Sandbox) -> tuple[Cause, str]:
+    if failure.kind == "auth" or failure.kind == "model" or failure.kind == "quota":
+        return failure.kind, ""
+    if refused and failure.kind != "overload":
+        return "sandbox", f"It refused {', '.join(refused)}: add that to this agent's `hosts`. "
+    cli = created if isinstance(created := agent.create(), Cli) else None
+    overloaded = failure.kind == "overload"
+    unconnected = sandbox.confines and not overloaded and re.search(_NO_CONNECTION, failure.message)
+    if not (url := cli.url(cli.credential(os.environ), os.environ) if cli else agent.base_url):
+        if unconnected:
+            return "sandbox", "It reaches only its `hosts`, by $HTTPS_PROXY. "
+        return ("outage" if overloaded else "other"), ""
+    if failure.kind not in ("overload", "dropped", "timeout", "silence"):
+        return "other", ""
+    if not _answers(url):  # to a CLI, the gateway passes that on as a server's error
+        return "network", ""
+    if cli and unconnected:  # an API agent's calls don't pass through the sandbox
+        return "sandbox", f"{urlsplit(url).hostname} answers outside it. Check SSL_CERT_FILE and your proxy variables. "
+    return "outage", ""
+
+
+def _answers(url: str) -> bool:
+    """To a request without any key."""
+    parts = urlsplit(url)
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(parts.hostname) else None))
+    try:
+        opener.open(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/", timeout=15).close()
+    except urllib.error.HTTPError as error:
+        error.close()
+    except (OSError, ValueError, HTTPException):
+        return False
+    return True

@@ -1,1 +1,0 @@
-"""What `agentteam doctor` finds out about this machine."""

@@ -1,0 +1,347 @@
+"""A run's presence on one worker. All of this runs there, on the worker's event loop.
+
+Dask repeats a task whose worker died, and even a finished one whose result was lost. So the task, `seat`, carries no
+step: it only holds one of the worker's slots for a job that the coordinator has put there. Run anywhere else, or a
+second time, it finds nothing to start.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import secrets
+import subprocess
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from agentteam import inputs
+from agentteam.config import Config
+from agentteam.core import paths
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.model import AttemptResult, Failure, Member, Step
+from agentteam.execution import unfinished
+from agentteam.execution.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, off_loop
+from agentteam.execution.cluster import transfer
+from agentteam.execution.cluster.transfer import MeterMessage, WorkerMeter
+from agentteam.execution.local import LocalExecutor, Preflight, open_local
+from agentteam.inputs.files import trees
+from agentteam.store.reader import SCRATCH
+from agentteam.store.records import Options
+
+# MERGED: A run's folder on a worker. Steps' homes in it hold copies of logins, so it must not outlive the worker.
+
+
+# Waits for its input to close, which the kernel does however the worker ends. Dying agents may still be writing.
+_JANITOR = 'read -r _; for _ in 1 2 3 4 5; do chmod -R u+rwx "$1"; rm -rf "$1" && break; sleep 1; done'
+_NEWBORN_SECONDS = 60  # a younger folder may be just about to get its lock
+
+
+@contextlib.contextmanager
+def open_worker_dir() -> Iterator[Path]:
+    """It lies in the data folder, which no sandbox shows."""
+    parent = paths.data_folder() / "cluster"
+    parent.mkdir(parents=True, exist_ok=True)
+    _sweep(parent)
+    folder = parent / secrets.token_hex(8)
+    folder.mkdir(0o700)
+    with (folder / "lock").open("wb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, "janitor", folder],
+            env={"PATH": "/usr/bin:/bin"},
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+        try:
+            yield folder
+        finally:
+            with contextlib.suppress(OSError):
+                inputs.remove(folder)
+            janitor.communicate()
+
+
+def _sweep(parent: Path) -> None:
+    """Remove what is left when a janitor dies with its worker, as in a power cut."""
+    for folder in parent.iterdir():
+        with contextlib.suppress(OSError), (folder / "lock").open("r+b") as lock:
+            if time.time() - (folder / "lock").stat().st_mtime > _NEWBORN_SECONDS:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                inputs.remove(folder)
+
+
+# MERGED: One attempt on a worker, from the arrival of its files until they are fetched.
+
+
+LOGS = (SYSTEM_FILE, PROMPT_FILE, TRANSCRIPT_FILE, STDERR_FILE)
+_LOG_BYTES = 200_000  # of each, in one piece of news
+_LISTED = 50
+_SCRATCH = "step"
+
+
+@dataclass(frozen=True)
+class JobUpdate:
+    """What has happened in a job since it was last asked."""
+
+    activity: str
+    logs: dict[str, bytes]  # what each has grown by
+    written: tuple[str, ...]  # only names, because a file is not masked until it is collected
+    outcome: AttemptResult | Exception | None
+    requests: tuple[MeterMessage, ...] = ()
+
+
+class WorkerJob:
+    def __init__(
+        self, executor: LocalExecutor, folder: Path, step: Step, stored: str, on_news: Callable[[], None]
+    ) -> None:
+        self.meter = WorkerMeter(on_news)
+        self._executor, self._folder, self._step, self._stored = executor, folder, step, stored
+        self._root, self._incoming, self._outgoing = folder / "run", folder / "in.tar", folder / "out.tar"
+        self._activity = ""
+        self._sent = dict.fromkeys(LOGS, 0)
+        self._listed = {step.works_on.version.entry} if step.works_on else set()
+        self._task: asyncio.Task[AttemptResult | Exception] | None = None
+        folder.mkdir()
+
+    def receive(self, chunk: bytes) -> None:
+        with self._incoming.open("ab") as file:
+            file.write(chunk)
+
+    def start(self) -> "asyncio.Task[AttemptResult | Exception]":
+        """However often it is called, there is one attempt."""
+        self._task = self._task or asyncio.create_task(self._run())
+        return self._task
+
+    async def stop(self) -> None:
+        """Returns when no process of the step is left. A job that is stopped can't start any more."""
+        task = self.start()
+        if not task.cancelling():
+            task.cancel()
+        await asyncio.wait([task])
+
+    def updates(self) -> JobUpdate:
+        return replace(self._progress(), requests=self.meter.messages())
+
+    def _progress(self) -> JobUpdate:
+        activity, self._activity = self._activity, ""
+        if not (self._task and self._task.done()):
+            return JobUpdate(activity, self._growth(), self._written(), None)
+        if self._task.cancelled():
+            return JobUpdate(
+                "", {}, (), AttemptResult(failure=Failure(kind="dropped", message="Its Dask task was cancelled."))
+            )
+        return JobUpdate("", {}, (), self._task.result())
+
+    def send(self, offset: int) -> bytes:
+        """A chunk of the attempt's folder."""
+        if offset == 0:
+            stored = self._root / self._stored
+            self._pack_unfinished()
+            transfer.pack(stored, sorted(os.listdir(stored)) if stored.exists() else (), self._outgoing)
+        with self._outgoing.open("rb") as file:
+            file.seek(offset)
+            return file.read(transfer.CHUNK_BYTES)
+
+    def remove(self) -> None:
+        inputs.remove(self._folder)
+
+    async def _run(self) -> AttemptResult | Exception:
+        try:
+            if self._incoming.exists():
+                await off_loop(lambda: transfer.unpack(self._incoming, self._root, links_under="", limited=False))
+                self._incoming.unlink()
+                await off_loop(self._unpack_unfinished)
+            return await self._executor.attempt(self._step, self._root, self._stored, _SCRATCH, self._note, self.meter)
+        except (OSError, UsageError) as error:
+            return error
+        except Exception:
+            return RuntimeError(f"On a worker:\n{traceback.format_exc()}")
+
+    def _pack_unfinished(self) -> None:
+        scratch, archive = self._root / _SCRATCH, self._root / self._stored / unfinished.ARCHIVE
+        try:
+            if unfinished.exists(scratch):
+                transfer.pack(scratch, sorted(os.listdir(scratch)), archive)
+                if archive.stat().st_size > trees.TREE_BYTES:
+                    archive.unlink()
+        except (OSError, RecursionError):
+            archive.unlink(missing_ok=True)
+
+    def _unpack_unfinished(self) -> None:
+        """It lies where the coordinator's scratch folder for the step would be."""
+        for archive in list(self._root.glob(f"{SCRATCH}/*/{unfinished.ARCHIVE}")):
+            try:
+                transfer.unpack(archive, self._root / _SCRATCH, links_under="work/")
+            except Rejected:
+                inputs.remove(self._root / _SCRATCH)
+            archive.unlink()
+
+    def _note(self, activity: str) -> None:
+        self._activity = activity
+
+    def _growth(self) -> dict[str, bytes]:
+        grown = {}
+        for name in LOGS:
+            with contextlib.suppress(OSError), (self._root / self._stored / name).open("rb") as file:
+                file.seek(self._sent[name])
+                if data := file.read(_LOG_BYTES):
+                    grown[name] = data
+                    self._sent[name] += len(data)
+        return grown
+
+    def _written(self) -> tuple[str, ...]:
+        new: list[str] = []
+        with contextlib.suppress(OSError), os.scandir(self._root / _SCRATCH / "work") as entries:
+            files = (entry.name for entry in islice(entries, _LISTED) if entry.is_file(follow_symlinks=False))
+            new += (name for name in files if name not in self._listed)
+        new = new[: max(0, _LISTED - len(self._listed))]
+        self._listed.update(new)
+        return tuple(new)
+
+
+# MERGED: A run's presence on one worker. All of this runs there, on the worker's event loop.  Dask repeats a task
+# MERGED: whose worker died, and even a finished one whose result was lost. So the task, `seat`, carries no step:
+# MERGED: it only holds one of the worker's slots for a job that the coordinator has put there. Run anywhere else,
+# MERGED: or a second time, it finds nothing to start.
+
+
+LEASE_SECONDS = 60  # either side gives the other up after this long without a word
+TICK_SECONDS = 0.4
+
+_services: dict[str, "WorkerService"] = {}
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """All that a worker is told of a run. It holds no key and no login."""
+
+    config: Config
+    options: Options
+    rehearsal: bool
+    hidden: tuple[Path, ...]
+    members: tuple[Member, ...] = ()
+    images: bool = False
+
+
+class WorkerService:
+    def __init__(self, token: str, worker: Any) -> None:
+        self._token, self._worker = token, worker
+        self._jobs: dict[str, WorkerJob] = {}
+        self._resources = contextlib.ExitStack()
+        self._news = asyncio.Event()  # that can't wait for the next tick
+        self._closing = asyncio.Event()
+        self.heard_at = time.monotonic()
+
+    async def open(self, worker_config: WorkerConfig) -> Preflight:
+        def prepare() -> None:
+            executor = open_local(
+                worker_config.config,
+                worker_config.options,
+                rehearsal=worker_config.rehearsal,
+                hidden=worker_config.hidden,
+            )
+            self._executor = self._resources.enter_context(executor)
+            self._folder = self._resources.enter_context(open_worker_dir())
+
+        try:
+            await off_loop(prepare)
+            return await self._executor.preflight(worker_config.members, images=worker_config.images)
+        finally:
+            self.heard_at = time.monotonic()
+            self._life = asyncio.create_task(self._live())
+
+    async def close(self) -> None:
+        self._closing.set()
+        await asyncio.wait([self._life])
+
+    async def accept(self, ticket: str, step: Step, stored: str) -> None:
+        self._jobs[ticket] = WorkerJob(self._executor, self._folder / ticket, step, stored, self._news.set)
+
+    async def receive(self, ticket: str, chunk: bytes) -> None:
+        await off_loop(self._jobs[ticket].receive, chunk)
+
+    async def updates(self) -> dict[str, JobUpdate]:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._news.wait(), TICK_SECONDS)
+        self._news.clear()
+        return {ticket: job.updates() for ticket, job in self._jobs.items()}
+
+    async def answer(self, ticket: str, number: int, granted: bool) -> None:
+        if job := self._jobs.get(ticket):
+            job.meter.answer(number, granted)
+
+    async def stop(self, ticket: str) -> tuple[MeterMessage, ...]:
+        """Gives what is still to be charged."""
+        await self._jobs[ticket].stop()
+        return self._jobs[ticket].meter.messages()
+
+    async def send(self, ticket: str, offset: int) -> bytes:
+        return await off_loop(self._jobs[ticket].send, offset)
+
+    async def forget(self, ticket: str) -> None:
+        if job := self._jobs.get(ticket):
+            await job.stop()
+            self._jobs.pop(ticket, None)
+            await off_loop(job.remove)
+
+    async def seat(self, ticket: str) -> None:
+        if not (job := self._jobs.get(ticket)):
+            return
+        task = job.start()
+        try:
+            while not task.done() and self._is_wanted(ticket):
+                await asyncio.wait([task], timeout=TICK_SECONDS)
+        finally:
+            await job.stop()
+            self._news.set()
+
+    def _is_wanted(self, ticket: str) -> bool:
+        """The scheduler cancels a client's tasks the moment that it is gone."""
+        task = self._worker.state.tasks.get(task_key(ticket))
+        return task is not None and task.state == "executing"
+
+    async def _live(self) -> None:
+        try:
+            while not self._closing.is_set() and time.monotonic() < self.heard_at + LEASE_SECONDS:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._closing.wait(), 1)
+        finally:
+            del _services[self._token]
+            await asyncio.gather(*(job.stop() for job in self._jobs.values()))
+            await off_loop(self._resources.close)
+
+
+def task_key(ticket: str) -> str:
+    return f"agentteam-{ticket}"
+
+
+async def seat(token: str, ticket: str) -> None:
+    if service := _services.get(token):
+        await service.seat(ticket)
+
+
+async def answer_agentteam(token: str, method: str, *arguments: Any, dask_worker: Any) -> Any:
+    """Call a method of the service. An exception is returned, because Dask would log it with the step's prompt."""
+    if method == "open":
+        logging.getLogger("distributed.worker").addFilter(_is_worth_logging)
+        _services[token] = WorkerService(token, dask_worker)
+    if not (service := _services.get(token)):
+        return ConnectionError("it had given the run up")
+    service.heard_at = time.monotonic()
+    try:
+        return await getattr(service, method)(*arguments)
+    except Exception as error:
+        return error
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Dask notes each of the coordinator's calls, of which there are several a second."""
+    return record.levelno > logging.INFO or record.args != (answer_agentteam.__name__,)

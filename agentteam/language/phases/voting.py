@@ -1,0 +1,288 @@
+"""Who wins a round, and whether the matter is settled."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agentteam.agents.contract import RESULT_FILE
+from agentteam.core.answers import equality
+from agentteam.core.errors import Rejected
+from agentteam.core.model import StepOutput
+from agentteam.core.text import one_line, plural
+from agentteam.inputs.files import images
+
+# MERGED: Ballots, and the rules that turn credits into votes.
+
+
+BUDGET = 100
+TIE = 1e-9  # scores this close are equal; rounding alone must not pick a winner
+
+Credits = Mapping[str, float]  # by candidate
+
+
+@dataclass(frozen=True)
+class Ballot:
+    voter: StepOutput
+    credits: dict[str, float]  # by step id, for each candidate that the voter was shown, except its own
+    comments: dict[str, str]
+
+
+def read_ballots(voters: Sequence[StepOutput], field: str, candidates: Sequence[StepOutput]) -> list[Ballot]:
+    by_id = {candidate.id: candidate for candidate in candidates}
+    cast = []
+    for voter in voters:
+        entries = voter.fields.get(field, {})
+        marks = {
+            step_id: entries.get(place.rpartition("/")[2], {})
+            for place, step_id in voter.inbox.items()
+            if step_id in by_id and not (voter.seat and by_id[step_id].seat == voter.seat)
+        }
+        if any(marks.values()):
+            credits = {step_id: float(mark.get("credits", 0)) for step_id, mark in marks.items()}
+            comments = {step_id: mark.get("comment", "") for step_id, mark in marks.items()}
+            cast.append(Ballot(voter, credits, comments))
+    return cast
+
+
+def quadratic(credits: Credits) -> dict[str, float]:
+    """A vote is the root of the share of the budget. Only a ballot that overspends is scaled."""
+    unit = max([BUDGET, *map(abs, credits.values())])  # keeps the sum finite, however large the credits
+    spent = max(BUDGET / unit, math.fsum(abs(each) / unit for each in credits.values()))
+    return {name: math.copysign(math.sqrt(abs(each) / unit / spent), each) for name, each in credits.items()}
+
+
+def rank(credits: Credits) -> dict[str, float]:
+    """Borda: a point for each candidate with fewer credits, and half for each other with as many."""
+    given = list(credits.values())
+    return {name: sum(other < each for other in given) + (given.count(each) - 1) / 2 for name, each in credits.items()}
+
+
+def majority(credits: Credits) -> dict[str, float]:
+    """One vote, shared among the favourites. A ballot that backs nobody gives none."""
+    most = max(credits.values(), default=0)
+    favourites = [name for name, each in credits.items() if each == most > 0]
+    return {name: 1 / len(favourites) if name in favourites else 0.0 for name in credits}
+
+
+RULES: dict[str, Callable[[Credits], dict[str, float]]] = {
+    "quadratic": quadratic,
+    "rank": rank,
+    "majority": majority,
+}
+
+
+def vote_totals(rule: str, cast: Sequence[Credits], candidates: Sequence[str]) -> dict[str, float]:
+    votes = [RULES[rule](credits) for credits in cast]
+    return {name: math.fsum(each.get(name, 0) for each in votes) for name in candidates}
+
+
+def leaders(totals: Mapping[str, float], cast: Sequence[Credits]) -> list[str]:
+    """Those with the top score and, among them, the best worst quadratic vote. In the order given."""
+    votes = [quadratic(credits) for credits in cast]
+    worst = {name: min((each[name] for each in votes if name in each), default=0) for name in _best(totals)}
+    return _best(worst)
+
+
+def _best(values: Mapping[str, float]) -> list[str]:
+    top = max(values.values())
+    return [name for name, value in values.items() if value >= top - TIE]
+
+
+# MERGED: `standings.md`: all that one round hands to the next. Its size is bounded, however many rounds run.
+
+
+STANDINGS_FILE = "standings.md"
+MAX_CHARACTERS = 60_000
+MAX_PROPOSAL = 4_000
+MAX_EARLIER = 1_000  # of an earlier winner's text
+MAX_CRITIQUE = 1_000
+MAX_CRITIQUES = 8  # per proposal, the harshest first
+REMEMBERED = 0.5  # an earlier winner stays while forget ** age is at least this
+
+
+@dataclass(frozen=True)
+class Standing:
+    proposal: StepOutput
+    score: float
+    critiques: tuple[tuple[float, str], ...] = ()  # credits and comment
+
+
+def write(entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]) -> str:
+    """`entries` has the winner first; `earlier` has one winner per round, the oldest first."""
+    text = (
+        "# Standings\n\nProposals are in order of score, and name no author. A letter in a critique means "
+        "nothing here, because every critic saw other letters.\n"
+    )
+    for section in _sections(entries, earlier, forget, read):
+        if len(text) + len(section) > MAX_CHARACTERS - 100:
+            return text + "\nThe rest is left out for length.\n"
+        text += section
+    return text
+
+
+def _sections(
+    entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]
+) -> Iterator[str]:
+    for place, entry in enumerate(entries, 1):
+        title = f"Proposal {place}{' (the winner)' if place == 1 else ''}: score {entry.score:.2f}"
+        critiques = [
+            f"- {credits:g} credits: {one_line(comment, MAX_CRITIQUE) or '(no comment)'}\n"
+            for credits, comment in sorted(entry.critiques)[:MAX_CRITIQUES]
+        ]
+        judged = "".join(["\nCritiques:\n", *critiques]) if critiques else ""
+        yield f"\n## {title}\n\n{_quoted(entry.proposal, MAX_PROPOSAL, read)}{judged}"
+    for age, winner in enumerate(reversed(earlier), 2):  # to its readers, this round has age 1
+        if forget**age < REMEMBERED:
+            return
+        yield f"\n## The winner of round {winner.round}\n\n{_quoted(winner, MAX_EARLIER, read)}"
+
+
+def _quoted(proposal: StepOutput, limit: int, read: Callable[[str], str]) -> str:
+    """As a quotation, so that a proposal can't forge a heading or a score."""
+    texts = [
+        f"({name} is an image)" if name.lower().endswith(tuple(images.SUFFIXES)) else read(path).strip()
+        for name, path in proposal.files.items()
+        if name != RESULT_FILE
+    ]
+    texts += [f"{name}: {one_line(str(value), 300)}" for name, value in proposal.fields.items()]
+    text = "\n\n".join(texts)
+    if len(text) > limit:  # the conclusion is at the end
+        text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
+    return "".join(f"> {line}".rstrip() + "\n" for line in text.splitlines())
+
+
+# MERGED: Who wins a round, and whether the matter is settled.
+
+
+if TYPE_CHECKING:
+    from agentteam.language.phases.tally import TallyPhase
+
+Pool = Callable[[Sequence[Any]], list[int | None]]
+
+
+@dataclass(frozen=True)
+class VotingRound:
+    """One round. Where the tallied field is no ballot, the candidates are their own voters."""
+
+    candidates: tuple[StepOutput, ...]  # in the order of the team
+    voters: tuple[StepOutput, ...]
+    absent: int  # voters that failed
+    winner: StepOutput | None = None  # once it is counted
+    item: Hashable = None  # under `for_each`, what the votes are about
+
+    @property
+    def by_ballot(self) -> bool:
+        return not self.voters or self.voters[0].phase != self.candidates[0].phase
+
+
+@dataclass(frozen=True)
+class TallyResult:
+    winner: StepOutput
+    fields: dict[str, Any]
+    standings: str
+    note: str  # why it is settled, or isn't
+
+
+@dataclass(frozen=True)
+class _Vote:
+    scores: dict[str, float]
+    leaders: list[str]  # the winner, then those that only the last tie-break put behind it
+    total: float
+    ballots: Sequence[Ballot] = ()
+    abstentions: int = 0
+
+
+def count(
+    phase: "TallyPhase",
+    rounds: Sequence[VotingRound],
+    read: Callable[[str], str],
+    tiebreak: Sequence[str],
+    options: Sequence[str] = (),
+) -> TallyResult:
+    """Count the last of `rounds`. Raises Rejected if nobody wins."""
+    assert phase.rule
+    current, field = rounds[-1], phase.field
+    pool = partial(equality.pool, mode=phase.mode or "auto", options=options)
+    ties = [candidate.id for candidate in current.candidates] if phase.ties == "first" else tiebreak
+    vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
+    by_id = {candidate.id: candidate for candidate in current.candidates}
+    winner = by_id[vote.leaders[0]]
+    # Never in the order of the team, which would tell the next round's readers who wrote what.
+    order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
+    entries = [Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
+    earlier = [each.winner for each in rounds[:-1] if each.winner]
+    same = phase.same.field if phase.same else None if current.by_ballot else field
+    settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same, pool)
+    support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
+    abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
+    return TallyResult(
+        winner,
+        {
+            "winner": winner.id,
+            "scores": {name: round(vote.scores[name], 9) + 0.0 for name in order},
+            "support": round(support, 9),
+            "settled": settled,
+        },
+        write(entries, earlier, phase.forget, read),
+        f"{'Settled' if settled else 'Not settled'} in round {len(rounds)}: {reason}.{abstained}",
+    )
+
+
+def _by_ballot(current: VotingRound, field: str, rule: str) -> _Vote:
+    ballots = read_ballots(current.voters, field, current.candidates)
+    if not ballots and len(current.candidates) > 1:
+        raise Rejected("No ballot rates another member's proposal, so there is no winner.")
+    cast = [ballot.credits for ballot in ballots]
+    scores = vote_totals(rule, cast, [candidate.id for candidate in current.candidates])
+    empty = len(current.voters) - len(ballots) if len(current.candidates) > 1 else 0
+    total = math.fsum(map(abs, scores.values()))
+    return _Vote(scores, leaders(scores, cast), total, ballots, current.absent + empty)
+
+
+def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str], pool: Pool) -> _Vote:
+    answers = _groups(current.candidates, field, pool)
+    votes = Counter(answer for answer in answers.values() if answer is not None)
+    if not votes:
+        raise Rejected(f"Every member left '{field}' blank, so there is no winner.")
+    scores = {name: 0.0 if answer is None else float(votes[answer]) for name, answer in answers.items()}
+    leaders = [name for name in tiebreak if scores[name] == max(votes.values())]
+    return _Vote(scores, leaders, votes.total(), (), current.absent + len(answers) - votes.total())
+
+
+def _groups(steps: Sequence[StepOutput], field: str, pool: Pool) -> dict[str, int | None]:
+    """By step id. Equal answers have the same number, and a blank one has none."""
+    return dict(zip((step.id for step in steps), pool([step.fields.get(field) for step in steps]), strict=True))
+
+
+def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
+    rated = [ballot for ballot in vote.ballots if candidate in ballot.credits]
+    return tuple((ballot.credits[candidate], ballot.comments[candidate]) for ballot in rated)
+
+
+def _settled(
+    current: VotingRound, vote: _Vote, before: StepOutput | None, same: str | None, pool: Pool
+) -> tuple[bool, str]:
+    groups = _groups([*current.candidates, *filter(None, [before])], same, pool) if same else {}
+
+    def position(step: StepOutput) -> Hashable:
+        """With no field to compare, a member's proposals count as one position."""
+        if same is None:
+            return step.seat
+        return step.id if groups[step.id] is None else groups[step.id]
+
+    positions = {candidate.id: position(candidate) for candidate in current.candidates}
+    winning, size = positions[vote.leaders[0]], len(positions)
+    agreeing = list(positions.values()).count(winning)
+    if agreeing == size > 1:
+        return True, f"all {size} proposals agree"
+    if len({positions[name] for name in vote.leaders}) > 1:
+        return False, "different proposals are tied"
+    if against := sum(ballot.credits.get(vote.leaders[0], 0) < 0 for ballot in vote.ballots):
+        return False, f"{plural(against, 'member')} voted against the winner"
+    standing = "it is the only proposal" if size == 1 else f"{agreeing} of {size} proposals give it"
+    if before and position(before) == winning:
+        return True, f"the same answer won twice running, and {standing}"
+    return False, f"the winning answer {'has changed' if before else 'has won once'}, and {standing}"

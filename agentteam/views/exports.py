@@ -1,0 +1,109 @@
+"""One line per trial, for a spreadsheet or a data frame."""
+
+import csv
+import json
+import re
+from statistics import fmean
+from typing import Any, TextIO
+
+from agentteam.core.text import printable
+from agentteam.experiments.analysis import ArmSummary, analyse, key_of, score_of, to_json, verdict
+from agentteam.experiments.team_scores import analyse_teams
+from agentteam.store import totals
+from agentteam.store.reader import RunReader
+from agentteam.store.totals import Usage
+from agentteam.views import sections, team_table
+
+# MERGED: `report --json`: the arms and comparisons of every run's document, with the rest of the report's figures.
+
+
+def document(run: RunReader) -> dict[str, Any]:
+    analysis = analyse(run)
+    record, basics = analysis.record, to_json(analysis)
+    comparisons = [
+        basic
+        | {
+            "rows": each.rows,
+            "corrected_p": each.corrected_p,
+            "rows_for_power": each.rows_for_power,
+            "verdict": verdict(each, analysis.kind, unfailed) if analysis.kind and not record.rehearsal else None,
+        }
+        for basic, each, unfailed in zip(
+            basics["comparisons"], analysis.comparisons, analysis.comparisons_without_failed, strict=True
+        )
+    ]
+    return {
+        "run": record.id,
+        "status": record.status,
+        "seed": record.seed,
+        "rehearsal": record.rehearsal,
+        "cost_usd": record.cost_usd,
+        "arms": {arm.name: basics["arms"][arm.name] | _arm(arm) for arm in analysis.arms if analysis.is_experiment},
+        "comparisons": comparisons,
+        **team_table.to_json(analyse_teams(run), rehearsal=record.rehearsal),
+        "unreadable": sections.find(run),
+        "judges": _usage(analysis.overhead.get("judge", Usage())),
+        "warnings": sections.warnings(analysis, run.workflow),
+    }
+
+
+def _arm(arm: ArmSummary) -> dict[str, Any]:
+    rounds = arm.findings.rounds if arm.findings else {}
+    return {
+        "failed": arm.failed,
+        "refused": arm.refused,
+        "ungraded": arm.ungraded,
+        "mean_without_failed": arm.mean_without_failed,
+        **_usage(arm.usage),
+        "calibration_error": arm.calibration_error,
+        "by_round": {phase: [fmean(each) if each else None for each in history] for phase, history in rounds.items()},
+    }
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "calls": usage.calls,
+        "cost_usd": usage.cost_usd,
+        "tokens": usage.tokens,
+        "seconds": round(usage.seconds, 3),
+    }
+
+
+# MERGED: One line per trial, for a spreadsheet or a data frame.
+
+
+_COLUMNS = (
+    *("run", "rehearsal", "row", "arm", "repetition", "status", "score", "error"),
+    *("calls", "cost_usd", "input_tokens", "output_tokens", "agent_seconds", "judge_cost_usd"),
+)
+SIGNATURE = ",".join(_COLUMNS[:8])
+_MAX_CELL = 30_000  # Excel holds 32,767 characters
+_NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
+# Where the comma is the decimal mark, a spreadsheet also starts a cell after each semicolon and line break.
+_FORMULA = re.compile(r"""(^|[;\t\n])(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+
+
+def write(run: RunReader, stream: TextIO) -> None:
+    trials, kind, rehearsal = run.trials(), run.workflow.score_kind, run.record().rehearsal
+    spent = {(purpose, key): usage for purpose, key, usage in totals.usage(run)}
+    fields = list(dict.fromkeys(name for trial in trials for name in trial.fields))
+    writer = csv.writer(stream)
+    writer.writerow([*_COLUMNS, *(_cell(f"result.{name}") for name in fields)])
+    for trial in trials:
+        usage, judging = (spent.get((purpose, key_of(trial)), Usage()) for purpose in ("solve", "judge"))
+        score = score_of(trial, kind)
+        tokens = (None, None) if usage.tokens is None else (usage.input_tokens, usage.output_tokens)
+        cells = [run.id, rehearsal, trial.row, trial.arm, trial.repetition, trial.status]
+        cells += [int(score) if score is not None and score.is_integer() else score, trial.error]
+        cells += [usage.calls, usage.cost_usd, *tokens, round(usage.seconds, 3), judging.cost_usd]
+        writer.writerow(map(_cell, [*cells, *map(trial.fields.get, fields)]))
+
+
+def _cell(value: Any) -> str:
+    """An unknown value is empty. An apostrophe keeps a spreadsheet from running text as a formula."""
+    if value is None:
+        return ""
+    text = printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    if not _NUMBER.fullmatch(text):
+        text = _FORMULA.sub(r"\1'", text)
+    return text if len(text) <= _MAX_CELL else f"{text[:_MAX_CELL]}…"

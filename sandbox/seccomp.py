@@ -25,7 +25,7 @@ NUMBERS = {
     for name, numbers in (entry.split("=") for entry in _TABLE.split())
     if (number := numbers.split("/")[_COLUMN])
 }
-FIRST_UNKNOWN = 452  # newer calls could open new doors; programs fall back on older ones
+FIRST_UNKNOWN = 452  # newer calls could bypass the filter, and programs fall back on older ones
 
 ALLOW, ASK, FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000  # FAIL | errno
 LOAD, AND, IF_EQUAL, IF_AT_LEAST, RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -47,13 +47,15 @@ def rules(abi: int, closed: bool) -> list[Rule]:
         *each("socket bind connect", ASK),
         *each("chmod fchmod fchmodat chown fchown lchown fchownat utimensat utime utimes futimesat", ASK),
         *each("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr", FAIL | errno.ENOTSUP),
-        *each("io_uring_setup fanotify_init", absent),  # a way round this filter; a view of other files
+        # the first bypasses this filter, and the second watches other files
+        *each("io_uring_setup fanotify_init", absent),
         *each("add_key request_key keyctl mq_open mq_unlink", absent),  # all shared with the user's programs
         *each("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl", absent),
         ("socketpair", denied, (1, 0xE, 2)),  # a datagram socket can send to any address without connecting
         ("ioctl", denied, (1, WHOLE, 0x40086602)),  # chattr
         ("ioctl", denied, (1, WHOLE, 0x401C5820)),
-        ("prctl", FAIL, (0, WHOLE, 4)),  # pretend: the syscall handler can't read the calls of an undumpable process
+        # pretend to succeed, because the supervisor can't read the calls of an undumpable process
+        ("prctl", FAIL, (0, WHOLE, 4)),
         ("prlimit64", ALLOW, (0, WHOLE, 0)),
         ("prlimit64", denied, None),  # of another process
         ("seccomp", denied, (1, NEW_LISTENER, NEW_LISTENER)),  # a second syscall handler
@@ -61,7 +63,7 @@ def rules(abi: int, closed: bool) -> list[Rule]:
     if closed:  # sending with this flag connects
         flags = {"sendto": 3, "sendmsg": 2, "sendmmsg": 3}
         found += [(name, FAIL | errno.ENOTSUP, (at, FAST_OPEN, FAST_OPEN)) for name, at in flags.items()]
-    if abi < 3:  # before it, Landlock lets a file be cut short by whoever doesn't open it for writing
+    if abi < 3:  # before version 3, Landlock lets a file be truncated without opening it for writing
         found += [("truncate", ASK, None), ("openat2", absent, None)]
         for mode in (os.O_RDONLY, os.O_ACCMODE):
             found += [
@@ -114,11 +116,11 @@ class Call:
         self.arguments: list[int] = arguments
 
     def number(self, index: int) -> int:
-        """An argument of C type `int`, whose upper half is noise."""
+        """Read an argument of the C type `int`. The upper half of its register is undefined."""
         return ctypes.c_int(self.arguments[index]).value
 
     def read(self, index: int, size: int) -> bytes:
-        """What an argument points to; less, if the memory ends."""
+        """Read the memory that an argument points to. The result is shorter if the memory ends."""
         descriptor = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         try:
             return os.pread(descriptor, size, self.arguments[index])

@@ -56,10 +56,10 @@ class SyscallHandler:
         self._ours, self._theirs = socket.socketpair()
         self._listener = -1
         signal.signal(signal.SIGALRM, lambda *_: None)
-        kernel.drop_privileges()  # the syscall handler too, since it acts for the step
+        kernel.drop_privileges()  # the supervisor drops them too, because it makes calls for the step
 
     def confine(self) -> None:
-        """In the step's first process."""
+        """Apply the restrictions. This runs in the step's first process."""
         closed = self._endpoints is not None
         kernel.restrict(self._abi, self._readable, self._listable, self._writable, closed)
         listener = seccomp.install(self._abi, closed)
@@ -67,7 +67,7 @@ class SyscallHandler:
         os.close(listener)
 
     def attach(self) -> int | None:
-        """In the supervisor: the descriptor that is readable when a call waits."""
+        """Return the descriptor that becomes readable when a call is waiting. This runs in the supervisor."""
         self._theirs.close()
         received = socket.recv_fds(self._ours, 1, 1)[1]
         if not received:  # the step could not be confined, and has said so
@@ -146,7 +146,8 @@ class SyscallHandler:
                 raise OSError(errno.ECONNREFUSED, "")
 
     def _join(self, inode: int, address: bytes) -> int:
-        signal.alarm(2)  # a server that doesn't accept must not keep the supervisor from its lifeline
+        # a server that never accepts must not stop the supervisor from noticing that agentteam has ended
+        signal.alarm(2)
         try:
             kernel.call("connect", self._held[inode].fileno(), address, len(address))
         except OSError as error:
@@ -187,7 +188,10 @@ class SyscallHandler:
 
     @contextlib.contextmanager
     def _own_file(self, call: Call, descriptor: int, path: str, follow: bool) -> "Iterator[str]":
-        """A name that stays with the file which the caller means, if that lies in the step's own folders."""
+        """Open the file that the caller means, and yield a path to it that can't be redirected.
+
+        Raises EACCES unless the file is in the step's own folders.
+        """
         process = f"/proc/{call.pid}"
         start = f"{process}/cwd" if descriptor == CURRENT_FOLDER else f"{process}/fd/{descriptor}"
         if path.startswith("/proc/self/"):

@@ -1,4 +1,4 @@
-"""A time limit that stands still while this process does: when it is stopped, or waits for the store."""
+"""A time limit that pauses while this process does, such as when it is suspended or waits for the store."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from types import TracebackType
 from typing import Self
 
 _TICK_SECONDS = 0.5
-_STALL_SECONDS = 1.0  # a tick that comes later than this was not merely slow
+_STALL_SECONDS = 1.0  # if a tick comes later than this, the process was paused and not merely slow
 
 
 class Countdown:
-    """Used like `asyncio.timeout`. `excused` gives a growing number of further seconds that don't count."""
+    """Use it like `asyncio.timeout`. `excused` returns the total seconds so far that don't count."""
 
     def __init__(self, seconds: float, excused: Callable[[], float] = float) -> None:
         self._excused, self._excused_before = excused, excused()
@@ -40,7 +40,7 @@ class Countdown:
         self._deadline += excused - self._excused_before
         self._excused_before = excused
         if now - due > _STALL_SECONDS:
-            self._deadline += now - due + _TICK_SECONDS  # with time to read what has come meanwhile
+            self._deadline += now - due + _TICK_SECONDS  # one more tick, to read the output that came meanwhile
         if now >= self._deadline:
             self._timeout.reschedule(now)
         else:

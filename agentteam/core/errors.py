@@ -1,4 +1,4 @@
-"""The errors that agentteam raises on purpose. Any other exception is a bug."""
+"""The errors that agentteam raises on purpose, and recognising a full disk. Any other exception is a bug."""
 
 import difflib
 import errno
@@ -10,11 +10,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# MERGED: The errors that agentteam raises on purpose. Any other exception is a bug.
-
 
 class UsageError(Exception):
-    """Bad usage, file or set-up. The message gives the cause and the fix."""
+    """A mistake in a command, a file or the set-up. The message gives the cause and the fix."""
 
 
 class Rejected(Exception):
@@ -22,26 +20,24 @@ class Rejected(Exception):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to end an error with: the closest known name, else all of them."""
+    """Return a sentence that suggests the closest known name, or lists them all if none is close."""
     names = sorted(set(known))
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "None is defined."
 
 
-# MERGED: Telling a full disk from a bug, and from an agent's bad work.
-
-
-_FULL_BYTES = 500_000  # with less free, the disk counts as full
+_FULL_BYTES = 500_000  # a disk with less free space than this counts as full
 _NEARLY_FULL_BYTES = 1_000_000_000
 _SYSTEM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _COMPLAINT = re.compile(r"no space left on device|dis[ck] quota exceeded|out of diskspace|disk is full", re.IGNORECASE)
 
 
 def is_full(folder: Path, output: str = "") -> bool:
-    """Its disk, or that for temporary files.
+    """Whether the disk that holds `folder`, or the one for temporary files, is full.
 
-    A program that ran out of space may have deleted its file since, so its `output` counts where little is free.
+    A program that ran out of space may have deleted its file since. So a nearly full disk counts too, if the program's
+    `output` complains of it.
     """
     return _fullest(folder)[0] < (_NEARLY_FULL_BYTES if _COMPLAINT.search(output) else _FULL_BYTES)
 
@@ -52,7 +48,7 @@ def _fullest(folder: Path) -> tuple[int, str]:
 
 
 def check_errors(errors: str) -> None:
-    """Raise OSError if that is what git or cp says, in the C locale."""
+    """Raise OSError if this error output of git or cp, in the C locale, says that the disk is full."""
     if _COMPLAINT.search(errors):
         raise error()
 
@@ -62,7 +58,7 @@ def error() -> OSError:
 
 
 def fault(raised: BaseException) -> str | None:
-    """What is wrong with the disk, if that is the exception's cause."""
+    """Describe the problem with the disk that caused this exception. Return None if it has another cause."""
     if isinstance(raised, BaseExceptionGroup):
         return next(filter(None, map(fault, raised.exceptions)), None)
     if isinstance(raised, sqlite3.OperationalError):
@@ -76,7 +72,7 @@ def notice(folder: Path) -> str:
 
 @contextmanager
 def explained(folder: Path) -> Iterator[None]:
-    """Before anything is spent, a full disk is the user's to mend."""
+    """Turn a full disk into a UsageError that says how to fix it. This is for use before anything is spent."""
     try:
         yield
     except (OSError, sqlite3.OperationalError) as raised:

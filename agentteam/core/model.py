@@ -1,8 +1,8 @@
-"""The shared nouns.
+"""The types that all packages share.
 
-A run holds trials; a trial goes through phases, some in rounds; a phase has a step per member; a step has attempts.
-`Step` and `AttemptResult` are plain data, and their paths are relative to the run's folder,
-so a step can run anywhere.
+A run holds trials, and a trial goes through phases, some of them in rounds. A phase has a step for each member, and a
+step has attempts. `Step` and `AttemptResult` are plain data whose paths are relative to the run's folder, so a step can
+run on any machine.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,22 +12,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-# MERGED: The image formats that agentteam knows, under Pillow's names.
-
-# Steps get and hand back these as they are, and every model reads them.
+# Image formats, under Pillow's names. Every model reads the standard ones, so steps get them unconverted.
 STANDARD = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-# The others are converted on the way in. There are no more, since Pillow would hand some to outside programs.
+# The others are converted on the way in. No more are accepted, because Pillow would pass some to outside programs.
 READABLE = STANDARD | {".gif": "GIF", ".bmp": "BMP", ".tif": "TIFF", ".tiff": "TIFF"}
 
 
 def is_image(name: str) -> bool:
     """Whether a file's name promises a format that can be read."""
     return name.lower().endswith(tuple(READABLE))
-
-
-# MERGED: The shared nouns.  A run holds trials; a trial goes through phases, some in rounds; a phase has a step
-# MERGED: per member; a step has attempts. `Step` and `AttemptResult` are plain data, and their paths are relative
-# MERGED: to the run's folder, so a step can run anywhere.
 
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
@@ -46,7 +39,7 @@ FailureKind = Literal[
     "silence",
     "limit",  # it took more memory, processes or disk than the user allows
     "crash",  # any other bad end, unreadable events included
-    "contract",  # it ended well, but without what it had to hand back
+    "contract",  # the agent ended normally, but didn't hand back what it had to
     "stopped",  # by the user, from the screen
     "interrupted",  # the run ended while the attempt was in flight
 ]
@@ -67,7 +60,7 @@ class Member(Frozen):
 
 
 class Address(Frozen):
-    """Where in a run a step stands. Rounds and repetitions count from 1, members from 0."""
+    """The position of a step in its run. Rounds and repetitions count from 1, and members from 0."""
 
     row: str
     arm: str  # empty in `prepare` and for a ranker, whose steps all arms share
@@ -78,7 +71,7 @@ class Address(Frozen):
     subject: str = ""  # for a judge that serves `also_score`: the step it grades
 
     def key(self) -> dict[str, str | int]:
-        """What stored ids hash. Another key, or another order, would make every stored run pay again."""
+        """The fields that a step's id is a hash of. Changing them or their order makes every stored run pay again."""
         return {
             name: getattr(self, name) for name in ("row", "arm", "repetition", "phase", "round", "member", "subject")
         }
@@ -99,14 +92,14 @@ class InputVersion(Frozen):
     name: str
     kind: InputKind
     entry: str  # what an agent sees it as: `question.txt`, `image.png`, `repo`
-    folder: str | None = None  # self-contained, and holds `entry`; None for text that no step has edited
+    folder: str | None = None  # the folder that holds `entry`; None for text that no step has edited
     text: str | None = None
     fingerprint: str = ""  # equal for equal content; for an image, equal pixels
-    empty: bool = False  # an edit that leaves no change against the input as it was given, or a repository's base
+    empty: bool = False  # whether the edit leaves no difference from the original input, or from a repository's base
 
     @property
     def path(self) -> str:
-        """Of its file or tree, from the run's folder."""
+        """The path of its file or tree, relative to the run's folder."""
         assert self.folder is not None, "unedited text has no file"
         return f"{self.folder}/{self.entry}"
 
@@ -152,11 +145,11 @@ class Step(Frozen):
 
     @property
     def versions(self) -> list[InputVersion]:
-        """Of the inputs that it reads, and the one that it works on."""
+        """The versions of the inputs that the step reads, and of the one that it works on."""
         return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
 
 
-UNCHANGED, EMPTY = "unchanged", "empty"  # what a condition may ask of any step that edits
+UNCHANGED, EMPTY = "unchanged", "empty"  # the fields that a condition can test on any step that edits
 
 
 class StepOutput(Frozen):
@@ -173,13 +166,13 @@ class StepOutput(Frozen):
     changed: bool | None = None  # whether `version` differs from the version before
 
     def field(self, name: str) -> Any:
-        """As a condition sees it."""
+        """The value of a field, as a condition sees it."""
         of_edit = {UNCHANGED: not self.changed, EMPTY: self.version.empty} if self.version else {}
         return (of_edit | self.fields).get(name)
 
     @property
     def member_name(self) -> str:
-        """As a team names it: the seat without its number."""
+        """The member's name as it is written in a team, which is the seat without its number."""
         return self.seat.rpartition("#")[0]
 
 
@@ -222,11 +215,11 @@ class AgentResult(Frozen):
     failure: Failure | None = None
     reply: str = ""  # its last words
     model: str | None = None  # the one asked for
-    served_model: str | None = None  # set only when another model answered; an alias or a dated name is none
+    served_model: str | None = None  # set only if another model answered; an alias or a dated name isn't another
     tokens: Tokens | None = None
     cost_usd: float | None = None  # None is unknown, which is not 0
     searched: bool = False  # it used a web search or fetch
-    unmetered: bool = False  # its requests went past the gateway, so this is the only count
+    unmetered: bool = False  # its requests didn't go through the gateway, so its own count is the only one
 
 
 class AttemptResult(AgentResult):
@@ -238,7 +231,7 @@ class AttemptResult(AgentResult):
     version: InputVersion | None = None  # the edited input
     refused_hosts: tuple[str, ...] = ()
     exit_code: int | None = None  # of its last process, if that ended by itself
-    continued: bool = False  # it went on from an attempt that was cut short
+    continued: bool = False  # it carried on from an attempt that was interrupted
     seconds: float = 0
 
 

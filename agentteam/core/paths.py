@@ -9,8 +9,13 @@ import platformdirs
 
 
 def expand(written: str | Path) -> Path:
-    """Unlike `Path.expanduser`, this takes `~draft.txt` for the name of a file."""
+    """Expand `~`. Unlike `Path.expanduser`, this treats `~draft.txt` as the name of a file."""
     return Path(os.path.expanduser(written))
+
+
+def within(path: str | Path, *folders: str | Path) -> bool:
+    """Whether `path` is one of the folders or lies inside one. Only the spelling counts, so no link is followed."""
+    return any(folder == "." or f"{path}/".startswith(f"{folder}".rstrip("/") + "/") for folder in folders)
 
 
 def numbered(wanted: Path) -> Iterator[Path]:
@@ -20,7 +25,7 @@ def numbered(wanted: Path) -> Iterator[Path]:
 
 
 def data_folder() -> Path:
-    """Holds the database, the runs and the CLIs that `agentteam setup` installs."""
+    """The folder for the database, the runs and the CLIs that `agentteam setup` installs."""
     chosen = os.environ.get("AGENTTEAM_HOME")
     return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("agentteam")
 
@@ -33,7 +38,7 @@ def config_file() -> Path:
 
 
 def shipped(folder: str) -> Path:
-    """`personas`, `workflows` or `sandbox`: inside a wheel, or beside the package in a checkout."""
+    """Find `personas`, `workflows` or `sandbox`, which are inside the wheel or beside the package in a checkout."""
     package = Path(__file__).resolve().parents[1]
     in_wheel = package / "shipped" / folder
     return in_wheel if in_wheel.is_dir() else package.parent / folder

@@ -1,4 +1,4 @@
-"""Chance without a generator: every draw is a hash, so concurrency and resume can't change it."""
+"""Seeded random choices. Each is a hash of the seed and its purpose, so concurrency and resuming can't change it."""
 
 import hashlib
 import json

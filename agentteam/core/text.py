@@ -1,4 +1,4 @@
-"""Text from files as people save them, and text that is safe to show."""
+"""Decoding text files in any common encoding, and formatting text so that it is safe to show."""
 
 import re
 import zlib
@@ -7,20 +7,24 @@ from pathlib import Path
 from agentteam.core.errors import UsageError
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Other Latin code pages are left out, because Western text with few accents would be mistaken for them.
 _CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
+_LEAST_CONFIDENCE = 0.01
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def guess_encoding(data: bytes, code_pages: tuple[str, ...] = _CODE_PAGES) -> str:
-    """Unicode, or one of `code_pages`. The more of those, the more text it takes to tell them apart."""
+def guess_encoding(data: bytes) -> str:
+    """Name the encoding of `data`, which is a form of Unicode or one of the common code pages."""
     import chardet
 
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=(*_UNICODE, *code_pages))
-    return found["encoding"] or "utf-8"  # it names none for text with a terminal's colour codes
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=(*_UNICODE, *_CODE_PAGES))
+    if found["confidence"] < _LEAST_CONFIDENCE:  # a few bytes fit many code pages, so take the most common one
+        return "Windows-1252"
+    return found["encoding"] or "utf-8"  # chardet names no encoding for text with a terminal's colour codes
 
 
 def decode(data: bytes) -> str:
-    """The text of a file, with plain line ends. Raises UnicodeDecodeError if it is no text."""
+    """Decode a file and normalise its line ends. Raises UnicodeDecodeError if it isn't text."""
     return data.decode(guess_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -39,7 +43,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def well_formed(text: str) -> str:
-    """JSON and argv can carry half a surrogate pair, which no file or database accepts."""
+    """Replace lone surrogates. JSON and command lines can carry them, but files and databases refuse them."""
     return text.encode("utf-8", "replace").decode()
 
 
@@ -67,7 +71,7 @@ def duration(seconds: float) -> str:
 
 
 def dollars(known: float, *, complete: bool = True, estimated: float = 0) -> str:
-    """An unknown cost is never shown as 0, nor one that is in part `estimated` as exact."""
+    """Format a cost. An unknown cost is never shown as 0, and a partly estimated one is marked "about"."""
     amount = f"${known:,.4f}" if 0 < known < 0.1 else f"${known:,.2f}"
     amount = f"about {amount}" if estimated else amount
     return amount if complete else f"{amount} + unknown" if known else "unknown"

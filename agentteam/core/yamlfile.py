@@ -1,4 +1,4 @@
-"""A YAML file that remembers its line numbers, so that every mistake can be pointed at."""
+"""Reading a YAML file with its line numbers, so that each error can say where the mistake is."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,7 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line, read_text
 
 MAX_BYTES = 1_000_000
-MAX_VALUES = 50_000  # aliases can blow a small file up
+MAX_VALUES = 50_000  # aliases can expand a small file enormously
 
 Place = tuple[str | int, ...]
 M = TypeVar("M", bound=BaseModel)
@@ -33,7 +33,7 @@ class Document:
     path: Path
     data: Any
     lines: dict[Place, int] = field(default_factory=dict)
-    notes: dict[Place, str] = field(default_factory=dict)  # said with any error at or below a place
+    notes: dict[Place, str] = field(default_factory=dict)  # added to any error at or below that place
 
     def locate(self, place: Place) -> str:
         while place and place not in self.lines:
@@ -68,7 +68,7 @@ def parse(text: str, path: Path) -> Document:
 
 
 def trees(text: str, name: str, unquoted: Callable[[str], Any], max_values: int) -> list[Tree]:
-    """Each document of the file `name`. `unquoted` gives the value of a scalar that has no quotes."""
+    """Parse each document in the file `name`. `unquoted` converts a scalar that has no quotes."""
     builder = _Builder(name, unquoted, max_values)
     try:
         return [builder.tree(node) for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
@@ -141,12 +141,12 @@ class _Builder:
 
 
 def _paired(text: str) -> str:
-    """JSON escapes an emoji as two surrogates, which PyYAML leaves apart."""
+    """Join surrogate pairs. JSON escapes an emoji as two surrogates, and PyYAML leaves them apart."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _scalar(text: str) -> Any:
-    """Only unmistakable numbers and booleans: `no`, `007`, `3.10` and `1:30` stay text, unlike in YAML 1.1."""
+    """Convert only unmistakable numbers and booleans. Unlike in YAML 1.1, `no`, `007` and `3.10` stay text."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", text):

@@ -1,1 +1,1 @@
-"""One attempt at one step: stage files, launch, watch, collect, check."""
+"""Carrying out one attempt at a step, in a sandbox on this machine or on a cluster."""

@@ -1,4 +1,8 @@
-"""Joining the user's terminal to a step's own. The step never holds the user's, into which it could type."""
+"""Terminals for steps: starting a process in one, and connecting it to the user's terminal.
+
+A step never gets the user's own terminal, because it could type commands into it. Its prompt comes from a file, because
+a terminal cuts long lines and acts on control characters.
+"""
 
 import asyncio
 import os
@@ -12,10 +16,6 @@ from typing import Any
 import pexpect
 
 from agentteam.execution.backends.base import Wrapped
-
-# MERGED: A process whose stdout is a terminal.  Its prompt still comes from a file: typed into a terminal, a long
-# MERGED: line is cut and control characters act.
-
 
 SIZE = (50, 200)  # rows and columns
 
@@ -61,15 +61,12 @@ class Terminal:
         return self._code
 
 
-# MERGED: Joining the user's terminal to a step's own. The step never holds the user's, into which it could type.
-
-
 KEYS, SCREEN = 0, 1
 
 
 @contextmanager
 def joined() -> Iterator[Callable[[int], None]]:
-    """Gives the function that takes the step's terminal. Afterwards the user's is as it was."""
+    """Yield a function that connects a step's terminal to the user's. The user's modes are restored afterwards."""
     loop, typed = asyncio.get_running_loop(), bytearray()
 
     def show(terminal: int) -> bool:

@@ -1,7 +1,7 @@
-"""Keeps a picture's shape on its way through an image model, which draws in a few aspect ratios only.
+"""Keeping a picture's shape when it goes through an image model, which draws only in a few aspect ratios.
 
-The picture gets a plain margin up to the nearest ratio, and the margin is cut off the answer. If the model
-has drawn on it, the answer is shrunk to fit instead: nothing is lost, and nothing is visibly stretched.
+The picture gets a plain margin up to the nearest ratio, and the margin is cut off the answer. If the model has drawn on
+the margin, the answer is shrunk to fit instead, so that nothing is lost or visibly stretched.
 """
 
 import math
@@ -13,7 +13,7 @@ from PIL import Image, ImageChops, ImageFilter, ImageOps, ImageStat
 from agentteam.inputs.files import images
 
 _SLACK = 0.03  # a model's "16:9" is 1376 x 768; stretching by this much doesn't show
-_NOISE = 16  # of 255: what JPEG and rescaling do to a blurred picture stays below this
+_NOISE = 16  # out of 255; JPEG and rescaling change a blurred picture by less than this
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def frame(picture: Image.Image, ratios: Iterable[tuple[int, int]], longest_side:
 
 
 def look_alike(one: Image.Image, other: Image.Image) -> bool:
-    """Whether two pictures differ by no more than saving and rescaling. One changed digit is more."""
+    """Whether two pictures differ only as much as saving and rescaling explain. One changed digit is too much."""
     if _mismatch(one.size, other.size) > _SLACK:
         return False
     size = min(one.size, other.size)

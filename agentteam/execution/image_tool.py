@@ -1,4 +1,4 @@
-"""The outer half of `edit-image`. It holds the key, and sees bytes but never a path that an agent names."""
+"""The part of `edit-image` that runs outside the sandbox. It holds the key, and gets bytes but never a path."""
 
 import asyncio
 import base64
@@ -44,7 +44,7 @@ def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
 
 
 class ImageService:
-    """Answers one attempt's calls of `edit-image`, and keeps their account."""
+    """Answers one attempt's calls of `edit-image`, and records their cost."""
 
     def __init__(
         self, settings: ImageTool, environ: Environ, prices: PriceList | None = None, spending: Spending | None = None
@@ -55,7 +55,7 @@ class ImageService:
         self._costs: dict[int, float | None] = {}
         self.edits = 0  # calls that gave a new or changed image
         self.last_error: str | None = None
-        self.failure: Failure | None = None  # a refused key, model or quota, which no agent can mend
+        self.failure: Failure | None = None  # a refused key, model or quota, which no agent can fix
         self.outage: Failure | None = None  # an outage or a rate limit met by the latest call
         self.secrets = tuple(filter(None, [image_model.key(settings, environ)]))
 
@@ -98,7 +98,7 @@ class ImageService:
 
     async def _draw(self, instruction: str, source: image_model.SourceImage | None) -> image_model.ImageResult:
         settings, prices, call = self._settings, self._prices, self.calls
-        # This stands if the attempt ends while the model is at work, or its answer has no count.
+        # This estimate is charged if the attempt ends before the model answers, or the answer has no token count.
         charge = Charge(model=settings.model, cost_usd=image_model.likely_usd(settings, prices), estimated=True)
         async with self._spending.request(image_model.worst_usd(settings, prices), lambda: charge):
             self._costs[call] = charge.cost_usd

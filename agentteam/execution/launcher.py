@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 from agentteam.agents.settings import StepLimits
 from agentteam.core.model import Command, StepDirs
-from agentteam.execution import limits as descriptors
 from agentteam.execution import view
 from agentteam.execution.backends import Sandbox
 from agentteam.execution.backends.base import Job
-from agentteam.execution.limits import DefaultLimits, ResourceUse, with_backstops
+from agentteam.execution.limits import DefaultLimits, ResourceUse, original_limit, wait_for_room, with_backstops
 from agentteam.execution.network.network import Network, Service
 from agentteam.execution.process import Ended, OnOutput, Process
 from agentteam.execution.view import Profile
@@ -59,7 +58,7 @@ async def launch(
     """
     if any("\0" in word for word in (*command.argv, *command.access.env.values())):
         return _unstartable(on_output, "it holds a zero byte")
-    await descriptors.wait_for_room(0.125)
+    await wait_for_room(0.125)
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service)
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
@@ -127,7 +126,7 @@ def _prepare(
     for name, content in files.items():
         _write(dirs.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
     shown = view.build(profile.read, access.mounts, hidden, access.withheld) if sandbox.confines else view.View((), ())
-    shown, limit = view.with_binds(shown, access.binds), descriptors.original_limit()
+    shown, limit = view.with_binds(shown, access.binds), original_limit()
     return Job(
         command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit, command.on_terminal
     )

@@ -1,4 +1,4 @@
-"""Limits on a step's memory, processes and disk. They are measured from outside, which needs no root."""
+"""Limits on the memory, processes, disk and open files of steps. Use is measured from outside, without root."""
 
 import asyncio
 import contextlib
@@ -21,16 +21,13 @@ from pydantic import ByteSize
 
 from agentteam.agents.settings import StepLimits
 
-# MERGED: File descriptors: a live step holds a few, and `ulimit -n` is often 1024 or less.
-
-
 OPEN = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 WANTED = 10_240  # the most that macOS grants
 
 
 @functools.cache
 def original_limit() -> int:
-    """Steps get this one back, because programs that use `select` break above it."""
+    """The limit on open files before it was raised. Steps get this one, because `select` breaks above it."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
@@ -43,7 +40,7 @@ def raise_limit() -> None:
 
 
 async def wait_for_room(share: float) -> None:
-    """Wait until that share of the limit is free, so that a shortage slows a run and doesn't break it."""
+    """Wait until this share of the limit on open files is free, so that a shortage only slows the run."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     while limit != resource.RLIM_INFINITY and _in_use(limit) > limit * (1 - share):
         await asyncio.sleep(0.2)
@@ -66,9 +63,6 @@ async def readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-# MERGED: Limits on a step's memory, processes and disk. They are measured from outside, which needs no root.
-
-
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 REST = 5  # the pause after a measurement is at least this many times the processor time that it took
@@ -78,7 +72,7 @@ DEFAULT_PROCESSES = 4096
 
 @dataclass(frozen=True)
 class DefaultLimits:
-    """The limits that the user left unset. They protect the machine, so a step is measured only when it is strained."""
+    """Defaults for the limits that the user left unset. They are measured only while the machine is strained."""
 
     limits: StepLimits
     folder: Path  # on the disk where steps work
@@ -92,7 +86,7 @@ class DefaultLimits:
         return cls(StepLimits().model_copy(update=unset), folder)
 
     def within_reach(self) -> StepLimits:
-        """Those that a step could have passed. It can't use more than everything on the machine does together."""
+        """The limits that a step could have passed, given how much the whole machine is using."""
         memory = psutil.virtual_memory()
         reached = {
             "memory": memory.total - memory.available,
@@ -103,23 +97,24 @@ class DefaultLimits:
 
 
 def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) -> tuple[str, ...]:
-    """The kernel's own limits, far above the user's, for what could outrun a measurement.
+    """Wrap the command in kernel limits far above the user's, for anything that grows too fast to be measured.
 
-    None is set on memory: the CLIs reserve far more addresses than they use.
+    Memory gets no such limit, because the CLIs reserve far more address space than they use.
     """
     commands = [f"ulimit -f {2 * limits.disk // 512}"] if limits.disk else []
-    if limits.processes and namespaces:  # it counts threads, and without a namespace those of all the user's programs
+    # this limit counts threads, and without a namespace it would count those of all the user's programs
+    if limits.processes and namespaces:
         threads = 4096 + 16 * limits.processes
-        commands.append(f"ulimit -u {threads} || ulimit -p {threads}")  # bash, dash
+        commands.append(f"ulimit -u {threads} || ulimit -p {threads}")  # bash spells it -u, and dash -p
     return ("/bin/sh", "-c", f'{{ {"; ".join(commands)}; }} 2>/dev/null; exec "$@"', "sh", *argv) if commands else argv
 
 
 @dataclass(frozen=True)
 class ResourceUse:
-    """Of one running step. A measurement gives words for the limit that the step has passed, if any."""
+    """Measures one running step. Each measurement describes the limit that the step has passed, or returns None."""
 
     limits: StepLimits
-    wrapper: int  # the process that holds the step, and in whose tree even orphans stay
+    wrapper: int  # the id of the process that holds the step; even orphans stay in its tree
     namespaces: bool
     folders: Sequence[Path]
 
@@ -139,7 +134,7 @@ class ResourceUse:
         finally:
             for task in tasks:
                 task.cancel()
-            await asyncio.wait(tasks)  # the step's wait must let go of its descriptors before they are closed
+            await asyncio.wait(tasks)  # the step's wait must stop using its descriptors before they are closed
 
     def _past(self, defaults: DefaultLimits) -> str | None:
         usage = replace(self, limits=defaults.within_reach())
@@ -210,13 +205,13 @@ def _total(processes: Sequence[psutil.Process], measure: Callable[[psutil.Proces
 
 
 def _share_of_memory(process: psutil.Process) -> int:
-    with suppress(psutil.AccessDenied, AttributeError):  # only Linux tells
+    with suppress(psutil.AccessDenied, AttributeError):  # only Linux reports this
         return int(process.memory_full_info().pss)
     return int(process.memory_info().rss)
 
 
 def _walk(folders: Sequence[Path]) -> Iterator[os.stat_result]:
-    """Without following a link."""
+    """The status of every file in these folders. No link is followed."""
     waiting = list(map(str, folders))
     while waiting:
         with suppress(OSError), os.scandir(waiting.pop()) as entries:
@@ -227,7 +222,7 @@ def _walk(folders: Sequence[Path]) -> Iterator[os.stat_result]:
 
 
 def _deleted(pid: int) -> Iterator[os.stat_result]:
-    """Files that have no name, and take space for as long as the process holds them open."""
+    """The status of deleted files that the process holds open, which still take space."""
     with suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):

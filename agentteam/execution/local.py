@@ -13,10 +13,10 @@ from agentteam.agents.settings import Grants, StepLimits
 from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import AgentConfig, Config
 from agentteam.core.model import Access, AttemptResult, Member, Step
-from agentteam.execution import limits as descriptors
 from agentteam.execution import view
 from agentteam.execution.attempt import Attempt, off_loop
 from agentteam.execution.backends import Sandbox, selftest
+from agentteam.execution.limits import raise_limit
 from agentteam.execution.view import Profile
 from agentteam.store.records import Options
 
@@ -134,7 +134,7 @@ def open_local(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
 ) -> Iterator[LocalExecutor]:
     """In a rehearsal the executor has a stand-in for the vendors, and none of the user's credentials."""
-    descriptors.raise_limit()
+    raise_limit()
     sandbox = selftest.choose(options.sandbox)
     if not rehearsal:
         yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden)

@@ -1,4 +1,4 @@
-"""A running sandbox: its output line by line, its time limits, and its end. No thread waits for it."""
+"""A running sandbox: reading its output by lines, enforcing its time limits, and ending it. No thread is used."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
         self._output_error: Exception | None = None
-        self._init: int | None = None  # the sandbox's PID 1, by its number out here
+        self._init: int | None = None  # the id that the sandbox's PID 1 has outside the sandbox
         self._namespaces = sandbox.namespaces
         self._pending: dict[int, bytearray] = {}
         self._read_size = READ_BYTES
@@ -52,7 +52,7 @@ class Process:
             theirs.enter_context(far)
             if sys.platform == "linux":
                 self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            # Descriptors held in the place of the sockets to come, so that other launches count them.
+            # Reserve a descriptor for each socket that the sandbox will send, so that other launches count them.
             expected = job.endpoints if sandbox.namespaces and job.endpoints else ()
             self._reserved = [ours.enter_context(socket.socket(socket.AF_UNIX)) for _ in expected]
             self._child, streams = _spawn(sandbox, job, far.fileno(), ours, theirs)
@@ -69,7 +69,7 @@ class Process:
     async def wait(
         self, timeout: float, silence: float, adopt: Callable[[socket.socket], None], excused: Callable[[], float]
     ) -> Ended:
-        """Until the step exits, gives its final event or runs out of time. `adopt` gets its listening sockets."""
+        """Wait until the step exits, sends its final event or times out. `adopt` gets its listening sockets."""
         limit, self._silence = Countdown(timeout, excused), Countdown(silence, excused)
         try:
             async with limit:
@@ -205,7 +205,7 @@ def _spawn(
 
 
 def _unnamed_file(data: bytes, stack: contextlib.ExitStack) -> int:
-    """Unlike a pipe, a file is whole from the start and has an end, which some CLIs insist on."""
+    """Put the data in a file. Unlike a pipe, a file is complete from the start, which some CLIs need."""
     in_memory = hasattr(os, "memfd_create")
     file = stack.enter_context(open(os.memfd_create("input"), "w+b") if in_memory else tempfile.TemporaryFile())  # noqa: SIM115
     file.write(data)

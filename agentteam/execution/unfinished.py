@@ -1,7 +1,7 @@
-"""What is kept of an attempt that was cut short, so that the next one can go on: its work and its conversation.
+"""Keeping the work and the conversation of an interrupted attempt, so that the next attempt can carry on.
 
-The step's home is never kept, since it may hold a login, and links that the agent has laid. The conversation's plain
-files are copied out of it, and become the next attempt's home.
+The step's home is never kept, because it may hold a login, or links that the agent made. The conversation's plain files
+are copied out of it, and become the next attempt's home.
 """
 
 import contextlib
@@ -20,19 +20,19 @@ from agentteam.core.errors import Rejected
 from agentteam.core.model import Access, FailureKind, Frozen
 from agentteam.inputs.files import trees
 
-# After these the work so far is still good. After any other, the agent has had its turn.
+# After these failures the work so far is still good. After any other, the next attempt starts over.
 KINDS: tuple[FailureKind, ...] = ("interrupted", "quota", "auth", "model", "startup", "overload", "dropped")
-ARCHIVE = "unfinished.tar"  # all of it, from a worker, for the next worker
+ARCHIVE = "unfinished.tar"  # the unfinished work of a cluster's worker, packed for the next worker
 _STATE, _LOCK, _CONVERSATION = "unfinished.json", "lock", "conversation"
-# Waits for its input to close, which the kernel does however agentteam ends, and then for the sandbox to end.
+# This script waits for its input to close, which happens however agentteam ends, and then for the sandbox to end.
 _JANITOR = """read -r secrets; read -r _; sleep 1
 printf %s "$secrets" | "$1" -P -m agentteam.execution.unfinished "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }"""
 
 
 class UnfinishedWork(Frozen):
     conversation: Conversation
-    work: Path  # as the conversation knows it
-    access: Access  # that the inputs need
+    work: Path  # the working directory's path inside the sandbox, which the conversation refers to
+    access: Access  # what the step's inputs need from the sandbox
 
 
 def exists(scratch: Path) -> bool:
@@ -40,7 +40,7 @@ def exists(scratch: Path) -> bool:
 
 
 def record(scratch: Path, state: UnfinishedWork) -> None:
-    """From now on the attempt is worth keeping."""
+    """Note that the attempt now has a conversation, which makes it worth keeping."""
     with contextlib.suppress(OSError):  # a full disk is no reason to end an agent that is being paid for
         (scratch / _STATE).write_text(state.model_dump_json())
 
@@ -61,8 +61,8 @@ def keep(scratch: Path, secrets: Sequence[str] = ()) -> UnfinishedWork | None:
 
 
 def restore(scratch: Path, work: Path, kind: str | None) -> UnfinishedWork | None:
-    """Make the folders ready for an agent of this kind that sees its own at `work`. If they don't suit, remove them."""
-    state = keep(scratch)  # which a killed run had no time for
+    """Prepare the kept folders for another attempt. Remove them if the kind of agent or the path `work` differs."""
+    state = keep(scratch)  # a run that was killed had no time to do this
     if not (state and (state.work, state.conversation.kind) == (work, kind) and (scratch / "work").is_dir()):
         inputs.remove(scratch)
         return None

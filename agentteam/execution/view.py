@@ -15,9 +15,6 @@ from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Bind, Frozen
 
-# MERGED: Which of the host's files a step may read.
-
-
 MAX_LINKS = 40
 _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
 
@@ -141,9 +138,6 @@ def _without(path: str, private: frozenset[str], links: dict[str, str]) -> Itera
 
 def _within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
-
-
-# MERGED: Profiles: what every step may reach. Each one adds to the shipped default.
 
 
 def _absolute(value: str) -> str:

@@ -1,4 +1,4 @@
-"""A step's working directory: what is put there before, and what is taken from it afterwards."""
+"""A step's files: filling its working directory, recording its output, and collecting its results."""
 
 import asyncio
 import contextlib
@@ -13,15 +13,12 @@ from agentteam.core.errors import Rejected
 from agentteam.core.model import Access, AttemptResult, Failure, InputVersion, Step, StepDirs
 from agentteam.inputs.files import trees
 
-# MERGED: A step's working directory: what is put there before, and what is taken from it afterwards.
-
-
 INBOX = "inbox"
 REPLY_FILE = "reply.md"
 
 
 def stage(step: Step, root: Path, dirs: StepDirs, sandbox_dirs: StepDirs) -> Access:
-    """Make the step's folders and fill them. Gives what its inputs need from the sandbox."""
+    """Make the step's folders and fill them. Return the access that its inputs need from the sandbox."""
     inbox = dirs.work / INBOX
     inbox.mkdir(parents=True)
     dirs.home.mkdir(mode=0o700)
@@ -49,7 +46,7 @@ def listing(step: Step) -> list[str]:
 def collect(
     step: Step, work: Path, root: Path, folder: str, secrets: Sequence[str], reply: str
 ) -> tuple[dict[str, str], dict[str, Any], InputVersion | None]:
-    """The promised files, fields and edit. Raises Rejected with all that is wrong, so that one retry can mend it."""
+    """Collect the promised files, fields and edit. Rejected lists every problem, so that one retry can fix all."""
     files = {name: f"{folder}/files/{name}" for name in step.contract.writes}
     returned: dict[str, Any] = {}
     version = None
@@ -78,14 +75,11 @@ def collect(
 
 
 def _keep_reply(reply: str, root: Path, folder: str) -> dict[str, str]:
-    """An agent that was asked for nothing in particular hands back its last words."""
+    """Store the agent's last message as its result, for a step that asked for no file or field."""
     if not reply.strip():
         raise Rejected("The agent said nothing.")
     inputs.place(reply, root / folder / "files" / REPLY_FILE)
     return {REPLY_FILE: f"{folder}/files/{REPLY_FILE}"}
-
-
-# MERGED: A process's output on disk: masked, capped, and readable while it grows.
 
 
 HEAD_BYTES = 20_000_000
@@ -94,7 +88,10 @@ FLUSH_SECONDS = 0.25
 
 
 class Transcript:
-    """Keeps the start and the end of the output. It holds no file open, since hundreds may be live."""
+    """A process's output on disk, with secrets masked. Of long output, it keeps the start and the end.
+
+    The file can be read while it grows. It isn't held open, because hundreds of steps may be running.
+    """
 
     def __init__(self, path: Path, secrets: Sequence[str], head: int = HEAD_BYTES) -> None:
         self._path, self._secrets, self._room = path, secrets, head
@@ -141,20 +138,19 @@ class Transcript:
             if self._pending:
                 with self._path.open("ab") as file:
                     file.write(self._pending)
-        except OSError:  # no reason to end an agent that is being paid for
+        except OSError:  # a full disk is no reason to end an agent that is being paid for
             self.has_gaps = True
         self._pending.clear()
-
-
-# MERGED: An agent's finished work that a full disk kept from being stored. It is paid for, so `resume` collects
-# MERGED: it.
 
 
 _WORK, _REPLY = "uncollected", "uncollected-reply.md"
 
 
 def keep(work: Path, folder: Path, reply: str, secrets: Sequence[str]) -> None:
-    """Moving takes no space. Masking would, so work that holds a secret is not kept."""
+    """Keep finished work that a full disk prevented from being stored, so that `resume` can collect it.
+
+    Moving it takes no space. Masking it would, so work that holds a secret is not kept.
+    """
     with contextlib.suppress(OSError, Rejected):
         files = trees.walk(work, lambda *_: False, trusted=True)
         if all(inputs.mask(file.data, secrets) == file.data for file in files):
@@ -167,7 +163,7 @@ def exists(folder: Path) -> bool:
 
 
 def collect_uncollected(step: Step, root: Path, stored: str) -> AttemptResult:
-    """If the disk is still full, this raises, and the work stays."""
+    """Collect work that was kept because of a full disk. If the disk is still full, raise and keep the work."""
     folder = root / stored
     reply = (folder / _REPLY).read_text("utf-8", "replace") if (folder / _REPLY).exists() else ""
     for name in ("files", "version"):

@@ -1,1 +1,1 @@
-"""When two answers are equal."""
+"""Deciding whether two answers are equal."""

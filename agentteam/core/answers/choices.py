@@ -1,4 +1,4 @@
-"""Multiple choice: options as lettered lines, and the letters that an answer picks."""
+"""Multiple choice: reading a list of options from a cell, and the letters that an answer picks."""
 
 import ast
 import json
@@ -10,14 +10,11 @@ from typing import Any
 
 from agentteam.core.answers.markup import bare
 
-# MERGED: A cell that holds a list, such as options or accepted answers, however it was exported.
-
-
 _QUOTED = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
 
 
 def read_lists(cell: str) -> list[str] | None:
-    """None if it is no list."""
+    """Read a cell that holds a list, however it was exported. Return None if it isn't a list."""
     try:
         found = _items(json.loads(cell, parse_int=str, parse_float=str, strict=False))
     except (ValueError, RecursionError):
@@ -28,13 +25,13 @@ def read_lists(cell: str) -> list[str] | None:
 def _items(value: Any) -> list[Any] | None:
     if isinstance(value, dict) and "".join(value).upper() == LETTERS[: len(value)]:
         value = list(value.values())
-    elif isinstance(value, dict):  # ARC's options and SQuAD's answers, and TriviaQA's
+    elif isinstance(value, dict):  # the form of ARC's options, and of SQuAD's and TriviaQA's answers
         value = value.get("text", value.get("aliases"))
     return [each for each in value if each is not None] if isinstance(value, list) else None
 
 
 def _from_python(cell: str) -> list[str] | None:
-    """As pandas writes a list into CSV. One that came from an array has no commas."""
+    """Read a list as pandas writes it into CSV. A list that came from an array has no commas."""
     if not re.fullmatch(rf"\[\s*(?:(?:{_QUOTED})[\s,]*)+\]", cell.strip()):
         return None
     try:
@@ -42,9 +39,6 @@ def _from_python(cell: str) -> list[str] | None:
             return [ast.literal_eval(each) for each in re.findall(_QUOTED, cell)]
     except (SyntaxError, ValueError):
         return None
-
-
-# MERGED: Multiple choice: options as lettered lines, and the letters that an answer picks.
 
 
 LETTERS = ascii_uppercase
@@ -72,7 +66,7 @@ _HEDGE = re.compile(
 
 
 def lettered(options: Sequence[str]) -> str:
-    """Further lines of an option are indented, so that none can pass for another option."""
+    """Put a letter before each option. Further lines are indented, so that they can't be mistaken for options."""
     return "\n".join(f"{LETTERS[index]}) " + text.replace("\n", "\n   ") for index, text in enumerate(options))
 
 
@@ -82,7 +76,7 @@ def unlettered(lines: str) -> list[str]:
 
 
 def read(text: str, options: Sequence[str] = ()) -> frozenset[str] | None:
-    """Knowing the options lets their own text count as an answer, and settles what is part of one."""
+    """Return the letters that an answer picks. If the options are given, an option's text counts as its letter."""
     text = _OPENING.sub("", text.replace("**", ""))
     listed = re.sub(r"[()\[\]\"']|\?$", "", text)
     quoted = _letters_of(text, options)

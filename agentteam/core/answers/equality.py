@@ -1,4 +1,4 @@
-"""When two answers are equal, for scores, tallies and dissent alike. Spelling is forgiven; a hedge is not."""
+"""Deciding whether two answers are equal, for scores and tallies. Spelling may differ, but a hedge never matches."""
 
 import json
 import re
@@ -13,10 +13,6 @@ from typing import Any, Literal, NamedTuple
 from agentteam.core.answers import choices, markup, mathematics, numbers
 from agentteam.core.answers.mathematics import Undecided
 
-# MERGED: Dates and numbers as spreadsheets in other regions save them. `as: auto` accepts the usual spelling of
-# MERGED: these too.
-
-
 _DECIMAL_COMMA = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)),(\d+)( ?[%€])?")
 _TRAILING_MINUS = re.compile(r"(\d[\d.,]*)-")
 _DATE_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %B %Y", "%d %b %Y", "%B %d %Y", "%b %d %Y")
@@ -26,7 +22,10 @@ _DATE = re.compile(
 
 
 def usual_spelling(text: str) -> str | None:
-    """Such as 1200.5 for `1.200,5`, -500 for `500-`, and 2024-03-01 for `1 March 2024`. None for any other text."""
+    """Respell a date or number from another region's spreadsheet, or return None for any other text.
+
+    For example, `1.200,5` becomes 1200.5, `500-` becomes -500, and `1 March 2024` becomes 2024-03-01.
+    """
     if found := _TRAILING_MINUS.fullmatch(text):
         return "-" + (usual_spelling(found[1]) or found[1])
     if has_decimal_comma(text):
@@ -39,7 +38,7 @@ def has_decimal_comma(text: str) -> bool:
 
 
 def depends_on_region(text: str) -> bool:
-    """`1,200` and `1.200` are each 1200 in some regions, and 1.2 in others."""
+    """Whether a number is like `1,200` or `1.200`, which mean 1200 in some regions and 1.2 in others."""
     return bool(re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", text))
 
 
@@ -52,9 +51,6 @@ def _iso_date(text: str) -> str | None:
             if order != "%m %d %Y" or "." not in text:
                 dates.add(datetime.strptime(parts, order).date().isoformat())
     return dates.pop() if len(dates) == 1 else None
-
-
-# MERGED: What kind of answer a reference is, which is how `as: auto` chooses a mode.
 
 
 Mode = Literal["text", "number", "choice", "math"]
@@ -100,14 +96,11 @@ def is_formula(text: str) -> bool:
 
 
 def _is_number(text: str) -> bool:
-    """`18 apples` is one. `Apollo 11`, `12 Angry Men`, `x = 5` and the list `[5]` are not."""
+    """Whether the text is a number. `18 apples` is, but `Apollo 11`, `12 Angry Men`, `x = 5` and `[5]` aren't."""
     found = numbers.read(text)
     if not found or not re.match(r"[-+($€£¥₹\\ .]*[\d¼-¾⅐-⅞]", text) or re.search(r"=|,\)$", text):
         return False
     return found.words == found.words.lower()
-
-
-# MERGED: When two answers are equal, for scores, tallies and dissent alike. Spelling is forgiven; a hedge is not.
 
 
 ModeOrAuto = Literal["auto", Mode]
@@ -128,9 +121,9 @@ class Reading(NamedTuple):
 
 
 def read(answer: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> Reading | None:
-    """None if it is blank or can't be read. With no mode, it is read as whatever it looks like.
+    """Read an answer, or return None if it is blank or unreadable. Without a mode, its form decides.
 
-    Mathematics is read as far as is possible without the library: as a plain number, or else as its text.
+    Mathematics is read here without math-verify, either as a plain number or as text.
     """
     text = as_text(answer)
     finals = [markup.bare(final) for final in markup.finals(text)]
@@ -150,7 +143,7 @@ def read(answer: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> 
 
 
 def equal(answer: Any, other: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> bool | None:
-    """None if `answer` can't be read. Under `math` this may take seconds, and raise Undecided."""
+    """Compare two answers, or return None if `answer` is unreadable. `math` can be slow, and raise Undecided."""
     first, second = read(answer, mode, options), read(other, mode, options)
     if first is None or second is None:
         return None if first is None else False
@@ -203,7 +196,7 @@ def _same_when_respelled(answer: str, reference: str) -> bool:
 
 
 def _is_mathematics(text: str) -> bool:
-    """A plain sentence isn't, because the library would credit `3 cats in 5 houses` for whichever number is last."""
+    """Whether to compare it as mathematics. In a sentence like `3 cats in 5 houses`, math-verify would pick 5."""
     return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or is_formula(markup.bare(text))
 
 
@@ -247,7 +240,7 @@ def _would_match(answer: str, other: str) -> bool:
     if mode != "math" and reading and reading.label:
         return False
     if mode == "choice" or not (_is_mathematics(answer) or mode_of(answer) == "number"):
-        return mode != "math" and bool(equal(answer, other, mode))  # prose doesn't start the library
+        return mode != "math" and bool(equal(answer, other, mode))  # math-verify isn't started for prose
     return bool(_matches(answer, other, "auto", ()))
 
 
@@ -265,20 +258,20 @@ def _is_percentage(plain: Fraction, percent: Fraction) -> bool:
 
 
 def _is_settled(first: Reading, second: Reading) -> bool:
-    """The library would round plain numbers, and take words for products of their letters, in any order."""
+    """Whether to decide without math-verify, which rounds plain numbers and reads words as products of letters."""
     if isinstance(first.value, str) and isinstance(second.value, str):
         return all(re.fullmatch(r"[^\W\d_]{4,}", str(each.value)) for each in (first, second))
     if not (isinstance(first.value, Fraction) and isinstance(second.value, Fraction)):
         return False
     if "%" in (first.label, second.label):
         return True
-    # What is left to the library is a recurring decimal against its first six or more digits.
+    # Only a recurring decimal against its first six or more digits is left to math-verify.
     ending = [it.denominator for it in (first.value, second.value) if 10**100 % it.denominator == 0]
     return len(ending) != 1 or ending[0] < 1000
 
 
 def _common(readings: Iterable[Reading | None]) -> Reading | None:
-    """What all that is put forward as the final answer says, if it all says the same."""
+    """The reading that all candidates for the final answer share, or None if they differ."""
     first, *others = readings
     return first if first and all(other and first.equals(other) for other in others) else None
 
@@ -324,7 +317,7 @@ def _any_text(text: str) -> Reading | None:
 
 
 def _plain_number(text: str) -> Reading | None:
-    """In mathematics a lone letter is a variable, and `x = 1` an equation. A base is to digits as a unit is."""
+    """Read a number in mathematics, where a lone letter is a variable. A base is treated like a unit."""
     if based := re.fullmatch(r"(-?\d{1,100}) ?(?:_\{?(\d+)\}?|([₀-₉]+))", text):
         return Reading(Fraction(based[1]), unicodedata.normalize("NFKC", based[2] or based[3]))
     unitless = re.sub(r"[$€£][\d.,]+ ?[kmbtKMBT]\b|(?<=\d) [JKNVW]$", "", text)

@@ -1,4 +1,4 @@
-"""Find the final answer in what a model wrote, and take the Markdown, LaTeX and sentence from around it."""
+"""Finding the final answer in a model's text, and removing the Markdown, LaTeX and words around it."""
 
 import re
 import unicodedata
@@ -23,7 +23,7 @@ _WRAPPERS = (
 
 
 def finals(text: str) -> list[str]:
-    """Whatever is put forward as the final answer: after GSM8K's `####`, in boxes, or else everything."""
+    """The candidates for the final answer: the text after GSM8K's `####`, the boxes, or else the whole text."""
     marked = re.findall(r"(?m)(?:^|\s)####(?!#)\s*(\S.*)", text) or [text]
     return list(dict.fromkeys(final for part in marked for final in _boxed(part)))
 
@@ -45,7 +45,8 @@ def bare(text: str) -> str:
     text = " ".join(unstyled(unicodedata.normalize("NFC", text)).translate(_AS_ASCII).split())
     for _ in range(4):
         if shorter := _LEAD_IN.sub("", text):
-            text = shorter if shorter == text else shorter.removesuffix("!")  # after a bare 5, a factorial
+            # after a bare 5, the mark means a factorial
+            text = shorter if shorter == text else shorter.removesuffix("!")
         if not text.endswith(".."):
             text = text.removesuffix(".") or text
         for left, right in _WRAPPERS:

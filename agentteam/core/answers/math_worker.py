@@ -32,7 +32,7 @@ def compare(one: str, other: str) -> bool | None:
 
 
 def _parse(text: str) -> list[Any]:
-    # Out of a formula that it can't parse, the library would pick some number.
+    # If math-verify can't parse a formula, it picks some number out of it.
     is_formula = text.startswith("$") and text.endswith("$")
     found = parse(text, _TARGETS[:1] if is_formula else _TARGETS, parsing_timeout=None)
     # A sum that is written out, as in 2^5 = 32, stands for its result.
@@ -58,7 +58,7 @@ def _verify(gold: Any, target: Any) -> bool:
 
 
 def _decimals(*expressions: Any) -> int:
-    """The library rounds to six decimals, which would make all small numbers equal. Keep six digits that count."""
+    """How many decimals keep six significant digits. The default of six decimals would make small numbers equal."""
     floats = [each for it in expressions if not isinstance(it, str) for each in it.atoms(Float) if each]
     return max([6, *(5 - Decimal(str(each)).adjusted() for each in floats)])
 
@@ -88,7 +88,8 @@ def _in_a_fork(one: str, other: str, seconds: float) -> bytes:
 def main() -> None:
     logging.disable()
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    compare(r"$\frac{\sqrt{2}}{2} + x^2$", r"$(1, 2\pi)$")  # what loads and compiles now, no fork has to
+    # warm up once, so that no fork has to load or compile anything
+    compare(r"$\frac{\sqrt{2}}{2} + x^2$", r"$(1, 2\pi)$")
     compare("so 1", "$x + 1$")
     for line in sys.stdin.buffer:
         os.write(1, _in_a_fork(*json.loads(line)) + b"\n")

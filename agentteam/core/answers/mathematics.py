@@ -22,7 +22,7 @@ _WORKER = Path(__file__).with_name("math_worker.py")
 _TURN = threading.Lock()
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|log|ln|exp|pi|sqrt"
 _UNIT_WORDS = re.compile(rf"(?<=[\d)}}π])(?: (?!(?:{_FUNCTIONS}|and|or)\b)[a-z]{{3,}}(?:\^?[23²³])?)+$")
-# Unless it is in braces, the library takes the end of 2t, 3ab or x + c for a unit, and drops it.
+# Unless it is in braces, math-verify takes the last letter of 2t, 3ab or x + c for a unit, and drops it.
 _LAST_VARIABLE = re.compile(
     r"(?:(?<=[\d}])|(?<=[-+=] ))(?:ab|bc|[a-hj-z])(?= ?(?:[$}]|\\[)\]]))|(?<=\d )[cdot](?= ?[$}])"
 )
@@ -49,14 +49,14 @@ def equal(one: str, other: str) -> bool | None:
 
 
 async def in_background(comparisons: Callable[[], T]) -> T:
-    """Keeps the event loop free. Unlike with `asyncio.to_thread`, Ctrl-C doesn't wait for the thread."""
+    """Run it in a thread. Unlike with `asyncio.to_thread`, Ctrl-C doesn't wait for the thread to end."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
     def work() -> None:
         try:
             outcome.set_result(comparisons())
-        except BaseException as error:  # whatever ends the thread, or the caller would wait for ever
+        except BaseException as error:  # pass on every exception, or the caller would wait for ever
             outcome.set_exception(error)
 
     threading.Thread(target=work, daemon=True).start()
@@ -90,14 +90,14 @@ def _helper() -> subprocess.Popen[bytes]:
         stderr=subprocess.DEVNULL,
         cwd="/",
         env=environment,
-        start_new_session=True,  # out of reach of Ctrl-C, which would pass for a fault of the library
+        start_new_session=True,  # so that Ctrl-C doesn't reach it and look like a fault of math-verify
     )
 
 
 def _for_the_library(text: str) -> str | None:
-    """None for a hedge, out of which the library would pick a number.
+    """Prepare an answer for math-verify, which looks for mathematics between delimiters.
 
-    It looks for mathematics between delimiters, so a bare formula gets them.
+    Return None for a hedge, because math-verify would pick one number out of it.
     """
     finals = markup.finals(text)
     if any(map(_is_hedged, finals)) or "-\\boxed" in text or ("####" in text and len(finals) > 1):
@@ -113,7 +113,7 @@ def _for_the_library(text: str) -> str | None:
 
 def _is_hedged(text: str) -> bool:
     text = markup.unstyled(text)
-    if stated := re.findall(r"(?i)final answer is \$[^$]+\$[^.]{0,100}", text):  # which the library goes by
+    if stated := re.findall(r"(?i)final answer is \$[^$]+\$[^.]{0,100}", text):  # math-verify looks for these words
         text = stated[-1]
     if not _is_prose(text) and "\\boxed" not in text:
         # In a formula "or" lists solutions, and a set equals no single one of them. The k of 2k is a variable.

@@ -21,9 +21,6 @@ from agentteam.execution.backends import Sandbox, bubblewrap, python, python_acc
 from agentteam.execution.backends.base import Unavailable
 from agentteam.execution.launcher import launch
 
-# MERGED: Telling that agentteam itself runs in a sandbox, as when a coding agent starts it from its shell tool.
-
-
 # What each sets for the commands that it confines.
 _VARIABLES = {
     "CODEX_SANDBOX": ".",
@@ -58,9 +55,6 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-# MERGED: Choose a sandbox, and trust it only after it has been seen to block what it must.
-
-
 BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": supervised, "seatbelt": seatbelt}  # the strongest first
 NAMES = ("auto", *BACK_ENDS, "none")
 
@@ -70,7 +64,7 @@ def choose(name: str) -> Sandbox:
     if name not in NAMES:
         raise UsageError(f"There is no sandbox '{name}'. {did_you_mean(name, NAMES)}")
     if name == "none":
-        return supervised.find()
+        return supervised.unconfined()
     faults: dict[str, Unavailable] = {}
     for candidate in [each for each in BACK_ENDS if BACK_ENDS[each].NATIVE] if name == "auto" else [name]:
         back_end = BACK_ENDS[candidate]

@@ -11,9 +11,6 @@ from agentteam.core import paths
 from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
 from agentteam.inputs.installation import python
 
-# MERGED: Back ends without namespaces run each step under `sandbox/supervisor.py`, which ends all of it.
-
-
 STDIN_FILE = ".agentteam-stdin"
 # No path in the arguments, so that `pkill -f agentteam` leaves the supervisor alive to clear up.
 _START = "import os, sys; sys.path.append(os.environ['FOLDER']); import supervisor; supervisor.main(int(sys.argv[1]))"
@@ -39,9 +36,6 @@ def wrap(job: Job, attach: Attach, **more: Any) -> Wrapped:
     return Wrapped(argv, {"FOLDER": str(paths.shipped("sandbox"))})
 
 
-# MERGED: No sandbox. A step still gets a clean environment and a private home, and leaves no process behind.
-
-
 @dataclass(frozen=True)
 class Unconfined(Sandbox):
     name = "none"
@@ -51,11 +45,8 @@ class Unconfined(Sandbox):
         return wrap(job, attach)
 
 
-def find() -> Unconfined:
+def unconfined() -> Unconfined:
     return Unconfined(lacks=("There is no sandbox: an agent can read and change all your files, and reach any host.",))
-
-
-# MERGED: Landlock with seccomp: for a Linux machine without bubblewrap, or one that won't let it start.
 
 
 NATIVE = sys.platform == "linux"
@@ -90,7 +81,7 @@ def abi() -> int:
     return int(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (444, 0, 0, 1))))
 
 
-def find_landlock() -> Landlock:
+def find() -> Landlock:
     if not NATIVE or os.uname().machine not in ("x86_64", "aarch64") or sys.maxsize < 2**32:
         raise Unavailable("it needs 64-bit Linux on x86 or ARM", "Use another back end.")
     if (version := abi()) < 1:

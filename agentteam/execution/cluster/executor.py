@@ -1,4 +1,4 @@
-"""A Dask cluster as the place where a run's steps are carried out."""
+"""The coordinator's side of a cluster: it sends each attempt's files to a worker, and fetches the results."""
 
 import asyncio
 import contextlib
@@ -37,9 +37,6 @@ from agentteam.execution.cluster.worker_pool import (
 from agentteam.execution.local import Preflight
 from agentteam.store.records import Options
 
-# MERGED: One attempt, seen from the coordinator: its files go to a worker, news comes back, and then its folder.
-
-
 STOPPING_SECONDS = 15.0
 ELSEWHERE = "This file is on a worker. It can be read when the step has handed it back.\n"
 
@@ -63,7 +60,7 @@ class RemoteAttempt:
         self._meter = MeterLink(meter, self._answer)
 
     async def run(self) -> AttemptResult:
-        """Raises Lost only while it is certain that nothing has started."""
+        """Carry out the attempt. WorkerLost is raised only if it is certain that nothing has started."""
         await off_loop(self._clear_up)
         (self._scratch / "work").mkdir(parents=True)
         (self._root / self._stored).mkdir(parents=True, exist_ok=True)
@@ -82,7 +79,7 @@ class RemoteAttempt:
             await off_loop(self._clear_up)
 
     def _clear_up(self) -> None:
-        """Unfinished work stays as a worker packed it. It is never unpacked here."""
+        """Remove the scratch folder, except for a worker's archive of unfinished work, which is never unpacked here."""
         for path in list(self._scratch.glob("*")) if self._unfinished.exists() else [self._scratch]:
             if path != self._unfinished:
                 inputs.remove(path)
@@ -141,7 +138,8 @@ class RemoteAttempt:
             self._outcome.set_result(AttemptResult(failure=Failure(kind="dropped", message="Dask gave up its task.")))
         if updates.activity:
             self._on_activity(updates.activity)
-        with contextlib.suppress(OSError, ValueError):  # these are for watchers; the folder that counts comes later
+        # these files are only for the live screen; the final ones are fetched later
+        with contextlib.suppress(OSError, ValueError):
             for name in updates.logs.keys() & LOGS:
                 with (self._root / self._stored / name).open("ab") as file:
                     file.write(updates.logs[name])
@@ -169,9 +167,6 @@ class RemoteAttempt:
             self._unfinished.unlink(missing_ok=True)
         for name in os.listdir(unpacked):
             os.replace(unpacked / name, self._root / self._stored / name)
-
-
-# MERGED: A Dask cluster as the place where a run's steps are carried out.
 
 
 CONNECT_SECONDS = 10.0
@@ -247,7 +242,7 @@ async def _connect(address: str) -> AsyncIterator[Any]:
                 client = dask.Client(address, asynchronous=True, set_as_default=False, timeout=CONNECT_SECONDS)
                 stack.push_async_callback(client.close, timeout=CONNECT_SECONDS)
                 await client
-            except Exception as error:  # Dask has many ways to say it
+            except Exception as error:  # Dask raises many kinds of exception for this
                 cause = one_line(str(error.__cause__ or error)).rpartition(">: ")[2].rstrip(".")
                 raise UsageError(
                     f"Can't reach a Dask scheduler at {address}: {cause}. Check that `dask scheduler` runs there, "
@@ -258,7 +253,7 @@ async def _connect(address: str) -> AsyncIterator[Any]:
 
 
 async def _check_scheduler(client: Any, address: str) -> None:
-    """It unpacks each task, so it needs the package too."""
+    """Check the scheduler's version of agentteam. It unpickles each task, so it needs the package too."""
     try:
         theirs = await client.run_on_scheduler(importlib.metadata.version, "agentteam")
     except Exception as error:
@@ -271,7 +266,7 @@ async def _check_scheduler(client: Any, address: str) -> None:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Dask logs tracebacks over the screen for what the run reports in its own words."""
+    """Silence Dask, which would log tracebacks over the screen for problems that the run reports itself."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
     for logger in levels:
         logger.setLevel(logging.CRITICAL + 1)

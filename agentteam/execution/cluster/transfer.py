@@ -1,4 +1,7 @@
-"""The run has one budget, on the coordinator. An attempt on a worker asks it before each request."""
+"""What passes between the coordinator and a worker: tar archives of files, and messages about the budget.
+
+The run has one budget, which the coordinator holds. An attempt on a worker asks it before each request.
+"""
 
 import asyncio
 import os
@@ -15,17 +18,13 @@ from agentteam.core.model import AttemptResult, Charge, Step
 from agentteam.core.text import one_line
 from agentteam.inputs.files import trees
 
-# MERGED: Files on their way to or from a worker: a tar archive with their modes, links and times, and nothing
-# MERGED: else.
-
-
 CHUNK_BYTES = 4_000_000
 # Room for one attempt's largest version, with its git objects and its patch.
 MAX_BYTES, MAX_ENTRIES = 4 * trees.TREE_BYTES, 2 * trees.TREE_ENTRIES
 
 
 def needed(step: Step) -> list[str]:
-    """What a step reads of its run's folder."""
+    """The paths in the run's folder that a step reads."""
     paths = {path for path in (*(each.folder for each in step.versions), *(item.source for item in step.items)) if path}
     return sorted(path for path in paths if paths.isdisjoint(map(str, PurePosixPath(path).parents)))
 
@@ -125,9 +124,6 @@ def check_result(result: AttemptResult, step: Step, stored: str, unpacked: Path)
         find(f"{version.folder}/{version.entry}")
 
 
-# MERGED: The run has one budget, on the coordinator. An attempt on a worker asks it before each request.
-
-
 @dataclass(frozen=True)
 class Reservation:
     number: int
@@ -151,7 +147,7 @@ MeterMessage = Reservation | Revision | Settlement
 
 
 class WorkerMeter:
-    """The worker's end. Its messages wait for the coordinator to fetch them, and `on_message` says that one does."""
+    """The worker's end of the budget. It queues messages for the coordinator, and calls `on_message` for each."""
 
     def __init__(self, on_message: Callable[[], None]) -> None:
         self.exhausted = False
@@ -179,7 +175,7 @@ class WorkerMeter:
             answer.set_result(granted)
 
     def messages(self) -> tuple[MeterMessage, ...]:
-        """Each is given out once."""
+        """Take the queued messages."""
         messages, self._messages = tuple(self._messages), []
         return messages
 

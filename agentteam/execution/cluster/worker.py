@@ -1,8 +1,8 @@
-"""A run's presence on one worker. All of this runs there, on the worker's event loop.
+"""The code that runs on a cluster's worker, on its event loop.
 
-Dask repeats a task whose worker died, and even a finished one whose result was lost. So the task, `seat`, carries no
-step: it only holds one of the worker's slots for a job that the coordinator has put there. Run anywhere else, or a
-second time, it finds nothing to start.
+Dask repeats a task whose worker died, and even a finished one whose result was lost. That could pay for a step twice.
+So the task, `seat`, doesn't carry the step. It only holds one of the worker's slots for a job that the coordinator has
+sent there. If it runs on another worker or a second time, it finds nothing to start.
 """
 
 import asyncio
@@ -34,17 +34,18 @@ from agentteam.inputs.files import trees
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import Options
 
-# MERGED: A run's folder on a worker. Steps' homes in it hold copies of logins, so it must not outlive the worker.
-
-
-# Waits for its input to close, which the kernel does however the worker ends. Dying agents may still be writing.
+# This script waits for its input to close, which happens however the worker ends. It tries several times, because dying
+# agents may still be writing.
 _JANITOR = 'read -r _; for _ in 1 2 3 4 5; do chmod -R u+rwx "$1"; rm -rf "$1" && break; sleep 1; done'
 _NEWBORN_SECONDS = 60  # a younger folder may be just about to get its lock
 
 
 @contextlib.contextmanager
 def open_worker_dir() -> Iterator[Path]:
-    """It lies in the data folder, which no sandbox shows."""
+    """Make a run's folder on this worker, inside the data folder, which no sandbox shows.
+
+    The steps' homes in it hold copies of logins, so a janitor process removes it if the worker dies.
+    """
     parent = paths.data_folder() / "cluster"
     parent.mkdir(parents=True, exist_ok=True)
     _sweep(parent)
@@ -78,11 +79,8 @@ def _sweep(parent: Path) -> None:
                 inputs.remove(folder)
 
 
-# MERGED: One attempt on a worker, from the arrival of its files until they are fetched.
-
-
 LOGS = (SYSTEM_FILE, PROMPT_FILE, TRANSCRIPT_FILE, STDERR_FILE)
-_LOG_BYTES = 200_000  # of each, in one piece of news
+_LOG_BYTES = 200_000  # the most of each log in one update
 _LISTED = 50
 _SCRATCH = "step"
 
@@ -116,7 +114,7 @@ class WorkerJob:
             file.write(chunk)
 
     def start(self) -> "asyncio.Task[AttemptResult | Exception]":
-        """However often it is called, there is one attempt."""
+        """Start the attempt, unless it has already started."""
         self._task = self._task or asyncio.create_task(self._run())
         return self._task
 
@@ -141,7 +139,7 @@ class WorkerJob:
         return JobUpdate("", {}, (), self._task.result())
 
     def send(self, offset: int) -> bytes:
-        """A chunk of the attempt's folder."""
+        """Return the chunk at `offset` of an archive of the attempt's folder."""
         if offset == 0:
             stored = self._root / self._stored
             self._pack_unfinished()
@@ -176,7 +174,7 @@ class WorkerJob:
             archive.unlink(missing_ok=True)
 
     def _unpack_unfinished(self) -> None:
-        """It lies where the coordinator's scratch folder for the step would be."""
+        """Unpack the work of an interrupted attempt, if the coordinator sent any."""
         for archive in list(self._root.glob(f"{SCRATCH}/*/{unfinished.ARCHIVE}")):
             try:
                 transfer.unpack(archive, self._root / _SCRATCH, links_under="work/")
@@ -207,13 +205,7 @@ class WorkerJob:
         return tuple(new)
 
 
-# MERGED: A run's presence on one worker. All of this runs there, on the worker's event loop.  Dask repeats a task
-# MERGED: whose worker died, and even a finished one whose result was lost. So the task, `seat`, carries no step:
-# MERGED: it only holds one of the worker's slots for a job that the coordinator has put there. Run anywhere else,
-# MERGED: or a second time, it finds nothing to start.
-
-
-LEASE_SECONDS = 60  # either side gives the other up after this long without a word
+LEASE_SECONDS = 60  # each side considers the other lost after this long without a message
 TICK_SECONDS = 0.4
 
 _services: dict[str, "WorkerService"] = {}
@@ -236,7 +228,7 @@ class WorkerService:
         self._token, self._worker = token, worker
         self._jobs: dict[str, WorkerJob] = {}
         self._resources = contextlib.ExitStack()
-        self._news = asyncio.Event()  # that can't wait for the next tick
+        self._news = asyncio.Event()  # set for an update that can't wait for the next tick
         self._closing = asyncio.Event()
         self.heard_at = time.monotonic()
 
@@ -279,7 +271,7 @@ class WorkerService:
             job.meter.answer(number, granted)
 
     async def stop(self, ticket: str) -> tuple[MeterMessage, ...]:
-        """Gives what is still to be charged."""
+        """Stop a job, and return the charges that the coordinator hasn't fetched yet."""
         await self._jobs[ticket].stop()
         return self._jobs[ticket].meter.messages()
 
@@ -304,7 +296,7 @@ class WorkerService:
             self._news.set()
 
     def _is_wanted(self, ticket: str) -> bool:
-        """The scheduler cancels a client's tasks the moment that it is gone."""
+        """Whether the coordinator is still there. The scheduler cancels a client's tasks as soon as it is gone."""
         task = self._worker.state.tasks.get(task_key(ticket))
         return task is not None and task.state == "executing"
 
@@ -343,5 +335,5 @@ async def answer_agentteam(token: str, method: str, *arguments: Any, dask_worker
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Dask notes each of the coordinator's calls, of which there are several a second."""
+    """Filter out Dask's log lines about the coordinator's calls, of which there are several a second."""
     return record.levelno > logging.INFO or record.args != (answer_agentteam.__name__,)

@@ -1,4 +1,4 @@
-"""The workers that a run may use. They come and go, and each is checked before it gets a step."""
+"""The workers that a run may use. Each is checked before it gets a step, and is reached through the scheduler."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,8 @@ from typing import Any
 from agentteam.agents.base import Readiness
 from agentteam.core.errors import UsageError
 from agentteam.core.text import duration, one_line
-from agentteam.execution.cluster import worker as worker_service
-from agentteam.execution.cluster.worker import LEASE_SECONDS, JobUpdate, WorkerConfig
+from agentteam.execution.cluster.worker import LEASE_SECONDS, JobUpdate, WorkerConfig, answer_agentteam, seat, task_key
 from agentteam.execution.local import Preflight
-
-# MERGED: The coordinator's line to one worker. Every message goes by way of the scheduler.
 
 
 class WorkerLost(Exception):
@@ -46,7 +43,7 @@ class WorkerClient:
         self.lose("the run had left it")
 
     async def listen(self) -> None:
-        """Pass news on, which also renews the lease, until the worker is lost."""
+        """Pass the worker's updates to the listeners until it is lost. Each request also renews the lease."""
         try:
             while True:
                 for ticket, updates in (await self.call("updates", timeout=LEASE_SECONDS)).items():
@@ -59,13 +56,11 @@ class WorkerClient:
         """Have Dask start the job when the worker has a free slot. Releasing the future ends the job."""
         if self._client.status != "running":
             raise WorkerLost("the scheduler is out of reach")
-        key = worker_service.task_key(ticket)
-        return self._client.submit(worker_service.seat, self._token, ticket, key=key, workers=[self.address])
+        key = task_key(ticket)
+        return self._client.submit(seat, self._token, ticket, key=key, workers=[self.address])
 
     async def call(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
-        asked = self._client.run(
-            worker_service.answer_agentteam, self._token, method, *arguments, workers=[self.address]
-        )
+        asked = self._client.run(answer_agentteam, self._token, method, *arguments, workers=[self.address])
         answer = (await self._reply(asked, timeout))[self.address]
         if isinstance(answer, OSError):
             raise self.failed(answer)
@@ -74,7 +69,7 @@ class WorkerClient:
         return answer
 
     def failed(self, error: OSError) -> WorkerLost:
-        """The worker's own trouble, such as a full disk, which must not be taken for the coordinator's."""
+        """Record a problem on the worker, such as a full disk, so that it isn't mistaken for the coordinator's."""
         if isinstance(error, ConnectionError):
             return self.lose(str(error))
         self.fault = one_line(str(error))
@@ -94,22 +89,19 @@ class WorkerClient:
             unanswered = asked.cancel()
         if unanswered:
             raise self.lose("it stopped answering")
-        if asked.cancelled() or asked.exception():  # Dask has many ways to say it
+        if asked.cancelled() or asked.exception():  # Dask raises many kinds of exception for this
             raise self.lose("the connection broke")
         return asked.result()
 
 
 def check_version(theirs: object) -> None:
-    """`theirs` is what another machine answered when asked for its version of agentteam."""
+    """Raise unless `theirs`, another machine's answer when asked for its version of agentteam, matches ours."""
     ours = importlib.metadata.version("agentteam")
     if isinstance(theirs, OSError):
         raise WorkerLost("the connection broke")
     if theirs != ours:
         problem = f"has agentteam {theirs}, and this machine {ours}" if isinstance(theirs, str) else "lacks agentteam"
         raise UsageError(f"It {problem}. Install 'agentteam[dask]=={ours}' there, and restart it.")
-
-
-# MERGED: The workers that a run may use. They come and go, and each is checked before it gets a step.
 
 
 ROLL_CALL_SECONDS = 1.0
@@ -119,7 +111,7 @@ CLOSING_SECONDS = 15.0
 
 
 class ClusterUnavailable(Exception):
-    """No step can run until the user has seen to the cluster."""
+    """No step can run until the user has fixed the cluster."""
 
 
 class WorkerPool:
@@ -155,7 +147,7 @@ class WorkerPool:
 
     @contextlib.asynccontextmanager
     async def slot(self, on_wait: Callable[[str], None]) -> AsyncIterator[WorkerClient]:
-        """The least busy worker, once one has room. Raises Stranded."""
+        """Wait for a worker with a free slot, and yield the least busy one. Raises ClusterUnavailable."""
         if not self._watching:  # only now, because the loop stands still while the user reads the plan
             self._watching, self._manned_at = True, time.monotonic()
             for work in (self._watch(), *(worker.listen() for worker in self._fit)):
@@ -212,7 +204,7 @@ class WorkerPool:
                 )
 
     async def _newcomers(self) -> list[WorkerClient]:
-        """Call the roll. A worker that was lost but is still there counts as new, unless it has a fault."""
+        """Find the new workers. One that was lost but is still there counts as new, unless it has a fault."""
         present = await self._present()
         for address, worker in list(self._workers.items()):
             if address not in present:
@@ -257,7 +249,7 @@ class WorkerPool:
 
 
 def _terms(preflight: Preflight) -> set[tuple[str, str]]:
-    """What the user agrees to in the plan. A worker that joins later may not bill another account."""
+    """The accounts that the user agreed to in the plan. A worker that joins later may not bill another one."""
     return {
         ("sandbox", preflight.sandbox),
         *((name, f"paid by {ready.pays}") for name, ready in preflight.ready.items()),

@@ -96,7 +96,7 @@ def both_cases(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def certificates(environ: Mapping[str, str]) -> Access:
-    """TLS runs from the step to the host, so the step needs the authorities that the user trusts."""
+    """The user's certificate authorities. The step needs them, because TLS runs from the step to the host."""
     env, mounts = {}, []
     for name in CERTIFICATES:
         places = [Path(each).absolute() for each in environ.get(name, "").split(os.pathsep) if each]
@@ -107,12 +107,13 @@ def certificates(environ: Mapping[str, str]) -> Access:
 
 
 def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
-    """For agentteam's own connections: to an https:// proxy, and from the gateway to a vendor."""
+    """The TLS settings for agentteam's own connections, to an https:// proxy or from the gateway to a vendor."""
     import certifi
 
     context = ssl.create_default_context()
-    context.load_verify_locations(certifi.where())  # as the CLIs bring their own, for a Python that finds none
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses many a company's authority, unlike the CLIs
+    # for a Python that finds no authorities; the CLIs bring their own too
+    context.load_verify_locations(certifi.where())
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses many company authorities that the CLIs accept
     for place in certificates(environ).mounts:
         context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))
     return context

@@ -1,4 +1,4 @@
-"""The proxy: a step's only way out. It runs outside the sandbox, and each step has its own."""
+"""The HTTP proxy that is a step's only way to the network. It runs outside the sandbox, and each step has its own."""
 
 import asyncio
 import base64
@@ -18,14 +18,11 @@ from agentteam.execution.backends.base import Endpoint
 from agentteam.execution.network import hosts
 from agentteam.execution.network.network import Service
 
-# MERGED: One end of an HTTP/1.1 connection: h11 on asyncio's streams.
-
-
 READ_BYTES = 65_536
 
 
 class Connection:
-    """`role` is ours: `h11.SERVER` towards a step, `h11.CLIENT` towards a host."""
+    """One end of an HTTP/1.1 connection. `role` is `h11.SERVER` towards a step, and `h11.CLIENT` towards a host."""
 
     def __init__(
         self, role: type[h11.CLIENT | h11.SERVER], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -76,11 +73,8 @@ class Connection:
         await self.send(head, h11.Data(body), h11.EndOfMessage())
 
 
-def header(message: h11.Request, name: bytes) -> bytes | None:
+def _header(message: h11.Request, name: bytes) -> bytes | None:
     return dict(message.headers).get(name)
-
-
-# MERGED: Carry an allowed connection or request from a step to its host, perhaps by way of the user's proxy.
 
 
 Headers = list[tuple[bytes, bytes]]
@@ -92,19 +86,19 @@ _BROKEN = (OSError, EOFError, h11.RemoteProtocolError)
 
 
 class ProxyError(Exception):
-    """The proxy answers in the host's place. Closing without a word makes some clients retry for ever."""
+    """An error that the proxy sends as its response. If it just closed the connection, some clients would retry."""
 
     def __init__(self, status: int, reason: str) -> None:
         super().__init__(reason)
         self.status, self.line = status, f"agentteam sandbox: {reason}\n".encode(errors="replace")
 
 
-async def splice(step: Connection, host: Connection) -> None:
+async def _splice(step: Connection, host: Connection) -> None:
     """Copy bytes both ways, unread."""
     await _until_answered(_copy(step, host), _copy(host, step))
 
 
-async def tunnel(proxy: SplitResult | None, authority: str, step: Connection, host: Connection) -> None:
+async def _tunnel(proxy: SplitResult | None, authority: str, step: Connection, host: Connection) -> None:
     if proxy:
         headers = [(b"Host", authority.encode()), *_credentials(proxy)]
         await host.send(h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage())
@@ -116,10 +110,10 @@ async def tunnel(proxy: SplitResult | None, authority: str, step: Connection, ho
         if status != "200":
             raise ProxyError(502, f"your proxy answered {status} for {authority}.")
     step.writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-    await splice(step, host)
+    await _splice(step, host)
 
 
-async def forward(
+async def _forward(
     proxy: SplitResult | None, authority: str, request: h11.Request, step: Connection, host: Connection
 ) -> None:
     """One request only. A second one on this connection could name another host to the user's proxy."""
@@ -130,7 +124,7 @@ async def forward(
     await _until_answered(host.send_body(step.body()), _forward_response(host, step))
 
 
-async def refuse(step: Connection, error: ProxyError) -> None:
+async def _refuse(step: Connection, error: ProxyError) -> None:
     """Answer with the error, and read the rest of the request: closing on unread bytes would reset the answer away."""
     await step.respond(error.status, error.line)
     step.writer.write_eof()
@@ -191,9 +185,6 @@ async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[
         await asyncio.gather(sending, return_exceptions=True)
 
 
-# MERGED: The proxy: a step's only way out. It runs outside the sandbox, and each step has its own.
-
-
 MAX_REFUSED = 50
 MAX_CONNECTIONS = 64  # per port; further ones wait
 MAX_SERVICE_BYTES = 64 * 2**20
@@ -208,13 +199,13 @@ class EgressProxy:
         self.refused: list[str] = []
         self.last_error = b""  # why an allowed host could last not be reached
         self.service_path = f"/{os.urandom(16).hex()}"
-        self.failure: BaseException | None = None  # the first one that is no network fault
+        self.failure: BaseException | None = None  # the first exception that wasn't a network fault
         self._allowed, self._environ, self._service = allowed, environ, service
         self._serving = asyncio.Lock()  # one body in memory at a time
         self._tasks: set[asyncio.Task[None]] = set()
 
     def serve(self, listener: socket.socket, forward_to: Endpoint | None = None) -> None:
-        """Be a proxy on `listener`, or else pass all its connections on to one endpoint. Closes it later."""
+        """Serve as a proxy on `listener`, or pass its connections to `forward_to`. The listener is closed later."""
         listener.setblocking(False)
         self._start(self._accept(listener, forward_to), listener)
 
@@ -254,23 +245,23 @@ class EgressProxy:
             async with Connection(h11.SERVER, *await asyncio.open_connection(sock=client)) as step:
                 if forward_to:
                     async with Connection(h11.CLIENT, *await asyncio.open_connection(*forward_to)) as host:
-                        await splice(step, host)
+                        await _splice(step, host)
                     return
                 try:
                     await self._request(step)
                 except h11.ProtocolError:
-                    await refuse(step, ProxyError(403, "refused, because this is not valid HTTP."))
+                    await _refuse(step, ProxyError(403, "refused, because this is not valid HTTP."))
                 except ValueError as error:
-                    await refuse(step, ProxyError(403, f"refused, because {error}."))
+                    await _refuse(step, ProxyError(403, f"refused, because {error}."))
                 except ProxyError as error:
                     self.last_error = error.line if error.status == 502 else self.last_error
-                    await refuse(step, error)
+                    await _refuse(step, error)
 
     async def _request(self, step: Connection) -> None:
         async with asyncio.timeout(TIMEOUT_SECONDS):
             request = await step.receive()
         assert isinstance(request, h11.Request)
-        if header(request, b"content-length") and header(request, b"transfer-encoding"):
+        if _header(request, b"content-length") and _header(request, b"transfer-encoding"):
             raise ValueError("the length of the body is unclear")  # the next server might go by the other one
         if self._service and request.method == b"POST" and request.target.endswith(self.service_path.encode()):
             await self._call(self._service, request, step)
@@ -292,13 +283,13 @@ class EgressProxy:
             raise ProxyError(403, f"{name} is not among this step's hosts.")
         try:
             proxy = hosts.upstream(self._environ, url.scheme, host, port)
-        except ValueError:  # its text could quote the password
+        except ValueError:  # the exception's text could quote the password
             raise ProxyError(502, hosts.BAD_PROXY) from None
         async with await self._connect(proxy, host, port) as upstream:
             if method == "CONNECT":
-                await tunnel(proxy, authority, step, upstream)
+                await _tunnel(proxy, authority, step, upstream)
             else:
-                await forward(proxy, authority, request, step, upstream)
+                await _forward(proxy, authority, request, step, upstream)
 
     async def _connect(self, proxy: SplitResult | None, host: str, port: int) -> Connection:
         tls = None
@@ -314,7 +305,7 @@ class EgressProxy:
 
     async def _call(self, service: Service, request: h11.Request, step: Connection) -> None:
         too_large = ProxyError(413, f"the limit is {MAX_SERVICE_BYTES // 2**20} MB.")
-        if int(header(request, b"content-length") or 0) > MAX_SERVICE_BYTES:
+        if int(_header(request, b"content-length") or 0) > MAX_SERVICE_BYTES:
             raise too_large
         if step.http.they_are_waiting_for_100_continue:
             await step.send(h11.InformationalResponse(status_code=100, reason="Continue", headers=[]))

@@ -24,8 +24,6 @@ from agentteam.core.text import guess_encoding, one_line, well_formed
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line
 _CHUNK = 1 << 20
-# Without the other Latin code pages, which Western text with few accents is taken for.
-_CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
 _SAVE_AS_UTF8 = 'Save it as UTF-8 (in Excel, "CSV UTF-8").'
 _GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", _GZIP, b"PAR1", b"%PDF", b"\x89PNG", b"\xff\xd8\xff")
@@ -78,7 +76,7 @@ class DatasetFile:
             raise self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
         # A file may be too large to hold, and its first accent may come late.
         sample = next((chunk for chunk in self._chunks() if not chunk.isascii()), head)
-        return guess_encoding(sample, _CODE_PAGES)
+        return guess_encoding(sample)
 
     def encoding_note(self) -> str | None:
         """An encoding other than UTF-8 is a guess, so it comes with a piece of text to check it by."""

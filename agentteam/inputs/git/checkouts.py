@@ -128,7 +128,8 @@ def quote(path: str) -> bytes:
 
 
 SUBMODULE = 0o160000
-INDEX = ":index"  # stands where a commit would; no revision is spelled like this
+# The TLS settings for agentteam's own connections, to an https:// proxy or from the gateway to a vendor.
+INDEX = ":index"
 _UNSHALLOW = "In a shallow clone, run `git fetch --unshallow`."
 _PARTIAL_CLONE = (
     "This partial clone lacks some of the files. Run `git diff` for the same change once, "

@@ -66,7 +66,7 @@ def test_a_bubblewrap_that_leaks_is_not_trusted(only_bwrap):
 
 
 def test_the_check_fails_without_a_sandbox():
-    problem = check(supervised.find())
+    problem = check(supervised.unconfined())
     assert all(words in problem for words in ("read outside", "write outside", "port that was not allowed"))
     assert "There is no sandbox" in choose("none").lacks[0]
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from agentteam.runs import api, startup
-from agentteam.runs.ask.answer import Answer
-from agentteam.runs.ask.question import Question
+from agentteam.runs.ask.question import Answer, Question
 from agentteam.runs.ask.teams import Team
 from agentteam.runs.request import RunRequest
 
@@ -61,7 +60,7 @@ def create_consortium(
     By default the first member arbitrates, and 1 to 3 iterations run until its confidence reaches 0.8.
     `minimum_iterations` is another name for `min_iterations`.
     """
-    api.with_flags(RunRequest("consortium"), flags)  # a wrong flag shows now
+    api.with_flags(RunRequest("consortium"), flags)  # fail now if a flag is wrong
     team = Team(method="consortium").but(
         members=[f"{name}:{count}" for name, count in models.items()] if isinstance(models, Mapping) else models,
         arbiter=arbiter,

@@ -13,8 +13,7 @@ from pydantic import Field
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.runs.ask.answer import Answer
-    from agentteam.runs.ask.question import Question
+    from agentteam.runs.ask.question import Answer, Question
 
 _ROLES = ("user", "assistant", "system")
 
@@ -23,7 +22,7 @@ class TeamOptions(llm.Options):
     budget: float | None = Field(None, ge=0, allow_inf_nan=False, description="Pause at this many US dollars.")
     max_calls: int | None = Field(None, ge=0, description="Pause after this many calls.")
     yes: bool = Field(False, description="Allow more than 25 paid calls.")
-    rehearse: bool = Field(False, description="Use a stand-in for the models.")
+    rehearse: bool = Field(False, description="Use a mock server for the models.")
     sandbox: str = Field("auto", description="The sandbox's back end.")
 
 
@@ -50,7 +49,7 @@ class TeamModel(llm.Model):
     ) -> Iterator[str]:
         from agentteam.core.text import printable
         from agentteam.runs.api import block_on
-        from agentteam.views import answer as wording
+        from agentteam.views.answer import dissent
 
         try:
             with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
@@ -63,7 +62,8 @@ class TeamModel(llm.Model):
         response.response_json = answer.document(question.prompt)
         response.set_usage(input=answer.record.tokens.input, output=answer.record.tokens.output)
         if answer.trial.status != "done" or any(step.status != "ok" for step in answer.rounds[-1].responses):
-            print(printable("\n".join(wording.dissent(answer))), file=sys.stderr)  # `llm` has no place for doubt
+            # `llm` has no other place for a warning
+            print(printable("\n".join(dissent(answer))), file=sys.stderr)
         yield printable(answer.text or "")
 
 
@@ -85,7 +85,7 @@ def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | No
 
 
 def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]]]:
-    """The conversation up to and with this prompt: role, text and attachments."""
+    """Yield the role, text and attachments of each turn of the conversation, including this prompt."""
     if hasattr(prompt, "messages"):
         for message in prompt.messages:
             text = "".join(getattr(part, "text", "") for part in message.parts)
@@ -99,7 +99,7 @@ def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]
 
 async def _ask(question: "Question", options: TeamOptions) -> "Answer":
     from agentteam.runs import startup
-    from agentteam.runs.ask.answer import Answer
+    from agentteam.runs.ask.question import Answer
     from agentteam.runs.plan import FREE_CALLS
 
     with question.request() as request:

@@ -8,7 +8,7 @@ import sys
 
 from harness import argument, scratch_home, verdict
 
-LIMIT = 15
+LIMIT = 6
 
 if __name__ == "__main__":
     with scratch_home() as home:

@@ -1,9 +1,10 @@
-"""Flags in, library call, print out. Modules here import the library inside their commands, to keep `--help` quick."""
+"""The command line. Each command imports the library only when it is called, which keeps `--help` quick."""
 
 import gc
 import importlib
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 import typer
 
@@ -11,7 +12,7 @@ from agentteam.cli import streams
 from agentteam.cli.flags import CommandGroup, Subcommand
 from agentteam.core.errors import UsageError
 
-# heading -> command -> its module, in the order of the help
+# For each heading of the help, its commands in order, and the module that defines each.
 COMMANDS = {
     "Start a run": {
         "ask": "ask",
@@ -23,7 +24,7 @@ COMMANDS = {
     "Work with a run": {
         "watch": "stored",
         "resume": "run",
-        "approve": "stored",
+        "approve": "run",
         "apply": "repository",
         "show": "stored",
         "report": "stored",
@@ -41,20 +42,55 @@ COMMANDS = {
         "doctor": "setup",
         "shell": "repository",
         "agents": "setup",
-        "teams": "ask",
-        "mcp": "mcp.commands",
+        "teams": "ask:teams_app",
+        "mcp": "mcp",
     },
 }
 
-app = typer.Typer(cls=CommandGroup, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
-for _heading, _modules in COMMANDS.items():
-    for _name, _module in _modules.items():
-        _command = getattr(importlib.import_module(f"agentteam.cli.{_module}"), _name)
-        if isinstance(_command, typer.Typer):
-            app.add_typer(_command, name=_name, rich_help_panel=_heading)
+_PLACES = {name: (heading, module) for heading, modules in COMMANDS.items() for name, module in modules.items()}
+
+
+def _definition(name: str) -> Any:
+    """Import the command's function or, if it has commands of its own, its Typer app."""
+    module, _, attribute = _PLACES[name][1].partition(":")
+    return getattr(importlib.import_module(f"agentteam.cli.{module}"), attribute or name)
+
+
+class _Commands(Mapping[str, Any]):
+    """Builds a command only when it is used, since building them all takes as long as starting Python."""
+
+    def __getitem__(self, name: str) -> Any:
+        holder = typer.Typer(rich_markup_mode=None, add_completion=False)
+        if isinstance(definition := _definition(name), typer.Typer):
+            holder.add_typer(definition, name=name)
         else:
-            _settings = {"ignore_unknown_options": _name == "shell"}  # they are its COMMAND's
-            app.command(_name, cls=Subcommand, rich_help_panel=_heading, context_settings=_settings)(_command)
+            settings = {"ignore_unknown_options": name == "shell"}  # they belong to the command that it runs
+            holder.command(name, cls=Subcommand, context_settings=settings)(definition)
+        return typer.main.get_group(holder).commands[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_PLACES)
+
+    def __len__(self) -> int:
+        return len(_PLACES)
+
+
+class _Root(CommandGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _Commands()  # type: ignore[assignment]
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_PLACES)
+
+    def command_rows(self) -> Iterator[tuple[str, tuple[str, str]]]:
+        for name, (heading, _) in _PLACES.items():
+            definition = _definition(name)
+            function = definition.registered_callback.callback if hasattr(definition, "add_typer") else definition
+            yield heading, (name, function.__doc__.partition(".")[0] + ".")
+
+
+app = typer.Typer(cls=_Root, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
 
 
 def _print_version(wanted: bool) -> None:
@@ -80,7 +116,7 @@ def _agentteam(
 
 def main() -> None:
     streams.prepare()
-    gc.set_threshold(20_000)  # at the usual 700, a long run keeps searching its loaded schemas for garbage
+    gc.set_threshold(20_000)  # with the usual 700, a long run spends its time scanning loaded schemas
     code: int | str | None = 0
     try:
         app(prog_name="agentteam")
@@ -91,14 +127,14 @@ def main() -> None:
             raise
         code = _complain(*explained)
     finally:
-        gc.freeze()  # or Python walks every loaded schema and price on its way out
+        gc.freeze()  # otherwise Python scans every loaded schema and price before it exits
     if cause := streams.lost_result():
         code = _complain(f"Can't write to stdout: {cause}. `agentteam show` prints a run's result again.", code or 1)
     sys.exit(code)
 
 
 def _explain(error: Exception) -> tuple[str, int] | None:
-    """A message and an exit code, unless the error is a bug."""
+    """Return a message and an exit code for the error, or None if it is a bug."""
     from agentteam.execution.backends import selftest
 
     while isinstance(error, ExceptionGroup):

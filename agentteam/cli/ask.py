@@ -1,7 +1,6 @@
-"""`agentteam ask`."""
+"""The commands `ask` and `teams`, and the flags with which both describe a team."""
 
 import json
-import math
 import os
 import sys
 from dataclasses import replace
@@ -14,7 +13,8 @@ from agentteam.cli.flags import OUTPUT, TEAM, CommandGroup, Json, RunFlags, Subc
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError
 
-# MERGED: `agentteam teams`, and the flags that describe a team.
+if TYPE_CHECKING:
+    from agentteam.runs.ask.question import Question
 
 
 Models = Annotated[
@@ -55,106 +55,6 @@ Most = Annotated[
 ]
 System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")]
 Name = Annotated[str, typer.Argument(metavar="NAME")]
-
-teams = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_command=True)
-
-
-@teams.callback()
-def _list_by_default(context: typer.Context) -> None:
-    """Save, list and remove teams.
-
-    $ agentteam teams
-    $ agentteam teams save trio -m claude -m codex -m gemini
-    """
-    if not context.invoked_subcommand:
-        list_teams()
-
-
-@teams.command(cls=Subcommand)
-def save(
-    name: Name,
-    model: Models = None,
-    method: Method = None,
-    arbiter: Arbiter = None,
-    confidence_threshold: Threshold = None,
-    min_iterations: Least = None,
-    max_iterations: Most = None,
-    system: System = None,
-) -> None:
-    """Save a team, for `ask --team NAME` and `llm -m NAME`.
-
-    $ agentteam teams save trio -m claude -m codex -m gemini
-    """
-    from agentteam import config
-    from agentteam.runs.ask import teams as saved
-    from agentteam.views.terminal import say
-
-    team = saved.Team().but(
-        members=model,
-        method=method,
-        arbiter=arbiter,
-        confidence_threshold=confidence_threshold,
-        min_iterations=min_iterations,
-        max_iterations=max_iterations,
-        system=system,
-    )
-    verb = "Replaced" if name in saved.names() else "Saved"
-    saved.save(name, team, config.load())
-    for flag in team.unused:
-        say(f"The method {team.effective_method} has no use for {flag}.", "yellow")
-    say(f"{verb} the team '{name}': {team}")
-
-
-@teams.command("list", cls=Subcommand)
-def list_teams(as_json: Json = False) -> None:
-    """List the saved teams.
-
-    $ agentteam teams list --json
-    """
-    from agentteam.core.errors import UsageError
-    from agentteam.runs.ask import teams as saved
-    from agentteam.views.terminal import emit, say
-
-    found = {}
-    for name in saved.names():
-        try:
-            found[name] = saved.load(name)
-        except UsageError as error:  # one spoilt file mustn't hide the others
-            say(str(error), "red")
-    if as_json:
-        print(
-            json.dumps(
-                {name: team.given() | {"method": team.effective_method} for name, team in found.items()}, indent=1
-            )
-        )
-        return
-    for name, team in found.items():
-        emit(f"{name}: {team}")
-    if not found:
-        say("There are no saved teams. Try: agentteam teams save trio -m claude -m codex -m gemini")
-
-
-@teams.command(cls=Subcommand)
-def remove(name: Name) -> None:
-    """Remove a saved team. Its runs stay.
-
-    $ agentteam teams remove trio
-    """
-    from agentteam.runs.ask import teams as saved
-    from agentteam.views.terminal import say
-
-    saved.remove(name)
-    say(f"Removed the team '{name}'.")
-
-
-# MERGED: `agentteam ask`.
-
-
-if TYPE_CHECKING:
-    from agentteam.runs.ask.answer import Answer
-    from agentteam.runs.ask.question import Question
-    from agentteam.runs.delivery import Delivery
-    from agentteam.store import RunReader
 
 
 @with_flags
@@ -218,38 +118,6 @@ def ask(
         run_command.start(request, flags)
 
 
-def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.runs.ask.answer import Answer
-    from agentteam.views import answer as wording
-    from agentteam.views.terminal import emit, label_rehearsal, say
-
-    answer = Answer(run)
-    notes = answer.record.delivery
-    if answer.text is not None and not quiet:
-        if answer.record.rehearsal:
-            label_rehearsal(sys.stdout)
-        emit(wording.raw(answer) if notes.get("raw") else answer.text)
-        say("\n" + "\n".join(wording.dissent(answer)))
-        if warning := wording.warning(answer):
-            say(warning, "yellow")
-    if notes.get("output") and answer.text is not None:
-        _save(answer, Path(notes["output"]))
-    return None
-
-
-def _save(answer: "Answer", target: Path) -> None:
-    from agentteam.inputs.files import writing
-    from agentteam.runs.ask.question import Question
-
-    try:
-        if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
-            return  # a finished run is delivered again, and the file may be another run's by now
-        with writing.replacing(target) as file:
-            file.write(json.dumps(answer.document(Question.of(answer.run).prompt), indent=2).encode() + b"\n")
-    except OSError as error:
-        raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {answer.run.id}`.") from None
-
-
 def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
     from agentteam.runs.ask.question import Question, latest
     from agentteam.runs.ask.teams import Team
@@ -265,7 +133,7 @@ def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
 
 
 def _hint_at_checkout() -> None:
-    """Whoever is used to the CLIs expects them to see the code."""
+    """Users of the vendors' CLIs expect an agent to see the repository, so tell them that this team can't."""
     from agentteam.views.terminal import say
 
     if any(os.path.exists(folder / ".git") for folder in (Path.cwd(), *Path.cwd().parents)):
@@ -279,7 +147,7 @@ def _piped(*, waiting: bool) -> str:
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may leave its pipe open for ever
+    if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may never close its pipe
         say("Waiting for text on stdin. Use --no-stdin if none will come.")
     return read_text()
 
@@ -304,3 +172,94 @@ def _holds_other_content(path: Path) -> bool:
         return "run" not in json.loads(path.read_bytes())["metadata"]
     except (OSError, ValueError, LookupError, TypeError):
         return True
+
+
+teams_app = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_command=True)
+
+
+@teams_app.callback()
+def _list_by_default(context: typer.Context) -> None:
+    """Save, list and remove teams.
+
+    $ agentteam teams
+    $ agentteam teams save trio -m claude -m codex -m gemini
+    """
+    if not context.invoked_subcommand:
+        list_teams()
+
+
+@teams_app.command(cls=Subcommand)
+def save(
+    name: Name,
+    model: Models = None,
+    method: Method = None,
+    arbiter: Arbiter = None,
+    confidence_threshold: Threshold = None,
+    min_iterations: Least = None,
+    max_iterations: Most = None,
+    system: System = None,
+) -> None:
+    """Save a team, for `ask --team NAME` and `llm -m NAME`.
+
+    $ agentteam teams save trio -m claude -m codex -m gemini
+    """
+    from agentteam import config
+    from agentteam.runs.ask import teams
+    from agentteam.views.terminal import say
+
+    team = teams.Team().but(
+        members=model,
+        method=method,
+        arbiter=arbiter,
+        confidence_threshold=confidence_threshold,
+        min_iterations=min_iterations,
+        max_iterations=max_iterations,
+        system=system,
+    )
+    verb = "Replaced" if name in teams.names() else "Saved"
+    teams.save(name, team, config.load())
+    for flag in team.unused:
+        say(f"The method {team.effective_method} has no use for {flag}.", "yellow")
+    say(f"{verb} the team '{name}': {team}")
+
+
+@teams_app.command("list", cls=Subcommand)
+def list_teams(as_json: Json = False) -> None:
+    """List the saved teams.
+
+    $ agentteam teams list --json
+    """
+    from agentteam.core.errors import UsageError
+    from agentteam.runs.ask import teams
+    from agentteam.views.terminal import emit, say
+
+    found = {}
+    for name in teams.names():
+        try:
+            found[name] = teams.load(name)
+        except UsageError as error:  # one broken file must not hide the other teams
+            say(str(error), "red")
+    if as_json:
+        print(
+            json.dumps(
+                {name: team.given() | {"method": team.effective_method} for name, team in found.items()}, indent=1
+            )
+        )
+        return
+    for name, team in found.items():
+        emit(f"{name}: {team}")
+    if not found:
+        say("There are no saved teams. Try: agentteam teams save trio -m claude -m codex -m gemini")
+
+
+@teams_app.command(cls=Subcommand)
+def remove(name: Name) -> None:
+    """Remove a saved team. Its runs stay.
+
+    $ agentteam teams remove trio
+    """
+    from agentteam.runs.ask import teams
+    from agentteam.views.terminal import say
+
+    teams.remove(name)
+    say(f"Removed the team '{name}'.")

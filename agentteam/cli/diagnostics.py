@@ -1,4 +1,4 @@
-"""One real call through each agent, and what its failure points to."""
+"""The checks that `doctor` makes: first the free ones, and then, with `--live`, one real call to each agent."""
 
 import asyncio
 import os
@@ -26,24 +26,21 @@ from agentteam.execution.backends import Sandbox, selftest, supervised
 from agentteam.execution.local import SECRET_NAME, LocalExecutor
 from agentteam.rehearsal import StandIn, redirect
 
-# MERGED: One result of a check, in words that are fit to pass on.
-
-
 Cause = Literal["auth", "model", "quota", "outage", "network", "sandbox", "other"]
-# A key that was pasted where a variable's name belongs, and what stands before the host or after the ? in an address.
+# These match a key that was pasted in place of a variable's name, and a URL's user, password and query.
 _SECRET_FORMS = re.compile(r"\b(sk-|AIza|gsk_|hf_|xai-|ya29\.|eyJ)[\w.-]{8,}|(?<=://)[^/\s]+(?=@)|(?<=[?&])\w+=[^\s&]+")
 
 
 @dataclass(frozen=True)
 class Finding:
     verdict: Literal["ok", "note", "fault"]
-    text: str  # of a fault, with its fix
+    text: str  # for a fault, this includes the fix
     subject: str = ""
-    cause: Cause | None = None  # of a step that failed
+    cause: Cause | None = None  # set when a step failed
 
 
 def redact(text: str, config: Config | None) -> str:
-    """Without the values of secret variables, anything shaped like a key, or the name of the home folder."""
+    """Mask the values of secret variables and anything shaped like a key, and write the home folder as `~`."""
     named = {agent.key_env for agent in config.agents.values()} | {config.image_tool.key_env} if config else set()
     secrets = [value.strip() for name, value in os.environ.items() if name in named or SECRET_NAME.search(name)]
     masked = _SECRET_FORMS.sub("[masked]", inputs.mask(text.encode(errors="replace"), secrets).decode(errors="replace"))
@@ -51,11 +48,8 @@ def redact(text: str, config: Config | None) -> str:
     return re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", masked) if home else masked
 
 
-# MERGED: The checks that cost nothing.
-
-
 class Examination:
-    """Once `findings` has been gone through, `sandbox` and `ready` say what a live call can use."""
+    """The free checks. After `findings` has finished, `sandbox` and `ready` say what a live call can use."""
 
     def __init__(self, config: Config, back_end: str) -> None:
         self.sandbox: Sandbox | None = None
@@ -66,12 +60,12 @@ class Examination:
         yield from (replace(finding, subject="Sandbox") for finding in self._sandbox())
         for name, agent in self._config.agents.items():
             if agent.kind not in CLIS and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
-                continue  # most people don't have that server, and nothing about it can be checked unasked
+                continue  # most people don't run this built-in server, so its absence is no fault
             sound = True
             for finding in _agent(self._config, name, self.sandbox):
                 sound &= finding.verdict != "fault"
                 yield replace(finding, subject=f"Agent {name}")
-            if sound and (agent.model or agent.create().capabilities.tools):  # else only a team names its model
+            if sound and (agent.model or agent.create().capabilities.tools):  # otherwise we know no model to call
                 self.ready.append(name)
         try:
             ready = image_model.ready(self._config.image_tool, os.environ)
@@ -108,7 +102,7 @@ def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Findi
 
 
 def _paying(agent: AgentConfig) -> Iterator[Finding]:
-    with_model = agent.model_copy(update={"model": agent.model or "any"})  # a team may name it
+    with_model = agent.model_copy(update={"model": agent.model or "any"})  # a team may supply the model
     try:
         ready = with_model.create().preflight(os.environ)
     except NotReady as error:
@@ -123,8 +117,8 @@ def _paying(agent: AgentConfig) -> Iterator[Finding]:
 
 
 def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
-    """A whole step against the stand-in, since a CLI that answers --version may still be unable to work."""
-    # The stand-in has an image written through the shell, and text through the CLI's own tool.
+    """Run a whole step against the mock server, since a CLI that answers --version may still be unable to work."""
+    # The mock server makes the CLI write the image through its shell, and the text through its own file tool.
     step = Step(
         member=Member(agent=name),
         prompt="This is a check-up.",
@@ -135,8 +129,8 @@ def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
         executor = LocalExecutor(*redirect(config, stand_in.url), sandbox, None)
         if not (failure := try_step(executor, step).failure):
             return Finding("ok", f"starts in the sandbox ({sandbox.name}), and completes a rehearsed step")
-        # Safe without a sandbox: no model is behind this step, and the stand-in only has two files written.
-        if sandbox.confines and not try_step(replace(executor, sandbox=supervised.find()), step).failure:
+        # This is safe without a sandbox: no real model is involved, and the mock server asks only for two files.
+        if sandbox.confines and not try_step(replace(executor, sandbox=supervised.unconfined()), step).failure:
             cause = f"It works outside the sandbox ({sandbox.name}), and fails inside it. {failure.message}"
             fix = "Add what it lacks to its `mounts`, try another --sandbox, or report it with `doctor --json`."
             return Finding("fault", f"{cause} {fix}", cause="sandbox")
@@ -145,15 +139,12 @@ def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
 
 
 def try_step(executor: LocalExecutor, step: Step) -> AttemptResult:
-    """One attempt, of which nothing is stored."""
+    """Make one attempt at the step, and store nothing."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             return asyncio.run(executor.attempt(step, Path(folder).resolve(), "stored", "scratch", lambda _: None))
         except UsageError as error:
             return AttemptResult(failure=Failure(kind="startup", message=str(error)), cost_usd=0)
-
-
-# MERGED: One real call through each agent, and what its failure points to.
 
 
 PROMPT = "This is a check of the connection. Use no tools, and reply with the one word OK."
@@ -173,7 +164,7 @@ _HEADLINES: dict[Cause, str] = {
 
 
 def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
-    """What each call may cost, and who pays."""
+    """Describe what the live call to each agent may cost, and who pays for it."""
     for name in names:
         settings = config.agent(Member(agent=name))
         ready = settings.create().preflight(os.environ)
@@ -190,7 +181,7 @@ def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
 
 
 def call(config: Config, name: str, sandbox: Sandbox) -> tuple[Finding, float | None]:
-    """With what it cost."""
+    """Make one real call to the agent. Return the finding and the call's cost."""
     step = Step(member=Member(agent=name), prompt=PROMPT, effort="low", timeout=TIMEOUT_SECONDS)
     result = try_step(LocalExecutor(config, dict(os.environ), sandbox, None), step)
     finding = _finding(config.agents[name], result, sandbox)
@@ -222,7 +213,7 @@ def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sand
         return ("outage" if overloaded else "other"), ""
     if failure.kind not in ("overload", "dropped", "timeout", "silence"):
         return "other", ""
-    if not _answers(url):  # to a CLI, the gateway passes that on as a server's error
+    if not _answers(url):  # the gateway reports an unreachable server to a CLI as a server error
         return "network", ""
     if cli and unconnected:  # an API agent's calls don't pass through the sandbox
         return "sandbox", f"{urlsplit(url).hostname} answers outside it. Check SSL_CERT_FILE and your proxy variables. "
@@ -230,7 +221,7 @@ def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sand
 
 
 def _answers(url: str) -> bool:
-    """To a request without any key."""
+    """Say whether the server answers a request that carries no key."""
     parts = urlsplit(url)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(parts.hostname) else None))
     try:

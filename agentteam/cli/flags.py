@@ -1,4 +1,8 @@
-"""The flags that several commands share. Like every module here, it imports the library only when called."""
+"""The flags that several commands share, and the layout of `--help`, which is plain text since Rich is slow to import.
+
+A flag is listed under the heading that its `rich_help_panel` names, or else under "Options". A line of a command's
+docstring that starts with `$ ` is an example.
+"""
 
 import functools
 import inspect
@@ -11,11 +15,6 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from agentteam.core.errors import UsageError
-
-# MERGED: The layout of `--help`, as plain text, because Rich is slow to import.  A flag is listed under the
-# MERGED: heading that its `rich_help_panel` names, or else under "Options". A line of a command's docstring that
-# MERGED: starts with `$ ` is an example.
-
 
 # The headings of flags, in the order of the help.
 TEAM = "Team"
@@ -32,7 +31,9 @@ def examples(docstring: str | None) -> list[str]:
 
 
 class _Layout:
-    """The description, the examples, and then flags and commands by heading. Typer doesn't export Click's types."""
+    """Prints the description, the examples, and then the flags and commands under their headings. The arguments are
+    typed as Any because Typer doesn't export Click's types.
+    """
 
     help: str | None
 
@@ -43,7 +44,7 @@ class _Layout:
             formatter.write_text("\n".join(line for line in lines if not line.startswith("$ ")))
         if shown := examples(self.help):
             with formatter.section("Examples"):
-                formatter.write("".join(f"  {example}\n" for example in shown))  # unwrapped, to be pasted
+                formatter.write("".join(f"  {example}\n" for example in shown))  # not wrapped, so they can be pasted
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {heading: [] for heading in _HEADINGS}
@@ -59,8 +60,11 @@ class _Layout:
             if row := parameter.get_help_record(ctx):
                 usual = "Arguments" if parameter.param_type_name == "argument" else "Options"
                 yield getattr(parameter, "rich_help_panel", None) or usual, row
+        yield from self.command_rows()
+
+    def command_rows(self) -> Iterable[tuple[str, tuple[str, str]]]:
         for name, command in getattr(self, "commands", {}).items():
-            yield command.rich_help_panel or "Commands", (name, command.get_short_help_str(limit=80))
+            yield "Commands", (name, command.get_short_help_str(limit=80))
 
 
 class Subcommand(_Layout, TyperCommand):
@@ -69,9 +73,6 @@ class Subcommand(_Layout, TyperCommand):
 
 class CommandGroup(_Layout, TyperGroup):
     pass
-
-
-# MERGED: The flags that several commands share. Like every module here, it imports the library only when called.
 
 
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
@@ -121,7 +122,7 @@ class ResumeFlags:
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.", rich_help_panel=OUTPUT)] = False
 
     def given(self) -> dict[str, Any]:
-        """The flags that the user gave, without the two that concern only the terminal."""
+        """Return the flags that the user gave, except --yes and --json, which don't affect the run."""
         from agentteam import config
         from agentteam.core import paths
 
@@ -139,19 +140,19 @@ class RunFlags(ResumeFlags):
     rehearse: Annotated[
         bool,
         typer.Option(
-            "--rehearse", help="Use a stand-in for the models: no account, no cost.", rich_help_panel=SPENDING
+            "--rehearse", help="Use a mock server for the models: no account, no cost.", rich_help_panel=SPENDING
         ),
     ] = False
     seed: Annotated[
         int | None,
         typer.Option(
-            min=0, max=2**53, metavar="N", help="Makes every random draw repeatable.", rich_help_panel=EXECUTION
+            min=0, max=2**53, metavar="N", help="Makes every random choice repeatable.", rich_help_panel=EXECUTION
         ),
     ] = None
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread the command's `flags` parameter, which is one of the two classes above, into its options."""
+    """Replace the command's `flags` parameter, a ResumeFlags or RunFlags, with one option for each of its fields."""
     own = dict(inspect.signature(command).parameters)
     bundle = own.pop("flags").annotation
     shared = inspect.signature(bundle).parameters

@@ -1,4 +1,4 @@
-"""`rank`: a person places each row's results, without knowing which arm made which."""
+"""The command `rank`, in which a person orders each row's results without knowing which arm made which."""
 
 import json
 import sys
@@ -78,7 +78,7 @@ def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) ->
 
 
 def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
-    """Shows copies, because a result's own path tells which step made it."""
+    """Show copies of the results, because the path of an original names the arm that made it."""
     from agentteam import inputs
     from agentteam.core.text import one_line
     from agentteam.engine import scoring
@@ -117,7 +117,7 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _ask(letters: Sequence[str]) -> dict[str, float] | None:
-    """The ranks; none of them for `skip`; None for `quit` or the end of input."""
+    """Read one row's ranks. The result is empty for `skip`, and None for `quit` or the end of input."""
     from agentteam.engine import scoring
     from agentteam.views.terminal import say
 
@@ -135,6 +135,6 @@ def _ask(letters: Sequence[str]) -> dict[str, float] | None:
             if typed:
                 return scoring.parse_order(typed, letters)
         except ValueError as error:
-            if not typing:  # every later line would land on the wrong row
+            if not typing:  # in a pipe, every later line would be applied to the wrong row
                 raise UsageError(f"{error} The rows before this one are saved.") from None
             say(str(error), "red")

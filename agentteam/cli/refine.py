@@ -1,23 +1,16 @@
-"""`refine`: fills in refine.yaml or refine-panel.yaml, and puts the result beside the original."""
+"""The command `refine`, which runs the workflow `refine` or `refine-panel` on an image."""
 
-import itertools
 import os
-import sys
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from agentteam.cli.flags import OUTPUT, TEAM, RunFlags, with_flags
 from agentteam.core.errors import UsageError
 
-if TYPE_CHECKING:
-    from agentteam.runs.delivery import Delivery
-    from agentteam.store import RunReader
-
 EXAMPLE = "infographic.png"
-SHEET_FILE = "contact-sheet.png"
 _OTHER_SUFFIXES = (".gif", ".bmp", ".tif", ".tiff")
 
 
@@ -26,7 +19,7 @@ def refine(
     flags: RunFlags,
     image: Annotated[Path, typer.Argument(metavar="IMAGE", help="A PNG, JPEG or WebP file. It is never changed.")],
     rounds: Annotated[int, typer.Option(min=0, max=1000, metavar="N", help="How many rounds.")] = 3,
-    brief: Annotated[str | None, typer.Option(metavar="TEXT", help="What the image is for, or what to mend.")] = None,
+    brief: Annotated[str | None, typer.Option(metavar="TEXT", help="What the image is for, or what to fix.")] = None,
     team: Annotated[
         str | None,
         typer.Option(
@@ -79,7 +72,7 @@ def refine(
 
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
-    """Where the result goes, and the digest of the one file that it may replace there."""
+    """Return the path for the result, and the digest of the file that it may replace there, if any."""
     from agentteam.core import paths
     from agentteam.inputs.files.images import SUFFIXES
     from agentteam.runs.delivery import file_digest
@@ -97,46 +90,5 @@ def _destination(original: Path, output: Path | None, force: bool) -> dict[str, 
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise UsageError(f"Can't write {target}: {error.strerror}. Choose another place with -o.") from None
-    # As a URI, because a file's name needn't be valid text.
+    # The path is stored as a URI, because a file's name need not be valid UTF-8.
     return {"output": target.as_uri(), "replaces": file_digest(target) if force else None}
-
-
-def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    """However the run ended, the user gets the last good version."""
-    from agentteam.core.text import one_line
-    from agentteam.inputs.files.writing import write_whole
-    from agentteam.runs.delivery import finished_edits, latest_image
-    from agentteam.views import contact_sheet
-    from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say
-
-    if (target := delivery.image) is None:
-        return None
-    record, made, original = run.record(), contact_sheet.rounds(run), next(run.rows()).inputs["image"].path
-    edits, result = finished_edits(run), latest_image(run)
-    for tile in itertools.chain(*made):
-        say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
-    if _is_see_through(run.folder / original) and not _is_see_through(result):
-        say("The image model draws no transparency, so the result has a solid background.", "yellow")
-    if record.status != "done":
-        state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
-        say(f"Not all rounds were finished. {target} is the last good version, {state}.", "yellow")
-    elif not any(step.changed for step in edits):
-        say(f"No round changed the image, so {target} shows the original.", "yellow")
-    else:
-        say(f"Refined image: {target}")
-    if not quiet:
-        if record.rehearsal:
-            label_rehearsal(sys.stdout)
-        emit(str(target))
-    heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
-    sheet = contact_sheet.draw(contact_sheet.arrange(run.folder / original, made), heading)
-    write_whole(run.folder / SHEET_FILE, sheet)
-    say(f"All versions side by side: {run.folder / SHEET_FILE}")
-    return None
-
-
-def _is_see_through(path: Path) -> bool:
-    from agentteam.inputs.files import images
-
-    picture = images.decode(path.read_bytes())
-    return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)

@@ -1,19 +1,16 @@
-"""`agentteam shell`."""
+"""The commands that work on a git repository: `review`, `build`, `apply` and `shell`."""
 
 import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from agentteam.cli.flags import OUTPUT, TEAM, RunFlags, with_flags
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
-
-# MERGED: What `review` and `build` share on the command line.
-
 
 Include = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Ignored files that the copy needs. May be repeated.")
@@ -25,7 +22,7 @@ OwnWorkflow = Annotated[str | None, typer.Option(metavar="FILE", help="Your chan
 
 
 def common(flags: RunFlags, include: Include, exclude: Exclude, workflow: OwnWorkflow) -> dict[str, Any]:
-    """The fields of `RepositoryOptions`."""
+    """Return the fields of `RepositoryOptions`, which `review` and `build` share."""
     return {
         "folder": Path.cwd(),
         "include": tuple(include or ()),
@@ -37,7 +34,7 @@ def common(flags: RunFlags, include: Include, exclude: Exclude, workflow: OwnWor
 
 
 def confirmation(flags: RunFlags) -> Callable[[str], bool] | None:
-    """A way to ask a person, if there is one. `--yes` is a script's word, and answers nothing here."""
+    """Return a function that asks the user yes or no, or None if nobody is there. `--yes` does not count as a yes."""
     from agentteam.views.terminal import say
 
     def confirm(question: str) -> bool:
@@ -45,16 +42,6 @@ def confirmation(flags: RunFlags) -> Callable[[str], bool] | None:
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     return confirm if not flags.yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
-
-
-# MERGED: `agentteam review`.
-
-
-if TYPE_CHECKING:
-    from agentteam.runs.delivery import Delivery
-    from agentteam.store import RunReader
-
-FOUND_SOMETHING = 5
 
 
 @with_flags
@@ -143,37 +130,12 @@ def _checked_format(name: str | None, flags: RunFlags) -> str:
 
 
 def _present_nothing(output_format: str, flags: RunFlags) -> None:
-    """Whatever reads stdout still gets a whole document. Without a run, that is `null` in JSON."""
+    """Print an empty review, so that a program that reads stdout still gets a valid document."""
     from agentteam.runs.review import ReviewResult
     from agentteam.views.review import FORMATS
     from agentteam.views.terminal import emit
 
     emit("null" if flags.json else FORMATS[output_format](ReviewResult()))
-
-
-def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.runs.review import ReviewResult
-    from agentteam.views.review import FORMATS
-    from agentteam.views.terminal import emit, label_rehearsal, say
-
-    if (result := ReviewResult.of(run)) is None:
-        say("There is no verdict: the review was not finished.", "red")
-        return None
-    if not quiet:
-        if (name := run.record().delivery.get("format", "text")) == "text" and result.rehearsal:
-            label_rehearsal(sys.stdout)  # the other formats hold the notice themselves
-        emit(FORMATS[name](result))
-    return FOUND_SOMETHING if result.fails else None
-
-
-# MERGED: `agentteam build` and `agentteam apply`.
-
-
-if TYPE_CHECKING:
-    from agentteam.runs.delivery import Delivery
-    from agentteam.store import RunReader
-
-NOT_ACCEPTED = 3
 
 
 @with_flags
@@ -283,41 +245,11 @@ def apply(
             say(warning, "yellow")
         try:
             say(apply_patch(run, patch, top), "green")
-        except UsageError as error:  # as with --apply, this is no mere bad usage
+        except UsageError as error:  # exit with 1, as `build --apply` does, and not with 2 for bad usage
             say(str(error), "red")
             if "applied" in result.record.delivery:
                 say("This patch has been applied here before.")
             raise typer.Exit(1) from None
-
-
-def present_build(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    """However the run ended, the user gets the latest patch."""
-    from agentteam.runs.build import BuildResult
-    from agentteam.views.build import account
-    from agentteam.views.terminal import say
-
-    result = BuildResult.of(run)
-    if result.patch and not quiet:
-        _print(result.patch, result.record.rehearsal)
-    for line, style in account(result):
-        say(line, style)
-    return NOT_ACCEPTED if result.record.status == "done" and not result.patch else None
-
-
-def _print(patch: Path, rehearsal: bool) -> None:
-    """To a file or a pipe it goes byte for byte. `git apply` skips text before the first diff."""
-    from agentteam.views.terminal import emit, label_rehearsal
-
-    if rehearsal:
-        label_rehearsal(sys.stdout)
-    if sys.stdout.isatty():
-        emit(patch.read_bytes().decode(errors="replace"))
-    else:
-        sys.stdout.buffer.write(patch.read_bytes())
-        sys.stdout.buffer.flush()
-
-
-# MERGED: `agentteam shell`.
 
 
 def shell(

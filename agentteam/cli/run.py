@@ -1,14 +1,10 @@
-"""`run`, `resume` and `regrade`."""
+"""The commands that start any workflow or continue a stored run: `run`, `resume`, `approve` and `regrade`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from agentteam.cli.flags import EXPERIMENT, Assignments, ResumeFlags, RunFlags, RunId, assignments, with_flags
-
-if TYPE_CHECKING:
-    from agentteam.runs.delivery import Delivery
-    from agentteam.store import RunReader
 
 Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A workflow file, or a built-in's name.")]
 
@@ -24,7 +20,7 @@ def run(
     ] = None,
     sample: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Use this many rows, drawn by the seed.", rich_help_panel=EXPERIMENT),
+        typer.Option(min=1, metavar="N", help="Use this many rows, chosen by the seed.", rich_help_panel=EXPERIMENT),
     ] = None,
     arms: Annotated[
         list[str] | None,
@@ -60,14 +56,39 @@ def resume(
     """
     from agentteam.cli import run_command
     from agentteam.runs import delivery, startup
-    from agentteam.store import Store, reader
+    from agentteam.store import Store
 
     with Store() as store:
         stored = store.find(run_id)
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
-            reader.check(stored, finished_rows=not stored.workflow.experiment)
+            stored.check_files(finished_rows=not stored.workflow.experiment)
             run_command.finish(stored, delivery.deliver(stored, flags.given().get("copy_to")), flags)
     run_command.start(startup.resumed(stored.id, flags.given(), retry_failed=retry_failed), flags)
+
+
+@with_flags
+def approve(
+    flags: ResumeFlags,
+    run_id: RunId = None,
+    reject: Annotated[bool, typer.Option("--reject", help="Say no instead.")] = False,
+    comment: Annotated[str, typer.Option(metavar="TEXT", help="For the agents to read.", show_default=False)] = "",
+) -> None:
+    """Answer the question that a paused run shows, and go on with the run.
+
+    $ agentteam approve
+    $ agentteam approve --reject --comment "Leave the schema as it is."
+    """
+    from agentteam.cli import run_command
+    from agentteam.runs import approvals, startup
+    from agentteam.store import Store
+    from agentteam.views.terminal import say
+
+    changes = flags.given()
+    with Store() as store:
+        run = store.find(run_id)
+        step = approvals.answer(run, approved=not reject, comment=comment)
+    say(f"{'Rejected' if reject else 'Approved'} '{step.phase}' in run {run.id}.")
+    run_command.start(startup.resumed(run.id, changes, retry_failed=False), flags)
 
 
 @with_flags
@@ -88,11 +109,3 @@ def regrade(
 
     request = startup.RegradeRequest(workflow, assignments(values))
     run_command.start(startup.regraded(run_id, flags.given(), request), flags)
-
-
-def present(run: "RunReader", delivery: "Delivery", quiet: bool) -> int | None:
-    from agentteam.views import outcome
-
-    if not quiet:
-        outcome.result(run)
-    return None

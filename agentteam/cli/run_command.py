@@ -1,45 +1,41 @@
-"""What every command that starts or resumes a run does: plan, ask, follow, deliver, exit."""
+"""What every command that carries out a run does: show the plan, ask for consent, follow it and print the result."""
 
 import asyncio
+import importlib
+import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+import termios
+from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from agentteam.cli import ask, refine, repository, stored
-from agentteam.cli import run as plain
 from agentteam.cli.flags import ResumeFlags
 from agentteam.core.errors import UsageError
-from agentteam.runs import document, startup
+from agentteam.runs import approvals, document, startup
 from agentteam.runs.delivery import Delivery, check_target
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import FREE_CALLS, Plan
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader, Store
 from agentteam.views import outcome, progress
-from agentteam.views import plan as plan_view
+from agentteam.views.plan import show_plan
 from agentteam.views.terminal import say
 
 T = TypeVar("T")
 EXIT_CODES = {"done": 0, "failed": 1, "unmet": 3, "paused": 4, "interrupted": 130, "running": 130}
 
-# By the command that started a run. The last argument says that stdout is for JSON. Each may give an exit code.
-PRESENTERS: dict[str, Callable[[RunReader, Delivery, bool], int | None]] = {
-    "run": plain.present,
-    "ask": ask.present,
-    "build": repository.present_build,
-    "refine": refine.present,
-    "review": repository.present,
-}
+# For the command that started a run, the module of `views` whose `present` prints the result. That function is told
+# whether stdout is reserved for JSON, and may return an exit code.
+_PRESENTERS = {"run": "outcome", "ask": "answer", "build": "build", "refine": "contact_sheet", "review": "review"}
 
 
 def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: ResumeFlags) -> NoReturn:
-    """Carry out a new run, or a stored one that `startup` reopens."""
+    """Carry out a new run, or a stored one that `startup` has reopened, and exit."""
     opening = startup.new(wanted.with_flags(**flags.given()), say) if isinstance(wanted, RunRequest) else wanted
     run_id, delivery = run_until_signal(_carry_out(opening, flags, announce=True))
-    while stored.ask_at_terminal(run_id):
+    while _ask_at_terminal(run_id):
         run_id, delivery = run_until_signal(
             _carry_out(startup.resumed(run_id, {}, retry_failed=False), flags, announce=False)
         )
@@ -50,8 +46,10 @@ def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: Re
 def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
     record, code = run.record(), None
     try:
-        code = PRESENTERS[record.command](run, delivery, flags.json)
-    except UsageError as error:  # money is spent by now, so this is no mere bad usage
+        code = importlib.import_module(f"agentteam.views.{_PRESENTERS[record.command]}").present(
+            run, delivery, flags.json
+        )
+    except UsageError as error:  # money has been spent, so this must not exit with 2 as bad usage does
         delivery.errors.append(str(error))
     for lines, style in ((delivery.done, "green"), (delivery.skipped, "yellow"), (delivery.errors, "red")):
         for line in lines:
@@ -63,7 +61,7 @@ def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
 
 
 def run_until_signal(job: Coroutine[Any, Any, T]) -> T:
-    # Handlers of our own keep asyncio from deferring Ctrl-C, which must work at once while nothing runs.
+    # asyncio's own handler would delay Ctrl-C until the next await, but it must also work at a prompt.
     for number in _ending_signals():
         signal.signal(number, _interrupt)
     return asyncio.run(job)
@@ -76,7 +74,7 @@ async def _carry_out(
         if target := handle.plan.record.options.copy_to:
             check_target(Path(target))
         if announce:
-            plan_view.show(handle.plan)
+            show_plan(handle.plan)
             _get_consent(handle.plan, flags)
         await handle.start()
         for number in _ending_signals():
@@ -87,7 +85,7 @@ async def _carry_out(
 
 
 def _follow(run_id: str) -> AbstractContextManager[None]:
-    if not sys.stderr.isatty():  # the screen isn't even imported then
+    if not sys.stderr.isatty():  # this avoids importing the screen
         return progress.follow(run_id)
     from agentteam.views import tui
 
@@ -98,7 +96,7 @@ def _get_consent(plan: Plan, flags: ResumeFlags) -> None:
     if flags.yes or not plan.needs_consent:
         return
     if not (sys.stdin and sys.stdin.isatty()):
-        if plan.remaining:  # it was agreed to once, and scripts resume without --yes
+        if plan.remaining:  # the user agreed when the run began, and scripts resume without --yes
             return
         raise UsageError(
             f"This may make more than {FREE_CALLS} paid calls, and there is no terminal to ask in. Add --yes."
@@ -108,8 +106,51 @@ def _get_consent(plan: Plan, flags: ResumeFlags) -> None:
         raise UsageError("Not started. Nothing was spent.")
 
 
+def _ask_at_terminal(run_id: str) -> bool:
+    """Put a paused run's open approvals to the user. Return whether any was answered, so that the run can go on."""
+    answered = False
+    with Store() as store:
+        run = store.find(run_id)
+        for step in approvals.waiting(run) if run.record().status == "paused" and _at_terminal() else ():
+            outcome.approval(run, step)
+            if (reply := _reply()) is None:
+                break
+            approvals.answer(run, step, approved=reply[0], comment=reply[1])
+            answered = True
+    return answered
+
+
+def _at_terminal() -> bool:
+    try:
+        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _reply() -> tuple[bool, str] | None:
+    """Return the user's yes or no with a comment, or None if they leave the question for later."""
+    termios.tcflush(0, termios.TCIFLUSH)  # discard what was typed before the question appeared
+    question = "Approve? [y]es, [n]o (and say what to change) or [l]ater: "
+    try:
+        while (word := _line(question).lower()) not in ("l", "later"):
+            if word in ("y", "yes"):
+                return True, ""
+            if word in ("n", "no"):
+                return False, _line("What should change? Leave it empty for a plain no: ")
+    except (EOFError, KeyboardInterrupt):
+        print(file=sys.stderr)
+    return None
+
+
+def _line(prompt: str) -> str:
+    print(prompt, end="", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.buffer.readline()):
+        raise EOFError
+    return os.fsdecode(line).strip()
+
+
 def _ending_signals() -> list[signal.Signals]:
-    """A hang-up that `nohup` has set aside stays ignored."""
+    """Return the signals that interrupt a run. SIGHUP is left out if `nohup` has had it ignored."""
     hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
     return [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hangs_up else [])]
 

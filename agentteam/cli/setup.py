@@ -1,4 +1,4 @@
-"""`agentteam setup`."""
+"""The commands that set up and inspect this machine: `setup`, `agents` and `doctor`."""
 
 import json
 import os
@@ -11,7 +11,10 @@ import typer
 from agentteam.cli.flags import Json
 from agentteam.core.errors import UsageError
 
-# MERGED: `agentteam setup`.
+if TYPE_CHECKING:
+    from agentteam.cli.diagnostics import Finding
+    from agentteam.config import Config
+    from agentteam.execution.backends import Sandbox
 
 
 def setup() -> None:
@@ -38,9 +41,6 @@ def setup() -> None:
     print(bin_folder())
 
 
-# MERGED: `agentteam agents`.
-
-
 def agents(as_json: Json = False) -> None:
     """List the agents, with their past scores and costs.
 
@@ -52,20 +52,11 @@ def agents(as_json: Json = False) -> None:
     from agentteam.views.terminal import console
 
     with Store(only_reading=True) as store:
-        found = listing.gather(store, config.load())
+        found = listing.agent_records(store, config.load())
     if as_json:
         print(json.dumps(found, indent=1))
     else:
-        listing.show(found, console())
-
-
-# MERGED: `agentteam doctor`.
-
-
-if TYPE_CHECKING:
-    from agentteam.cli.diagnostics import Finding
-    from agentteam.config import Config
-    from agentteam.execution.backends import Sandbox
+        listing.agents(found, console())
 
 
 def doctor(
@@ -119,7 +110,7 @@ class _Report:
 
     def __init__(self, as_json: bool) -> None:
         self.config: Config | None = None
-        self.costs: list[float | None] = []  # of the live calls
+        self.costs: list[float | None] = []  # one for each live call
         self._as_json = as_json
         self._findings: list[Finding] = []
 
@@ -136,7 +127,7 @@ class _Report:
         self.say(f"  {finding.verdict:<6} {finding.text}".replace("\n", "\n" + " " * 9))
 
     def finish(self) -> int:
-        """The exit code."""
+        """Print the totals, or the whole JSON document, and return the exit code."""
         import platform
         from importlib.metadata import version
 

@@ -1,11 +1,10 @@
-"""`runs` and `show`."""
+"""The commands that look at stored runs: `runs`, `show`, `report` and `watch`."""
 
 import io
 import json
 import os
 import signal
 import sys
-import termios
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,11 +13,8 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from agentteam.cli.flags import Json, ResumeFlags, RunId, with_flags
+from agentteam.cli.flags import Json, RunId
 from agentteam.core.errors import UsageError, did_you_mean
-
-# MERGED: `runs` and `show`.
-
 
 if TYPE_CHECKING:
     from agentteam.store import Store
@@ -120,12 +116,9 @@ def show(
             for trial in run.trials(row):
                 listing.steps(run, trial)
         if row is None:
-            team_table.show(run, console())
+            team_table.show_influence(run, console())
             outcome.result(run)
         outcome.verdict(run)
-
-
-# MERGED: `agentteam report`: what a run shows, in the terminal, as JSON, as CSV or as a web page.
 
 
 def report(
@@ -143,32 +136,32 @@ def report(
     $ agentteam report --html report.html --csv trials.csv
     """
     from agentteam.store import Store
-    from agentteam.views import exports as csv_export
-    from agentteam.views import exports as report_json
-    from agentteam.views import html as page
     from agentteam.views import summary, terminal
+    from agentteam.views.exports import CSV_SIGNATURE, report_json, write_csv
+    from agentteam.views.html import SIGNATURE, write
 
-    exports = [(path, view) for path, view in ((csv, csv_export), (html, page)) if path]
-    targets = [str(path) if str(path) == "-" else os.path.realpath(path) for path, _ in exports] + ["-"] * as_json
+    # Without a byte order mark, Excel reads UTF-8 as the local code page.
+    formats = [(csv, CSV_SIGNATURE, write_csv, "utf-8-sig"), (html, SIGNATURE, write, "utf-8")]
+    exports = [(path, signature, writer, encoding) for path, signature, writer, encoding in formats if path]
+    targets = [str(path) if str(path) == "-" else os.path.realpath(path) for path, *_ in exports] + ["-"] * as_json
     if len(set(targets)) < len(targets):
         raise UsageError("Two of --csv, --html and --json would go to the same place. Give each a file of its own.")
     with Store(only_reading=True) as store:
         stored = store.find(run_id)
-        store.database.execute("BEGIN")  # one view of a run that may still be going on
-        for path, view in exports:
-            _check(path, view.SIGNATURE, yes)
-        for path, view in exports:
+        store.database.execute("BEGIN")  # read one consistent state, even if the run is still going
+        for path, signature, *_ in exports:
+            _check(path, signature, yes)
+        for path, _, writer, encoding in exports:
             if str(path) == "-":
                 with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as stream:
-                    view.write(stored, stream)
+                    writer(stored, stream)
                 continue
             done = "Replaced" if os.path.isfile(path) else "Wrote"
-            # Without its mark, Excel reads UTF-8 as the local code page.
-            with _whole_file(path, "utf-8-sig" if view is csv_export else "utf-8") as stream:
-                view.write(stored, stream)
+            with _whole_file(path, encoding) as stream:
+                writer(stored, stream)
             terminal.say(f"{done} {path}")
         if as_json:
-            print(json.dumps(report_json.document(stored), indent=2))
+            print(json.dumps(report_json(stored), indent=2))
         elif not exports:
             summary.show(stored, terminal.console(), in_full=True)
 
@@ -204,86 +197,6 @@ def _unwritable(path: Path, error: OSError) -> UsageError:
     return UsageError(f"Can't write {path}: {error.strerror}. Name a file in a folder that you can write to.")
 
 
-# MERGED: `approve`, and the same question at a terminal.
-
-
-@with_flags
-def approve(
-    flags: ResumeFlags,
-    run_id: RunId = None,
-    reject: Annotated[bool, typer.Option("--reject", help="Say no instead.")] = False,
-    comment: Annotated[str, typer.Option(metavar="TEXT", help="For the agents to read.", show_default=False)] = "",
-) -> None:
-    """Answer the question that a paused run shows, and go on with the run.
-
-    $ agentteam approve
-    $ agentteam approve --reject --comment "Leave the schema as it is."
-    """
-    from agentteam.cli import run_command
-    from agentteam.runs import approvals, startup
-    from agentteam.store import Store
-    from agentteam.views.terminal import say
-
-    changes = flags.given()
-    with Store() as store:
-        run = store.find(run_id)
-        step = approvals.answer(run, approved=not reject, comment=comment)
-    say(f"{'Rejected' if reject else 'Approved'} '{step.phase}' in run {run.id}.")
-    run_command.start(startup.resumed(run.id, changes, retry_failed=False), flags)
-
-
-def ask_at_terminal(run_id: str) -> bool:
-    """Says whether any question was answered, so that the run can go on."""
-    from agentteam.runs import approvals
-    from agentteam.store import Store
-    from agentteam.views import outcome as approval
-
-    answered = False
-    with Store() as store:
-        run = store.find(run_id)
-        for step in approvals.waiting(run) if run.record().status == "paused" and _at_terminal() else ():
-            approval.show(run, step)
-            if (reply := _reply()) is None:
-                break
-            approvals.answer(run, step, approved=reply[0], comment=reply[1])
-            answered = True
-    return answered
-
-
-def _at_terminal() -> bool:
-    try:
-        return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _reply() -> tuple[bool, str] | None:
-    """Yes or no, and a comment. None leaves the question open."""
-    termios.tcflush(0, termios.TCIFLUSH)  # what was typed ahead answers nothing
-    try:
-        while (word := _line("Approve? [y]es, [n]o (and say what to change) or [l]ater: ").lower()) not in (
-            "l",
-            "later",
-        ):
-            if word in ("y", "yes"):
-                return True, ""
-            if word in ("n", "no"):
-                return False, _line("What should change? Leave it empty for a plain no: ")
-    except (EOFError, KeyboardInterrupt):
-        print(file=sys.stderr)
-    return None
-
-
-def _line(prompt: str) -> str:
-    print(prompt, end="", file=sys.stderr, flush=True)
-    if not (line := sys.stdin.buffer.readline()):
-        raise EOFError
-    return os.fsdecode(line).strip()
-
-
-# MERGED: `watch`.
-
-
 def watch(run_id: RunId = None) -> None:
     """Show the screen of a live, dead or finished run.
 
@@ -294,7 +207,7 @@ def watch(run_id: RunId = None) -> None:
     from agentteam.views import outcome, progress, tui
     from agentteam.views.terminal import say
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # by way of an exception, so that the terminal is restored
+    for number in (signal.SIGTERM, signal.SIGHUP):  # exit through an exception, so that the terminal is restored
         signal.signal(number, lambda number, _: sys.exit(128 + number))
     with Store() as store:
         run = store.find(run_id)

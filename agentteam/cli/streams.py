@@ -1,4 +1,4 @@
-"""The standard streams, made safe to write to: a run that is paid for must not end because one is closed or full."""
+"""The standard streams. They are made safe to write to, since a paid run must not end because one is closed or full."""
 
 import io
 import os
@@ -6,10 +6,6 @@ import sys
 from typing import TYPE_CHECKING, TextIO
 
 from agentteam.core.errors import UsageError
-
-# MERGED: The standard streams, made safe to write to: a run that is paid for must not end because one is closed or
-# MERGED: full.
-
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -29,9 +25,9 @@ class _Output(io.FileIO):
 
 
 def prepare() -> None:
-    if sys.getfilesystemencoding() == "ascii":  # as under LC_ALL=C, where Python can't even name a file `é`
+    if sys.getfilesystemencoding() == "ascii":  # as under LC_ALL=C, where Python can't open a file named `é`
         os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
-    # A closed one would go to the next file that is opened, which might be the store.
+    # Fill any closed standard descriptor, or the next file to be opened would get it, and that might be the store.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -42,7 +38,7 @@ def prepare() -> None:
 
 
 def lost_result() -> str | None:
-    """Why stdout didn't take everything. A reader that has seen enough, as `head` has, is no fault."""
+    """Return why some output didn't reach stdout, or None. A reader that stops early, like `head`, is no error."""
     sys.stdout.flush()
     raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
     error = raw.error if isinstance(raw, _Output) else None
@@ -52,11 +48,8 @@ def lost_result() -> str | None:
 def _wrapped(descriptor: int, old: TextIO | None) -> TextIO:
     output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
     by_line = descriptor == 2 or output.isatty() or getattr(old, "write_through", False)
-    # An agent's text needn't fit the terminal's encoding.
+    # An agent's text may hold characters that the terminal's encoding lacks.
     return io.TextIOWrapper(output, old.encoding if old else "utf-8", "replace", line_buffering=by_line)
-
-
-# MERGED: Text that is piped in.
 
 
 def read_text() -> str:

@@ -1,4 +1,4 @@
-"""`check`, `workflows` and `init`."""
+"""The commands for writing a workflow: `check`, `workflows` and `init`."""
 
 import json
 from pathlib import Path

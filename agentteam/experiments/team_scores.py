@@ -15,8 +15,7 @@ from agentteam.experiments.analysis import FINISHED, Comparison, ScoreKind, comp
 from agentteam.language.resolved import Arm, ResolvedWorkflow
 from agentteam.language.schema import Match
 from agentteam.language.values import Reference, options_in
-from agentteam.store import reader
-from agentteam.store.reader import RunReader
+from agentteam.store.reader import BriefStep, RunReader
 from agentteam.store.records import TrialRecord
 
 # MERGED: The answers that members gave alone in an experiment with `also_score`. Other teams are worked out from
@@ -53,7 +52,7 @@ def load(run: RunReader) -> FirstAnswers | None:
     if not (source := _source(run.workflow)):
         return None
     arm, field = source
-    steps = reader.steps(run, arm, field.phase)
+    steps = run.first_round(arm, field.phase)
     inputs = run.workflow.inputs
     has_options = any(kind.is_options for kind in inputs.values())
     options = {row.id: options_in(inputs, row.inputs) for row in run.rows()} if has_options else {}
@@ -92,7 +91,7 @@ def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
 
 
 def _answers(
-    steps: Sequence[reader.BriefStep],
+    steps: Sequence[BriefStep],
     field: str,
     trial: TrialRecord,
     workflow: ResolvedWorkflow,
@@ -101,7 +100,7 @@ def _answers(
     """By seat, and None where there is no score. As with a trial, a failure is wrong, but an outage is not."""
     votes = equality.pool([step.fields.get(field) for step in steps], options=options)
 
-    def answer(step: reader.BriefStep, vote: int | None) -> FirstAnswer | None:
+    def answer(step: BriefStep, vote: int | None) -> FirstAnswer | None:
         score = trial.also_scores.get(step.id)
         if step.failure_kind not in (None, *TRANSIENT) and workflow.score_kind == "boolean":
             score = False

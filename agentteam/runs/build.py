@@ -15,7 +15,6 @@ from agentteam.inputs.git import applying, repositories, repository_settings
 from agentteam.inputs.git.repository_settings import Confirm
 from agentteam.inputs.git.snapshots import listed
 from agentteam.language.values import parse_team
-from agentteam.runs.ask import question
 from agentteam.runs.delivery import latest_patch, quoted
 from agentteam.runs.repository import (
     REPO,
@@ -26,7 +25,7 @@ from agentteam.runs.repository import (
     given,
     with_defaults,
 )
-from agentteam.runs.request import RunRequest
+from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
 from agentteam.store.records import RunRecord, StepRecord
 
@@ -265,7 +264,7 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
     }
     teams, substitutes = workflow.teams(roles)
     method = _method(options, teams, workflow)
-    with question.gathered(options.files) as folder:
+    with attached(options.files) as folder:
         values = given(task=options.task, attachments=folder, check=options.check, rounds=options.rounds)
         wanted = RunRequest(
             workflow.path,

@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import hashlib
 import json
+import math
 import os
 import sqlite3
 from collections.abc import Callable
@@ -16,7 +17,8 @@ from agentteam.agents.contract import RESULT_FILE
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import plural, slug
-from agentteam.inputs.files.writing import copy_whole, write_whole
+from agentteam.inputs.files.writing import copy_whole, replacing, write_whole
+from agentteam.runs.ask.question import Answer, Question
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
@@ -125,7 +127,26 @@ def _place_image(run: RunReader, delivery: Delivery) -> None:
     delivery.image = target
 
 
-_BY_COMMAND: dict[str, Callable[[RunReader, Delivery], None]] = {"build": _apply_patch, "refine": _place_image}
+def _save_answer(run: RunReader, delivery: Delivery) -> None:
+    """Write the answer to the file that `ask --output` named."""
+    answer = Answer(run)
+    if not answer.record.delivery.get("output") or answer.text is None:
+        return
+    target = Path(answer.record.delivery["output"])
+    try:
+        if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
+            return  # a finished run is being delivered again, and the file may be another run's by now
+        with replacing(target) as file:
+            file.write(json.dumps(answer.document(Question.of(run).prompt), indent=2).encode() + b"\n")
+    except OSError as error:
+        raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {run.id}`.") from None
+
+
+_BY_COMMAND: dict[str, Callable[[RunReader, Delivery], None]] = {
+    "ask": _save_answer,
+    "build": _apply_patch,
+    "refine": _place_image,
+}
 
 
 def quoted(path: Path | str) -> str:

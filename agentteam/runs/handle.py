@@ -19,7 +19,6 @@ from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.plan import Plan
 from agentteam.store import RunReader, locking
-from agentteam.store import reader as damage
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, RunRecord, RunStatus, StepRecord
 from agentteam.store.writer import RunWriter
@@ -91,7 +90,7 @@ class RunHandle:
         """
         plan, writer = self.plan, self._writer
         if writer.registered:
-            damage.check(self.reader, finished_rows=plan.retry_failed or plan.new_workflow is not None)
+            self.reader.check_files(finished_rows=plan.retry_failed or plan.new_workflow is not None)
         with errors.explained(self.reader.folder):
             if plan.new_workflow:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)

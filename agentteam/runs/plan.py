@@ -16,7 +16,7 @@ from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import flatten
 from agentteam.store import Store
 from agentteam.store.records import RunRecord
-from agentteam.store.remaining import Remaining
+from agentteam.store.totals import Remaining
 
 FREE_CALLS = 25  # more paid calls than this need the user's yes
 

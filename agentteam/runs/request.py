@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -13,8 +15,13 @@ from pydantic import ValidationError
 from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import paths
-from agentteam.core.errors import UsageError
+from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.model import InputKind
 from agentteam.experiments import rows
+from agentteam.inputs.files import credentials, images, trees
+from agentteam.inputs.git import repository_settings
+from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language import lookup
 from agentteam.language.loading import Loader
 from agentteam.language.resolved import Pipeline, ResolvedWorkflow
@@ -123,3 +130,49 @@ def freeze_files(resolved: ResolvedWorkflow, root: Path) -> ResolvedWorkflow:
         for name, arm in resolved.arms.items()
     }
     return resolved.model_copy(update={"arms": arms, "prepare": frozen(resolved.prepare)})
+
+
+@contextmanager
+def attached(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
+    """Copy files and folders into one temporary folder. Each keeps its name, with a number added if that is taken."""
+    if not sources:
+        yield None
+        return
+    with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
+        folder = Path(scratch, "attachments")
+        folder.mkdir()
+        for number, source in enumerate(dict.fromkeys(Path(os.path.abspath(paths.expand(it))) for it in sources)):
+            try:
+                copy, wanted = _copy_attachment(source, Path(scratch), str(number)), folder / (source.name or "root")
+            except (Rejected, OSError) as error:
+                raise UsageError(f"Can't attach {source}: {error}") from None
+            if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
+                wanted = wanted.with_suffix(copy.suffix)  # the image's real format
+            copy.rename(next(name for name in paths.numbered(wanted) if not name.exists()))
+        yield inputs.Selection(folder, include=("*",))  # the user named any credential here, or git tracks it
+
+
+def _copy_attachment(source: Path, scratch: Path, slot: str) -> Path:
+    if not source.exists():
+        raise Rejected("There is no such file or folder. Check the path.")
+    if source.is_dir() and (entries := _unignored(source.resolve())) is not None:
+        trees.store(trees.without_outward_links(entries, source.resolve()), scratch / slot)
+        return scratch / slot
+    kind: InputKind = "folder" if source.is_dir() else "image" if source.suffix.lower() in images.SUFFIXES else "file"
+    return scratch / slot / inputs.freeze("attachment", kind, source, scratch, slot).entry
+
+
+def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
+    """Return the files that `review` would copy from this folder, or None if git has no say in the matter."""
+    try:
+        top = Checkout.around(folder).top
+    except Rejected:
+        return None
+    selection, _ = repository_settings.with_patterns(inputs.Selection(top), repository_settings.load(top), None)
+    snapshot = Snapshot(selection)
+    prefix = "" if folder == top else f"{os.path.relpath(folder, top)}/"
+    if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded, *snapshot.credentials)):
+        return None  # git ignores the whole folder, but the user has asked for it
+    credentials.announce((it.removeprefix(prefix) for it in snapshot.credentials if it.startswith(prefix)), folder)
+    inside = snapshot.files(lambda path: path.startswith(prefix))
+    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in inside)

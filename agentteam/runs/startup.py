@@ -28,7 +28,7 @@ from agentteam.runs import precheck
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.plan import Plan, check_requests, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
-from agentteam.store import RunReader, Store, remaining
+from agentteam.store import RunReader, Store, totals
 from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
@@ -153,7 +153,7 @@ async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_faile
         workflow = writer.run.workflow
         found = await preflight(executor, workflow)
         record = _with_sandbox(record, found)
-        left = remaining.count(writer.run, found.free, retry_failed=retry_failed)
+        left = totals.remaining(writer.run, found.free, retry_failed=retry_failed)
         plan = Plan(record, workflow, _row_ids(writer.run), found, config, retry_failed=retry_failed, remaining=left)
         async with RunHandle(plan, writer, executor) as handle:
             yield handle

@@ -1,6 +1,157 @@
-"""One SQLite database, and a folder per run. Only a run's coordinator writes; everything else reads."""
+"""The store: one SQLite database, and a folder for each run. Only the process that carries out a run writes to it."""
 
-from agentteam.store.database import Store
+import logging
+import os
+import random
+import secrets
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Self
+
+from agentteam.core import paths
+from agentteam.core.errors import UsageError
+from agentteam.store import locking
+from agentteam.store.migrations import MIGRATIONS, migrate, version
 from agentteam.store.reader import RunReader
 
 __all__ = ["RunReader", "Store"]
+
+BUSY_SECONDS = 60
+UPGRADE_NOTICE = (
+    "Waiting to upgrade the store: another process, such as a run of an older agentteam, is still using it. "
+    "Let that end, or set AGENTTEAM_HOME to another folder."
+)
+_TRIES_BEFORE_NOTICE = 5
+_PRINTING_SECONDS = 3
+
+
+class Store:
+    """A connection to the store. Each thread must open its own."""
+
+    def __init__(self, folder: Path | None = None, *, only_reading: bool = False) -> None:
+        """Open the store. An older one is upgraded once no other process uses it, which `only_reading` doesn't wait
+        for.
+        """
+        self.folder = folder or paths.data_folder()
+        self._path = path = self.folder / "agentteam.db"
+        try:
+            (self.folder / "runs").mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not path.exists():
+                path.touch(mode=0o600)
+            self.database = _open_database(path, wait=not only_reading)
+            self.database.row_factory = sqlite3.Row
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise UsageError(
+                f"Can't open the store {path}: {error}. Fix that, or set AGENTTEAM_HOME to another folder."
+            ) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.database.close()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if type(error) in (sqlite3.DatabaseError, sqlite3.OperationalError):  # any other subclass means a bug
+            fix = "If it is damaged, restore it from a backup, or set AGENTTEAM_HOME to another folder."
+            raise UsageError(f"Can't use the store {self._path}: {error}. {fix}") from None
+
+    def runs(self) -> list[RunReader]:
+        """Return all runs, the latest first."""
+        return [self._open(row["id"]) for row in self.database.execute("SELECT id FROM runs ORDER BY created_at DESC")]
+
+    def find(self, prefix: str | None = None) -> RunReader:
+        """Return the run whose id starts with `prefix`, or the latest if there is no prefix."""
+        found = [run for run in self.runs() if run.id.startswith(prefix or "")]
+        if not found:
+            cause = f"No run's id starts with '{prefix}'" if prefix else f"There are no runs in {self.folder} yet"
+            raise UsageError(f"{cause}. `agentteam runs` lists them, and `agentteam run` starts one.")
+        if prefix and len(found) > 1:
+            raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id.")
+        return found[0]
+
+    def reserve(self, run_id: str | None = None) -> RunReader:
+        """Make the folder of a new run. The run is listed only once its writer has registered it."""
+        run = self._open(run_id or new_run_id())
+        run.folder.mkdir()
+        return run
+
+    def _open(self, run_id: str) -> RunReader:
+        return RunReader(self.database, run_id, self.folder / "runs" / run_id)
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(4)
+
+
+def _open_database(path: Path, *, wait: bool) -> sqlite3.Connection:
+    tries = 0
+    while True:
+        database = _connect(path, BUSY_SECONDS)
+        if version(database, path) in (0, len(MIGRATIONS)):  # new, or up to date
+            _use_write_ahead_log(database)
+            migrate(database, path)
+            return database
+        database.close()
+        if _is_writable(path) and _try_upgrade(path):
+            continue
+        if not (wait and _is_writable(path)):
+            return _upgraded_copy(path)
+        if (tries := tries + 1) == _TRIES_BEFORE_NOTICE:
+            logging.getLogger("agentteam").warning(UPGRADE_NOTICE)
+        time.sleep(random.uniform(0.05, 0.15))  # at random, so that two waiting processes don't keep colliding
+
+
+def _try_upgrade(path: Path) -> bool:
+    """Upgrade the store unless another process has it open, since that may be an older release that still needs it."""
+    with closing(_connect(path, 0)) as database:
+        try:
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            # An older release that has just ended a run opens the store once more, to print the result.
+            (last_end,) = database.execute("SELECT coalesce(max(ended_at), 0) FROM runs").fetchone()
+            if 0 <= time.time() - last_end < _PRINTING_SECONDS:
+                return False
+            migrate(database, path)
+        except sqlite3.OperationalError as error:
+            if not locking.is_busy(error):
+                raise
+            return False
+    return True
+
+
+def _upgraded_copy(path: Path) -> sqlite3.Connection:
+    """Return a temporary, upgraded copy of an older store that must stay as it is. Closing it deletes it."""
+    copy = sqlite3.connect("", check_same_thread=False)
+    with closing(_connect(path, BUSY_SECONDS)) as database:
+        database.backup(copy)
+    migrate(copy, path)
+    copy.execute("PRAGMA query_only = ON")
+    return copy
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(path.parent, os.W_OK) and os.access(path, os.W_OK)
+
+
+def _connect(path: Path, timeout: float) -> sqlite3.Connection:
+    """Connect, even to a read-only store. SQLite must then be told not to create a write-ahead log beside it."""
+    address = path.absolute().as_uri()
+    if not _is_writable(path):
+        address += "?mode=ro" if Path(f"{path}-wal").exists() else "?immutable=1"
+    return sqlite3.connect(address, timeout=timeout, check_same_thread=False, uri=True)
+
+
+def _use_write_ahead_log(database: sqlite3.Connection) -> None:
+    # SQLite's busy timeout doesn't cover this statement, and two first runs may reach it at the same time.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            database.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    database.execute("PRAGMA synchronous = NORMAL")

@@ -1,4 +1,4 @@
-"""What each agent has done lately, in live runs. Rehearsals say nothing about an agent, and never count."""
+"""Each agent's recent quality, reliability, speed and cost. Only live runs count, not rehearsals."""
 
 import json
 import sqlite3
@@ -8,7 +8,7 @@ from statistics import fmean
 
 from agentteam.store.records import StepRecord
 
-WINDOW = 64  # an agent's latest steps
+WINDOW = 64  # how many of an agent's latest steps count
 QUOTA_WAIT = 3600  # seconds for which a quota counts as spent, if the vendor gave no time
 _NOT_ITS_FAULT = ("stopped", "interrupted", "quota", "auth")
 _LIVE_STEPS = "FROM steps CROSS JOIN runs ON runs.id = steps.run WHERE NOT rehearsal AND steps.agent"
@@ -29,7 +29,7 @@ class AgentStats:
     marks: tuple[Grade, ...] = ()
     seconds: float | None = None  # this and the cost are means per step, retries included
     cost_usd: float | None = None
-    out_until: float | None = None  # Unix time at which its spent quota lifts
+    out_until: float | None = None  # the Unix time at which its used-up quota is reset
 
     @property
     def success(self) -> float:
@@ -41,12 +41,12 @@ class AgentStats:
 
 
 def _estimate(hits: float, trials: int) -> float:
-    """Laplace's rule: a newcomer stands at one half, and one result doesn't decide."""
+    """Apply Laplace's rule of succession, so that a new agent starts at one half and no single result decides."""
     return (hits + 1) / (trials + 2)
 
 
 def read(database: sqlite3.Connection, agent: str, model: str | None) -> AgentStats:
-    """With no `model`, the steps in which the agent was left to choose its own."""
+    """Read one model's record. If `model` is None, read the steps in which the agent chose its own model."""
     rows = database.execute(
         f"""SELECT steps.* {_LIVE_STEPS} = ?1 AND steps.status IN ('ok', 'failed') AND attempts
             AND (model = ?2 OR (?2 IS NULL AND NOT instr(seat, '/'))) ORDER BY started_at DESC LIMIT ?3""",
@@ -68,13 +68,13 @@ def read(database: sqlite3.Connection, agent: str, model: str | None) -> AgentSt
 
 
 def models(database: sqlite3.Connection, agent: str) -> list[str]:
-    """Those that teams have named after a slash."""
+    """Return the models that teams have asked this agent for, as in `agent/model`."""
     query = f"SELECT DISTINCT model {_LIVE_STEPS} = ? AND instr(seat, '/') AND model IS NOT NULL ORDER BY 1"
     return [model for (model,) in database.execute(query, (agent,))]
 
 
 def _mark(database: sqlite3.Connection, run: str, step: StepRecord) -> float | None:
-    """A yes-or-no grade where there is one; else the share of its rivals that it outscored in a tally."""
+    """Return the step's yes-or-no grade if it has one, or else the share of rivals that it outscored in a tally."""
     trial = 'WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
     where = (run, step.row, step.arm, step.repetition)
     for row in database.execute(f"SELECT score, files, also_scores FROM trials {trial}", where):

@@ -1,8 +1,8 @@
-"""A run's lock. The kernel frees it when its holder dies, so it also tells a live run from a dead one.
+"""The two locks of the store: the database's, which another process may hold for long, and each run's own.
 
-It is a POSIX record lock, which no child inherits. A `flock` would outlive a killed holder for as long as a child
-that it had just forked took to start its program. But a process never conflicts with its own record locks, and loses
-them when it closes any descriptor of the file, so this module keeps a list of the ones that this process holds.
+The kernel frees a run's lock when its holder dies, so the lock also tells a live run from a dead one. It is a POSIX
+record lock, because a child inherits a `flock`, which could then outlive a killed holder. A process never conflicts
+with its own record locks, and loses them when it closes any descriptor of the file, so we keep a list of ours.
 """
 
 import fcntl
@@ -20,13 +20,10 @@ from weakref import WeakValueDictionary
 
 from agentteam.core.errors import UsageError
 
-# MERGED: Waiting for the store while another process holds it, as one does that was stopped inside a write.
-
-
 NOTICE = (
     "Waiting for the store: another process is writing to it. If that one is stopped, as by Ctrl-Z, continue or end it."
 )
-PATIENCE_MILLISECONDS = 2000  # of one try
+PATIENCE_MILLISECONDS = 2000  # how long each try to lock the database waits
 
 
 def is_busy(error: BaseException) -> bool:
@@ -46,7 +43,7 @@ def try_begin(database: sqlite3.Connection) -> bool:
 
 
 def wait_to_begin(database: sqlite3.Connection) -> bool:
-    """False if the user ended the wait."""
+    """Wait until a write transaction can begin. Return False if the user interrupts the wait."""
     with _ending_signals() as caught:
         while not caught:
             if try_begin(database):
@@ -56,7 +53,7 @@ def wait_to_begin(database: sqlite3.Connection) -> bool:
 
 @contextmanager
 def _ending_signals() -> Iterator[list[int]]:
-    """Lists them as they come. The event loop is held up, so its own handlers only run afterwards."""
+    """Collect interrupting signals in a list. The event loop is blocked, so its own handlers would run too late."""
     caught: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main else ()
@@ -75,23 +72,16 @@ def _ending_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-# MERGED: A run's lock. The kernel frees it when its holder dies, so it also tells a live run from a dead one.  It
-# MERGED: is a POSIX record lock, which no child inherits. A `flock` would outlive a killed holder for as long as a
-# MERGED: child that it had just forked took to start its program. But a process never conflicts with its own
-# MERGED: record locks, and loses them when it closes any descriptor of the file, so this module keeps a list of
-# MERGED: the ones that this process holds.
-
-
 _FILE = "holder"
-_FLOCK_FILE = "lock"  # what the releases of formats 1 and 2 hold, which may still be at work on an older store
+_FLOCK_FILE = "lock"  # the lock of store formats 1 and 2, whose releases may still be running
 
 _ours: WeakValueDictionary[tuple[int, Path], BinaryIO] = WeakValueDictionary()
 _one_thread = threading.Lock()
 
 
 def acquire(folder: Path) -> BinaryIO:
-    """Close the result to let go."""
-    for _ in range(20):  # a reader holds it for an instant in `is_held`
+    """Take the run's lock. Closing the returned file releases it."""
+    for _ in range(20):  # `is_held` in another process may hold the lock for an instant
         with _one_thread:
             if not _is_ours(folder):
                 try:
@@ -131,6 +121,6 @@ def _is_locked(kind: Callable[[BinaryIO, int], object], path: Path) -> bool:
 def _try(kind: Callable[[BinaryIO, int], object], file: BinaryIO, mode: int) -> bool:
     try:
         kind(file, mode | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):  # POSIX allows either
+    except (BlockingIOError, PermissionError):  # POSIX allows either error
         return False
     return True

@@ -1,4 +1,4 @@
-"""The store's format. Append only: entry N takes a database from version N to N + 1."""
+"""The store's format. Entry N takes a database from version N to N + 1, and a released entry is never changed."""
 
 import sqlite3
 from pathlib import Path
@@ -59,7 +59,7 @@ def migrate(database: sqlite3.Connection, path: Path) -> None:
         return
     with database:
         database.execute("BEGIN IMMEDIATE")
-        # Read again under the lock: another process may have been first.
+        # Read the version again under the lock, since another process may have migrated first.
         for script in MIGRATIONS[version(database, path) :]:
             for statement in script.split(";"):
                 database.execute(statement)

@@ -17,13 +17,10 @@ from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store import locking
 from agentteam.store.records import AttemptRecord, RequestRecord, Row, RunRecord, StepRecord, TrialKey, TrialRecord
 
-# MERGED: Reading one run, whether it is live, dead or finished.
-
-
 ROWS_FILE = "rows.jsonl"
 SCRATCH = "scratch"
 STOP_REQUESTS = "stop"
-WAITING_FOR_STORE = f"{SCRATCH}/waiting"  # a file, since the store itself can't be told
+WAITING_FOR_STORE = f"{SCRATCH}/waiting"  # exists while the run waits for the locked database
 _TRIAL_ORDER = "CASE stage WHEN 'prepare' THEN 0 WHEN 'solve' THEN 1 ELSE 2 END, arm = '', subject, sequence, member"
 
 
@@ -36,6 +33,37 @@ class ArmProgress:
     total_score: float
 
 
+class StepSummary(NamedTuple):
+    """A step in brief, for the screen, which must keep up with tens of thousands of them."""
+
+    position: int  # grows whenever a step of any run is saved
+    id: str
+    row: str
+    arm: str
+    phase: str
+    round: int
+    agent: str
+    persona: str
+    status: str
+    open_calls: int
+    started_at: float
+
+
+_SUMMARY = """rowid, id, "row", arm, phase, round, coalesce(agent, ''), coalesce(persona, ''), status, open_calls,
+    coalesce(started_at, 0)"""
+
+
+class BriefStep(NamedTuple):
+    """The few columns that the table of teams needs. Loading whole records would take several times as long."""
+
+    id: str
+    seat: str
+    fields: dict[str, Any]
+    failure_kind: FailureKind | None  # set if the step failed
+    calls: int
+    cost_usd: float | None
+
+
 class RunReader:
     def __init__(self, database: sqlite3.Connection, run_id: str, folder: Path) -> None:
         self.database = database
@@ -43,8 +71,8 @@ class RunReader:
         self.folder = folder
 
     def record(self) -> RunRecord:
-        """Read afresh. A run whose coordinator died is `interrupted`, and its requests in flight are estimated."""
-        live = locking.is_held(self.folder)  # asked first, so that a run that ends just now doesn't look dead
+        """Read the run's record. A run whose process died is `interrupted`, with an estimate for its open requests."""
+        live = locking.is_held(self.folder)  # checked first, so that a run that ends right now doesn't look dead
         row = self.database.execute("SELECT * FROM runs WHERE id = ?", (self.id,)).fetchone()
         if row is None:
             raise UsageError(f"Run {self.id} has been deleted.")
@@ -72,7 +100,7 @@ class RunReader:
         path = self.folder / ROWS_FILE
         try:
             with path.open("rb") as lines:
-                yield Row.model_validate_json(lines.readline())  # there is always one
+                yield Row.model_validate_json(lines.readline())  # an empty file is damaged, and fails here
                 yield from map(Row.model_validate_json, lines)
         except FileNotFoundError:
             raise self.damaged(f"{path} is missing") from None
@@ -83,13 +111,13 @@ class RunReader:
         return UsageError(f"Run {self.id} is damaged: {cause}. Restore that from a backup, or start a new run.")
 
     def trials(self, row: str | None = None) -> list[TrialRecord]:
-        """All of them, or one row's. They are in the order of row, repetition and arm."""
+        """Return all trials, or one row's, in the order of row, repetition and arm."""
         query = "SELECT * FROM trials WHERE run = ?" + ("" if row is None else ' AND "row" = ?')
         found = self.database.execute(query, (self.id,) if row is None else (self.id, well_formed(row)))
         return sorted(map(TrialRecord.load, found), key=lambda trial: trial.position)
 
     def steps(self, trial: TrialRecord) -> list[StepRecord]:
-        """In the order of the trial, with the steps that its row shares, and without those that a rerun replaced."""
+        """Return a trial's steps in order, including those shared by its row, but not those that a rerun replaced."""
         found = self.database.execute(
             f"""SELECT * FROM steps INDEXED BY steps_by_row WHERE run = ? AND "row" = ? AND NOT superseded
                 AND (stage = 'prepare' OR (arm IN (?, '') AND repetition = ?)) ORDER BY {_TRIAL_ORDER}""",
@@ -103,7 +131,7 @@ class RunReader:
         return list(steps.values())
 
     def open_requests(self) -> list[RequestRecord]:
-        """In flight, and so in no stored sum. In a dead run, those that were."""
+        """Return the requests that have not ended, and so are in no stored total yet."""
         query = "SELECT * FROM requests INDEXED BY open_requests WHERE run = ? AND ended_at IS NULL"
         return list(map(RequestRecord.load, self.database.execute(query, (self.id,))))
 
@@ -112,12 +140,12 @@ class RunReader:
         return StepRecord.load(row) if row else None
 
     def failures(self, step_id: str) -> list[Failure]:
-        """Of a step's attempts, in order."""
+        """Return the failures of a step's attempts, in order."""
         query = "SELECT failure FROM attempts WHERE run = ? AND step = ? AND failure IS NOT NULL ORDER BY serial"
         return [Failure.model_validate_json(row["failure"]) for row in self.database.execute(query, (self.id, step_id))]
 
     def live_steps(self) -> list[StepRecord]:
-        """Running, or waiting for a retry. In a dead run, those that were."""
+        """Return the steps that are running or waiting for a retry, or that were when the run's process died."""
         query = "SELECT * FROM steps INDEXED BY live_steps WHERE run = ? AND status IN ('running', 'waiting')"
         return list(map(StepRecord.load, self.database.execute(query, (self.id,))))
 
@@ -127,23 +155,23 @@ class RunReader:
         return list(map(StepRecord.load, self.database.execute(query, (self.id, verb))))
 
     def finished_steps(self, *, every_row: bool) -> Iterator[StepRecord]:
-        """Those that succeeded: in every row, or in the rows that have trials to go."""
+        """Return the steps that succeeded, either in every row or only in the rows that have unfinished trials."""
         query = """SELECT * FROM steps WHERE run = ?1 AND status = 'ok' AND NOT superseded AND (?2 OR "row" IN (
                        SELECT "row" FROM trials WHERE run = ?1 AND status IN ('pending', 'running')))"""
         return map(StepRecord.load, self.database.execute(query, (self.id, every_row)))
 
     def scratch_folders(self) -> list[Path]:
-        """Of the steps that are still to do."""
+        """Return the scratch folders of the unfinished steps."""
         query = "SELECT scratch FROM steps WHERE run = ? AND scratch != '' AND NOT superseded"
         return [self.folder / row["scratch"] for row in self.database.execute(query, (self.id,))]
 
     def started_over(self, since: float) -> int:
-        """How many attempts could not go on from one that was cut short."""
+        """Count the attempts since that time which could not continue an interrupted attempt, and began again."""
         query = "SELECT count(*) FROM attempts WHERE run = ? AND continued = 0 AND ended_at > ?"
         return int(self.database.execute(query, (self.id, since)).fetchone()[0])
 
     def attempts_after(self, serial: int) -> Iterator[tuple[int, AttemptRecord]]:
-        """The attempts that ended after the one with this serial number, each with its own."""
+        """Yield the attempts that ended after the one with this serial number, each with its own serial number."""
         query = "SELECT * FROM attempts NOT INDEXED WHERE serial > ? AND run = ? ORDER BY serial LIMIT 200"
         while batch := self.database.execute(query, (serial, self.id)).fetchall():
             yield from ((row["serial"], AttemptRecord.load(row)) for row in batch)
@@ -162,101 +190,58 @@ class RunReader:
         return {arm: ArmProgress(*counts) for arm, *counts in found}
 
     def request_stop(self, step_id: str) -> None:
-        """Ask the coordinator, in whichever process, to stop one step. It goes by a file, as readers don't write."""
+        """Ask the process that carries out the run to stop one step. Readers write no records, so this is a file."""
         (self.folder / STOP_REQUESTS).mkdir(exist_ok=True)
         (self.folder / STOP_REQUESTS / step_id).touch()
 
+    def latest_position(self) -> int:
+        return int(self.database.execute("SELECT coalesce(max(rowid), 0) FROM steps").fetchone()[0])
 
-# MERGED: A run's steps in brief, for a reader that must keep up with tens of thousands of them.
+    def saved_after(self, position: int) -> list[StepSummary]:
+        """Return the steps saved after `position`, in order. Each save gives the step a new, higher rowid."""
+        source = "steps NOT INDEXED" if position else "steps"
+        query = f"SELECT {_SUMMARY} FROM {source} WHERE run = ? AND rowid > ? AND NOT superseded"
+        found = self.database.execute(query, (self.id, position))
+        return sorted(StepSummary._make(sys.intern(it) if isinstance(it, str) else it for it in row) for row in found)
 
+    def first_round(self, arm: str, phase: str) -> dict[TrialKey, list[BriefStep]]:
+        """Return each trial's steps in the first round of a phase, in the order of the team."""
+        found = self.database.execute(
+            """SELECT "row", repetition, id, seat, fields,
+                      CASE status WHEN 'failed' THEN json_extract(failure, '$.kind') END,
+                      attempts, CASE open_calls WHEN 0 THEN known_cost_usd END
+               FROM steps WHERE run = ? AND arm = ? AND phase = ? AND stage = 'solve' AND round = 1 AND NOT superseded
+               ORDER BY member""",
+            (self.id, arm, phase),
+        )
+        by_trial: dict[TrialKey, list[BriefStep]] = {}
+        for row, repetition, id, seat, fields, *rest in found:
+            by_trial.setdefault((row, arm, repetition), []).append(BriefStep(id, seat, json.loads(fields), *rest))
+        return by_trial
 
-class StepSummary(NamedTuple):
-    position: int  # grows with every save, in whichever run
-    id: str
-    row: str
-    arm: str
-    phase: str
-    round: int
-    agent: str
-    persona: str
-    status: str
-    open_calls: int
-    started_at: float
+    def check_files(self, *, finished_rows: bool) -> None:
+        """Raise UsageError if a stored file is gone. Finished rows are checked only if `finished_rows` is true."""
+        trials, seen = self.trials(), 0
+        wanted = {trial.row for trial in trials if finished_rows or trial.status in ("pending", "running")}
+        for row in self.rows():
+            seen += 1
+            for version in row.inputs.values() if row.id in wanted else ():
+                self._need(version.folder and version.path)
+        if seen < len({trial.row for trial in trials}):
+            raise self.damaged(f"{self.folder / ROWS_FILE} is cut short")
+        for step in self.finished_steps(every_row=finished_rows):
+            if not step.is_decision:  # a replay writes a decision's files again
+                for path in (*step.files.values(), step.version.folder if step.version else None):
+                    self._need(path)
 
+    def damage_notice(self) -> str:
+        """Return a message if files are missing. An experiment's finished rows may lack theirs, as scores need none."""
+        try:
+            self.check_files(finished_rows=not self.workflow.experiment or not (self.folder / "steps").exists())
+        except UsageError as error:
+            return str(error)
+        return ""
 
-_COLUMNS = """rowid, id, "row", arm, phase, round, coalesce(agent, ''), coalesce(persona, ''), status, open_calls,
-    coalesce(started_at, 0)"""
-
-
-def latest(run: RunReader) -> int:
-    return int(run.database.execute("SELECT coalesce(max(rowid), 0) FROM steps").fetchone()[0])
-
-
-def saved_after(run: RunReader, position: int) -> list[StepSummary]:
-    """In the order of saving. Saving a step replaces its row, which gives it the highest rowid."""
-    source = "steps NOT INDEXED" if position else "steps"
-    query = f"SELECT {_COLUMNS} FROM {source} WHERE run = ? AND rowid > ? AND NOT superseded"
-    found = run.database.execute(query, (run.id, position))
-    return sorted(StepSummary._make(sys.intern(it) if isinstance(it, str) else it for it in row) for row in found)
-
-
-# MERGED: The few columns of many steps that the table of teams needs. Whole records would take several times as
-# MERGED: long.
-
-
-class BriefStep(NamedTuple):
-    id: str
-    seat: str
-    fields: dict[str, Any]
-    failure_kind: FailureKind | None  # if the step failed
-    calls: int
-    cost_usd: float | None
-
-
-def steps(run: RunReader, arm: str, phase: str) -> dict[TrialKey, list[BriefStep]]:
-    """Each trial's steps in the first round of a phase, in the order of the team."""
-    found = run.database.execute(
-        """SELECT "row", repetition, id, seat, fields,
-                  CASE status WHEN 'failed' THEN json_extract(failure, '$.kind') END,
-                  attempts, CASE open_calls WHEN 0 THEN known_cost_usd END
-           FROM steps WHERE run = ? AND arm = ? AND phase = ? AND stage = 'solve' AND round = 1 AND NOT superseded
-           ORDER BY member""",
-        (run.id, arm, phase),
-    )
-    by_trial: dict[TrialKey, list[BriefStep]] = {}
-    for row, repetition, id, seat, fields, *rest in found:
-        by_trial.setdefault((row, arm, repetition), []).append(BriefStep(id, seat, json.loads(fields), *rest))
-    return by_trial
-
-
-# MERGED: Finding out that files of a run have been deleted or cut short since it stored them.
-
-
-def check(run: RunReader, *, finished_rows: bool) -> None:
-    """Raises UsageError. Unless `finished_rows`, only the rows that have trials to go are looked at."""
-    trials, seen = run.trials(), 0
-    wanted = {trial.row for trial in trials if finished_rows or trial.status in ("pending", "running")}
-    for row in run.rows():
-        seen += 1
-        for version in row.inputs.values() if row.id in wanted else ():
-            _need(run, version.folder and version.path)
-    if seen < len({trial.row for trial in trials}):
-        raise run.damaged(f"{run.folder / ROWS_FILE} is cut short")
-    for step in run.finished_steps(every_row=finished_rows):
-        if not step.is_decision:  # whose files are written anew
-            for path in (*step.files.values(), step.version.folder if step.version else None):
-                _need(run, path)
-
-
-def notice(run: RunReader) -> str:
-    """Empty for a sound run. An experiment's figures need no files, so those of its finished rows may go."""
-    try:
-        check(run, finished_rows=not run.workflow.experiment or not (run.folder / "steps").exists())
-    except UsageError as error:
-        return str(error)
-    return ""
-
-
-def _need(run: RunReader, path: str | None) -> None:
-    if path and not os.path.lexists(run.folder / path):
-        raise run.damaged(f"{run.folder / path} is missing")
+    def _need(self, path: str | None) -> None:
+        if path and not os.path.lexists(self.folder / path):
+            raise self.damaged(f"{self.folder / path} is missing")

@@ -1,4 +1,4 @@
-"""What the store remembers. Each record is one row of the table of its name; paths are relative to the run's folder."""
+"""The records in the store. Each is one row of its table, and its paths are relative to the run's folder."""
 
 import json
 import sqlite3
@@ -23,7 +23,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def _encode(value: object) -> str:
-    """A path that isn't UTF-8 holds lone surrogates, which SQLite takes only as JSON's escapes."""
+    """Encode as JSON. A path that isn't UTF-8 holds lone surrogates, which SQLite accepts only as JSON escapes."""
     return _ENCODER.encode(value).encode(errors="backslashreplace").decode()
 
 
@@ -59,7 +59,7 @@ class Options(Frozen):
 
     jobs: int = Field(8, ge=1)
     budget: float | None = Field(None, ge=0, allow_inf_nan=False)
-    budget_is_default: bool = False  # the user gave none, so it counts only known costs that aren't on a login
+    budget_is_default: bool = False  # if so, it counts only known costs that no login covers
     max_calls: int | None = Field(None, ge=0)
     sandbox: str = "auto"
     profile: str | None = None
@@ -68,7 +68,7 @@ class Options(Frozen):
     copy_to: str | None = None
 
     def changed(self, flags: Mapping[str, Any]) -> Self:
-        """With the user's flags. A budget of None leaves the budget as it is, and "none" lifts it."""
+        """Apply the user's flags. A budget of None leaves the budget as it is, and "none" lifts it."""
         changes = {name: value for name, value in flags.items() if name != "budget"}
         if (budget := flags.get("budget")) is not None:
             changes |= {"budget": None if budget == NO_BUDGET else budget, "budget_is_default": False}
@@ -77,8 +77,8 @@ class Options(Frozen):
 
 class Costs(Frozen):
     known_cost_usd: float = 0
-    estimated_cost_usd: float = 0  # the part of that for which a vendor gave no final count
-    open_calls: int = 0  # calls whose cost isn't known, or not yet
+    estimated_cost_usd: float = 0  # the part of the known cost that rests on estimated token counts
+    open_calls: int = 0  # the number of calls whose cost is unknown or not yet known
 
     @property
     def cost_usd(self) -> float | None:
@@ -99,7 +99,7 @@ class RunRecord(Record, Costs):
 
     id: str
     workflow: str
-    title: str  # the start of the task, or the dataset's name
+    title: str  # the user's own words, or the name of the image or dataset
     seed: int
     rehearsal: bool
     command: str = "run"  # the command that started it, which also presents its result
@@ -112,15 +112,15 @@ class RunRecord(Record, Costs):
     reason: str = ""  # why it is paused or waiting, and how to go on
     gradings: int = 1  # `regrade` adds one
     created_at: float
-    resumed_at: float  # when the latest coordinator began
+    resumed_at: float  # when the run was last started or resumed
     ended_at: float | None = None
-    calls: int = 0  # attempts by agents
+    calls: int = 0  # the number of attempts by agents
     tokens: Tokens = Tokens()
     login_cost_usd: float = 0  # the part of the known cost that subscriptions cover
 
     @property
     def budgeted_usd(self) -> float:
-        """What counts against the budget so far."""
+        """The spending so far that counts against the budget."""
         return self.known_cost_usd - (self.login_cost_usd if self.options.budget_is_default else 0)
 
 
@@ -129,7 +129,7 @@ class Row(Frozen):
 
     id: str
     inputs: dict[str, InputVersion]
-    columns: dict[str, str] = {}  # for judges and scores alone
+    columns: dict[str, str] = {}  # what only judges and scores may see, such as the reference
 
 
 class TrialRecord(Record):
@@ -143,10 +143,10 @@ class TrialRecord(Record):
     status: Literal["pending", "running", "done", "unmet", "failed"] = "pending"
     error: str | None = None  # why it failed or, if it didn't, why it is ungraded
     score: ScoreValue = None
-    files: dict[str, str] = {}  # of the result
+    files: dict[str, str] = {}  # this and `fields` are the trial's result
     fields: dict[str, Any] = {}
     also_scores: dict[str, ScoreValue] = {}  # by step id
-    notes: tuple[str, ...] = ()  # a lost member, the broker's choice, why the rounds ended
+    notes: tuple[str, ...] = ()  # such as a lost member, the broker's choice, or why the rounds ended
     ended_at: float | None = None
 
 
@@ -166,7 +166,7 @@ class StepRecord(Record, StepOutput, Costs):
     persona: str | None = None
     model: str | None = None
     served_model: str | None = None
-    status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # waiting: for a retry
+    status: Literal["pending", "running", "waiting", "ok", "failed"] = "pending"  # `waiting` means for a retry
     failure: Failure | None = None  # of the latest attempt
     attempts: int = 0
     tokens: Tokens | None = None  # this, its cost and its seconds are sums over all attempts
@@ -179,7 +179,7 @@ class StepRecord(Record, StepOutput, Costs):
     activity: str = ""
 
     def charged(self, charge: Charge) -> Self:
-        """With one more request in its sums."""
+        """Return the step with one more request added to its totals."""
         cost = charge.cost_usd or 0
         sums = {
             "tokens": (self.tokens or Tokens()) + charge.tokens if charge.tokens != Tokens() else self.tokens,
@@ -191,12 +191,12 @@ class StepRecord(Record, StepOutput, Costs):
 
     @property
     def outcome(self) -> tuple[bool, str]:
-        """Whether it ended with good news, and a word or two on that if its kind has any, such as "passed"."""
+        """Whether the step ended well, and a word or two about that, such as "passed", if its kind of phase has any."""
         return KINDS[self.verb].outcome(self.fields) if self.status == "ok" else (False, "")
 
     @property
     def is_decision(self) -> bool:
-        """It started no process, and its fields and most of its files come from other steps."""
+        """Whether the step started no process, like a tally, which takes its fields and most files from other steps."""
         return not issubclass(KINDS[self.verb], SandboxedPhase)
 
     @property
@@ -206,7 +206,7 @@ class StepRecord(Record, StepOutput, Costs):
 
 
 class AttemptRecord(Record):
-    """One exchange. An attempt that the end of a run cut short has none."""
+    """One attempt's prompt and reply. An attempt that was cut short by the end of the run has no record."""
 
     table = "attempts"
     json_columns = ("failure", "tokens")
@@ -221,7 +221,7 @@ class AttemptRecord(Record):
     seconds: float
     ended_at: float
     estimated_cost_usd: float = 0
-    continued: bool | None = None  # whether it went on from an attempt that was cut short; None if there was none
+    continued: bool | None = None  # whether it continued an interrupted attempt; None if there was none
 
 
 class RequestRecord(Record):
@@ -241,7 +241,7 @@ class RequestRecord(Record):
 
 
 class ChosenTeam(Frozen):
-    """The broker's answer to a request."""
+    """The team that the broker chose for a request."""
 
     members: tuple[Member, ...]
     personas: tuple[str, ...] = ()  # one per member, or none

@@ -1,11 +1,12 @@
-"""What a run's steps add up to, summed by the database so that no step has to be loaded."""
+"""A run's totals: what it has used, and what it still has to pay for. SQLite adds them up, so no step is loaded."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from agentteam.core.model import STANDARD
+from agentteam.language import calls
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord, TrialKey
 
@@ -13,18 +14,18 @@ Purpose = Literal["prepare", "solve", "judge", "replaced"]
 _SUMS = """sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
     coalesce(sum(json_extract(tokens, '$.input')), 0), coalesce(sum(json_extract(tokens, '$.output')), 0),
     total(seconds)"""
-_MEMBER_NAME = "rtrim(rtrim(seat, '0123456789'), '#')"  # as StepRecord.member_name
+_MEMBER_NAME = "rtrim(rtrim(seat, '0123456789'), '#')"  # the same as StepRecord.member_name
 
 
 @dataclass(frozen=True)
 class Usage:
     calls: int = 0
-    open_calls: int = 0  # whose cost isn't known
+    open_calls: int = 0  # the calls whose cost is unknown
     known_cost_usd: float = 0
-    uncounted_calls: int = 0  # whose tokens aren't known
+    uncounted_calls: int = 0  # the calls whose tokens are unknown
     input_tokens: int = 0
     output_tokens: int = 0
-    seconds: float = 0  # of agents at work, each counted even when they work at once
+    seconds: float = 0  # summed over agents, even when they work at the same time
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -49,7 +50,7 @@ def usage(run: RunReader) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
 
 
 def usage_by_member(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
-    """Per phase and member, with the steps that a rerun replaced."""
+    """Yield the usage of each phase and member, including steps that a rerun replaced."""
     found = run.database.execute(
         f"""SELECT phase, {_MEMBER_NAME} AS name, {_SUMS} FROM steps WHERE run = ? AND agent IS NOT NULL
             GROUP BY phase, name ORDER BY min(sequence)""",
@@ -60,7 +61,7 @@ def usage_by_member(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
 
 @dataclass(frozen=True)
 class Anomalies:
-    """Steps that make an arm something other than what its workflow says."""
+    """The ways in which an arm ran differently from what its workflow says."""
 
     substitutes: Counter[tuple[str, str, str]]  # by arm, the model asked for and the model served
     searches: Counter[str]  # by arm
@@ -110,7 +111,7 @@ def succeeded_elsewhere(run: RunReader, step: StepRecord, *, loosely: bool) -> b
 
 
 def sizes(run: RunReader) -> tuple[int, int]:
-    """How many steps the run has, and about how many of them left an image."""
+    """Return how many steps the run has, and roughly how many of them made an image."""
     names_an_image = " OR ".join("files LIKE ?" for _ in STANDARD)
     found = run.database.execute(
         f"""SELECT count(*), total({names_an_image} OR json_extract(version, '$.kind') = 'image')
@@ -118,3 +119,40 @@ def sizes(run: RunReader) -> tuple[int, int]:
         (*(f'%{suffix}"%' for suffix in STANDARD), run.id),
     ).fetchone()
     return found[0], int(found[1])
+
+
+# This finds the rows with work left, and the next query counts each member's finished steps in them. Two kinds of step
+# don't count as finished: judges after `regrade`, and any step of a failed row after `--retry-failed`.
+_ROWS = """
+    WITH retried AS (
+        SELECT "row" FROM trials WHERE run = :run AND :retry AND error IS NOT NULL
+        UNION SELECT "row" FROM steps WHERE run = :run AND :retry AND status = 'failed' AND NOT superseded),
+    unfinished AS (
+        SELECT "row" FROM trials WHERE run = :run AND status IN ('pending', 'running') UNION SELECT "row" FROM retried)
+"""
+_SETTLED = """
+    SELECT seat, count(*) FROM steps WHERE run = :run AND agent IS NOT NULL AND status IN ('ok', 'failed')
+    AND NOT superseded AND NOT (:regraded AND stage = 'judge') AND "row" IN unfinished AND "row" NOT IN retried
+    GROUP BY seat
+"""
+_MEAN = """
+    SELECT avg(known_cost_usd) FROM steps WHERE run = :run AND agent IS NOT NULL AND status = 'ok' AND NOT open_calls
+"""
+
+
+@dataclass(frozen=True)
+class Remaining:
+    calls: int  # at most, if no attempt fails
+    paid_calls: int
+    cost_usd: float | None  # for all those calls, at the mean cost of the finished steps
+
+
+def remaining(run: RunReader, free: Collection[str], *, retry_failed: bool) -> Remaining:
+    values = {"run": run.id, "retry": retry_failed, "regraded": run.record().gradings > 1}
+    (rows,) = run.database.execute(f"{_ROWS} SELECT count(*) FROM unfinished", values).fetchone()
+    left, paid = (calls.per_row(run.workflow, left_out).first * rows for left_out in ((), free))
+    for seat, settled in run.database.execute(_ROWS + _SETTLED, values):
+        left -= settled
+        paid -= 0 if seat.rpartition("#")[0] in free else settled
+    (mean,) = run.database.execute(_MEAN, values).fetchone()
+    return Remaining(max(left, 0), max(paid, 0), mean and mean * max(left, 0))

@@ -1,4 +1,4 @@
-"""Writing one run. Whoever holds the writer holds the run's lock. Files are written first, then their record."""
+"""Writing one run. A writer holds the run's lock. Files are always written before the record that names them."""
 
 import contextlib
 import logging
@@ -47,7 +47,7 @@ class RunWriter:
             yield
 
     def _wait_for_store(self) -> None:
-        """If the user ends the wait, this and all later writes fail."""
+        """Wait for another process to release the database. If the user interrupts, this and all later writes fail."""
         sign = self.run.folder / WAITING_FOR_STORE
         try:
             if self._followed:
@@ -65,7 +65,7 @@ class RunWriter:
         return hasattr(self, "record")
 
     def register(self, record: RunRecord, workflow: ResolvedWorkflow, row_ids: Iterable[str]) -> None:
-        """Also replaces the resolved workflow and the trials of a run that is graded anew."""
+        """Store a new run with its workflow and trials. For a run that is graded again, replace those."""
         with self._transaction():
             record.save(self._database)
             frozen = workflow.model_dump_json(by_alias=True, exclude_unset=True)
@@ -121,7 +121,7 @@ class RunWriter:
             trial.save(self._database, run=self.run.id)
 
     def supersede(self, where: Address, stages: Collection[str], visited: Collection[str]) -> None:
-        """Of a trial's steps, hide those that its latest replay didn't pass. Their cost stays in the run's total."""
+        """Hide the trial's steps that its latest replay didn't visit. Their cost stays in the run's total."""
         query = 'SELECT id, stage, superseded FROM steps WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ?'
         found = self._database.execute(query, (self.run.id, where.row, where.arm, where.repetition)).fetchall()
         changes = [
@@ -134,7 +134,7 @@ class RunWriter:
                 self._database.executemany("UPDATE steps SET superseded = ? WHERE run = ? AND id = ?", changes)
 
     def chosen_team(self, request: str, choose: Callable[[], ChosenTeam]) -> ChosenTeam:
-        """The broker is asked once per request, so a resumed run keeps its team."""
+        """Return the stored team for this request, or choose and store one. A resumed run thus keeps its team."""
         query = "SELECT lineup FROM lineups WHERE run = ? AND request = ?"
         if row := self._database.execute(query, (self.run.id, request)).fetchone():
             return ChosenTeam.model_validate_json(row["lineup"])
@@ -146,7 +146,7 @@ class RunWriter:
         return chosen
 
     def release_unfinished(self) -> None:
-        """Whatever was in flight when a coordinator ended is still to do. Its requests are charged as estimated."""
+        """Mark the steps and trials that were under way as pending, and charge their open requests as estimated."""
         query = "SELECT * FROM requests INDEXED BY open_requests WHERE run = ? AND ended_at IS NULL"
         for request in map(RequestRecord.load, self._database.execute(query, (self.run.id,)).fetchall()):
             if step := self.run.step(request.step):
@@ -157,7 +157,7 @@ class RunWriter:
                 self._database.execute(query, (self.run.id,))
 
     def release_failures(self) -> None:
-        """Make failed steps run again. Their trials are replayed, which reruns whatever then sees something new."""
+        """Mark failed steps as pending. Their trials are replayed, which also reruns any step whose inputs change."""
         with self._transaction():
             self._database.execute(
                 """UPDATE trials SET status = 'pending', score = NULL, error = NULL WHERE run = ?1
@@ -170,7 +170,7 @@ class RunWriter:
             self._database.execute(query, (self.run.id,))
 
     def stop_requests(self) -> list[str]:
-        """The ids of the steps that a user wants stopped, each given out once."""
+        """Return the ids of the steps that the user has asked to stop since the last call."""
         requests = list((self.run.folder / STOP_REQUESTS).glob("*"))
         for request in requests:
             request.unlink()
@@ -182,14 +182,14 @@ class RunWriter:
         with contextlib.suppress(OSError):
             (self.run.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
         self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
-        self._followed = True  # whoever shows the run's progress shows its reason
+        self._followed = True  # from now on, the screen or the progress lines show why the run waits
 
     def free_reserve(self) -> None:
-        """On a full disk, make room for the records of the attempts in flight."""
+        """Delete the spare file, so that a full disk has room for the records of the attempts under way."""
         (self.run.folder / _RESERVE_FILE).unlink(missing_ok=True)
 
     def erase(self) -> None:
-        """Forget the run. Its folder is the caller's to remove."""
+        """Delete the run's records. The caller removes its folder."""
         with self._transaction():
             self._database.execute("DELETE FROM runs WHERE id = ?", (self.run.id,))
             for table in _TABLES:

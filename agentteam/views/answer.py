@@ -1,17 +1,33 @@
-"""A team's answer in words: how it came about, who dissented, and why."""
+"""A team's answer at the terminal, with how it came about, who dissented, and why."""
 
 import json
+import sys
 from collections.abc import Iterator
 
 from agentteam.core.text import one_line, plural
 from agentteam.language.lookup import PLAIN
-from agentteam.runs.ask.answer import Answer, Round
+from agentteam.runs.ask.question import Answer, Round
+from agentteam.runs.delivery import Delivery
+from agentteam.store import RunReader
+from agentteam.views.terminal import emit, label_rehearsal, say
 
 MAX_LISTED = 20
 
 
+def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
+    answer = Answer(run)
+    if answer.text is None or quiet:
+        return
+    if answer.record.rehearsal:
+        label_rehearsal(sys.stdout)
+    emit(_raw(answer) if answer.record.delivery.get("raw") else answer.text)
+    say("\n" + "\n".join(dissent(answer)))
+    if caution := warning(answer):
+        say(caution, "yellow")
+
+
 def dissent(answer: Answer) -> list[str]:
-    """For an answer that has at least one round."""
+    """Return the lines that describe the agreement and the dissent. The answer must have at least one round."""
     last = answer.rounds[-1]
     lines = [*_dissenters(answer, last), *_objections(last)]
     for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
@@ -27,7 +43,7 @@ def warning(answer: Answer) -> str | None:
     return None
 
 
-def raw(answer: Answer) -> str:
+def _raw(answer: Answer) -> str:
     """The last round in full: the answer, the fields of the decision, and each member's response."""
     last = answer.rounds[-1]
     sections = [answer.text or "", f"--- fields\n{json.dumps(last.decision.fields, ensure_ascii=False, indent=2)}"]
@@ -63,7 +79,7 @@ def _dissenters(answer: Answer, last: Round) -> Iterator[str]:
 
 
 def _objections(last: Round) -> Iterator[str]:
-    """What dissenters, and whoever voted against the winner, had to say about it."""
+    """Yield what dissenters, and members who voted against the winner, said about it."""
     differing = {step.seat for step in last.dissenters[:MAX_LISTED]}
     for ballot in last.ballots:
         credits = ballot.credits.get(last.author.id)
@@ -73,6 +89,6 @@ def _objections(last: Round) -> Iterator[str]:
 
 
 def _ending(text: str, width: int = 400) -> str:
-    """An argument's conclusion is at its end."""
+    """Return the end of a text, which is where an argument has its conclusion."""
     flat = " ".join(text[-width * 20 :].split())
     return one_line(flat if len(flat) <= width else "…" + flat[-width:].split(" ", 1)[-1], width * 4)

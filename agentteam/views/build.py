@@ -1,12 +1,39 @@
-"""How a build went, in the lines that stand beside its patch."""
+"""A build's result at the terminal: its patch, and the lines that say how it went."""
 
+import sys
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 from agentteam.inputs.git.snapshots import listed
 from agentteam.runs.build import BuildResult, EditResult
+from agentteam.runs.delivery import Delivery
+from agentteam.store import RunReader
+from agentteam.views.terminal import emit, label_rehearsal, say
 
-Line = tuple[str, str]  # with its style
+NOT_ACCEPTED = 3  # the exit code
+Line = tuple[str, str]  # its text and its style
+
+
+def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
+    """Print the latest patch, however the run ended, and say how the build went."""
+    result = BuildResult.of(run)
+    if result.patch and not quiet:
+        _print(result.patch, result.record.rehearsal)
+    for line, style in account(result):
+        say(line, style)
+    return NOT_ACCEPTED if result.record.status == "done" and not result.patch else None
+
+
+def _print(patch: Path, rehearsal: bool) -> None:
+    """Write the patch byte for byte, unless to a terminal. `git apply` skips a rehearsal's notice before it."""
+    if rehearsal:
+        label_rehearsal(sys.stdout)
+    if sys.stdout.isatty():
+        emit(patch.read_bytes().decode(errors="replace"))
+    else:
+        sys.stdout.buffer.write(patch.read_bytes())
+        sys.stdout.buffer.flush()
 
 
 def account(result: BuildResult) -> Iterator[Line]:

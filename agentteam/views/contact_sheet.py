@@ -1,28 +1,33 @@
-"""Pictures side by side, each with its caption, as one PNG."""
+"""What `refine` shows when it ends, and the contact sheet: pictures side by side with captions, as one PNG."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import math
+import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 from agentteam.core.text import one_line
 from agentteam.inputs.files import images
+from agentteam.inputs.files.writing import write_whole
 from agentteam.language.lookup import PLAIN
+from agentteam.runs.delivery import Delivery, finished_edits, latest_image
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
+from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say
 
 if TYPE_CHECKING:
     from PIL import Image, ImageDraw, ImageFont
 
-_WIDTH = 2800  # of all the pictures in a row
-_HEIGHT = 16_000  # pictures shrink to keep a sheet of many rows near this
+SHEET_FILE = "contact-sheet.png"
+_WIDTH = 2800  # pixels, for all the pictures in a row
+_HEIGHT = 16_000  # pictures shrink so that a sheet of many rows stays near this height
 _GROUND = "#e4e4e4"
 _CAPTION_LINES = 7
 
@@ -35,14 +40,47 @@ class Tile:
     notes: str = ""
 
 
+def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
+    """Describe the rounds and draw the contact sheet. However the run ended, the user gets the last good version."""
+    if (target := delivery.image) is None:
+        return None
+    record, made, original = run.record(), rounds(run), next(run.rows()).inputs["image"].path
+    edits, result = finished_edits(run), latest_image(run)
+    for tile in chain(*made):
+        say(f"{tile.title} ({tile.maker}). {one_line(tile.notes, 160)}")
+    if _is_see_through(run.folder / original) and not _is_see_through(result):
+        say("The image model draws no transparency, so the result has a solid background.", "yellow")
+    if record.status != "done":
+        state = f"as it was after round {edits[-1].round}" if edits else "which is the original"
+        say(f"Not all rounds were finished. {target} is the last good version, {state}.", "yellow")
+    elif not any(step.changed for step in edits):
+        say(f"No round changed the image, so {target} shows the original.", "yellow")
+    else:
+        say(f"Refined image: {target}")
+    if not quiet:
+        if record.rehearsal:
+            label_rehearsal(sys.stdout)
+        emit(str(target))
+    heading = REHEARSAL if record.rehearsal else f"Run {run.id}"
+    sheet = draw(arrange(run.folder / original, made), heading)
+    write_whole(run.folder / SHEET_FILE, sheet)
+    say(f"All versions side by side: {run.folder / SHEET_FILE}")
+    return None
+
+
+def _is_see_through(path: Path) -> bool:
+    picture = images.decode(path.read_bytes())
+    return picture.mode == "RGBA" and picture.getchannel("A").getextrema() != (255, 255)
+
+
 def rounds(run: RunReader) -> list[list[Tile]]:
-    """In a run of one trial, what each round's finished steps made."""
+    """Return a tile for each finished step of a single-trial run, grouped by round."""
     steps = [step for step in run.steps(run.trials()[0]) if step.status in ("ok", "failed")]
     return [[_tile(run.folder, step) for step in group] for _, group in groupby(steps, lambda step: step.round)]
 
 
 def arrange(original: Path, made: Sequence[Sequence[Tile]]) -> list[list[Tile]]:
-    """Rounds of one step follow each other. Those of several get a row each, led by the picture they began with."""
+    """Lay the tiles out in rows. If rounds have several steps, each gets a row that starts with its input."""
     start = Tile(original, "Original")
     if all(len(tiles) == 1 for tiles in made):
         return wrap([start, *(tiles[0] for tiles in made)])
@@ -54,7 +92,7 @@ def arrange(original: Path, made: Sequence[Sequence[Tile]]) -> list[list[Tile]]:
 
 
 def wrap(tiles: Sequence[Tile]) -> list[list[Tile]]:
-    """Four to a row, and more once there are many."""
+    """Put four tiles in a row, or more if there are many."""
     columns = max(4, math.ceil(math.sqrt(len(tiles))))
     return [list(tiles[start : start + columns]) for start in range(0, len(tiles), columns)]
 
@@ -72,7 +110,7 @@ def _tile(root: Path, step: StepRecord) -> Tile:
 
 
 def draw(rows: Sequence[Sequence[Tile]], heading: str) -> bytes:
-    """Every picture is scaled to the same box."""
+    """Draw the sheet as a PNG, with every picture scaled to fit the same box."""
     from PIL import Image, ImageDraw
 
     columns, tiles = max(map(len, rows)), [tile for row in rows for tile in row]

@@ -1,4 +1,4 @@
-"""One line per trial, for a spreadsheet or a data frame."""
+"""A report for other programs: one JSON document, or a CSV file with a line for each trial."""
 
 import csv
 import json
@@ -14,10 +14,8 @@ from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
 from agentteam.views import sections, team_table
 
-# MERGED: `report --json`: the arms and comparisons of every run's document, with the rest of the report's figures.
 
-
-def document(run: RunReader) -> dict[str, Any]:
+def report_json(run: RunReader) -> dict[str, Any]:
     analysis = analyse(run)
     record, basics = analysis.record, to_json(analysis)
     comparisons = [
@@ -41,7 +39,7 @@ def document(run: RunReader) -> dict[str, Any]:
         "arms": {arm.name: basics["arms"][arm.name] | _arm(arm) for arm in analysis.arms if analysis.is_experiment},
         "comparisons": comparisons,
         **team_table.to_json(analyse_teams(run), rehearsal=record.rehearsal),
-        "unreadable": sections.find(run),
+        "unreadable": sections.unreadable_answers(run),
         "judges": _usage(analysis.overhead.get("judge", Usage())),
         "warnings": sections.warnings(analysis, run.workflow),
     }
@@ -69,21 +67,19 @@ def _usage(usage: Usage) -> dict[str, Any]:
     }
 
 
-# MERGED: One line per trial, for a spreadsheet or a data frame.
-
-
 _COLUMNS = (
     *("run", "rehearsal", "row", "arm", "repetition", "status", "score", "error"),
     *("calls", "cost_usd", "input_tokens", "output_tokens", "agent_seconds", "judge_cost_usd"),
 )
-SIGNATURE = ",".join(_COLUMNS[:8])
+CSV_SIGNATURE = ",".join(_COLUMNS[:8])
 _MAX_CELL = 30_000  # Excel holds 32,767 characters
 _NUMBER = re.compile(r"[-+]?\d+(\.\d+)?(e[-+]?\d+)?")
-# Where the comma is the decimal mark, a spreadsheet also starts a cell after each semicolon and line break.
+# This finds text that a spreadsheet would run. Where the comma is the decimal mark, a spreadsheet also starts a new
+# cell after each semicolon and line break.
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
-def write(run: RunReader, stream: TextIO) -> None:
+def write_csv(run: RunReader, stream: TextIO) -> None:
     trials, kind, rehearsal = run.trials(), run.workflow.score_kind, run.record().rehearsal
     spent = {(purpose, key): usage for purpose, key, usage in totals.usage(run)}
     fields = list(dict.fromkeys(name for trial in trials for name in trial.fields))

@@ -1,4 +1,4 @@
-"""Stored runs as tables: all of them, or the trials and steps of one."""
+"""What the store holds, as tables for the terminal: the runs, one run's trials and steps, and the agents' records."""
 
 import sys
 import time
@@ -19,14 +19,11 @@ from agentteam.store.records import RunRecord, StepRecord, TrialRecord
 from agentteam.views import outcome
 from agentteam.views.terminal import console, emit, label_rehearsal
 
-# MERGED: Stored runs as tables: all of them, or the trials and steps of one.
-
-
 _FLEXIBLE = ("task", "detail", "description")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """In a terminal the wordy column gives way. In a pipe nothing is cut."""
+    """Print a table. In a terminal only the column of free text wraps, and in a pipe nothing does."""
     out, grid = console(), Table(box=None, pad_edge=False, header_style="bold")
     if not out.is_terminal:
         out.width = 1000
@@ -95,17 +92,14 @@ def _detail(step: StepRecord) -> str:
     return "; ".join(str(part) for part in parts if part)
 
 
-# MERGED: Each agent's record in live runs.
-
-
 _NOTE = (
     f"From each agent's last {agent_stats.WINDOW} steps in live runs; rehearsals don't count. Quality (from grades and "
     "peers' votes) and success start at 0.50. Time and cost are means per step."
 )
 
 
-def gather(store: Store, config: Config) -> list[dict[str, Any]]:
-    """Every configured agent, and each other model that it has been asked for."""
+def agent_records(store: Store, config: Config) -> list[dict[str, Any]]:
+    """Return the record of every configured agent, and of each other model that it has been asked for."""
     found = []
     for name, agent in config.agents.items():
         others = [model for model in agent_stats.models(store.database, name) if model != agent.model]
@@ -121,7 +115,7 @@ def gather(store: Store, config: Config) -> list[dict[str, Any]]:
     return found
 
 
-def show(found: list[dict[str, Any]], console: Console) -> None:
+def agents(found: list[dict[str, Any]], console: Console) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("Agent", overflow="fold")
     for header in ("Steps", "Failed", "Rated", "Quality", "Success", "Time", "Cost"):

@@ -1,4 +1,4 @@
-"""The end of a run: its result, and how it went."""
+"""The end of a run at the terminal: its result, how it went, and any approval that it waits for."""
 
 import json
 import sys
@@ -7,41 +7,26 @@ import textwrap
 from agentteam.core.text import duration, one_line, plural
 from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.runs import approvals
-from agentteam.store import RunReader, reader
+from agentteam.runs.delivery import Delivery
+from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.views import summary
 from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
 
-# MERGED: An `approve` phase's question, with what there is to read, on stderr.
-
-
-MAX_LINES = 300  # of each file
-
-
-def show(run: RunReader, step: StepRecord) -> None:
-    blind = step.stage == "judge"  # a grader isn't told the arm, which stands in every path
-    for name, path in step.files.items():
-        if name == QUESTION_FILE:
-            continue
-        lines = (text_of(run.folder / path) or "").splitlines()
-        say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
-        say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
-        if len(lines) > MAX_LINES:
-            say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
-    arm = "" if blind else f", {step.arm or 'all arms'}"
-    trial = f"Row {one_line(step.row, 40)}{arm}: " if run.workflow.experiment else ""
-    say(f"\n{trial}{(text_of(run.folder / step.files[QUESTION_FILE]) or '').strip()}", "bold")
-
-
-# MERGED: The end of a run: its result, and how it went.
+MAX_LINES = 300  # the most that is shown of each file before an approval
 
 
 MAX_LISTED = 10
 _LIMITS = {"--max-calls": "N", "--budget": "USD"}
 
 
+def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
+    if not quiet:
+        result(run)
+
+
 def result(run: RunReader) -> None:
-    """On stdout: an experiment's table, or a trial's first file and its fields."""
+    """Print an experiment's table, or a trial's first file and its fields, on stdout."""
     if run.workflow.experiment:
         summary.show(run, console())
         return
@@ -68,7 +53,7 @@ def _print_trial(run: RunReader, trial: TrialRecord) -> None:
 
 
 def verdict(run: RunReader) -> None:
-    """On stderr: what went wrong, what it cost, and how to go on."""
+    """Print on stderr what went wrong, what the run cost, and how to go on."""
     record, trials, experiment = run.record(), run.trials(), run.workflow.experiment
     troubled = [trial for trial in trials if trial.error]
     for trial in troubled[:MAX_LISTED]:
@@ -79,7 +64,7 @@ def verdict(run: RunReader) -> None:
         say(remark, "yellow")
     questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
     if questions:
-        show(run, questions[0])
+        approval(run, questions[0])
     cost = record.cost_text
     took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
@@ -92,7 +77,7 @@ def verdict(run: RunReader) -> None:
         say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
         say(record.reason, "yellow")
-    if damaged := record.status != "running" and reader.notice(run):
+    if damaged := record.status != "running" and run.damage_notice():
         say(damaged, "red")
     elif questions:
         say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")
@@ -104,7 +89,7 @@ def verdict(run: RunReader) -> None:
 
 
 def remarks(run: RunReader, trial: TrialRecord) -> list[str]:
-    """What a reader of the result should know about how it came about."""
+    """Return what a reader of the result should know about how it came about."""
     found = list(trial.notes)
     for step in run.steps(trial):
         if step.served_model:
@@ -112,3 +97,18 @@ def remarks(run: RunReader, trial: TrialRecord) -> list[str]:
         if step.searched:
             found.append(f"{step.member_name} used the web in {step.phase}.")
     return list(dict.fromkeys(found))
+
+
+def approval(run: RunReader, step: StepRecord) -> None:
+    blind = step.stage == "judge"  # a grader must not learn the arm, which is part of every path
+    for name, path in step.files.items():
+        if name == QUESTION_FILE:
+            continue
+        lines = (text_of(run.folder / path) or "").splitlines()
+        say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
+        say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
+        if len(lines) > MAX_LINES:
+            say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
+    arm = "" if blind else f", {step.arm or 'all arms'}"
+    trial = f"Row {one_line(step.row, 40)}{arm}: " if run.workflow.experiment else ""
+    say(f"\n{trial}{(text_of(run.folder / step.files[QUESTION_FILE]) or '').strip()}", "bold")

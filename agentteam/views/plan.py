@@ -15,7 +15,7 @@ from agentteam.runs.plan import Plan
 from agentteam.views.terminal import label_rehearsal, say
 
 
-def show(plan: Plan) -> None:
+def show_plan(plan: Plan) -> None:
     record, workflow, options = plan.record, plan.workflow, plan.record.options
     drawn = "a sample of " if plan.rows == workflow.dataset.sample else ""
     size = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(workflow.arms), 'arm')}" if workflow.experiment else ""

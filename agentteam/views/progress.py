@@ -15,7 +15,7 @@ _BEGINNINGS = {None: "", True: "went on where it had stopped, ", False: "could n
 
 
 class Progress:
-    """Tells what has happened since it last looked."""
+    """Prints what has happened in a run since `tell` was last called."""
 
     def __init__(self, run: RunReader, serial: int) -> None:
         self._run, self._events = run, EventReader(run, serial)

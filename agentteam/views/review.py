@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 import textwrap
 from collections.abc import Callable
 from importlib.metadata import version
@@ -9,9 +10,12 @@ from typing import Any
 from urllib.parse import quote
 
 from agentteam.core.text import printable
+from agentteam.runs.delivery import Delivery
 from agentteam.runs.review import SEVERITIES, ReviewFinding, ReviewResult
-from agentteam.views.terminal import REHEARSAL, without_commands
+from agentteam.store import RunReader
+from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say, without_commands
 
+FOUND_SOMETHING = 5  # the exit code under --fail-on
 _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _SARIF_LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "note"}
 _GITHUB_LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "notice"}
@@ -21,7 +25,8 @@ _MEANINGS = {
     "medium": "Wrong behaviour in rarer cases",
     "low": "A lesser fault",
 }
-# Forges make mentions, references and links of these words after they have undone any backslashes, but not in code.
+# GitHub and GitLab turn words like these into mentions, references and links even if they are escaped with backslashes.
+# Only code spans are left alone.
 _WORDS = re.compile(r"`[^`]+`|[^\s`]+|.")
 _LINKED = re.compile(r"@|[#!]\d|://|www\.|gh-\d|mailto:|xmpp:", re.IGNORECASE)
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#]")
@@ -47,7 +52,7 @@ def markdown(result: ReviewResult) -> str:
 
 
 def _literal(words: str) -> str:
-    """Markdown that shows `words` as written. Only their code keeps a meaning: `spans`, and blocks in fences."""
+    """Return Markdown that shows `words` as written. Only code spans and fenced blocks keep their meaning."""
     parts = _FENCED.split(printable(words).expandtabs(4))
     written = (_code_block(part) if index % 2 else _prose(part.strip("\n")) for index, part in enumerate(parts))
     return "\n\n".join(filter(None, written))
@@ -74,7 +79,7 @@ def _code(words: str) -> str:
 
 
 def _code_block(words: str) -> str:
-    """Without a language, since forges act on some, such as `mermaid` and `suggestion`."""
+    """Fence the text without a language, since GitHub acts on some, such as `mermaid` and `suggestion`."""
     fence = _fence(words, 3)
     return f"{fence}\n{words}{fence}"
 
@@ -97,7 +102,7 @@ def sarif(result: ReviewResult) -> str:
         "results": [_sarif_result(finding, result.rehearsal) for finding in result.findings],
     }
     document = json.dumps({"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}, indent=1)
-    return document.replace("##[", r"##\u005b")  # the same JSON, but no command to a GitHub runner
+    return document.replace("##[", r"##\u005b")  # GitHub's runner obeys `##[`, even inside JSON
 
 
 def _sarif_result(finding: ReviewFinding, rehearsal: bool) -> dict[str, Any]:
@@ -122,7 +127,7 @@ def _sarif_message(words: str) -> dict[str, str]:
 
 
 def github(result: ReviewResult) -> str:
-    """Workflow commands, one on each line, which GitHub Actions shows beside the diff."""
+    """Return the findings as workflow commands, which GitHub Actions shows beside the diff."""
     lines = []
     for finding in result.findings:
         title = f"{finding.severity}: {_title(finding, result.rehearsal)}"
@@ -152,3 +157,14 @@ FORMATS: dict[str, Callable[[ReviewResult], str]] = {
     "sarif": sarif,
     "github": github,
 }
+
+
+def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
+    if (result := ReviewResult.of(run)) is None:
+        say("There is no verdict: the review was not finished.", "red")
+        return None
+    if not quiet:
+        if (name := run.record().delivery.get("format", "text")) == "text" and result.rehearsal:
+            label_rehearsal(sys.stdout)  # the other formats include the notice themselves
+        emit(FORMATS[name](result))
+    return FOUND_SOMETHING if result.fails else None

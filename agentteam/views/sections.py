@@ -1,4 +1,4 @@
-"""An analysis as tables and sentences of plain text, which the terminal and the web page both lay out."""
+"""A run's analysis as tables and sentences of plain text, which the terminal and the web page both lay out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +13,6 @@ from agentteam.language.schema import Match
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.totals import Usage
-
-# MERGED: Scores, costs and tokens, spelled the same in every report.
-
 
 NOTHING = "-"
 UNKNOWN = "unknown"
@@ -57,9 +54,6 @@ def tokens(usage: Usage, per: int = 1) -> str:
     return text if not usage.uncounted_calls else f"≥ {text}" if known else UNKNOWN
 
 
-# MERGED: An analysis as tables and sentences of plain text, which the terminal and the web page both lay out.
-
-
 _MEANS = {"boolean": "Accuracy", "number": "Mean score", "rank": "Mean rank"}
 _USAGE = ("Calls", "Cost", "Tokens", "Agent time")
 _OVERHEAD = {"prepare": "(prepare)", "judge": "(judges)", "replaced": "(replaced)"}
@@ -78,7 +72,7 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
-    text_columns: int = 1  # the rest hold figures
+    text_columns: int = 1  # this many columns hold text, and the rest figures
 
 
 @dataclass(frozen=True)
@@ -86,7 +80,7 @@ class Verdict:
     headline: str
     evidence: Sequence[str]
     is_significant: bool
-    command: str = ""  # that acts on it
+    command: str = ""  # a command that follows the advice
 
 
 def mean_name(kind: ScoreKind | None) -> str:
@@ -94,11 +88,11 @@ def mean_name(kind: ScoreKind | None) -> str:
 
 
 def tables(run: RunReader, analysis: Analysis, *, in_full: bool) -> list[Table]:
-    """`in_full` adds calibration and what `also_score` found."""
+    """Return the report's tables. `in_full` adds calibration and what `also_score` found."""
     if not analysis.is_experiment:
         return [_members(run, analysis)]
     first = filter(None, [_scores(analysis, run.workflow), _spending(analysis)])
-    return [*first, *(_details(analysis) if in_full else ())]
+    return [*first, *(_details(analysis) if in_full else ()), *_unreadable(run)]
 
 
 def _scores(analysis: Analysis, workflow: ResolvedWorkflow) -> Table | None:
@@ -289,14 +283,11 @@ def _position(analysis: Analysis) -> str:
     )
 
 
-# MERGED: The answers that a score's mode couldn't read. They count as wrong, and the fault may be the mode's.
-
-
 MAX_LISTED = 10
 
 
-def find(run: RunReader) -> list[dict[str, str | int | None]]:
-    """An entry without a member is the trial's own result."""
+def unreadable_answers(run: RunReader) -> list[dict[str, str | int | None]]:
+    """List the answers that the score couldn't read, and so counted as wrong. No member means a trial's result."""
     return [
         {"row": trial.row, "arm": trial.arm, "repetition": trial.repetition, "member": member or None, "answer": answer}
         for trial in run.trials()
@@ -304,9 +295,9 @@ def find(run: RunReader) -> list[dict[str, str | int | None]]:
     ]
 
 
-def tables_unreadable(run: RunReader) -> list[Table]:
+def _unreadable(run: RunReader) -> list[Table]:
     score = run.workflow.score
-    if not isinstance(score, Match) or not (found := find(run)):
+    if not isinstance(score, Match) or not (found := unreadable_answers(run)):
         return []
     found.sort(key=lambda each: each["member"] is not None)
     rows = [

@@ -23,7 +23,7 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
         label_rehearsal(console.file)
     if in_full or analysis.record.rehearsal:
         console.print()
-    for table in (*sections.tables(run, analysis, in_full=in_full), *sections.tables_unreadable(run)):
+    for table in sections.tables(run, analysis, in_full=in_full):
         _print(table, console)
     for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
@@ -32,7 +32,7 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
     if not in_full and any(arm.findings for arm in analysis.arms):
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
     if in_full:
-        team_table.show(run, console)
+        team_table.show_influence(run, console)
     # With one arm there is no verdict, so the teams are what the experiment was run for.
     if (in_full or len(analysis.arms) == 1) and (found := analyse_teams(run)):
         console.print()
@@ -57,7 +57,7 @@ def _print(table: sections.Table, console: Console) -> None:
         widths = (max(map(cell_len, "\n".join(column).split("\n"))) for column in zip(headers, *rows, strict=True))
         return sum(width + 2 for width in widths) <= console.width
 
-    # Headers give way first, then the space between columns, and figures last.
+    # To fit the table, first wrap the headers, then narrow the gaps, and only then wrap the figures.
     if not fits():
         headers = ["\n".join(header.rsplit(" ", 1)) for header in headers]
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(fits()), 0, 0))

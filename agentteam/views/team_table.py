@@ -1,4 +1,4 @@
-"""The table of teams and its advice, as plain text and as JSON."""
+"""How the members compare: the table of teams with its advice, and the influence that members had on each other."""
 
 import shlex
 from collections import Counter, defaultdict
@@ -25,10 +25,7 @@ from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
 from agentteam.views import sections
 
-# MERGED: The table of teams and its advice, as plain text and as JSON.
-
-
-MAX_LISTED = 10  # of the teams that mix members; the JSON has them all
+MAX_LISTED = 10  # the most teams of mixed members that are listed; the JSON has them all
 _METHODS = {
     "cascade": "In a cascade the third member is asked only if the first two disagree.",
     "in-turn": "In turn, the next member is asked only after a failed test, so the score is the share that any passes. "
@@ -41,7 +38,7 @@ def name(team: TeamScore) -> str:
 
 
 def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
-    """Several tries of one member are always listed, since they are the fair control for a mixed team."""
+    """Return the table of teams. Several tries of one member are always listed, as the control for mixed teams."""
     unlisted = [team for team in found.teams if len(set(team.members)) > 1][MAX_LISTED:]
     rows = [
         [
@@ -102,7 +99,7 @@ def _evidence(found: TeamAnalysis, kind: ScoreKind | None) -> Iterator[str]:
 
 
 def to_json(found: TeamAnalysis | None, *, rehearsal: bool) -> dict[str, Any]:
-    """Teams that work in turn stand apart, since their score takes tests that `ask` doesn't have."""
+    """Teams that work in turn have their own list, since they need tests and so can't be used with `ask`."""
     teams = found.teams if found else []
     return {
         "teams": [_team(each) for each in teams if each.method != "in-turn"],
@@ -131,14 +128,13 @@ def _written(team: TeamScore) -> list[str]:
     return spell(parse_team([f"{member}:1" for member in team.members]))  # a model's name may end like a count
 
 
-# MERGED: Who convinces whom: the mean quadratic vote that each member gave each other member's proposals.
-
-
-_CELL = 7  # columns of the terminal
+_CELL = 7  # the width of one column of votes
 
 
 @dataclass
 class Influence:
+    """Who convinces whom: the quadratic votes that each member gave each other member's proposals."""
+
     seats: dict[str, None] = field(default_factory=dict)  # in order of appearance
     votes: defaultdict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     wins: Counter[str] = field(default_factory=Counter)
@@ -155,7 +151,7 @@ class Influence:
                 self.votes[ballot.voter.seat, candidates[candidate].seat].append(vote)
 
     def mean(self, voter: str | None = None, author: str | None = None) -> float | None:
-        """Of one cell or, with one side left out, of the cells in a row or column."""
+        """Return the mean vote from `voter` to `author`. Leaving one of them out averages over all members."""
         cells = [self.votes.get((giver, taker)) for giver in self._or_all(voter) for taker in self._or_all(author)]
         return fmean(map(fmean, filled)) if (filled := list(filter(None, cells))) else None
 
@@ -163,8 +159,8 @@ class Influence:
         return list(self.seats) if seat is None else [seat]
 
 
-def matrices(run: RunReader) -> dict[tuple[str, str], Influence]:
-    """By arm and tally phase, over all rows and rounds. Only tallies of ballots have one."""
+def influences(run: RunReader) -> dict[tuple[str, str], Influence]:
+    """Return the influence for each arm and tally of ballots, over all rows and rounds."""
     tallies = {name: _ballot_tallies(arm.method) for name, arm in run.workflow.arms.items()}
     found: defaultdict[tuple[str, str], Influence] = defaultdict(Influence)
     for trial in run.trials() if any(tallies.values()) else ():
@@ -181,20 +177,20 @@ def _ballot_tallies(pipeline: Pipeline) -> dict[str, TallyPhase]:
     return {it.name: it for it in phases if isinstance(it, TallyPhase) and it.counts_ballots(pipeline)}
 
 
-def show(run: RunReader, console: Console) -> None:
-    """Prints nothing for a run without ballots."""
-    for (arm, phase), influence in matrices(run).items():
+def show_influence(run: RunReader, console: Console) -> None:
+    """Print the influence tables, if the run has any ballots."""
+    for (arm, phase), influence in influences(run).items():
         where = f"{arm}, {phase}" if len(run.workflow.arms) > 1 else phase
         label = ": meaningless in a rehearsal" if run.record().rehearsal else ""
         console.print(Text(f"\nInfluence ({one_line(where)}){label}", style="bold"))
-        console.print(_table(influence, console.width))
+        console.print(_influence_table(influence, console.width))
         note = "Mean votes, from -1 to 1. A row is what a member gave, a numbered column what that member got."
         console.print(Text(note, style="dim"), end="\n\n")
 
 
-def _table(influence: Influence, width: int) -> Table:
+def _influence_table(influence: Influence, width: int) -> Table:
     seats = list(influence.seats)
-    authors = seats if (len(seats) + 3) * _CELL + 20 <= width else []  # too wide: only the means
+    authors = seats if (len(seats) + 3) * _CELL + 20 <= width else []  # if the matrix doesn't fit, show only its means
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("Member", overflow="fold")
     for header in (*(str(number) for number, _ in enumerate(authors, 1)), "Gave", "Got", "Wins"):

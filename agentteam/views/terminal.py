@@ -1,4 +1,4 @@
-"""The two streams: the result goes to stdout, and everything else to stderr. Text stays text on both."""
+"""Printing: the result goes to stdout, and everything else to stderr. No text can send commands to a terminal."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from agentteam.core.text import decode, printable
 
-REHEARSAL = "Rehearsal: a stand-in answered in place of the models, so results, scores and costs mean nothing."
+REHEARSAL = "Rehearsal: a mock server answered in place of the models, so results, scores and costs mean nothing."
 MAX_PRINTED_BYTES = 1_000_000
 _CI_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", re.MULTILINE)
 _labelled: WeakSet[IO[str]] = WeakSet()
@@ -24,7 +24,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(message: str, style: str = "") -> None:
-    """A line on stderr."""
+    """Print a line on stderr."""
     message = without_commands(printable(message))
     if style and sys.stderr.isatty():
         console(stderr=True).print(Text(message, style), soft_wrap=True)
@@ -33,12 +33,12 @@ def say(message: str, style: str = "") -> None:
 
 
 def without_commands(text: str) -> str:
-    """CI runners obey a line of output that starts with `::`, and `##[` or `##vso[` anywhere in one."""
+    """Defuse what CI runners would obey: `::` at the start of a line, and `##[` or `##vso[` anywhere in one."""
     return _CI_COMMAND.sub(r"\g<0>\\", text)
 
 
 def label_rehearsal(stream: IO[str]) -> None:
-    """Print the notice, unless that terminal, pipe or file has it already."""
+    """Print the rehearsal notice, unless that terminal, pipe or file has received it already."""
     if any(_same_place(stream, other) for other in _labelled):
         return
     _labelled.add(stream)
@@ -55,12 +55,12 @@ def _same_place(first: IO[str], second: IO[str]) -> bool:
 
 
 def emit(text: str) -> None:
-    """A piece of the result, on stdout."""
+    """Print part of the result on stdout."""
     print(printable(text).rstrip("\n"), flush=True)
 
 
 def text_of(path: Path) -> str | None:
-    """None unless it is a text file that is short enough to print."""
+    """Return the file's text, or None if it is not text or is too long to print."""
     if not path.is_file() or path.stat().st_size > MAX_PRINTED_BYTES:
         return None
     try:

@@ -12,8 +12,7 @@ from agentteam.core.errors import Rejected
 from agentteam.core.model import Failure
 from agentteam.engine import broker
 from agentteam.language.phases import TeamRequest
-from agentteam.store import agent_stats
-from agentteam.store.database import Store
+from agentteam.store import Store, agent_stats
 from agentteam.store.records import TrialRecord
 from tests.support.agent_stats import record
 from tests.support.polls import step

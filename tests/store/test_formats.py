@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from agentteam.core import paths
-from agentteam.store import Store, database, migrations
+from agentteam.store import Store, migrations
 
 FORMATS = Path(__file__).parent / "formats"
 AGENTS = {
@@ -85,7 +85,7 @@ def test_a_newer_store_is_refused_and_left_alone(project):
 def test_an_older_store_that_is_read_only_is_read_and_left_alone(command, monkeypatch):
     stored = restore(2)
     before = layout()
-    monkeypatch.setattr(database, "_is_writable", lambda _: False)  # root may write to any file
+    monkeypatch.setattr("agentteam.store._is_writable", lambda _: False)  # root may write to any file
     assert within(stored, json.loads(command("show", "--json").out))
     with Store() as store, pytest.raises(sqlite3.OperationalError, match="readonly"):
         store.database.execute("DELETE FROM runs")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from agentteam.core.model import InputVersion, Tokens
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.store.database import Store
+from agentteam.store import Store
 from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Row, RunRecord, StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter

@@ -8,7 +8,7 @@ from tests.support.recorded import recording
 
 
 def exported(run):
-    exports.write(run, stream := io.StringIO(newline=""))
+    exports.write_csv(run, stream := io.StringIO(newline=""))
     return list(csv.DictReader(io.StringIO(stream.getvalue(), newline="")))
 
 

@@ -10,7 +10,7 @@ from agentteam.core.model import Failure, InputVersion, Member
 from agentteam.engine import scoring
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.views import html
-from agentteam.views.html import page, trials
+from agentteam.views.html import trials
 from tests.support.browser import chromium
 from tests.support.recorded import published, recording
 
@@ -66,7 +66,7 @@ def test_verdict_charts_and_a_grid_that_filters(visit):
 
 @pytest.mark.parametrize("pack_above", [0, 1000])
 def test_markup_from_agents_and_datasets_stays_text(visit, monkeypatch, pack_above):
-    monkeypatch.setattr(page, "_PACK_ABOVE", pack_above)
+    monkeypatch.setattr(html, "_PACK_ABOVE", pack_above)
     with recording((MARKUP, "team"), record={"title": MARKUP}) as it:
         it.row(MARKUP, question=MARKUP, answer=MARKUP)
         work = {"files": {MARKUP: it.file("answer.md", MARKUP + "\u202e")}, "fields": {"answer": MARKUP}}

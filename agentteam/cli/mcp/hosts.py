@@ -1,4 +1,4 @@
-"""Registering the server in a host agent. Variables go in by name, never by value."""
+"""Registering the server in a host agent. The host's settings get the names of variables, never their values."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ NAME = "agentteam"
 TIMEOUT_SECONDS = 1800  # well above the server's --wait
 _GRACE = "mcp_optional_startup_grace_ms"
 _SKILL = Path(__file__).with_name("skill.md")
-# What a run reads from its environment, besides keys, certificates and toolchains.
+# The variables that a run reads, besides those for keys, certificates and toolchains.
 _SETTINGS = """
     AGENTTEAM_HOME AGENTTEAM_CONFIG XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CLAUDE_CONFIG_DIR CODEX_HOME
     GEMINI_CLI_HOME GOOGLE_CLOUD_PROJECT GOOGLE_CLOUD_PROJECT_ID HTTPS_PROXY HTTP_PROXY ALL_PROXY NO_PROXY https_proxy
@@ -38,7 +38,7 @@ _SETTINGS = """
 
 
 class Host(ABC):
-    name: ClassVar[str]  # of its kind of agent
+    name: ClassVar[str]  # the same as the kind of agent
 
     def __init__(self) -> None:
         """Raises UsageError if it isn't installed."""
@@ -50,7 +50,7 @@ class Host(ABC):
     @property
     @abstractmethod
     def folder(self) -> Path:
-        """Where it keeps the user's settings."""
+        """Return the folder in which the host keeps the user's settings."""
 
     @abstractmethod
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None: ...
@@ -60,8 +60,8 @@ class Host(ABC):
         """Does nothing if there is no registration."""
 
     def install(self, flags: Sequence[str], config: Config) -> Iterator[str]:
-        """Gives lines for the user."""
-        # With -P, no file in the user's project can stand in for a module.
+        """Register the server and its skill. Return lines that tell the user what was done."""
+        # With -P, no file in the user's project can be imported in place of a module.
         self._register([sys.executable, "-P", "-m", "agentteam", "mcp", *flags], _key_variables(config))
         yield f"{CLIS[self.name].title} has the server '{NAME}'."
         if self._skill.exists() and self._skill.read_bytes() != _SKILL.read_bytes():
@@ -85,7 +85,7 @@ class Host(ABC):
         return self.folder / "skills" / NAME / "SKILL.md"
 
     def _mcp(self, *arguments: str, fine: str | None = None, cwd: str | None = None, **variables: str) -> None:
-        """`fine` is in the message of a failure that is none."""
+        """Run the host's own `mcp` command. A failure whose message contains `fine` counts as success."""
         command, env = [str(self._program), "mcp", *arguments], os.environ | variables
         done = subprocess.run(
             command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
@@ -96,7 +96,7 @@ class Host(ABC):
 
 
 class ClaudeHost(Host):
-    """It passes on all variables, and waits for hours while progress is reported."""
+    """Claude Code passes all variables to a server, and waits for hours as long as it reports progress."""
 
     name = "claude"
 
@@ -105,7 +105,7 @@ class ClaudeHost(Host):
         return credentials.folder(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
-        self._unregister()  # it refuses a name that it has
+        self._unregister()  # Claude Code refuses to add a name that it already has
         self._mcp("add", "--scope", "user", NAME, "--", *command)
 
     def _unregister(self) -> None:
@@ -128,7 +128,7 @@ class CodexHost(Host):
         ours = {"env_vars": names, "startup_timeout_sec": 60, "tool_timeout_sec": TIMEOUT_SECONDS}
         with self._settings() as settings:
             settings["mcp_servers"][NAME].update(ours)
-            # It starts a turn without any server that takes over a second. `required` would mend that too, but
+            # It starts a turn without any server that takes over a second. `required` would fix that too, but
             # then Codex wouldn't start at all once agentteam is gone.
             settings.setdefault(_GRACE, tomlkit.integer(20_000).comment(f"set by {NAME}"))
 
@@ -203,7 +203,7 @@ class GeminiHost(Host):
 
 
 def _writable(settings: Path) -> Path:
-    """Where the file really is. A host would replace one that the user has made read-only."""
+    """Return the file's real path, or raise if it is read-only, since the host would replace it all the same."""
     if (file := settings.resolve()).exists() and not os.access(file, os.W_OK):
         raise UsageError(f"{file} is read-only. Make it writable, and try again.")
     return file

@@ -1,4 +1,6 @@
-"""The runs of one server. They outlast the calls that start them, and share the server's limits."""
+"""The runs of one MCP server, and the replies that describe them. A run outlasts the call that started it, and all runs
+share the server's limits. A reply is short enough for a model's context, and gives paths to the rest.
+"""
 
 import asyncio
 import contextlib
@@ -13,21 +15,17 @@ from agentteam.core.errors import UsageError
 from agentteam.core.text import dollars, one_line, plural
 from agentteam.engine.limits import Pool
 from agentteam.runs import startup
-from agentteam.runs.ask.answer import Answer
+from agentteam.runs.ask.question import Answer
 from agentteam.runs.build import BuildResult, EditResult
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.request import RunRequest
 from agentteam.runs.review import ReviewResult
-from agentteam.store import RunReader
-from agentteam.store.database import Store, new_run_id
-from agentteam.views import answer as wording
+from agentteam.store import RunReader, Store, new_run_id
 from agentteam.views import outcome, progress
+from agentteam.views.answer import dissent, warning
 from agentteam.views.terminal import text_of
 
-# MERGED: The runs of one server. They outlast the calls that start them, and share the server's limits.
-
-
-MAX_RUNS = 4  # at a time
+MAX_RUNS = 4  # the most that may be going at once
 _WAY_ON = "Only the user can go on, by restarting it, or with `agentteam mcp install --budget USD --max-calls N`."
 Prepare = Callable[[], AbstractContextManager[RunRequest]]  # may be slow, as when it reads a repository
 
@@ -36,8 +34,8 @@ class ServedRun:
     task: asyncio.Task[None]
 
     def __init__(self) -> None:
-        self.id = new_run_id()  # so that it can be waited for before it has started
-        self.handle: RunHandle | None = None  # from its start on
+        self.id = new_run_id()  # chosen now, so that a caller can wait for it before it has started
+        self.handle: RunHandle | None = None  # set once the run has started
         self.news = "Preparing"
 
     def tell(self, news: str) -> None:
@@ -83,7 +81,7 @@ class ServedRuns:
             raise UsageError(f"This server has reached its limit of {self._limits}. {_WAY_ON}")
         with contextlib.ExitStack() as stack:
             request = await asyncio.to_thread(lambda: stack.enter_context(_prepared(prepare)))
-            # Its own limits are those that a later `agentteam resume` goes by.
+            # These limits are stored with the run, and apply to a later `agentteam resume`.
             request = request.with_flags(budget=budget, max_calls=calls)
             async with startup.new(request, run.tell, run.id) as handle:
                 await handle.start(self._pool)
@@ -98,16 +96,13 @@ def _prepared(prepare: Prepare) -> AbstractContextManager[RunRequest]:
         return prepare()
 
 
-# MERGED: A run as a tool's reply: short enough for a model's context, with paths to the rest.
-
-
 Reply = dict[str, Any]
 MAX_TEXT, MAX_REMARK = 12_000, 800  # characters
 MAX_LISTED, MAX_EDITS = 20, 5
 _STILL_RUNNING = "It is still at work. Call `wait` with this run."
 
 
-def build(run: RunReader) -> Reply:
+def reply_for(run: RunReader) -> Reply:
     record = run.record()
     reply: Reply = {"run": run.id, "status": record.status, "message": _message(run)}
     if record.status != "running" and (result := _RESULTS[record.command](run)):
@@ -117,7 +112,7 @@ def build(run: RunReader) -> Reply:
 
 
 def before_start(run_id: str, *, stopped: bool) -> Reply:
-    """For a run that isn't in the store yet, as while its check runs on the untouched code."""
+    """Return the reply for a run that isn't in the store yet, such as one whose check is still running."""
     status, message = ("interrupted", "It was stopped before it began.") if stopped else ("running", _STILL_RUNNING)
     return {"run": run_id, "status": status, "message": message, "calls": 0, "cost_usd": 0.0, "folder": None}
 
@@ -141,7 +136,7 @@ def _answer(run: RunReader) -> Reply | None:
         return None
     return {
         "answer": cut(answer.text, MAX_TEXT),
-        "agreement": _short([*filter(None, [wording.warning(answer)]), *wording.dissent(answer)]),
+        "agreement": _short([*filter(None, [warning(answer)]), *dissent(answer)]),
         "files": [str(run.folder / path) for path in answer.rounds[-1].author.files.values()],
     }
 

@@ -1,4 +1,6 @@
-"""The tools, and the server's life on stdio. A tool's docstring is what the calling model reads."""
+"""The MCP server: how it reads arguments, which files a caller may name, and its tools. A tool's docstring is what the
+calling model reads.
+"""
 
 import asyncio
 import contextlib
@@ -19,8 +21,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, InputRequiredResult, ListRootsResult, TextContent, ToolAnnotations
 from pydantic import AfterValidator, Field, ValidationError
 
-from agentteam.cli.mcp import runs as replies
-from agentteam.cli.mcp.runs import ServedRun, ServedRuns
+from agentteam.cli.mcp.runs import ServedRun, ServedRuns, before_start, cut, reply_for
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.text import one_line
 from agentteam.inputs.files import credentials
@@ -32,9 +33,6 @@ from agentteam.runs.ask.teams import AskMethod, Team
 from agentteam.runs.request import RunRequest
 from agentteam.store import Store
 
-# MERGED: A server that reads a tool's arguments as models write them, and says plainly what is wrong with them.
-
-
 _MOST_FAULTS = 5
 
 
@@ -42,7 +40,7 @@ class CarefulServer(MCPServer[Any]):
     async def call_tool(
         self, name: str, arguments: dict[str, Any], context: Context[Any, Any] | None = None
     ) -> CallToolResult | InputRequiredResult:
-        """The library would drop an unknown argument, and a misspelt `paths` would pay for a review of everything."""
+        """Refuse unknown arguments. The library drops them, so a misspelt `paths` would review everything."""
         for tool in (each for each in await self.list_tools() if each.name == name):
             known = tool.input_schema["properties"]
             for unknown in arguments.keys() - known:
@@ -70,23 +68,19 @@ def _is_empty(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
-# MERGED: What a caller may point at: the folder that the server started in and the client's roots, less what git
-# MERGED: ignores.
-
-
 class Project:
     def __init__(self, roots: Iterable[Path]) -> None:
         self._roots = [root for root in dict.fromkeys(path.resolve() for path in roots) if not _holds_home(root)]
 
     def repository(self) -> Path:
-        """The first root that lies in a checkout."""
+        """Return the first root that lies in a git checkout."""
         for root in self._roots:
             if (top := next(iter(_checkouts(root)), None)) and not _holds_home(top):
                 return root
         raise UsageError(f"There is no git repository to work on. {self._where()}")
 
     def attachment(self, written: str) -> Path:
-        """Where it really is, with all links followed."""
+        """Return the real path of a file or folder that the caller may attach, or raise UsageError."""
         name = f"'{one_line(written)}'"
         places = (Path(os.path.realpath(root / written)) for root in self._roots if written and "\0" not in written)
         path = next((it for it in places if os.path.exists(it) and any(map(it.is_relative_to, self._roots))), None)
@@ -112,7 +106,7 @@ def _holds_home(folder: Path) -> bool:
 
 
 def _checkouts(path: Path) -> list[Path]:
-    """The tops of those around it, from the inside out."""
+    """Return the top folder of each checkout that contains the path, innermost first."""
     return [folder for folder in (path, *path.parents) if os.path.lexists(folder / ".git")]
 
 
@@ -122,15 +116,12 @@ def _is_overlooked(file: Path, top: Path) -> bool:
 
 
 def _is_listed(path: Path, top: Path) -> bool:
-    """Whether git tracks it or would, or for a folder, any file in it."""
+    """Say whether git tracks the path or would offer to. For a folder, one such file in it is enough."""
     literal = checkouts.in_checkout(top).with_env(GIT_LITERAL_PATHSPECS="1")
     try:
         return bool(literal("ls-files", "--cached", "--others", "--exclude-standard", "--", str(path)))
     except Rejected as error:
         raise UsageError(f"Can't tell what git ignores in {top}: {error}") from None
-
-
-# MERGED: The tools, and the server's life on stdio. A tool's docstring is what the calling model reads.
 
 
 PROGRESS_SECONDS = 2
@@ -256,7 +247,7 @@ class Tools:
 
 
 async def _follow(run: ServedRun, context: Context[Any, Any], seconds: float) -> CallToolResult:
-    """Until the run ends, or it is time to say that it goes on. If the call is cancelled, so is the run."""
+    """Wait until the run ends or `seconds` have passed, and reply. If the call is cancelled, so is the run."""
     deadline, count = time.monotonic() + seconds, itertools.count(1)
     try:
         while not run.task.done() and (left := deadline - time.monotonic()) > 0:
@@ -273,10 +264,10 @@ async def _follow(run: ServedRun, context: Context[Any, Any], seconds: float) ->
 
 def _reply(run: ServedRun, wanted: tuple[str, ...] = ()) -> CallToolResult:
     if run.handle is None:
-        reply = replies.before_start(run.id, stopped=run.task.done())
+        reply = before_start(run.id, stopped=run.task.done())
     else:
         with Store() as store:
-            reply = replies.build(store.find(run.id))
+            reply = reply_for(store.find(run.id))
     text = TextContent(type="text", text=json.dumps(reply, ensure_ascii=False))
     failed = reply["status"] not in ("done", "unmet", "running", *wanted)
     return CallToolResult(content=[text], structured_content=reply, is_error=failed)
@@ -287,11 +278,11 @@ def _as_tool_error() -> Iterator[None]:
     try:
         yield
     except (UsageError, OSError) as error:
-        raise ToolError(replies.cut(str(error), MAX_ERROR)) from None
+        raise ToolError(cut(str(error), MAX_ERROR)) from None
 
 
 async def serve(budget: float, max_calls: int, wait_seconds: float) -> NoReturn:
-    """Until the host closes stdin or sends a signal. Either way, the agents are ended first."""
+    """Serve until the host closes stdin or sends a signal, and end all agents before exiting."""
     runs = ServedRuns(budget, max_calls)
     server = CarefulServer("agentteam", version=version("agentteam"), log_level="WARNING")
     tools = Tools(runs, wait_seconds)

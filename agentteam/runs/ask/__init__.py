@@ -1,1 +1,1 @@
-"""One question for a team. The command line, the `llm` plugin and `create_consortium` all ask this way."""
+"""Putting one question to a team. The command line, the MCP server, the `llm` plugin and Python all ask this way."""

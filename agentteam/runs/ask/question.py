@@ -1,83 +1,26 @@
-"""From a question and a team to a request for one of the built-in workflows."""
+"""A question and its answer: the request for a built-in workflow that asks it, and what that run then holds."""
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from agentteam import config as configuration
-from agentteam import inputs
 from agentteam.agents.base import NotReady
-from agentteam.config import BUILT_IN, Config
-from agentteam.core import paths
-from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.model import InputKind
+from agentteam.config import BUILT_IN, Config, load
+from agentteam.core.answers import equality
+from agentteam.core.errors import UsageError
+from agentteam.core.model import StepOutput
 from agentteam.core.text import well_formed
-from agentteam.inputs.files import credentials, images, trees
-from agentteam.inputs.git import repository_settings
-from agentteam.inputs.git.checkouts import Checkout
-from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language import lookup
-from agentteam.runs.ask.answer import Answer
+from agentteam.language.phases import SandboxedPhase, TallyPhase, voting
 from agentteam.runs.ask.teams import Team, resolve, spell
-from agentteam.runs.request import RunRequest
+from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
-
-# MERGED: Files, folders and images, gathered into the one folder that a question's workflow takes.
-
-
-@contextmanager
-def gathered(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
-    """Each keeps its name; of two with one name, the later gets a number."""
-    if not sources:
-        yield None
-        return
-    with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
-        folder = Path(scratch, "attachments")
-        folder.mkdir()
-        for number, source in enumerate(dict.fromkeys(Path(os.path.abspath(paths.expand(it))) for it in sources)):
-            try:
-                copy, wanted = _copy(source, Path(scratch), str(number)), folder / (source.name or "root")
-            except (Rejected, OSError) as error:
-                raise UsageError(f"Can't attach {source}: {error}") from None
-            if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
-                wanted = wanted.with_suffix(copy.suffix)  # its true format
-            copy.rename(next(name for name in paths.numbered(wanted) if not name.exists()))
-        yield inputs.Selection(folder, include=("*",))  # any credential among them was named, or is tracked
-
-
-def _copy(source: Path, scratch: Path, slot: str) -> Path:
-    if not source.exists():
-        raise Rejected("There is no such file or folder. Check the path.")
-    if source.is_dir() and (entries := _unignored(source.resolve())) is not None:
-        trees.store(trees.without_outward_links(entries, source.resolve()), scratch / slot)
-        return scratch / slot
-    kind: InputKind = "folder" if source.is_dir() else "image" if source.suffix.lower() in images.SUFFIXES else "file"
-    return scratch / slot / inputs.freeze("attachment", kind, source, scratch, slot).entry
-
-
-def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
-    """In a checkout, the files that `review` would copy. Environments, build output and credentials stay behind."""
-    try:
-        top = Checkout.around(folder).top
-    except Rejected:
-        return None
-    selection, _ = repository_settings.with_patterns(inputs.Selection(top), repository_settings.load(top), None)
-    snapshot = Snapshot(selection)
-    prefix = "" if folder == top else f"{os.path.relpath(folder, top)}/"
-    if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded, *snapshot.credentials)):
-        return None  # the folder itself is ignored, and the user has named it all the same
-    credentials.announce((it.removeprefix(prefix) for it in snapshot.credentials if it.startswith(prefix)), folder)
-    inside = snapshot.files(lambda path: path.startswith(prefix))
-    return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in inside)
-
-
-# MERGED: From a question and a team to a request for one of the built-in workflows.
-
+from agentteam.store.records import StepRecord
 
 COMMAND = "ask"
 MAX_PROMPT = 1_000_000  # characters
@@ -91,11 +34,11 @@ class Question:
     prompt: str
     team: Team
     files: Sequence[Path] = ()
-    history: str = ""  # earlier exchanges, as `exchange` words them
+    history: str = ""  # earlier questions and answers, in the form that `exchange` gives them
 
     @classmethod
     def of(cls, run: RunReader) -> "Question":
-        """What a run was asked. The text is kept once, as its input."""
+        """Read back what a run was asked."""
         given, notes = next(run.rows()).inputs, run.record().delivery
         text, length = given["question"].text or "", notes["prompt_length"]
         folder = given.get("attachments")
@@ -104,7 +47,7 @@ class Question:
 
     @contextmanager
     def request(self, **delivery: Any) -> Iterator[RunRequest]:
-        """The attachments are in place while the block lasts."""
+        """Yield the request that asks the question. Its attachments exist only inside the `with` block."""
         if not self.prompt.strip():
             raise UsageError('There is no question. Give one, as in: agentteam ask "Why is the sky blue?"')
         if len(self.prompt) > MAX_PROMPT:
@@ -113,7 +56,7 @@ class Question:
         text = well_formed(self.prompt + (history and _FOLLOWS + history))
         notes = {"prompt_length": len(self.prompt), "team": self.team.given(), **delivery}
         settings = _settings(self.team)
-        with gathered(self.files) as folder:
+        with attached(self.files) as folder:
             values = {"question": text, **settings, **({"attachments": folder} if folder else {})}
             yield RunRequest(
                 str(lookup.built_in_workflows()[self.team.effective_method]), values, command=COMMAND, delivery=notes
@@ -168,29 +111,29 @@ def refuse_run_id(follow_up: str) -> None:
 
 
 def choose_team(usual: Team, named: str | None, changes: dict[str, Any], *, rehearsal: bool) -> tuple[Team, list[str]]:
-    """The team named, or else the usual one, with changes. Also gives lines for the user."""
-    config, remarks = configuration.load(), []
+    """Return the named team, or else the usual one, with the changes applied. Also return remarks for the user."""
+    config, remarks = load(), []
     team = (usual if named is None else resolve(named, config)).but(**changes)
     if not team.members:
         ready, missing = ready_clis(config, rehearsal=rehearsal)
         reasons = [f"  {name}: {why}" for name, why in missing.items()]
         if not ready:
-            raise UsageError("\n".join(["No CLI is ready. Mend one, or name another agent with -m.", *reasons]))
+            raise UsageError("\n".join(["No CLI is ready. Fix one, or name another agent with -m.", *reasons]))
         team = team.with_members_from(ready)
         left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
         remarks.append(f"Asking the CLIs that are ready: {', '.join(spell(team.members))}.{left_out}")
     for member in (*team.members, *team.arbiter):
-        config.agent(member)  # so that the error doesn't point into a built-in workflow
+        config.agent(member)  # fail here, or the error would point into a built-in workflow
     return team, remarks + [f"The method {team.effective_method} has no use for {flag}." for flag in team.unused]
 
 
 def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str, str]]:
-    """The built-in CLIs that can start, and for each of the others why not."""
+    """Return the built-in CLIs that can start, and for each of the others the reason why it can't."""
     environ = dict(os.environ)
     if rehearsal:
         from agentteam.rehearsal import redirect
 
-        config, environ = redirect(config, "http://stand-in.invalid")  # being ready takes no request
+        config, environ = redirect(config, "http://mock.invalid")  # the check of readiness makes no request
     ready, missing = [], {}
     for name in (name for name in BUILT_IN if config.agents[name].capabilities.tools):
         try:
@@ -199,3 +142,149 @@ def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str,
         except NotReady as error:
             missing[name] = str(error)
     return ready, missing
+
+
+_MENTION = re.compile(r"\[([A-Z]{1,3})\]|\b(?i:response|analysis|member) ([A-Z]{1,3})\b")
+_NOTHING = re.compile(r"\W*(none|n/a|no dissent|nothing|empty)?\W*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Round:
+    """One round's decision, by an agent or by a tally, with the responses and ballots that led to it."""
+
+    decision: StepRecord
+    responses: tuple[StepRecord, ...]  # including those that failed
+    ballots: tuple[voting.Ballot, ...]
+
+    @property
+    def author(self) -> StepRecord:
+        """The step that wrote the answer: a tally's winner, or else the deciding agent."""
+        winner = self.decision.fields.get("winner")
+        return next((step for step in self.responses if step.id == winner), self.decision)
+
+    @property
+    def dissenters(self) -> list[StepRecord]:
+        heard = [step for step in self.responses if step.status == "ok"]
+        *groups, chosen = equality.pool([step.fields.get("answer") for step in (*heard, self.decision)])
+        differing = (step for step, group in zip(heard, groups, strict=True) if group is None or group != chosen)
+        return [step for step in differing if step.id != self.author.id]
+
+    @property
+    def heard(self) -> int:
+        return sum(step.status == "ok" for step in self.responses)
+
+    def name(self, step: StepOutput) -> str:
+        """Return the step's member, with a number if that member answered more than once."""
+        twins = [each.id for each in self.responses if each.member_name == step.member_name]
+        if len(twins) < 2:
+            return step.member_name
+        return f"{step.member_name}#{twins.index(step.id) + 1}" if step.id in twins else step.seat
+
+    def remark(self, field: str) -> str:
+        """Return a text field of the decision, with the members' names in place of the letters that it used."""
+        names = {step.id: self.name(step) for step in self.responses}
+        by_label = {place.rpartition("/")[2]: names.get(step) for place, step in self.decision.inbox.items()}
+        text = str(self.decision.fields.get(field, "")).strip()
+        named = _MENTION.sub(lambda match: by_label.get(match[1] or match[2]) or match[0], text)
+        return "" if _NOTHING.fullmatch(text) else named
+
+
+class Answer:
+    """A team's answer, read back from its run, round by round."""
+
+    def __init__(self, run: RunReader) -> None:
+        self.run, self.record = run, run.record()
+        self.trial = run.trials()[0]
+        self._method = run.workflow.arms[self.trial.arm].method
+        self.rounds = list(self._rounds(run.steps(self.trial)))
+
+    @property
+    def text(self) -> str | None:
+        """The latest answer, if there is any."""
+        return self.read(self.rounds[-1].author) if self.rounds else None
+
+    @property
+    def error(self) -> str | None:
+        """Why the run didn't finish, or None if it did. A run that ends without consensus has finished."""
+        run, status = self.record.id, self.record.status
+        if status in ("done", "unmet"):
+            return None
+        way_on = f"agentteam resume {run}" + (" --retry-failed" if status == "failed" else "")
+        return f"Run {run} {status}: {self.trial.error or self.record.reason} To go on: {way_on}"
+
+    def _rounds(self, steps: list[StepRecord]) -> Iterator[Round]:
+        method, decided = self._method, {step.phase for step in steps if step.status == "ok"}
+        deciding = method.phase(next((name for name in method.result if name in decided), ""))
+        if deciding is None:
+            return
+        reads = deciding.reads if isinstance(deciding, SandboxedPhase) else ()
+        sources = deciding.chooses_from(method) or [*filter(None, map(method.phase, reads))][:1] or [deciding]
+        answering = {phase.name for phase in sources}
+        for decision in (step for step in steps if step.phase == deciding.name and step.status == "ok"):
+            same_round = [step for step in steps if step.round == decision.round]
+            responses = [step for step in same_round if step.phase in answering]
+            ballots = []
+            if isinstance(deciding, TallyPhase):
+                voting_phases = {phase.name for phase in deciding.voters(method)} - answering
+                voters = [step for step in same_round if step.phase in voting_phases and step.status == "ok"]
+                ballots = voting.read_ballots(voters, deciding.field, responses)
+            yield Round(decision, tuple(responses), tuple(ballots))
+
+    def read(self, step: StepRecord) -> str:
+        try:
+            texts = [(self.run.folder / path).read_text("utf-8", "replace") for path in step.files.values()]
+        except OSError as error:
+            return f"(This answer's file can't be read: {error.strerror}.)"
+        return "\n\n".join(text.strip() for text in texts)
+
+    def document(self, prompt: str) -> dict[str, Any]:
+        """Return all rounds as JSON, with llm-consortium's keys. `synthesis` is None if there is no answer."""
+        iterations = [
+            {
+                "iteration": each.decision.round,
+                "model_responses": [self._response(step) for step in each.responses],
+                "synthesis": self._synthesis(each),
+            }
+            for each in self.rounds
+        ]
+        last = self.rounds[-1] if self.rounds else None
+        members = [step.member_name for step in last.responses] if last else []
+        return {
+            "original_prompt": prompt,
+            "synthesis": iterations[-1]["synthesis"] if iterations else None,
+            "model_responses": iterations[-1]["model_responses"] if iterations else [],
+            "iterations": iterations,
+            "metadata": {
+                "run": self.record.id,
+                "status": self.record.status,
+                "error": self.trial.error or self.record.reason or None,
+                "method": self.record.workflow,
+                "rehearsal": self.record.rehearsal,
+                "models_used": {member: members.count(member) for member in members},
+                "arbiter": (last.decision.member_name or None) if last else None,
+                "iteration_count": len(iterations),
+                "total_iterations": len(iterations),
+                "timestamp": datetime.fromtimestamp(self.record.created_at, UTC).isoformat(),
+                "cost_usd": self.record.cost_usd,
+                "notes": list(self.trial.notes),
+            },
+        }
+
+    def _response(self, step: StepRecord) -> dict[str, Any]:
+        member, _, instance = step.seat.rpartition("#")
+        who = {"model": member, "instance": int(instance)}
+        if step.status != "ok":
+            return who | {"error": step.failure.message if step.failure else step.status}
+        return who | {"response": self.read(step), **step.fields}
+
+    def _synthesis(self, each: Round) -> dict[str, Any]:
+        return {
+            "synthesis": self.read(each.author),
+            "answer": each.decision.fields.get("answer"),
+            "confidence": each.decision.fields.get("confidence"),
+            "analysis": each.remark("analysis"),
+            "dissent": each.remark("dissent"),
+            "dissenters": [each.name(step) for step in each.dissenters],
+            "refinement_areas": [line.strip() for line in each.remark("gaps").splitlines() if line.strip()],
+            "needs_iteration": each is not self.rounds[-1] or self.trial.status != "done",
+        }

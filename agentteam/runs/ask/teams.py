@@ -43,7 +43,7 @@ def _one(team: tuple[Member, ...]) -> tuple[Member, ...]:
 
 
 class Team(Frozen):
-    """What is left out has the default of the method's workflow."""
+    """A team and its method. Whatever is left out has the default of the method's workflow."""
 
     members: Members = ()
     method: AskMethod | None = None
@@ -67,7 +67,7 @@ class Team(Frozen):
         return spell(team)
 
     def __str__(self) -> str:
-        """As flags."""
+        """Describe the team as the flags that would make it."""
         words = [word for member in spell(self.members) for word in ("-m", member)]
         for name, value in ({"method": self.effective_method} | self.given()).items():
             if name != "members":
@@ -80,14 +80,14 @@ class Team(Frozen):
 
     @property
     def unused(self) -> list[str]:
-        """The flags that are set, but mean nothing to the method."""
+        """The flags that are set, but that the method doesn't use."""
         idle = [
             name for name in _USES["consortium"] if name in self.given() and name not in _USES[self.effective_method]
         ]
         return [_flag(name) for name in idle]
 
     def with_members_from(self, available: list[str]) -> "Team":
-        """As many of them as suit the method. A lone one is asked several times, where it takes a vote."""
+        """Fill the team from the available agents. If the method votes and there is only one, it is repeated."""
         times = {"deliberate": 2, "cascade": 3}.get(self.effective_method, 1) if len(available) == 1 else 1
         return self.but(members=available[:1] if self.effective_method == "solo" else available * times)
 
@@ -95,7 +95,7 @@ class Team(Frozen):
         return {name: value for name, value in self.model_dump().items() if value not in (None, [])}
 
     def but(self, **changes: Any) -> "Team":
-        """With those changes that aren't empty. Raises UsageError, in the words of the flags."""
+        """Return the team with the changes that aren't empty. A mistake raises UsageError, which names the flag."""
         changes = {name: value for name, value in changes.items() if value not in (None, [], ())}
         try:
             team = Team.model_validate(self.given() | changes)
@@ -125,7 +125,7 @@ def _flag(name: str) -> str:
 
 
 def spell(team: tuple[Member, ...]) -> list[str]:
-    """As a user would write it. A model whose name ends like a count needs its `:1`."""
+    """Write the members as a user would. A model whose name ends like a count gets an explicit `:1`."""
     runs = [(member, len(list(seats))) for member, seats in groupby(team)]
     return [f"{each}:{n}" if n > 1 or re.search(r":\d+$", str(each)) else str(each) for each, n in runs]
 
@@ -140,7 +140,7 @@ def load(name: str) -> Team:
 
 
 def resolve(written: str, config: Config) -> Team:
-    """A `--team`: the name of a saved team, or members with commas between."""
+    """Read the value of `--team`: a saved team's name, or members separated by commas."""
     if written in config.agents or not re.fullmatch(_NAME, written):
         return Team().but(members=written)
     if written in names():

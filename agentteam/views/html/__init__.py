@@ -1,5 +1,131 @@
-"""A run as one web page that needs no other file and no network."""
+"""A run as one web page that needs no other file and no network. The page is written a row at a time, so that a run of
+any size fits in memory.
+"""
 
-from agentteam.views.html.page import SIGNATURE, write
+import base64
+import hashlib
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import resources
+from typing import Any, TextIO
 
-__all__ = ["SIGNATURE", "write"]
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from agentteam.core.text import printable
+from agentteam.experiments import team_scores
+from agentteam.experiments.analysis import Analysis, analyse
+from agentteam.experiments.team_scores import analyse_teams
+from agentteam.language.schema import Match
+from agentteam.store import totals
+from agentteam.store.reader import RunReader
+from agentteam.store.records import TrialRecord
+from agentteam.views import sections, team_table
+from agentteam.views.html import charts
+from agentteam.views.html.trials import Files, TrialView, grid_row
+from agentteam.views.terminal import REHEARSAL
+
+SIGNATURE = '<meta name="generator" content="agentteam">'
+_PACK_ABOVE = 2000  # in a run with more steps, rows are compressed until they are opened
+
+
+def write(run: RunReader, stream: TextIO) -> None:
+    templates = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    analysis, workflow = analyse(run), run.workflow
+    trials: dict[str, list[TrialRecord]] = defaultdict(list)
+    for trial in run.trials():
+        trials[trial.row].append(trial)
+    steps, pictures = totals.sizes(run)
+    lines, split = [], _split_rows(run)
+    for row in run.rows():
+        lines.append(grid_row(row, trials[row.id], list(workflow.arms), analysis.kind, members_differ=row.id in split))
+        pictures += sum(version.kind == "image" for version in row.inputs.values())
+    files = Files(run.folder, steps + len(lines), pictures)
+    script, record = _asset("report.js"), analysis.record
+    page = templates.get_template("page.html").generate(
+        signature=Markup(SIGNATURE),
+        style=_asset("report.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        record=record,
+        started=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(record.created_at)),
+        cost=sections.cost(totals.Usage(open_calls=record.open_calls, known_cost_usd=record.known_cost_usd)),
+        rehearsal=REHEARSAL,
+        analysis=analysis,
+        verdicts=sections.verdicts(analysis),
+        warnings=sections.warnings(analysis, workflow),
+        charts=charts.draw(analysis),
+        tables=[
+            *sections.tables(run, analysis, in_full=True),
+            *_influence(run, record.rehearsal),
+        ],
+        teams=_teams(run, analysis),
+        lines=lines,
+        is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
+        rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
+    )
+    stream.writelines(page)
+
+
+def _split_rows(run: RunReader) -> set[str]:
+    """Return the rows on which members disagree. This matters only with a single arm, as in `compare`."""
+    found = team_scores.load(run) if len(run.workflow.arms) == 1 else None
+    return found.split_rows(by_vote=isinstance(run.workflow.score, Match)) if found else set()
+
+
+def _rows(
+    run: RunReader, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
+) -> Iterator[str]:
+    template, workflow = templates.get_template("row.html"), run.workflow
+    for row in run.rows():
+        yield template.render(
+            inputs=[files.version(version) for version in row.inputs.values()],
+            columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in row.columns.items()],
+            trials=[TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]],
+            colours={arm: index for index, arm in enumerate(workflow.arms)},
+            is_experiment=workflow.experiment,
+            repeats=workflow.repeats,
+        )
+
+
+def _teams(run: RunReader, analysis: Analysis) -> dict[str, Any] | None:
+    if not (found := analyse_teams(run)):
+        return None
+    return {
+        "advice": team_table.advice(found, analysis),
+        "chart": charts.teams_by_cost(found, analysis),
+        "table": team_table.table(found, analysis),
+    }
+
+
+def _influence(run: RunReader, is_rehearsal: bool) -> Iterator[sections.Table]:
+    note = "Mean votes, from -1 to 1. A row is what a member gave, a column what a member got."
+    for (arm, _), votes in team_table.influences(run).items():
+        title = f"Influence in {arm}" if run.workflow.experiment else "Influence"
+        means = {voter: [votes.mean(voter, author) for author in votes.seats] for voter in votes.seats}
+        rows = [
+            [voter, *(sections.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
+            for voter, given in means.items()
+        ]
+        yield sections.Table(sections.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)
+
+
+def _packed(html: str) -> Markup:
+    return Markup(base64.b64encode(zlib.compress(html.encode(), 4)).decode())
+
+
+def _as_text(value: Any) -> Any:
+    return printable(value) if type(value) is str else value
+
+
+def _asset(name: str) -> Markup:
+    return Markup((resources.files(__package__) / "templates" / name).read_text("utf-8"))

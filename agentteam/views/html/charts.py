@@ -38,7 +38,7 @@ class Series:
     colour: int
     points: Sequence[Point]
     style: int = 0  # tells apart the lines of one arm
-    joined: bool = True  # by a line
+    joined: bool = True  # whether a line joins its points
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def draw(analysis: Analysis) -> list[Chart]:
     by_arm = [series(*each, x, labelled=True) for each, x in zip(scored, _slots(len(scored)), strict=True)]
     names = [(each.points[0].x, each.name) for each in by_arm]
     charts = [Chart(f"{name}, with 95% intervals", "", names, y_ticks, by_arm, legend=len(scored) > 4)]
-    for title, measure, spell in _SPENDING:  # the first that is known for every arm
+    for title, measure, spell in _SPENDING:  # use the first measure that is known for every arm
         totals = [measure(arm.graded_usage) for _, arm, _ in scored]
         if None not in totals and any(totals):
             spent = [(total or 0) / arm.graded for total, (_, arm, _) in zip(totals, scored, strict=True)]
@@ -121,7 +121,7 @@ def _by_round(analysis: Analysis) -> list[Chart]:
 
 
 def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
-    """Calls stand in for a cost that is unknown or nothing."""
+    """Plot each team's score against its cost, or against its calls if the cost is unknown or zero."""
     kind, costs = analysis.kind, [team.cost_usd for team in found.teams]
     priced = None not in costs and any(costs)
     spent = {team: (team.cost_usd or 0) if priced else team.calls for team in found.teams}
@@ -154,7 +154,7 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
 
 
 def _score_axis(values: Sequence[float], kind: ScoreKind | None) -> Axis:
-    """The better end is at the top."""
+    """Return an axis with the better scores at the top."""
     return Axis([*values, *{"boolean": [0], "rank": [1]}.get(kind or "", [])], flipped=kind != "rank")
 
 

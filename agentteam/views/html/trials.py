@@ -1,4 +1,6 @@
-"""One trial with the blindfolds off: who wrote what, who read it under which label, and who voted how."""
+"""What the page shows of each row: its files, its line in the grid, and its trials. Unlike the agents, the reader sees
+who wrote what, who read it under which label, and who voted how.
+"""
 
 import base64
 import io
@@ -23,9 +25,6 @@ from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
 from agentteam.views import sections
 
-# MERGED: A run's files as the page holds them. The larger the run, the less of each, so that the page stays light.
-
-
 _TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
 _PIXEL_BUDGET = 250_000_000
 
@@ -39,6 +38,8 @@ class Shown:
 
 
 class Files:
+    """Reads a run's files for the page. The larger the run, the less of each is kept, so the page stays light."""
+
     def __init__(self, root: Path, texts: int, pictures: int) -> None:
         self._root = root
         self._characters = min(200_000, max(1000, _TEXT_BUDGET // max(1, texts)))
@@ -82,9 +83,6 @@ def is_image(path: str) -> bool:
     return PurePosixPath(path).suffix.lower() in images.SUFFIXES
 
 
-# MERGED: The grid of rows by arms.
-
-
 @dataclass(frozen=True)
 class GridCell:
     style: str
@@ -95,7 +93,7 @@ class GridCell:
 class GridRow:
     id: str
     task: str
-    cells: Sequence[tuple[Sequence[GridCell], str]]  # per arm: a mark per repetition, and the answer
+    cells: Sequence[tuple[Sequence[GridCell], str]]  # for each arm: a mark per repetition, and the answer
     disagrees: bool
     troubled: bool
 
@@ -116,7 +114,7 @@ def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
     return score_mark(trial.score, kind) if kind else GridCell("plain", trial.status)
 
 
-def line(
+def grid_row(
     row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None, *, members_differ: bool
 ) -> GridRow:
     by_arm = [[trial for trial in trials if trial.arm == arm] for arm in arms]
@@ -135,9 +133,6 @@ def line(
     )
 
 
-# MERGED: One trial with the blindfolds off: who wrote what, who read it under which label, and who voted how.
-
-
 @dataclass(frozen=True)
 class StepCard:
     place: str
@@ -147,10 +142,10 @@ class StepCard:
     spent: str
     model: str
     remarks: Sequence[str]
-    read: Sequence[tuple[str, str]]  # a label, and whose work it hid
+    read: Sequence[tuple[str, str]]  # each label in its inbox, and whose work that was
     fields: Sequence[Shown]
     files: Sequence[Shown]
-    folder: str  # of its prompt and transcript
+    folder: str  # where its prompt and transcript are
 
 
 @dataclass(frozen=True)
@@ -195,7 +190,7 @@ class TrialView:
         return list(files)
 
     def result_fields(self) -> list[Shown]:
-        """Without the count, which the tally's own step shows."""
+        """Return the result's fields without a tally's counts, which the tally's own step shows."""
         decided = any(step.is_decision and step.fields == self.record.fields for step in self._steps)
         fields = self._fields(self.record.fields, decided)
         return [each for each in fields if not (decided and each.name in ("scores", "support", "settled"))]
@@ -223,7 +218,7 @@ class TrialView:
             )
 
     def pictures(self) -> list[Picture]:
-        """Every image that a step made, after the one that the first editor started from."""
+        """Return the original image, and then every image that a step made."""
         edited = dict.fromkeys(step.version.name for step in self._steps if step.version)
         starts = [self._row.inputs[name] for name in edited if name in self._row.inputs]
         found = [Picture(self._files.version(each), "Original") for each in starts if each.kind == "image"]
@@ -248,7 +243,7 @@ class TrialView:
         return [*self._rounds(), *map(self._ballots, polls.values())]
 
     def _rounds(self) -> Iterator[Matrix]:
-        """Each member's answer and confidence, round by round."""
+        """Yield a table of each member's answer and confidence by round, if there were several rounds."""
         lines: dict[str, dict[int, Cell]] = defaultdict(dict)
         for step in (step for step in self._steps if step.stage == "solve"):
             key = "support" if step.is_decision else "confidence"
@@ -331,7 +326,7 @@ class TrialView:
         return [self._files.text(name, _spell(value), "in `agentteam show --json`") for name, value in shown.items()]
 
     def _is_a_decisions(self, path: str) -> bool:
-        """A decision hands on other steps' files, and may add some of its own, such as a tally's standings."""
+        """Say whether a decision wrote this file itself, like a tally's standings, rather than passing it on."""
         return any(step.is_decision and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
 
 

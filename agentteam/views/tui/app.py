@@ -1,24 +1,40 @@
-"""The screen as a whole: what each key does, and what goes where."""
+"""The screen's own process: what each key does, what goes where, and how it shares the terminal with the shell. Its
+stdin and stdout are the terminal. What it writes to stderr is shown after it has ended.
+"""
 
+import asyncio
+import codecs
+import contextlib
+import locale
+import os
+import signal
+import sys
+import termios
+import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from textual import events
 from textual.app import App, ComposeResult
+from textual.drivers.linux_driver import LinuxDriver
 from textual.geometry import Size
 
+from agentteam.core.errors import UsageError
 from agentteam.execution.attempt import TRANSCRIPT_FILE
-from agentteam.store import RunReader
+from agentteam.store import RunReader, Store
 from agentteam.store.records import StepRecord
-from agentteam.views.tui import overview
+from agentteam.views.tui import END_SECONDS, USAGE_ERROR, in_foreground, overview
 from agentteam.views.tui.lines import ACCENT, BAD, FAINT, WARN, Line, Lines, Paragraph, joined, length, part, rule, wrap
 from agentteam.views.tui.overview import FRAME_SECONDS, StepTable
 from agentteam.views.tui.snapshot import FileWatcher, RunSnapshot, Throttle, work_folder
 from agentteam.views.tui.step_view import Output, Pager, StepView, distance
 
 _ALIASES = {"k": "up", "j": "down", "h": "left", "l": "right", "g": "home", "G": "end", " ": "pagedown", "b": "pageup"}
-_READING_SECONDS = 0.05  # a question must be seen to be answered, and pasted text may well hold "sy"
+_READING_SECONDS = 0.05  # keys that come sooner can't be an answer: pasted text may contain "sy"
 _SEARCH_LENGTH = 60
 
 
@@ -30,7 +46,7 @@ class Confirmation:
 
 
 class RunApp(App[None], inherit_bindings=False):
-    """`interrupt` is given where the command carries the run out, and so can't leave the screen and go on."""
+    """The screen. `interrupt` is given when the parent process carries out the run, which quitting must then end."""
 
     ENABLE_COMMAND_PALETTE = False
     CSS = """
@@ -51,7 +67,7 @@ class RunApp(App[None], inherit_bindings=False):
         self._watcher, self._interrupt = watcher, interrupt
         self._drawn_for = Size(), Size()
         self._steps = StepTable(self.snapshot, watcher)
-        self._chosen: str | None = None  # until a key picks one, the first row
+        self._chosen: str | None = None  # None means the first row
         self._shown_as_chosen: str | None = None
         self._first, self._rows = 0, 1
         self._search, self._typing = "", False
@@ -198,7 +214,7 @@ class RunApp(App[None], inherit_bindings=False):
         lines += [[]] * (height >= 18) + overview.arms(self.snapshot, width, height // 4) + airy
         room = height - len(lines) - len(airy)
         ids = self.snapshot.listing(self._search)
-        # The preview takes a third, and whatever the table has no use for.
+        # The preview gets a third of the room, and any that the table doesn't need.
         preview = max(room // 3, room - len(ids) - 2 - len(airy)) if room >= 9 and ids else 0
         table = self._table(ids, width, room - preview - len(airy))
         lines += [*table, *[[]] * room][: room - preview]
@@ -263,3 +279,104 @@ class RunApp(App[None], inherit_bindings=False):
         while len(hints) > 1 and length(joined(hints, "  ")) > width:
             del hints[-2]
         return [joined(hints, "   " if length(joined(hints, "   ")) <= width else "  ")]
+
+
+_TERMINAL, _ERRORS = 0, sys.stderr
+_POLL_SECONDS = 0.2
+_ASCII = dict(zip("─━│▌·…→←↑↓✓✗●○■↻≥⠋⠙⠸⠴⠦⠇", "-=|>-~><^v+x*o#@>|/-\\|/", strict=True))
+
+
+class ForegroundDriver(LinuxDriver):
+    """Waits for the foreground, where Textual's own driver would stop the process with the terminal taken."""
+
+    _own_modes: list[Any] | None = None
+
+    def start_application_mode(self) -> None:
+        for number in (signal.SIGTSTP, signal.SIGCONT):
+            signal.signal(number, signal.SIG_DFL)
+        while not in_foreground(_TERMINAL):
+            time.sleep(_POLL_SECONDS)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._app.exit)
+        # the shell has used it in the meantime
+        loop.add_signal_handler(signal.SIGCONT, _take_terminal_again, self._app)
+        loop.add_signal_handler(signal.SIGTSTP, lambda: None)  # `key_ctrl_z` suspends, after restoring the terminal
+        termios.tcflush(_TERMINAL, termios.TCIFLUSH)  # what was typed ahead wasn't meant for the screen
+        super().start_application_mode()  # type: ignore[no-untyped-call]
+        modes = termios.tcgetattr(_TERMINAL)
+        # Switch off Ctrl-\, which would leave no time to clean up, and have Ctrl-Z arrive as a key.
+        modes[6][termios.VQUIT] = modes[6][termios.VSUSP] = os.fpathconf(_TERMINAL, "PC_VDISABLE")
+        termios.tcsetattr(_TERMINAL, termios.TCSANOW, modes)
+        self._own_modes = termios.tcgetattr(_TERMINAL)
+
+    def stop_application_mode(self) -> None:
+        with contextlib.suppress(termios.error):
+            if not in_foreground(_TERMINAL) and termios.tcgetattr(_TERMINAL) != self._own_modes:
+                self.attrs_before = None  # the shell has taken the terminal back, so keep its modes
+        super().stop_application_mode()
+
+    def close(self) -> None:
+        super().close()
+        for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGTSTP):
+            asyncio.get_running_loop().remove_signal_handler(number)
+
+
+class TerminalApp(RunApp):
+    """The screen, with the job control that it needs when it runs under a shell."""
+
+    def get_driver_class(self) -> type[ForegroundDriver]:
+        return ForegroundDriver
+
+    def on_mount(self) -> None:
+        sys.stderr = _ERRORS  # Textual would drop what is printed there
+        self.set_interval(_POLL_SECONDS, self._yield_to_shell)
+
+    def _yield_to_shell(self) -> None:
+        """Give the terminal back if the command, or a wrapper around it, was stopped or killed on its own."""
+        if not in_foreground(_TERMINAL):
+            _take_terminal_again(self)
+
+    def key_ctrl_z(self) -> None:
+        """Restore the terminal, then stop the job. The kernel would stop a wrapper like `uv run` before we could."""
+        with self.suspend():
+            os.killpg(os.getpgrp(), signal.SIGTSTP)
+
+    def _fatal_error(self) -> None:
+        """Report the error without Textual's list of local variables, which may hold keys."""
+        error = sys.exception()
+        _ERRORS.write(str(error) if isinstance(error, UsageError) else traceback.format_exc())
+        self.exit(return_code=USAGE_ERROR if isinstance(error, UsageError) else 1)
+
+
+def _take_terminal_again(app: App[Any]) -> None:
+    with app.suspend():
+        pass
+
+
+def _end_with(parent: int) -> None:
+    """End this process when the command that started it has gone, even by SIGKILL, or when the terminal has."""
+    while os.getppid() == parent and os.isatty(_TERMINAL):
+        time.sleep(_POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(END_SECONDS)
+    os._exit(0)
+
+
+def _in_ascii(error: Any) -> tuple[str, int]:
+    return "".join(_ASCII.get(char, "?") for char in error.object[error.start : error.end]), error.end
+
+
+def main(mode: str, run_id: str, parent: int) -> int:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    codecs.register_error("screen", _in_ascii)
+    # Textual draws on this stream.
+    sys.__stderr__ = open(1, "w", encoding=locale.getencoding(), errors="screen", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    interrupt = partial(os.kill, parent, signal.SIGINT) if mode == "run" else None
+    with Store() as store, FileWatcher() as watcher:
+        app = TerminalApp(store.find(run_id), watcher, interrupt=interrupt)
+        app.run(mouse=False)  # so that the terminal still selects text
+    return app.return_code or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], sys.argv[2], int(sys.argv[3])))

@@ -1,4 +1,4 @@
-"""Lines of Rich segments. Laying them out by hand costs a fraction of a Table, and never reads markup."""
+"""Lines of Rich segments for the screen. Laying them out here is far cheaper than a Table, and reads no markup."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +15,7 @@ from textual.widget import Widget
 from agentteam.core.text import printable
 
 Line = list[Segment]
-MAX_CHARACTERS = 4000  # in one paragraph; a longer line becomes several
+MAX_CHARACTERS = 4000  # a longer line is split into several paragraphs
 
 # Only the terminal's own sixteen colours, so that they suit a light theme as well as a dark one.
 ACCENT, GOOD, BAD, WARN, FAINT = "cyan", "green", "red", "yellow", "dim"
@@ -24,13 +24,13 @@ ACCENT, GOOD, BAD, WARN, FAINT = "cyan", "green", "red", "yellow", "dim"
 class Paragraph(NamedTuple):
     text: str
     style: str = ""
-    lead: str = ""  # in the margin of its first line
+    lead: str = ""  # printed before its first line
     lead_style: str = ""
-    margin: str = ""  # in the margin of the others
+    margin: str = ""  # printed before each of its other lines
 
 
 def part(text: str, style: str = "") -> Segment:
-    """All text comes through here, so none of it can act on the terminal."""
+    """Make a segment of text that can't act on the terminal. All text on the screen passes through here."""
     if not text.isprintable():
         text = printable(text).replace("\n", " ").replace("\t", " ")
     return Segment(text, Style.parse(style) if style else None)
@@ -41,7 +41,7 @@ def length(line: Line) -> int:
 
 
 def fit(line: Line, width: int) -> Line:
-    """Exactly this wide: padded, or cut with an ellipsis."""
+    """Pad the line to exactly this width, or cut it with an ellipsis."""
     if (spare := width - length(line)) >= 0:
         return [*line, Segment(" " * spare)]
     if width < 1:
@@ -57,7 +57,7 @@ def cell(text: str, width: int, style: str = "") -> Segment:
 
 
 def spread(left: Line, right: Line, width: int) -> Line:
-    """One at each edge. The left one gives way."""
+    """Put one part at each edge. If they don't both fit, the left one is cut."""
     return [*fit(left, width - length(right) - 1), Segment(" "), *right] if right else left
 
 
@@ -76,7 +76,7 @@ def rule(title: Line, width: int, end: Line | None = None) -> Line:
 
 
 def bar(share: float, width: int, style: str) -> Line:
-    """The two halves differ in shape as well, for a terminal without colour."""
+    """Draw a progress bar whose two halves also differ in shape, for terminals without colour."""
     full = int(min(max(share, 0), 1) * width)
     return [part("━" * full, style), part("─" * (width - full), FAINT)]
 

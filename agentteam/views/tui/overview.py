@@ -67,7 +67,7 @@ def clock(seconds: float) -> str:
 
 
 def summary(snapshot: RunSnapshot, width: int) -> list[Line]:
-    """The most important first, since a small terminal gets only the first few."""
+    """Return the lines about the whole run, the most important first, since a small terminal shows only a few."""
     bar_width = max(min(width // 3 - 12, 40), 4)
     lines = [_progress(snapshot, bar_width), _spending(snapshot, bar_width, width)]
     record = snapshot.record
@@ -159,7 +159,7 @@ def _standing(snapshot: RunSnapshot, name: str) -> tuple[Line, Line]:
 
 
 def _pipeline(snapshot: RunSnapshot, arm: str, pipelines: list[Pipeline], width: int) -> Line:
-    """If it is too long, phases before the first one at work give way."""
+    """Draw an arm's phases in one line. If it is too long, drop phases before the first one that is at work."""
     stages = [stage for pipeline in pipelines for stage in _stages(snapshot, arm, pipeline)]
     if not arm:  # a ranker's phase is in no workflow
         named = {phase.name for pipeline in pipelines for phase, _ in flatten(pipeline.phases)}
@@ -206,7 +206,7 @@ class StepTable:
         self._styles = {name: _AGENT_STYLES[index % len(_AGENT_STYLES)] for index, name in enumerate(names)}
 
     def table(self, steps: Sequence[StepRecord], chosen: str | None, width: int) -> list[Line]:
-        """A heading, and a line for each."""
+        """Return a heading and a line for each step."""
         facts = [self._facts(step) for step in steps]
         for each in facts:
             for name, text in each.items():
@@ -256,7 +256,7 @@ class StepTable:
         }
 
     def caption(self, step: StepRecord) -> Line:
-        """All that the table may have had to leave out."""
+        """Describe the step in full, including whatever the table had no room for."""
         facts = self._facts(step)
         who = [part(step.who, f"bold {self._styles.get(step.agent or '', '')}".strip())]
         rest = [facts["model"], facts["row"], facts["arm"], step.phase, f"round {step.round}" * (step.round > 1)]
@@ -281,7 +281,7 @@ class StepTable:
         return clock(round(step.seconds)) if step.seconds else ""
 
     def doing(self, step: StepRecord) -> Line:
-        """Or how it ended."""
+        """Say what the step is doing, or how it ended."""
         if step.status == "running":
             quiet = self._quiet_for(step)
             notes = [part(f"quiet {clock(quiet)}", WARN)] * (quiet >= QUIET_SECONDS)
@@ -295,7 +295,7 @@ class StepTable:
         good, words = step.outcome
         if words:
             return [part(words, FAINT if good else BAD)]
-        hidden = ("winner", "scores") if step.is_decision else ()  # they are in terms of ids
+        hidden = ("winner", "scores") if step.is_decision else ()  # these hold step ids, which mean nothing to a reader
         told = [f"{name}: {_brief(value)}" for name, value in step.fields.items() if name not in hidden]
         told += [] if step.changed is None else ["edited" if step.changed else "unchanged"]
         return [part(", ".join(told) or "done", FAINT)]

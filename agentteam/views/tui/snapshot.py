@@ -1,4 +1,6 @@
-"""The run as the screen knows it. Each update reads only what has changed, and only shown steps are loaded whole."""
+"""What the screen knows of a run: its records in the store, and the files that live agents have written. Each update
+reads only what has changed. Nothing in an agent's folder is trusted, and its home is never read.
+"""
 
 import contextlib
 import os
@@ -16,20 +18,16 @@ from agentteam.core.errors import UsageError
 from agentteam.execution.workdir import INBOX
 from agentteam.inputs.files.disk import NEUTRAL_TIME, OPEN_FOLDER
 from agentteam.language import calls
-from agentteam.store import RunReader, reader
+from agentteam.store import RunReader
 from agentteam.store.reader import ArmProgress, StepSummary
 from agentteam.store.records import StepRecord
-
-# MERGED: The run as the screen knows it. Each update reads only what has changed, and only shown steps are loaded
-# MERGED: whole.
-
 
 LIVE = ("running", "waiting")
 _KEPT_RECORDS = 1000
 
 
 class Throttle:
-    """For work that is repeated: every `seconds`, or as much less often as keeps it to `share` of a core."""
+    """Paces repeated work: every `seconds`, or less often if it would otherwise use over `share` of a core."""
 
     def __init__(self, seconds: float, share: float) -> None:
         self._seconds, self._share = seconds, share
@@ -44,7 +42,7 @@ class Throttle:
         started, used = time.monotonic(), time.thread_time()
         yield
         before, self._cost = self._cost, time.thread_time() - used
-        cost = min(before, self._cost)  # one dear turn, such as the first, is no reason to slow down
+        cost = min(before, self._cost)  # one slow turn, such as the first, is no reason to slow down
         self._next = started + min(max(self._seconds, cost / self._share), 20 * self._seconds)
 
 
@@ -63,9 +61,10 @@ class RunSnapshot:
     def _start_over(self) -> None:
         self.live: dict[str, StepSummary] = {}  # the oldest first
         self.ended: dict[str, StepSummary] = {}
-        self.counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by arm and phase: statuses
-        self.rounds: dict[tuple[str, str], int] = {}  # likewise: the latest round
-        self._answers: Counter[bool] = Counter()  # agents' steps that are over, by whether it was since the resume
+        # the steps in each status, by arm and phase
+        self.counts: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self.rounds: dict[tuple[str, str], int] = {}  # the latest round, by arm and phase
+        self._answers: Counter[bool] = Counter()  # finished calls, by whether they came after the last resume
         self._records: dict[str, StepRecord] = {}
         self._position, self._summed = 0, False
         self._listing: tuple[str, Sequence[str]] | None = None
@@ -87,7 +86,7 @@ class RunSnapshot:
                 self.arms, self._summed = self.run.progress(), True
 
     def _read_changes(self) -> None:
-        before, self.record, latest = self.record, self.run.record(), reader.latest(self.run)
+        before, self.record, latest = self.record, self.run.record(), self.run.latest_position()
         if (before.status, before.resumed_at) != (
             self.record.status,
             self.record.resumed_at,
@@ -95,7 +94,7 @@ class RunSnapshot:
             self._start_over()
         for step_id in self.live:  # what a step is doing changes without a save
             self._records.pop(step_id, None)
-        for summary in reader.saved_after(self.run, self._position):
+        for summary in self.run.saved_after(self._position):
             self._note(summary)
         self._position = latest
 
@@ -129,7 +128,7 @@ class RunSnapshot:
         return self._listing[1]
 
     def step(self, step_id: str) -> StepRecord:
-        """A step that a dead coordinator left running is `pending`, as it will be for the next one."""
+        """Return a step's record. One that was running when the run's process died is shown as `pending`."""
         if step_id not in self._records:
             if len(self._records) > _KEPT_RECORDS:
                 self._records.clear()
@@ -147,12 +146,12 @@ class RunSnapshot:
 
     @property
     def calls_in_flight(self) -> int:
-        """Those whose cost will be known when they end, if ever."""
+        """The running calls whose cost is not known yet."""
         return sum(summary.status == "running" and summary.open_calls > 0 for summary in self.live.values())
 
     @property
     def share(self) -> float:
-        """How much is done. Calls move first; trials overtake them where rounds end early."""
+        """The share of the run that is done, by calls or by trials, whichever is further."""
         trials = sum(arm.trials for arm in self.arms.values())
         finished = sum(arm.finished for arm in self.arms.values())
         if finished == trials:
@@ -162,7 +161,7 @@ class RunSnapshot:
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace since the run was last resumed. None until there is a pace."""
+        """The time left, at the pace since the run was last resumed. None until a call has finished."""
         everything, recent = self._answers.total(), self._answers[True]
         if not self.going or not 0 < self.share < 1 or (self._calls_per_row and not recent):
             return None
@@ -176,15 +175,11 @@ def _fits(summary: StepSummary, words: Sequence[str]) -> bool:
 
 
 def _usual_models() -> dict[str, str]:
-    """What each agent asks for if no model is named. The store learns that only when a step ends."""
-    with contextlib.suppress(UsageError):  # a run can be watched whatever has become of the configuration
+    """Return each CLI's default model, since the store learns a step's model only when the step ends."""
+    with contextlib.suppress(UsageError):  # a broken configuration must not stop `watch`
         agents = config.load().agents
         return {name: CLIS[it.kind].default_model for name, it in agents.items() if it.kind in CLIS and not it.model}
     return {}
-
-
-# MERGED: The files that live agents have written. Nothing in their folders is trusted, and their homes are never
-# MERGED: read.
 
 
 MAX_ENTRIES = 5000
@@ -206,7 +201,7 @@ def work_folder(root: Path, step: StepRecord) -> Path | None:
 
 
 def scan(work: Path) -> FileList:
-    """The ordinary files that weren't put there for the agent. No link is followed, and no file opened."""
+    """List the ordinary files that the agent made or changed. No link is followed, and no file is opened."""
     found: list[tuple[float, str]] = []
     room, complete = MAX_ENTRIES, True
 
@@ -299,7 +294,8 @@ class FileWatcher:
         import watchfiles
 
         tick = int(_TICK_SECONDS * 1000)
-        with contextlib.suppress(OSError, RuntimeError, ValueError):  # no inotify, none left, or a folder just went
+        # inotify is missing or used up, or a folder has just gone
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
             for changes in watchfiles.watch(
                 *folders,
                 watch_filter=None,

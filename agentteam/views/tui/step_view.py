@@ -1,4 +1,4 @@
-"""One step up close, with a tab for its transcript, each of its files, and its prompt."""
+"""One step on the screen, with a tab for its transcript, for each of its files, and for its prompt."""
 
 import contextlib
 import json
@@ -46,10 +46,7 @@ from agentteam.views.tui.lines import (
 from agentteam.views.tui.overview import StepTable
 from agentteam.views.tui.snapshot import RunSnapshot, Throttle, work_folder
 
-# MERGED: What there is to read of a step: its output as it grows, and its files.
-
-
-MAX_BYTES = 4_000_000  # of a text file, and of a transcript's end
+MAX_BYTES = 4_000_000  # the most that is read of a text file, or of a transcript's end
 BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
 MAX_PARAGRAPHS = 20_000
 _LOOKS = {
@@ -69,8 +66,8 @@ class ScreenDocument:
 
     def __init__(self, *, following: bool = False) -> None:
         self.paragraphs: list[Paragraph] = []
-        self.following = following  # the reader is at its end, and stays there
-        self.cut = False  # its start has been let go
+        self.following = following  # whether the view stays at the end as the text grows
+        self.cut = False  # whether its start has been dropped
         self.dropped_lines = 0
         self._wrapped: dict[Paragraph, list[Line]] = {}
         self._lines: list[Line] = []
@@ -87,7 +84,7 @@ class ScreenDocument:
             self.cut = True
 
     def lines(self, width: int, height: int) -> list[Line]:
-        """All of them. Only a picture is fitted to the height."""
+        """Return all lines at this width. Only a picture is also fitted to the height."""
         if self._source != (width, self.paragraphs):
             known = self._wrapped if width == self._source[0] else {}
             self._wrapped = {each: known.get(each) or wrap(each, width) for each in self.paragraphs}
@@ -107,7 +104,7 @@ class Note(ScreenDocument):
 
 
 class Output(ScreenDocument):
-    """Follows a transcript. The coordinator writes those, with secrets masked, where no agent can reach."""
+    """A transcript that may still be growing. Its secrets were masked when it was written."""
 
     def __init__(self, path: Path, *, narrated: bool, brief: bool = False) -> None:
         super().__init__(following=True)
@@ -137,7 +134,7 @@ class Output(ScreenDocument):
             text = line.decode(errors="replace").removesuffix("\r")
             for event in agents.parse(text) if self._narrated else [Event("text", text)]:
                 self._tell(event)
-        # A line without its end yet is shown for now, unless it may be half an event.
+        # An unfinished line is shown for now, unless it may be the first half of a JSON event.
         self._rest = rest[-self._reach :]
         self._shown_rest = bool(rest) and not (self._narrated and rest.startswith(b'{"type"'))
         if self._shown_rest:
@@ -146,7 +143,7 @@ class Output(ScreenDocument):
     def _tell(self, event: Event) -> None:
         look, text = _LOOKS[event.kind], event.text
         lead, before, self._last = look.lead, self._last, event
-        if event.kind == "tool_call" and event == before:  # news of a call that is still going on
+        if event.kind == "tool_call" and event == before:  # an update on a call that is already shown
             return
         if event.partial and before.partial and event.kind == before.kind:
             last = self.paragraphs.pop()
@@ -159,7 +156,7 @@ class Output(ScreenDocument):
 
 
 class File(ScreenDocument):
-    """A file in `folder`. It is read as a step's results are collected: no link out, no pipe, no device."""
+    """A file in `folder`. Links that lead outside it, pipes and devices are refused, as when results are collected."""
 
     def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:
         super().__init__()
@@ -206,7 +203,7 @@ class File(ScreenDocument):
 
 
 def _draw(data: bytes, width: int, height: int) -> list[Line]:
-    """Two pixels to a cell."""
+    """Draw the image with coloured half blocks, two pixels to a cell."""
     try:
         small = images.decode(data)
     except images.Unusable:
@@ -224,9 +221,6 @@ def _draw(data: bytes, width: int, height: int) -> list[Line]:
         for y in range(0, small.height, 2)
     ]
     return [*rows, caption]
-
-
-# MERGED: One step up close, with a tab for its transcript, each of its files, and its prompt.
 
 
 Tab = tuple[bool, str]  # whether it is one of the step's files, which may have any name, and its name
@@ -332,7 +326,7 @@ class StepView:
         if not step.is_decision:
             tabs[TRANSCRIPT] = partial(Output, folder / TRANSCRIPT_FILE, narrated=bool(step.agent))
         if work := work_folder(root, step):
-            # The one being read stays, even if the agent deletes it or the listing overflows.
+            # Keep the tab that is open, even if the agent deletes its file or the listing overflows.
             names = {*self._table.written(step).names, *([self._tab[1]] if self._tab[0] else [])}
             for name in sorted(names):
                 tabs[True, name] = partial(Note, _REMOTE) if remote else partial(file, work, name, live=True)
@@ -349,7 +343,7 @@ class StepView:
         return tabs or {TRANSCRIPT: partial(Note, "This step left nothing to read.")}
 
     def _strip(self, tabs: list[Tab], width: int) -> Line:
-        """It starts as far to the left as leaves the open tab in view."""
+        """Draw the row of tabs, starting as far to the left as keeps the open tab in view."""
         place = tabs.index(self._tab)
         labels = [
             part(f" {name[-40:]} ", f"bold reverse {ACCENT}" if index == place else "" if is_file else FAINT)

@@ -186,7 +186,7 @@ def test_a_background_job_and_a_dumb_terminal_get_plain_lines(project):
 def test_a_bug_in_the_view_leaves_the_run_going(project):
     bug = """
         import sys
-        if "agentteam.views.tui" in sys.orig_argv:
+        if "agentteam.views.tui.app" in sys.orig_argv:
             from agentteam.tui import app
             def broken(self, key):
                 secret = "made-up-" + "key"

@@ -32,4 +32,4 @@ def test_help_groups_flags_without_loading_the_library():
     assert "--budget" in sections["Spending"]
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "rich" not in loaded
-    assert {name.split(".")[1] for name in loaded if name.startswith("agentteam.")} == {"cli", "errors"}
+    assert {name.split(".")[1] for name in loaded if name.startswith("agentteam.")} == {"cli", "core"}

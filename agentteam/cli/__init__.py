@@ -1,10 +1,14 @@
 """The command line. Each command imports the library only when it is called, which keeps `--help` quick."""
 
+# ruff: noqa: E402
 import gc
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
+
+# With the usual 700, start-up and long runs spend much of their time scanning loaded modules and schemas.
+gc.set_threshold(20_000)
 
 import typer
 
@@ -12,56 +16,51 @@ from agentteam.cli import streams
 from agentteam.cli.flags import CommandGroup, Subcommand
 from agentteam.core.errors import UsageError
 
-# For each heading of the help, its commands in order, and the module that defines each.
+# The commands under each heading of the help, with the module that defines each and its line in the help.
 COMMANDS = {
     "Start a run": {
-        "ask": "ask",
-        "review": "repository",
-        "build": "repository",
-        "refine": "refine",
-        "run": "run",
+        "ask": ("ask", "Ask a team one question."),
+        "review": ("repository", "Review a change in this git repository."),
+        "build": ("repository", "Plan, make and verify a change, and print it as a patch."),
+        "refine": ("refine", "Improve an image over rounds, each through another lens."),
+        "run": ("run", "Run a workflow, on one task or as an experiment."),
     },
     "Work with a run": {
-        "watch": "stored",
-        "resume": "run",
-        "approve": "run",
-        "apply": "repository",
-        "show": "stored",
-        "report": "stored",
-        "rank": "rank",
-        "regrade": "run",
-        "runs": "stored",
+        "watch": ("stored", "Show the screen of a live, dead or finished run."),
+        "resume": ("run", "Go on with a run, without paying for its finished steps."),
+        "approve": ("run", "Answer the question that a paused run waits on."),
+        "apply": ("repository", "Merge a build's patch into your working tree."),
+        "show": ("stored", "Show what a run was asked, its steps and its result."),
+        "report": ("stored", "Show a run's scores, costs and verdicts, or export them."),
+        "rank": ("rank", "Rank each row's results, blind and shuffled."),
+        "regrade": ("run", "Grade a finished experiment anew, without solving again."),
+        "runs": ("stored", "List, search, prune or delete the stored runs."),
     },
     "Write a workflow": {
-        "workflows": "workflows",
-        "init": "workflows",
-        "check": "workflows",
+        "workflows": ("workflows", "List the built-in workflows."),
+        "init": ("workflows", "Copy a built-in workflow and its files, to edit them."),
+        "check": ("workflows", "Find the mistakes in a workflow, and count its calls."),
     },
     "Set up": {
-        "setup": "setup",
-        "doctor": "setup",
-        "shell": "repository",
-        "agents": "setup",
-        "teams": "ask:teams_app",
-        "mcp": "mcp",
+        "setup": ("setup", "Install the tested versions of the three CLIs."),
+        "doctor": ("setup", "Check the sandbox and the agents, and name each fix."),
+        "shell": ("repository", "Run a command, or a shell, as a check would run."),
+        "agents": ("setup", "List the agents, with their past scores and costs."),
+        "teams": ("ask:teams_app", "Save, list and remove teams."),
+        "mcp": ("mcp", "Serve ask, review and build to a coding agent."),
     },
 }
-
-_PLACES = {name: (heading, module) for heading, modules in COMMANDS.items() for name, module in modules.items()}
-
-
-def _definition(name: str) -> Any:
-    """Import the command's function or, if it has commands of its own, its Typer app."""
-    module, _, attribute = _PLACES[name][1].partition(":")
-    return getattr(importlib.import_module(f"agentteam.cli.{module}"), attribute or name)
+_MODULES = {name: module for commands in COMMANDS.values() for name, (module, _) in commands.items()}
 
 
 class _Commands(Mapping[str, Any]):
-    """Builds a command only when it is used, since building them all takes as long as starting Python."""
+    """Imports and builds a command only when it is used. Doing so for all takes twice as long as starting Python."""
 
     def __getitem__(self, name: str) -> Any:
+        module, _, attribute = _MODULES[name].partition(":")
+        definition = getattr(importlib.import_module(f"agentteam.cli.{module}"), attribute or name)
         holder = typer.Typer(rich_markup_mode=None, add_completion=False)
-        if isinstance(definition := _definition(name), typer.Typer):
+        if isinstance(definition, typer.Typer):
             holder.add_typer(definition, name=name)
         else:
             settings = {"ignore_unknown_options": name == "shell"}  # they belong to the command that it runs
@@ -69,10 +68,10 @@ class _Commands(Mapping[str, Any]):
         return typer.main.get_group(holder).commands[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_PLACES)
+        return iter(_MODULES)
 
     def __len__(self) -> int:
-        return len(_PLACES)
+        return len(_MODULES)
 
 
 class _Root(CommandGroup):
@@ -81,13 +80,11 @@ class _Root(CommandGroup):
         self.commands = _Commands()  # type: ignore[assignment]
 
     def list_commands(self, ctx: Any) -> list[str]:
-        return list(_PLACES)
+        return list(_MODULES)
 
     def command_rows(self) -> Iterator[tuple[str, tuple[str, str]]]:
-        for name, (heading, _) in _PLACES.items():
-            definition = _definition(name)
-            function = definition.registered_callback.callback if hasattr(definition, "add_typer") else definition
-            yield heading, (name, function.__doc__.partition(".")[0] + ".")
+        for heading, commands in COMMANDS.items():
+            yield from ((heading, (name, summary)) for name, (_, summary) in commands.items())
 
 
 app = typer.Typer(cls=_Root, rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -116,9 +113,10 @@ def _agentteam(
 
 def main() -> None:
     streams.prepare()
-    gc.set_threshold(20_000)  # with the usual 700, a long run spends its time scanning loaded schemas
     code: int | str | None = 0
     try:
+        if sys.argv[1:] and (name := sys.argv[1]) in _MODULES:  # going through `app` would load pydantic for its help
+            _Commands()[name].main(sys.argv[2:], prog_name=f"agentteam {name}")
         app(prog_name="agentteam")
     except SystemExit as ended:
         code = ended.code

@@ -1,6 +1,5 @@
 """The commands `ask` and `teams`, and the flags with which both describe a team."""
 
-import json
 import os
 import sys
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import OUTPUT, TEAM, CommandGroup, Json, RunFlags, Subcommand, with_flags
-from agentteam.cli.streams import read_text
+from agentteam.cli.streams import print_json, read_text
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -166,6 +165,8 @@ def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
 
 
 def _holds_other_content(path: Path) -> bool:
+    import json
+
     if not path.is_file() or not path.stat().st_size:
         return False
     try:
@@ -240,11 +241,7 @@ def list_teams(as_json: Json = False) -> None:
         except UsageError as error:  # one broken file must not hide the other teams
             say(str(error), "red")
     if as_json:
-        print(
-            json.dumps(
-                {name: team.given() | {"method": team.effective_method} for name, team in found.items()}, indent=1
-            )
-        )
+        print_json({name: team.given() | {"method": team.effective_method} for name, team in found.items()})
         return
     for name, team in found.items():
         emit(f"{name}: {team}")

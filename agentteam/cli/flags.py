@@ -82,7 +82,7 @@ Assignments = Annotated[
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)  # each method that a dataclass generates slows down start-up
 class ResumeFlags:
     jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.", rich_help_panel=EXECUTION)
@@ -135,7 +135,7 @@ class ResumeFlags:
         return {name: value for name, value in given.items() if value is not None and value is not False}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class RunFlags(ResumeFlags):
     rehearse: Annotated[
         bool,

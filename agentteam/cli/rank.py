@@ -1,6 +1,5 @@
 """The command `rank`, in which a person orders each row's results without knowing which arm made which."""
 
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -79,6 +78,8 @@ def _go_through(run: "RunReader", contests: Sequence["Ranking"], again: bool) ->
 
 def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
     """Show copies of the results, because the path of an original names the arm that made it."""
+    import json
+
     from agentteam import inputs
     from agentteam.core.text import one_line
     from agentteam.engine import scoring

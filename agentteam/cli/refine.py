@@ -1,7 +1,6 @@
 """The command `refine`, which runs the workflow `refine` or `refine-panel` on an image."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -73,6 +72,8 @@ def refine(
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:
     """Return the path for the result, and the digest of the file that it may replace there, if any."""
+    import tempfile
+
     from agentteam.core import paths
     from agentteam.inputs.files.images import SUFFIXES
     from agentteam.runs.delivery import file_digest

@@ -1,6 +1,5 @@
 """The commands that set up and inspect this machine: `setup`, `agents` and `doctor`."""
 
-import json
 import os
 import sys
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import Json
+from agentteam.cli.streams import print_json
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def agents(as_json: Json = False) -> None:
     with Store(only_reading=True) as store:
         found = listing.agent_records(store, config.load())
     if as_json:
-        print(json.dumps(found, indent=1))
+        print_json(found)
     else:
         listing.agents(found, console())
 
@@ -149,5 +149,5 @@ class _Report:
                 "cost_usd": known if complete else None,
                 "findings": [asdict(each) | {"text": redact(each.text, self.config)} for each in self._findings],
             }
-            print(json.dumps(document, indent=1))
+            print_json(document)
         return 2 if faults else 0

@@ -1,7 +1,6 @@
 """The commands that look at stored runs: `runs`, `show`, `report` and `watch`."""
 
 import io
-import json
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from agentteam.cli.flags import Json, RunId
+from agentteam.cli.streams import print_json
 from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def runs(
     if as_json:
         keys = ("workflow", "title", "status", "rehearsal", "created_at", "cost_usd")
         listed = [{"run": each.id} | {key: getattr(each, key) for key in keys} | _origin(each) for each in records]
-        print(json.dumps(listed, indent=1))
+        print_json(listed)
     elif records:
         listing.runs(records)
     else:
@@ -161,7 +161,7 @@ def report(
                 writer(stored, stream)
             terminal.say(f"{done} {path}")
         if as_json:
-            print(json.dumps(report_json(stored), indent=2))
+            print_json(report_json(stored))
         elif not exports:
             summary.show(stored, terminal.console(), in_full=True)
 

@@ -52,6 +52,12 @@ def _wrapped(descriptor: int, old: TextIO | None) -> TextIO:
     return io.TextIOWrapper(output, old.encoding if old else "utf-8", "replace", line_buffering=by_line)
 
 
+def print_json(document: object) -> None:
+    import json
+
+    print(json.dumps(document, indent=1))
+
+
 def read_text() -> str:
     from agentteam.core.text import decode
     from agentteam.runs.ask.question import MAX_PROMPT

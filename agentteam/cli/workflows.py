@@ -1,6 +1,5 @@
 """The commands for writing a workflow: `check`, `workflows` and `init`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from agentteam.cli.flags import Assignments, assignments
 from agentteam.cli.run import Workflow
+from agentteam.cli.streams import print_json
 
 
 def check(workflow: Workflow, values: Assignments = None) -> None:
@@ -40,7 +40,7 @@ def workflows(
     from agentteam.views import listing
 
     if schema:
-        print(json.dumps(starter.build(), indent=1))
+        print_json(starter.build())
         return
     found = lookup.built_in_workflows().items()
     listing.table(

@@ -5,7 +5,6 @@ import errno
 import os
 import re
 import shutil
-import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,6 +58,8 @@ def error() -> OSError:
 
 def fault(raised: BaseException) -> str | None:
     """Describe the problem with the disk that caused this exception. Return None if it has another cause."""
+    import sqlite3  # here, because `--help` imports this module
+
     if isinstance(raised, BaseExceptionGroup):
         return next(filter(None, map(fault, raised.exceptions)), None)
     if isinstance(raised, sqlite3.OperationalError):
@@ -75,7 +76,7 @@ def explained(folder: Path) -> Iterator[None]:
     """Turn a full disk into a UsageError that says how to fix it. This is for use before anything is spent."""
     try:
         yield
-    except (OSError, sqlite3.OperationalError) as raised:
+    except Exception as raised:
         if (cause := fault(raised)) is None:
             raise
         raise UsageError(f"Can't write to {folder}: {cause}. Free some space, or set AGENTTEAM_HOME.") from None

@@ -9,8 +9,8 @@ from agentteam.store import locking
 # Its child stands for one that has been forked, and has not yet started its program.
 HOLDER = """
 import os, pathlib, sys
-from agentteam.store import lock
-held = lock.acquire(pathlib.Path(sys.argv[1]))
+from agentteam.store import locking
+held = locking.acquire(pathlib.Path(sys.argv[1]))
 if os.fork():
     print("held", flush=True)
 sys.stdin.read()

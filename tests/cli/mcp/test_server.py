@@ -56,7 +56,8 @@ def test_ask_review_and_build_give_short_results_and_change_nothing(project):
             return tools, await asyncio.gather(
                 client.call_tool("ask", SOLO | {"files": ["notes.txt"]}, progress_callback=note),
                 client.call_tool("review", {"team": "rev", "verify": "rev"}),
-                client.call_tool("build", {"task": "Add b.", "check": "grep -q b shop.py", **team}),
+                client.call_tool("build", {"task": "Add b.", "check": "grep -qx 'b = 3' shop.py", **team}),
+                client.call_tool("build", {"task": "Add b.", "check": "test -e notes.txt", **team}),
             )
 
     tools, replies = asyncio.run(session())
@@ -67,12 +68,13 @@ def test_ask_review_and_build_give_short_results_and_change_nothing(project):
         "wait": ["run"],
         "cancel": ["run"],
     }
-    assert [reply.is_error for reply in replies] == [False] * 3, replies
-    asked, reviewed, built = (reply.structured_content for reply in replies)
+    assert [reply.is_error for reply in replies] == [False] * 4, replies
+    asked, reviewed, built, unseen = (reply.structured_content for reply in replies)
     assert asked["result"]["answer"] == "A note.\nBecause." and news
     assert (reviewed["result"]["findings"][0]["title"], reviewed["result"]["more_findings"]) == ("Worst", 11)
     assert len(json.dumps(reviewed)) < 25_000
     assert built["result"]["accepted"] and "+b = 3" in built["result"]["patch"]
+    assert [each["result"]["edits"][0]["check_passed"] for each in (built, unseen)] == [True, None]
     assert snapshot(project.folder) == before
     project.cli("apply", built["run"])
     assert (project.folder / "shop.py").read_text() == "a = 2\nb = 3\n"

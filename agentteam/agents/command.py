@@ -14,7 +14,7 @@ from agentteam.agents.events import Event, Record, json_record
 from agentteam.agents.settings import AgentSettings
 from agentteam.core import paths
 from agentteam.core.model import Access, AgentResult, Command, Failure, Step
-from agentteam.inputs import installation
+from agentteam.inputs import installation, type_of
 
 # MERGED: Any other program: persona and prompt on stdin, the step's folder as its working directory.
 
@@ -182,7 +182,7 @@ class Shell(Agent):
             return False
 
         context.record_prompt(step.prompt)
-        in_tree = step.works_on and step.works_on.version.is_tree
+        in_tree = step.works_on and type_of(step.works_on.version).is_tree
         enter = f"cd {shlex.quote(step.works_on.version.entry)} || exit; " if step.works_on and in_tree else ""
         script = f"exec 2>&1\n{enter}{step.prompt}\n"  # apart, or a syntax error would miss the output
         # The command travels in a file, since an argument's length is limited.

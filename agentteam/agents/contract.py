@@ -9,6 +9,7 @@ from typing import Any
 from agentteam.core.errors import Rejected, did_you_mean
 from agentteam.core.model import Contract, FieldType, Step
 from agentteam.core.text import one_line, well_formed
+from agentteam.inputs import listed_name
 
 # MERGED: LaTeX in JSON, written with single backslashes. `\sqrt` is no escape at all, and `\frac` reads as a form
 # MERGED: feed.
@@ -221,7 +222,7 @@ def brief(step: Step, inbox: Sequence[str]) -> str:
 def _duties(step: Step) -> list[str]:
     lines = ["Paths are relative to your working directory. Only what is listed here is kept."]
     if copy := step.works_on:
-        entry = copy.version.entry + ("/" if copy.version.is_tree else "")
+        entry = listed_name(copy.version)
         if copy.keep:
             freedom = "It must change." if copy.must_change else "You may also leave it as it is."
             lines.append(f"- Edit `{entry}` in place. {freedom}")

@@ -40,7 +40,7 @@ def workflows(
     from agentteam.views import listing
 
     if schema:
-        print_json(starter.build())
+        print_json(starter.editor_schema())
         return
     found = lookup.built_in_workflows().items()
     listing.table(

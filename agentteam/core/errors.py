@@ -46,13 +46,13 @@ def _fullest(folder: Path) -> tuple[int, str]:
     return min(((shutil.disk_usage(each).free, each) for each in (str(folder), *temporary)), key=lambda it: it[0])
 
 
-def check_errors(errors: str) -> None:
+def check_disk_space(errors: str) -> None:
     """Raise OSError if this error output of git or cp, in the C locale, says that the disk is full."""
     if _COMPLAINT.search(errors):
-        raise error()
+        raise no_space()
 
 
-def error() -> OSError:
+def no_space() -> OSError:
     return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

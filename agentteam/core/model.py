@@ -24,7 +24,6 @@ def is_image(name: str) -> bool:
 
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
-InputKind = Literal["text", "file", "image", "folder", "git"]
 Tool = Literal["image", "web"]
 FieldType = str | list[dict[str, Any]]  # as written under `returns`
 FailureKind = Literal[
@@ -90,7 +89,7 @@ class InputVersion(Frozen):
     """One state of an input."""
 
     name: str
-    kind: InputKind
+    kind: str  # a key of `inputs.TYPES`
     entry: str  # what an agent sees it as: `question.txt`, `image.png`, `repo`
     folder: str | None = None  # the folder that holds `entry`; None for text that no step has edited
     text: str | None = None
@@ -103,10 +102,6 @@ class InputVersion(Frozen):
         assert self.folder is not None, "unedited text has no file"
         return f"{self.folder}/{self.entry}"
 
-    @property
-    def is_tree(self) -> bool:
-        return self.kind in ("folder", "git")
-
 
 class WorkingCopy(Frozen):
     """The input that a step edits (`keep`) or merely works in."""
@@ -116,6 +111,7 @@ class WorkingCopy(Frozen):
     must_change: bool = False
     earlier: tuple[str, ...] = ()  # fingerprints that it must not go back to
     restore: tuple[str, ...] = ()  # files of a repository to put back as they are in its base
+    restore_from: InputVersion | None = None  # another repository, whose files are restored instead of the base's
     spoil: tuple[str, ...] = ()  # files of a repository to make unusable
 
 
@@ -145,8 +141,9 @@ class Step(Frozen):
 
     @property
     def versions(self) -> list[InputVersion]:
-        """The versions of the inputs that the step reads, and of the one that it works on."""
-        return [*self.inputs, *([self.works_on.version] if self.works_on else [])]
+        """The versions of the inputs that the step reads, and of those that its working copy is made from."""
+        copied = (self.works_on.version, self.works_on.restore_from) if self.works_on else ()
+        return [*self.inputs, *filter(None, copied)]
 
 
 UNCHANGED, EMPTY = "unchanged", "empty"  # the fields that a condition can test on any step that edits

@@ -1,4 +1,4 @@
-"""Choosing a team from the agents' records, within limits of cost, time and size."""
+"""Chooses a team from the agents' past records, within limits on cost, time and size."""
 
 import math
 import sqlite3
@@ -15,18 +15,15 @@ from agentteam.config import Config
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Member, Tokens
 from agentteam.core.text import plural
-from agentteam.language.phases import TeamRequest
+from agentteam.language.pipeline import TeamRequest
 from agentteam.store import agent_stats
 from agentteam.store.records import ChosenTeam
 
-# MERGED: The broker's two exact searches. They work on whole numbers, so no rounding decides a choice.
-
-
-MAX_STATES = 50_000  # that the assignment of personas may visit
+MAX_STATES = 50_000  # the most states that the search for an assignment of personas may visit
 
 
 class Pick(NamedTuple):
-    """Ordered so that the best comes first: more value, then less cost, then earlier items."""
+    """A subset of the candidates. Sorting puts the best first: more value, then less cost, then earlier candidates."""
 
     loss: int  # the value, negated
     cost: int
@@ -34,8 +31,8 @@ class Pick(NamedTuple):
 
 
 def best(values: Sequence[int], costs: Sequence[int], budget: float, sizes: range) -> tuple[int, ...] | None:
-    """The indices of the most valuable subset within the budget and of an allowed size, if there is one."""
-    # For each size, only the subsets that no other of that size beats in both value and cost.
+    """Solve the knapsack problem exactly: the indices of the most valuable subset that fits the budget and the size."""
+    # For each size, keep only the subsets that no other subset of that size beats in both value and cost.
     fronts = [[Pick(0, 0, ())]] + [[] for _ in range(min(len(values), sizes.stop - 1))]
     for index, (value, cost) in enumerate(zip(values, costs, strict=True)):
         for size in range(len(fronts) - 1, 0, -1):
@@ -58,7 +55,7 @@ def _unbeaten(picks: list[Pick]) -> list[Pick]:
 
 
 def assign(fits: Sequence[Sequence[int]], copies: Sequence[int]) -> tuple[int, ...] | None:
-    """A column for each row, with the highest total fit. None if there are too many ways to look at."""
+    """Assign a column to each row so that the total fit is highest. Returns None if the search would take too long."""
     if math.prod(count + 1 for count in copies) > MAX_STATES:
         return None
 
@@ -75,24 +72,22 @@ def assign(fits: Sequence[Sequence[int]], copies: Sequence[int]) -> tuple[int, .
     return deal(0, tuple(copies))[1]
 
 
-# MERGED: Choosing a team from the agents' records, within limits of cost, time and size.
-
-
 MAX_CHOICES = 64
-TYPICAL_CALL = Tokens(input=4000, output=1500)  # priced for a known model without a record
-PRIOR_COST = 0.05  # US dollars per call, for any other newcomer
+# The usage that is assumed for a model with a known price and no record.
+TYPICAL_CALL = Tokens(input=4000, output=1500)
+PRIOR_COST = 0.05  # US dollars per call, assumed for an agent with neither a record nor a known price
 PRIOR_SECONDS = 30.0
 _MICRO = 1_000_000
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """What one member is expected to bring to a trial, and to take."""
+    """The expected value, cost and time of one member in one trial."""
 
     member: Member
     stats: agent_stats.AgentStats
     cost: int  # millionths of a dollar
-    basis: str  # of that cost
+    basis: str  # where the cost comes from
     seconds: float
 
     @property
@@ -115,7 +110,7 @@ def choose(
     calls: int,
     personas: Sequence[str],
 ) -> ChosenTeam:
-    """`calls` is the most that one member makes in the trial. Raises Rejected, naming the limit."""
+    """Choose a team whose members each make up to `calls` calls. If none fits, raises Rejected naming the limit."""
     if len(request.choose_from) > MAX_CHOICES:
         raise Rejected(f"The broker chooses from at most {MAX_CHOICES} members. Shorten 'choose_from'.")
     estimates = {member: _estimate(store_database, config, member, calls) for member in request.choose_from}
@@ -186,7 +181,7 @@ def _obstacle(request: TeamRequest, pool: Sequence[Estimate]) -> str:
 
 
 def _bind(team: Sequence[Estimate], personas: Sequence[str]) -> tuple[tuple[str, ...], str]:
-    """Each member's persona, and a sentence on it. With nothing to go by, they are left to chance."""
+    """Choose each member's persona from past records, and explain the choice. Without records, none is assigned."""
     if not personas:
         return (), ""
     places = Counter(islice(cycle(personas), max(len(team), len(personas))))

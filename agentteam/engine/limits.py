@@ -1,4 +1,4 @@
-"""What keeps a run from starting more calls: its limits, a refusal by a vendor, a full disk."""
+"""Everything that stops a run from making more calls: its budget, its other limits, a vendor's refusal, a full disk."""
 
 import asyncio
 import contextlib
@@ -14,20 +14,18 @@ from agentteam.engine.retries import REFUSALS, TRANSIENT
 from agentteam.store.records import RequestRecord, RunRecord, StepRecord
 from agentteam.store.writer import RunWriter
 
-# MERGED: Money and calls that several runs draw on together, as an MCP server's runs do. A lone run's pool has no
-# MERGED: limits.
-
 
 class Pool:
     def __init__(self, budget: float = math.inf, max_calls: float = math.inf) -> None:
         self.budget, self.max_calls = budget, max_calls
         self._writers: list[RunWriter] = []
-        self.reserved: dict[object, float] = {}  # the worst case of each request in flight, in any of the runs
-        self.queue = asyncio.Lock()  # first come, first served
+        # The highest possible cost of each request that is in flight, in any of the runs.
+        self.reserved: dict[object, float] = {}
+        self.queue = asyncio.Lock()  # Requests wait for money in the order in which they came.
         self.released = asyncio.Event()
 
     def join(self, writer: RunWriter) -> None:
-        """What the run spends counts from now on, also after it has ended."""
+        """Count this run's spending against the pool from now on, even after the run has ended."""
         self._writers.append(writer)
 
     @property
@@ -44,22 +42,21 @@ class Pool:
 
 
 def _spent(record: RunRecord) -> float:
-    """A call whose cost isn't known counts as a usual one."""
+    """What the runs have spent together. A call of unknown cost is counted at the average cost."""
     return record.known_cost_usd * (1 + record.open_calls / max(record.calls - record.open_calls, 1))
-
-
-# MERGED: What keeps a run from starting more calls: its limits, a refusal by a vendor, a full disk.
 
 
 QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
 
 
 class Paused(Exception):
-    """The step is still to do; `resume` goes on."""
+    """The run has paused before this step finished. `agentteam resume` will run the step."""
 
 
 class RunLimits:
-    """Once paused, nothing new starts. Attempts in flight are paid for already, so they finish."""
+    """Decides whether another attempt may start. After a pause, attempts in flight still finish, as
+    they are paid for.
+    """
 
     def __init__(self, writer: RunWriter, pool: Pool | None = None) -> None:
         self.reason = ""
@@ -68,9 +65,10 @@ class RunLimits:
         self._writer = writer
         self._paused = asyncio.Event()
         self.disk_filled = False
-        self._held_until: dict[str, float] = {}  # by agent
-        self._unpriced = ""  # an agent that finished at an unknown cost
-        self._cut_short = ""  # one that failed at an unknown cost, which is reckoned from the known ones
+        self._held_until: dict[str, float] = {}  # for each agent, the time before which it must not be called
+        self._unpriced = ""  # the name of an agent that finished a step at an unknown cost, if any
+        # The name of an agent that failed at an unknown cost, if any. That cost is estimated from the known ones.
+        self._cut_short = ""
 
     def pause(self, reason: str) -> None:
         self.reason = self.reason or reason
@@ -94,7 +92,7 @@ class RunLimits:
 
     def _check_budget(self, budget: float, price: float | None) -> None:
         run = self._writer.record
-        # Attempts in flight or cut short have no cost on record, but they aren't free.
+        # Attempts that are in flight or were cut short have no recorded cost yet, so count each at the average.
         reckoned = run.open_calls * run.known_cost_usd / max(run.calls - run.open_calls, 1)
         if _passes(budget, run.known_cost_usd + reckoned, price):
             more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
@@ -129,7 +127,7 @@ class RunLimits:
 
     @contextlib.contextmanager
     def pausing_on_full_disk(self) -> Iterator[None]:
-        """Any other exception would end the attempts in flight."""
+        """Turn a full disk into a pause. As an ordinary exception it would cancel the paid attempts in flight."""
         try:
             yield
         except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
@@ -144,7 +142,7 @@ class RunLimits:
         self.pause(errors.notice(self._writer.run.folder))
 
     def refused(self, agent: str, failure: Failure) -> None:
-        """No retry mends a bad key, an unknown model or a spent quota."""
+        """Handle a failure that no retry can fix: a bad key, an unknown model or an exhausted quota."""
         resets = f" It resets at {_clock(failure.resets_at)}." if failure.resets_at else ""
         if failure.kind != "quota":
             self.pause(f"{agent}: {failure.message}")
@@ -155,7 +153,7 @@ class RunLimits:
             self.hold(agent, lifts, f"{agent} is out of quota. Waiting until")
 
     def hold(self, agent: str, until: float, why: str) -> None:
-        """Start no attempt of this agent before then. `why` is shown, followed by the time."""
+        """Start no attempt of this agent before that time. The user is shown `why`, followed by the time."""
         self._held_until[agent] = max(until, self._held_until.get(agent, 0))
         self._writer.update(reason=f"{why} {_clock(self._held_until[agent])}.")
 
@@ -168,7 +166,7 @@ class RunLimits:
 
     async def wait_while_held(self, agent: str) -> None:
         while agent in self._held_until and not self.reason:
-            # Short naps, because the loop's clock stands still while a laptop sleeps.
+            # Sleep in short intervals, because the event loop's clock stops while a laptop is suspended.
             if (left := self._held_until[agent] - time.time()) > 0:
                 await self.sleep(min(left, 30))
             else:
@@ -180,17 +178,12 @@ class RunLimits:
 
 
 def _passes(budget: float, spent: float, price: float | None) -> bool:
-    """Whether one more call would pass the budget. A call of unknown price needs some money to be left."""
+    """Whether one more call would exceed the budget. A call of unknown price is allowed while any money is left."""
     return spent + (1e-8 if price is None else price) > budget + 1e-9
 
 
 def _clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(moment))
-
-
-# MERGED: The run's budget, request by request: who may go now, and what each has cost.  A request reserves its
-# MERGED: worst case. The next may go only while the budget holds all that is spent or reserved, so only the last
-# MERGED: one to be let through can take the run past it.
 
 
 _ROUNDING = 1e-9
@@ -208,7 +201,7 @@ class Budget:
         return min(own, self._pool.usd_left)
 
     def fits(self, usd: float = 0) -> bool:
-        """Whether there is more than nothing left, and at least `usd`."""
+        """Whether some money is left, and at least `usd`."""
         left = self._left - sum(self._pool.reserved.values())
         return left > _ROUNDING and left > usd - _ROUNDING
 
@@ -217,7 +210,7 @@ class Budget:
         return self._left <= _ROUNDING
 
     async def wait_for_room(self, usd: float = 0) -> None:
-        """Until `usd` fits, or no request is left whose end could make it fit."""
+        """Wait until `usd` fits the budget, or until no request is in flight whose end could free enough."""
         async with self._pool.queue:
             while self._pool.reserved and not self.fits(usd):
                 self._pool.released.clear()
@@ -232,7 +225,7 @@ class Budget:
 
 
 class AttemptMeter:
-    """Books an attempt's requests on its step, whose latest record is `step`."""
+    """Checks the budget before each of an attempt's requests, and records its cost on the step afterwards."""
 
     def __init__(self, budget: Budget, step: StepRecord, on_activity: Callable[[str], None], on_login: bool) -> None:
         self.step, self._on_login = step, on_login
@@ -262,7 +255,8 @@ class AttemptMeter:
             self._on_activity(self._activity)
         request = self._record(number, estimate)
         with contextlib.suppress(Paused), budget.limits.pausing_on_full_disk():
-            budget.writer.open_request(request)  # so that it counts even if this process is killed
+            # Store the request first, so that it is counted even if this process is killed.
+            budget.writer.open_request(request)
             budget.reserve((self, number), worst_usd or 0)
             self._open[number] = request
         return number in self._open
@@ -275,7 +269,7 @@ class AttemptMeter:
                 self._budget.writer.open_request(request)
 
     def settle(self, number: int, charge: Charge | None) -> None:
-        # A request that asked first is on a key even if the agent isn't, as the image tool's requests are.
+        # A request that reserved money was made on a key even if the agent uses a login, as the image tool's are.
         on_login = self._on_login and number not in self._open
         if not (request := self._open.pop(number, None) or (charge and self._record(number, charge))):
             return
@@ -288,12 +282,12 @@ class AttemptMeter:
             self.step = step
 
     def close(self) -> None:
-        """Charge the requests of which nothing more will be heard, as when a worker is lost."""
+        """Charge the estimated cost of requests that will never report back, for example because a worker was lost."""
         for number, request in list(self._open.items()):
             self.settle(number, request.charge)
 
     def counted(self, result: AttemptResult) -> AttemptResult:
-        """The result of an attempt whose every request came here, with the sums of those."""
+        """Put the metered tokens and cost into the result of an attempt whose requests all went through this meter."""
         costs = [charge.cost_usd for charge in self._charges]
         # A CLI may know the price of a model that is newer than the table.
         cost = result.cost_usd if None in costs else round(sum(filter(None, costs), 0.0), 10)

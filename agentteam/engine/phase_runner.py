@@ -1,4 +1,4 @@
-"""Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded."""
+"""Runs a list of phases. A resumed run plans the same steps again from the top, and finds the finished ones stored."""
 
 import asyncio
 import json
@@ -17,16 +17,11 @@ from agentteam.engine import broker, steps
 from agentteam.engine.limits import Paused
 from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.step_runner import StepRunner, step_folder
-from agentteam.language.phases import AskPhase, Phase, SandboxedPhase, TeamRequest
-from agentteam.language.phases.base import Decision, Decisions, PhaseContext, TrialState, meets
-from agentteam.language.phases.sandboxed import ITEM_FILE
-from agentteam.language.resolved import Pipeline
-from agentteam.language.schema import Repeat, flatten
+from agentteam.language.phases.sandboxed import ITEM_FILE, SandboxedPhase
+from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Repeat, TeamRequest, flatten
+from agentteam.language.state import Decision, Decisions, Task, TrialState, meets
 from agentteam.language.values import Condition
 from agentteam.store.records import Stage, StepRecord
-
-# MERGED: Runs a list of phases. Resume is replay: the same phases plan the same steps, and find them recorded.
-
 
 T = TypeVar("T")
 
@@ -36,7 +31,7 @@ class PhaseFailed(Exception):
 
 
 class PhaseLost(PhaseFailed):
-    """In an experiment, a step was given up for a reason that is not its agent's work. That says nothing of the arm."""
+    """A step in an experiment failed through no fault of its agent, so the trial gets no score."""
 
 
 class PhaseRunner:
@@ -52,7 +47,7 @@ class PhaseRunner:
         self._memory: defaultdict[str, list[Any]] = defaultdict(list)
 
     async def run(self) -> None:
-        """Raises PhaseFailed or Paused. The state holds the latest values either way."""
+        """Run every phase. Raises PhaseFailed or Paused, and leaves the latest values in `state` either way."""
         phases = [phase for phase, _ in flatten(self._pipeline.phases)]
         self.state.off |= {phase.name for phase in phases if phase.is_off(self._pipeline, self._values())}
         for block in self._pipeline.phases:
@@ -77,7 +72,7 @@ class PhaseRunner:
                 self.out_of_rounds = True
                 missed = " and ".join(map(str, open_conditions))
                 stopped = f"Stopped at the limit of {plural(number, 'round')}: {missed} did not hold."
-                why = explain(open_conditions, self.state, self._writer.run.folder)
+                why = _objections(open_conditions, self.state, self._writer.run.folder)
                 self.notes[id(block)] = "\n  ".join((stopped, *why))
 
     async def _phase(self, phase: Phase, number: int) -> None:
@@ -85,28 +80,37 @@ class PhaseRunner:
         if phase.is_off(self._pipeline, context.values):
             state.off.add(phase.name)
             return
-        state.off.discard(phase.name)  # an edit may have filled the input that holds its command
+        state.off.discard(phase.name)  # An edit may have filled the input that holds the phase's command.
         plan = None if state.unmet(phase.when) else await phase.plan(context)
-        about = steps.focuses(phase, context) if isinstance(phase, SandboxedPhase) else []
-        if plan is None or about is None:
+        if isinstance(plan, Decision | Decisions):
+            records: list[StepRecord] | None = self._take_decisions(phase, context, plan)
+        else:
+            records = None if plan is None else await self._run_tasks(phase, context, plan)
+        if records is None:
             state.skipped.add(phase.name)
             return
-        if isinstance(plan, Decision | Decisions):
-            decisions = plan.each if isinstance(plan, Decisions) else [plan]
-            places = (context.at.model_copy(update={"member": index}) for index in range(len(decisions)))
-            records = list(map(partial(self._decide, phase), places, decisions))
-            self.notes[phase.name] = "\n  ".join(filter(None, (decision.note for decision in decisions)))
-        else:
-            assert isinstance(phase, SandboxedPhase), "its keys say what a task reads and hands back"
-            planned = list(steps.build(phase, context, plan, about))
-            state.items[phase.name] = Counter(it.focus.source[0] for it in planned if it.focus.source)
-            ended = await together(self._step_runner.run(self._pending(phase, it), it.step, phase) for it in planned)
-            records = [self._with_focus(phase, record, it.focus) for record, it in zip(ended, planned, strict=True)]
-            state.spared[phase.name] = steps.spared(about, planned) if phase.alters_copy else set()
         self.steps += records
         self._check_enough(phase, number, records)
         good = [record for record in records if record.status == "ok"]
         state.take(phase.name, good, len(records), several=phase.most_steps(self._pipeline) > 1)
+
+    def _take_decisions(self, phase: Phase, context: PhaseContext, plan: Decision | Decisions) -> list[StepRecord]:
+        decisions = plan.each if isinstance(plan, Decisions) else [plan]
+        places = (context.at.model_copy(update={"member": index}) for index in range(len(decisions)))
+        records = list(map(partial(self._decide, phase), places, decisions))
+        self.notes[phase.name] = "\n  ".join(filter(None, (decision.note for decision in decisions)))
+        return records
+
+    async def _run_tasks(self, phase: Phase, context: PhaseContext, tasks: Sequence[Task]) -> list[StepRecord] | None:
+        """Returns None if the phase's `where` leaves no edit to work on."""
+        assert isinstance(phase, SandboxedPhase), "only its keys say what a task reads and hands back"
+        if (about := steps.focuses(phase, context)) is None:
+            return None
+        planned = list(steps.build(phase, context, tasks, about))
+        self.state.items[phase.name] = Counter(it.focus.source[0] for it in planned if it.focus.source)
+        ended = await together(self._step_runner.run(self._pending(phase, it), it.step, phase) for it in planned)
+        self.state.spared[phase.name] = steps.spared(about, planned) if phase.alters_copy else set()
+        return [self._with_focus(phase, record, it.focus) for record, it in zip(ended, planned, strict=True)]
 
     def _values(self) -> dict[str, Any]:
         texts = {name: version.text for name, version in self.state.inputs.items()}
@@ -124,7 +128,7 @@ class PhaseRunner:
             memory=self._memory[phase.name],
             root=root,
             recorded=partial(self._recorded, at),
-            broker=self._brokered_team,
+            broker=partial(self._brokered_team, phase.name),
         )
 
     def _pending(self, phase: Phase, planned: steps.PlannedStep) -> StepRecord:
@@ -141,7 +145,7 @@ class PhaseRunner:
         )
 
     def _with_focus(self, phase: SandboxedPhase, record: StepRecord, focus: steps.Focus) -> StepRecord:
-        """Whoever reads the work of a `for_each` step must be able to tell what it was about."""
+        """Note which edit or record a `for_each` step was about, so that later readers of its work can tell."""
         if phase.for_each and focus.edits and not phase.edits:
             self.state.subjects[record.id] = focus.edits[0]
         if not focus.item:
@@ -163,7 +167,8 @@ class PhaseRunner:
         record = planned.model_copy(update=outcome)
         self._writer.save_step(record, planned)
         if decision.waiting:
-            if not at.subject:  # no other question of this trial is still open; under `also_score` several are
+            # Withdraw the trial's earlier questions. Under `also_score`, several questions may be open at once.
+            if not at.subject:
                 self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
             raise Paused
         self.state.refused |= {decision.refuses} if decision.refuses else set()
@@ -181,7 +186,9 @@ class PhaseRunner:
         return StepRecord(id=step_id, **dict(at), stage=self._stage, sequence=sequence, verb=phase.verb, **more)
 
     def _step_id(self, at: Address, basis: object) -> str:
-        """A hash of the address and of what the step sees, so a step that would see something new runs anew."""
+        """A hash of the step's address and of what it sees. A step whose input has changed gets a new id, and runs
+        again.
+        """
         return digest(at.key(), self._writer.record.gradings if self._stage == "judge" else 0, basis)[:16]
 
     def _recorded(self, at: Address, basis: object, index: int) -> StepRecord | None:
@@ -207,10 +214,10 @@ class PhaseRunner:
             raise PhaseFailed(account)
         self.notes[phase.name, number] = account
 
-    def _brokered_team(self, phase: AskPhase) -> tuple[Sequence[Member], Sequence[str]]:
-        """Phases that make the same request share one team."""
-        request = phase.ask
-        assert isinstance(request, TeamRequest)
+    def _brokered_team(
+        self, name: str, request: TeamRequest, wanted: tuple[str, ...]
+    ) -> tuple[Sequence[Member], Sequence[str]]:
+        """Ask the broker for a team. Phases that make the same request share one team."""
         calls, personas = self._pipeline.calls_and_personas(request)
         key = digest(self._at.key(), self._stage, request.key())
         database, config = self._writer.run.database, self._step_runner.config
@@ -219,13 +226,13 @@ class PhaseRunner:
                 key, lambda: broker.choose(database, config, request, calls=calls, personas=personas)
             )
         except Rejected as error:
-            raise PhaseFailed(f"{phase.name}: {error}") from None
+            raise PhaseFailed(f"{name}: {error}") from None
         self.notes[key] = team.explanation
-        return team.members, team.personas if phase.personas == personas else ()
+        return team.members, team.personas if wanted == personas else ()
 
 
 async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Like gather, but a pause lets the other jobs finish, and any other exception ends them first."""
+    """Like `asyncio.gather`, but a pause lets the other jobs finish first, and any other exception cancels them."""
 
     async def patient(job: Coroutine[Any, Any, T]) -> list[T]:
         try:
@@ -242,16 +249,13 @@ async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     return [task.result()[0] for task in tasks]
 
 
-# MERGED: Why a loop's `until` didn't hold: who stood in its way, and what they gave as their reasons.
-
-
 _MOST_NAMED = 5
-_WIDTH = 400  # characters, of one step's reasons
+_WIDTH = 400  # the most characters that are shown of one step's reasons
 _READ_BYTES = 20_000
 
 
-def explain(unmet: Sequence[Condition], state: TrialState, root: Path) -> Iterator[str]:
-    """A line for each step that stood in the way."""
+def _objections(unmet: Sequence[Condition], state: TrialState, root: Path) -> Iterator[str]:
+    """Explain why a loop's `until` didn't hold, with a line for each step that gave the wrong value."""
     for condition in unmet:
         if not (outputs := state.current(condition.phase)):
             yield f"{condition.phase} {'was skipped' if condition.phase in state.skipped else 'gave no result'}."
@@ -265,7 +269,7 @@ def explain(unmet: Sequence[Condition], state: TrialState, root: Path) -> Iterat
 
 
 def _reasons(output: StepOutput, root: Path) -> str:
-    """Its fields of text and lists, else its first text file: of a command's, the end."""
+    """A step's reasons: its text and list fields, or else the start of its first text file. For a command, the end."""
     told = {name: value for name, value in output.fields.items() if value and isinstance(value, str | list)}
     if told:
         texts = (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in told.values())

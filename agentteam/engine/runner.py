@@ -1,4 +1,4 @@
-"""All the trials of a run. Only as many rows are in memory as can keep the steps busy."""
+"""Runs all the trials of a run, and scores them. Rows are loaded only as fast as steps can be started."""
 
 import asyncio
 import contextlib
@@ -17,15 +17,12 @@ from agentteam.engine import scoring
 from agentteam.engine.limits import Paused
 from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
-from agentteam.language.phases import SandboxedPhase, inbox
-from agentteam.language.phases.base import TrialState
-from agentteam.language.phases.pick import PickPhase
-from agentteam.language.resolved import RESULT, Pipeline
+from agentteam.language.phases import inbox
+from agentteam.language.pipeline import RESULT, Pipeline
 from agentteam.language.schema import Match
+from agentteam.language.state import TrialState
 from agentteam.language.values import Reference
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
-
-# MERGED: All the trials of a run. Only as many rows are in memory as can keep the steps busy.
 
 
 class Runner:
@@ -76,7 +73,8 @@ class Runner:
 
     async def _prepare(self, row: Row) -> TrialState | PhaseFailed:
         state, prepared = TrialState(dict(row.inputs)), self._workflow.prepared
-        given = self._workflow.generated & row.inputs.keys()  # the user's own stand in for what would be made
+        # If the user supplied an input that `prepare` would generate, use theirs.
+        given = self._workflow.generated & row.inputs.keys()
         fills = {name: file for name, file in prepared.items() if name not in given}
         if not self._workflow.prepare.phases or (prepared and not fills):
             return state
@@ -98,12 +96,12 @@ class Runner:
 
     def _fill(self, name: str, step: StepRecord, file: str) -> InputVersion:
         root, folder, kind = self._writer.run.folder, f"{step.folder}/inputs/{name}", self._workflow.inputs[name].kind
-        if kind == "text":
+        if inputs.TYPES[kind].is_text:
             try:
                 return inputs.text(name, decode((root / step.files[file]).read_bytes()))
             except UnicodeDecodeError:
                 raise PhaseFailed(f"prepare wrote {file}, which is no text.") from None
-        inputs.remove(root / folder)  # left by an earlier replay
+        inputs.remove(root / folder)  # An earlier resume may have left this folder.
         return inputs.freeze(name, kind, root / step.files[file], root, folder)
 
     async def _rank(self, row: Row, trials: Sequence[TrialRecord]) -> None:
@@ -128,11 +126,10 @@ class Runner:
             self._writer.save_trial(trial.model_copy(update={"score": score, "error": error}))
 
 
-# MERGED: One trial: run the arm, deliver its result, and score it.
-
-
 class TrialRunner:
-    """`shared` is the state that the row's `prepare` left, or why it failed."""
+    """Runs one arm on one row. `shared` is the state after the row's `prepare` phases, or the
+    reason why they failed.
+    """
 
     def __init__(
         self, step_runner: StepRunner, row: Row, record: TrialRecord, shared: TrialState | PhaseFailed
@@ -146,7 +143,7 @@ class TrialRunner:
         self._unreadable: list[str] = []  # a note for each answer that the score's mode couldn't read
 
     async def run(self) -> TrialRecord:
-        """The finished record, which the caller saves. Raises Paused."""
+        """Returns the trial's finished record, which the caller saves. Raises Paused if the run pauses first."""
         self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
         if isinstance(self._shared, PhaseFailed):
             return self._broken_off(None, self._shared)
@@ -189,14 +186,16 @@ class TrialRunner:
         return self._record.model_copy(update=blank | outcome)
 
     def _result_name(self, state: TrialState) -> str:
-        """The first result that ran, if any. An input counts unless every edit of it was skipped or left unpicked."""
+        """The first of the workflow's results that was produced. An input counts unless all its edits were skipped or
+        not picked.
+        """
         method = self._arm.method
 
         def ran(name: str) -> bool:
             if name not in state.inputs:
-                outputs, picks = state.outputs.get(name, ()), isinstance(method.phase(name), PickPhase)
-                return any(it.fields["picked"] if picks else it for it in outputs)
-            editing = [it.name for it in method.active_phases() if isinstance(it, SandboxedPhase) and it.edits == name]
+                phase = method.phase(name)
+                return any(not phase or phase.has_result(output.fields) for output in state.outputs.get(name, ()))
+            editing = [it.name for it in method.active_phases() if it.edited_input == name]
             return name in state.earlier or not any(it in state.skipped or it in state.outputs for it in editing)
 
         names = list(filter(ran, method.result))
@@ -224,7 +223,9 @@ class TrialRunner:
     async def _grade(
         self, state: TrialState, result: Sequence[StepOutput], at: Address
     ) -> tuple[ScoreValue, str | None]:
-        """The score, or else why there is none. Only here do the other columns come into play."""
+        """Returns the score, or the reason why there is none. Judges are the only steps that see the row's other
+        columns.
+        """
         score = self._workflow.score
         if score is None or score == "rank":
             return None, None
@@ -276,7 +277,7 @@ def _field(outputs: Mapping[str, Sequence[StepOutput]], reference: Reference) ->
 
 
 def _merged(outputs: Sequence[StepOutput]) -> tuple[dict[str, str], dict[str, Any]]:
-    """The work of several members is delivered under a letter each."""
+    """The files and fields to deliver. If there are several members, each one's work goes under its own letter."""
     if len(outputs) == 1:
         return outputs[0].files, outputs[0].fields
     labelled = {inbox.label(index): output for index, output in enumerate(outputs)}

@@ -1,4 +1,4 @@
-"""`score: rank`: a row's results are placed against each other, blind, by a person or by a model."""
+"""Scores that need no judge's prompt: matching an answer with a row's reference, and ranking a row's results blind."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -13,25 +13,24 @@ from agentteam.core.model import InputVersion, Member, StepOutput
 from agentteam.core.seeds import digest, shuffled
 from agentteam.core.text import one_line
 from agentteam.language.phases.inbox import label
-from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.pipeline import Pipeline
+from agentteam.language.resolved import ResolvedWorkflow, StoredPipeline
 from agentteam.language.schema import Match
 from agentteam.language.values import options_in
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
 
-# MERGED: A score without a judge: a row's references, and whether an answer matches one.
-
-
-STORED = " (stored value)"  # after a column's name: what a workbook holds, where it shows something else
+# The suffix of a column that holds a workbook cell's stored value, where Excel displays something else.
+STORED = " (stored value)"
 _NOTE = re.compile(r"Unreadable answer(?: of (\S+))?: (.*)")
 
 
 async def grade(answer: Any, match: Match, workflow: ResolvedWorkflow, row: Row) -> equality.Grade:
-    """Raises Undecided."""
+    """Match the answer with the row's references. Raises Undecided if a comparison can't be finished."""
     options = options_in(workflow.inputs, row.inputs)
     try:
         accepted = references(match, workflow, row)
-    except UsageError as error:  # an earlier version let this reference through
+    except UsageError as error:  # A run stored by an earlier release may hold a reference that is refused now.
         raise mathematics.Undecided(str(error)) from None
     mode = "choice" if match.numbered_from is not None else match.mode
     work = partial(equality.grade, answer, accepted, mode, options)
@@ -56,7 +55,7 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
         modes = {each: mode_for(each, match, options) for each in accepted}
         if any(modes[each] == "number" and numbers.has_unclear_sign(markup.bare(each)) for each in accepted):
             raise ValueError("may be negative, as in accounts. Write it with a minus sign, or without the parentheses.")
-        # Beside 4, a list may hold a spelling such as IV, which has no use here.
+        # A list of references may mix readable ones such as 4 with unreadable ones such as IV. Skip the latter.
         if not (readable := [each for each in accepted if equality.read(each, modes[each])]):
             other = (
                 "'any_of' for a list of answers"
@@ -93,16 +92,15 @@ def _letters(reference: str, options: Sequence[str], numbered_from: int | None) 
 
 
 def note(answer: Any, member: str = "") -> str:
-    """What a trial keeps of an answer that the mode couldn't read."""
+    """The note that a trial keeps about an answer that could not be read in the score's mode."""
     return f"Unreadable answer{member and ' of ' + member}: {one_line(equality.as_text(answer))}"
 
 
 def unreadable(notes: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The member and answer of each such note. The trial's own result has no member."""
+    """The member and the answer in each of the trial's notes about unreadable answers. Its final
+    result has no member.
+    """
     return ((found[1] or "", found[2]) for found in map(_NOTE.fullmatch, notes) if found)
-
-
-# MERGED: `score: rank`: a row's results are placed against each other, blind, by a person or by a model.
 
 
 K = TypeVar("K")
@@ -135,7 +133,7 @@ class Ranking:
 
 
 def contests(run: RunReader) -> Iterator[Ranking]:
-    """Wherever all trials have ended, and at least two have a result."""
+    """The rankings to make: one for each row and repetition whose trials have all ended with at least two results."""
     seed = run.record().seed
     for row in run.rows():
         every = run.trials(row.id)
@@ -147,7 +145,7 @@ def contests(run: RunReader) -> Iterator[Ranking]:
 
 
 def task(row: Row, workflow: ResolvedWorkflow) -> dict[str, InputVersion]:
-    """The inputs that a ranker may see. One that the arms edit would give away which result is untouched."""
+    """The inputs that a ranker may see. An edited input is left out, as it would reveal which result is unchanged."""
     edited = {name for arm in workflow.arms.values() for name in arm.method.result}
     return {name: version for name, version in row.inputs.items() if name not in edited}
 
@@ -177,19 +175,19 @@ def parse_order(typed: str, letters: Sequence[str]) -> dict[str, float]:
 
 
 def blinded(trial: TrialRecord, workflow: ResolvedWorkflow) -> TrialRecord:
-    """As a ranker gets it."""
+    """The trial without the files and fields that would tell a ranker which arm it is."""
     return trial.model_copy(update=workflow.arms[trial.arm].blind(trial.files, trial.fields))
 
 
 def result_id(shown: TrialRecord) -> str:
-    """Of a blinded trial. It stands for the content too, so that a result which was made anew is ranked anew."""
+    """An id for a blinded trial's result. It depends on the content, so a result that is redone is ranked again."""
     return digest(shown.position, shown.files, shown.fields)[:16]
 
 
 async def rank(
     row: Row, trials: Sequence[TrialRecord], run: RunPipeline, ranker: Member, workflow: ResolvedWorkflow
 ) -> Mapping[int, float] | None:
-    """A model's ranks by the trials' positions, or None if it failed."""
+    """Ask a model to rank the trials. Returns each trial's rank by its position, or None if the model failed."""
     by_id = {result_id(trial): trial for trial in trials}
     letters = [label(index) for index in range(len(trials))]
     place = " | ".join(str(number) for number in range(1, len(trials) + 1))
@@ -201,7 +199,7 @@ async def rank(
         "returns": {"reasons": "text", **dict.fromkeys(letters, place)},
     }
     outputs = [StepOutput(id=name, files=trial.files, fields=trial.fields) for name, trial in by_id.items()]
-    step = await run(Pipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
+    step = await run(StoredPipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
     if step is None:
         return None
     places = {by_id[step.inbox[f"{_RESULTS}/{each}"]].position: int(step.fields[each]) for each in letters}

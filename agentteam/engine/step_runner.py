@@ -1,4 +1,8 @@
-"""Seeing a step through: replay it if it is recorded, else attempt it until it succeeds or must give up."""
+"""Runs one step: returns its stored result if there is one, and otherwise makes attempts until it succeeds or gives up.
+
+A step that keeps failing through no fault of its agent is set aside, until it is clear whether the agent is down or
+only that row is bad.
+"""
 
 import asyncio
 import contextlib
@@ -21,30 +25,27 @@ from agentteam.execution import unfinished, workdir
 from agentteam.execution.attempt import off_loop
 from agentteam.execution.executor import Executor
 from agentteam.execution.local import Preflight
-from agentteam.language.phases import SandboxedPhase
+from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.store import totals
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, StepRecord
 from agentteam.store.writer import RunWriter
-
-# MERGED: Telling an agent's outage from a row that it can't get through. Neither may become a wrong answer.  A
-# MERGED: step that has used up its retries through no fault of the agent's is set aside, and other rows go on. If
-# MERGED: they fail too, the agent is down. If they succeed, the step is tried again after them, and only then
-# MERGED: given up.
 
 
 @dataclass
 class _SetAside:
     record: StepRecord
     retries: Retries
-    recovered: bool = False  # its agent has succeeded since
+    recovered: bool = False  # Its agent has succeeded on another step since.
 
 
 class Outages:
     def __init__(self, writer: RunWriter, limits: RunLimits) -> None:
         self._writer, self._limits = writer, limits
-        self._steps: defaultdict[str, list[_SetAside]] = defaultdict(list)  # by member
-        self._failing_rows: defaultdict[str, set[str]] = defaultdict(set)  # likewise, since its last success
+        # for each member, its steps that were set aside
+        self._steps: defaultdict[str, list[_SetAside]] = defaultdict(list)
+        # For each member, the rows on which it has failed since its last success.
+        self._failing_rows: defaultdict[str, set[str]] = defaultdict(set)
 
     def succeeded(self, record: StepRecord) -> None:
         self._failing_rows.pop(record.member_name, None)
@@ -56,7 +57,8 @@ class Outages:
         if self._writer.record.options.wait and not retries.capped:
             until = time.time() + backoff(record, record.attempts)
             self._limits.hold(record.agent or "", until, f"{_account(record)} Trying again at")
-        # Rows that were set aside before a resume don't count again, or two bad ones would block all after them.
+        # Rows that were set aside before a resume aren't counted again. Otherwise two bad rows would block all later
+        # ones.
         elif retries.series == 2 and not totals.succeeded_elsewhere(self._writer.run, record, loosely=False):
             rows = self._failing_rows[record.member_name]
             rows.add(record.row)
@@ -64,7 +66,9 @@ class Outages:
                 self._pause(record, retries)
 
     def review(self) -> bool:
-        """When all else is done: give up on bad rows, or pause. Says whether to go through the rows again."""
+        """Once all other steps are done, give up on the bad rows or pause the run. Returns whether
+        to retry any rows.
+        """
         groups, self._steps = list(self._steps.values()), defaultdict(list)
         if self._limits.reason or not groups:
             return False
@@ -82,7 +86,7 @@ class Outages:
         return again
 
     def _are_bad_rows(self, steps: Sequence[_SetAside]) -> bool:
-        # Where no other row fails, less is enough to show that the agent is up.
+        # If no other row is failing, a success at any time is enough to show that the agent is up.
         return all(totals.succeeded_elsewhere(self._writer.run, it.record, loosely=_in_one_row(steps)) for it in steps)
 
     def _pause(self, record: StepRecord, retries: Retries, *, lone: bool = False) -> None:
@@ -101,9 +105,6 @@ def _in_one_row(steps: Sequence[_SetAside]) -> bool:
 def _account(record: StepRecord) -> str:
     cause = record.failure.message if record.failure else ""
     return f"{record.member_name or record.phase} keeps failing: {cause}{'' if cause.endswith(('.', '?')) else '.'}"
-
-
-# MERGED: Seeing a step through: replay it if it is recorded, else attempt it until it succeeds or must give up.
 
 
 TICK_SECONDS = 0.5
@@ -125,7 +126,9 @@ class StepRunner:
         self._stoppers: dict[str, asyncio.Timeout] = {}
 
     async def poll(self) -> None:
-        """Runs beside the steps: stores what they are doing, and stops those that the user wants stopped."""
+        """A background task that stores what the running steps are doing, and stops those that the
+        user asks to stop.
+        """
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.limits.check_disk()
@@ -138,7 +141,7 @@ class StepRunner:
                     stopper.reschedule(0)
 
     async def run(self, planned: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
-        """The step's final record, good or failed. Raises Paused if it can't be had yet."""
+        """Returns the step's final record, whether it succeeded or failed. Raises Paused if the run pauses first."""
         record = self.writer.run.step(planned.id) or planned
         if record.status in ("ok", "failed"):
             return record
@@ -163,11 +166,12 @@ class StepRunner:
         return record
 
     def _retries_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Retries:
-        """Retries that were used before a resume stay used."""
+        """Count the attempts that were made before a resume, so that resuming doesn't grant more retries."""
         retries = Retries(phase)
         for failure in self.writer.run.failures(record.id) if record.failure else ():
             if failure.kind not in (*REFUSALS, "interrupted") and self._count(failure, retries) == "failed":
-                retries = Retries(phase, feedback=retries.feedback)  # only --retry-failed leads past it
+                # The step had already failed for good, so the user has asked for new attempts with --retry-failed.
+                retries = Retries(phase, feedback=retries.feedback)
         return retries
 
     async def _attempt(self, before: StepRecord, step: Step, retries: Retries) -> StepRecord:
@@ -177,7 +181,7 @@ class StepRunner:
         if price:
             await self._budget.wait_for_room(price)
         self.limits.check(price, call=agent is not None, on_login=on_login)
-        # Booked before it starts, so that a call that a kill cuts short still counts.
+        # Record the attempt before it starts, so that the call is counted even if this process is killed.
         running = _changed(
             before,
             status="running",
@@ -211,7 +215,7 @@ class StepRunner:
         if result.failure and result.failure.kind == "interrupted" and result.cost_usd == 0 and not result.prompt:
             self.limits.pause(result.failure.message)
             inputs.remove(self.writer.run.folder / running.folder)
-            self.writer.save_step(before, running, on_login=on_login)  # the agent never started, so it was no call
+            self.writer.save_step(before, running, on_login=on_login)  # The agent never started, so don't count a call.
             raise Paused
         if result.cost_usd is None and price is not None and "image" not in step.tools:
             result = result.model_copy(update={"cost_usd": price})
@@ -224,13 +228,15 @@ class StepRunner:
         self, before: StepRecord, running: StepRecord, step: Step, result: AttemptResult, retries: Retries
     ) -> StepRecord:
         self.limits.check_disk()
-        if self.limits.disk_filled and (result.failure or not step.member):  # whatever it says, the disk may be why
+        # Whatever the failure's message says, the full disk may have caused it.
+        if self.limits.disk_filled and (result.failure or not step.member):
             cause = Failure(kind="interrupted", message=errors.notice(self.writer.run.folder))
             result = result.model_copy(update={"failure": cause, "files": {}, "fields": {}, "version": None})
         self.limits.note(before.agent or "", result)
         ended = _ended(before, running, step, result, self._verdict(before, result, retries))
-        cut_short = result.failure and result.failure.kind in unfinished.KINDS  # even if only --retry-failed goes on
-        # Paid work that could not be kept is noted too, so that the next attempt says that it starts over.
+        # Keep the unfinished work even if the step has now failed, because --retry-failed can continue it.
+        cut_short = result.failure and result.failure.kind in unfinished.KINDS
+        # Also note paid work that could not be kept, so that the next attempt can report that it starts over.
         paid = running.tokens != before.tokens and running.counted_usd > before.counted_usd + 1e-9
         if cut_short and (paid or unfinished.exists(self.writer.run.folder / running.scratch)):
             ended = _changed(ended, scratch=running.scratch)
@@ -258,7 +264,8 @@ class StepRunner:
         if (failure := result.failure) is None:
             self.outages.succeeded(record)
             return "ok"
-        if failure.kind == "interrupted":  # the budget is spent, the disk full, or the executor out of reach
+        # The budget ran out, the disk filled up, or the connection to the executor was lost.
+        if failure.kind == "interrupted":
             if self._budget.exhausted:
                 self.limits.pause_for_budget()
             self.limits.pause(failure.message)
@@ -272,7 +279,7 @@ class StepRunner:
         return status
 
     def _count(self, failure: Failure, retries: Retries) -> str:
-        """The step's status after one more failure."""
+        """Count one more failure, and return the step's new status."""
         if (outcome := retries.count(failure)) == "retry":
             return "waiting"
         patient = self.writer.run.workflow.experiment or (self.writer.record.options.wait and not retries.capped)
@@ -280,7 +287,7 @@ class StepRunner:
 
 
 def step_folder(record: StepRecord) -> str:
-    """For people to browse. No agent ever sees it."""
+    """The step's folder in the run. Its name is for people who browse the run, and agents never see it."""
     return f"steps/{slug(record.row)}/{slug(record.arm or 'shared')}/{record.phase}-{record.round}-{record.id}"
 
 

@@ -1,21 +1,22 @@
-"""From tasks to steps: one for each item of `for_each`, with its inbox, its working copy and its contract."""
+"""Turns a phase's tasks into steps, by adding each one's inbox, working copy and contract."""
 
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agentteam.core.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
-from agentteam.language.phases import SandboxedPhase, inbox
-from agentteam.language.phases.base import PhaseContext, Task, TrialState
-from agentteam.language.phases.sandboxed import ITEM_FILE
+from agentteam.language.phases import inbox
+from agentteam.language.phases.sandboxed import ITEM_FILE, SandboxedPhase
+from agentteam.language.pipeline import PhaseContext
+from agentteam.language.state import Task, TrialState
 
 
 @dataclass(frozen=True)
 class Focus:
     """What one step is about, where that is less than all the work so far."""
 
-    edits: Sequence[StepOutput] = ()  # the candidates that it sees
-    hidden: frozenset[str] = frozenset()  # the ids of those that it doesn't
+    edits: Sequence[StepOutput] = ()  # the candidate edits that the step sees
+    hidden: frozenset[str] = frozenset()  # the ids of the candidate edits that it must not see
     item: str = ""  # a record of a list, as JSON
     source: tuple[str, str] | None = None  # under `for_each`: `phase/NUMBER`, and the id of the step it comes from
 
@@ -27,11 +28,12 @@ class PlannedStep:
     focus: Focus
     at: Address
     authors: dict[str, str]  # `phase/LABEL` -> the id of the step whose work stands there
-    basis: object  # hashed into the step's id: what stored runs hashed must stay as it is
+    # This is hashed into the step's id. Changing its form would make stored runs pay for their steps again.
+    basis: object
 
 
 def focuses(phase: SandboxedPhase, context: PhaseContext) -> list[Focus] | None:
-    """One for each step of a member. None if `where` leaves no edit to work on."""
+    """One focus for each step that a member takes. Returns None if `where` leaves no edit to work on."""
     state = context.state
     if phase.for_each and phase.for_each.field:
         return list(_items(phase.for_each.phase, phase.for_each.field, state))
@@ -62,7 +64,8 @@ def build(
     for number, focus in enumerate(about):
         for task in tasks:
             own = focus
-            if focus == Focus() and open_edits:  # nothing was picked, so each editor goes on with its own edit
+            # No edit was picked in the last round, so each editor continues its own.
+            if focus == Focus() and open_edits:
                 own = _on([edit for edit in open_edits if edit.seat == task.seat], open_edits)
             at = context.at.model_copy(update={"member": number * max(1, len(phase.members)) + task.index})
             if planned := _build(phase, context, task, own, at):
@@ -70,13 +73,13 @@ def build(
 
 
 def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focus, at: Address) -> PlannedStep | None:
-    """None for a ballot that could decide nothing, and for a copy in which there is nothing to restore or spoil."""
+    """Returns None if the step isn't needed: a ballot that could decide nothing, or a copy with nothing to alter."""
     state, seat = context.state, task.seat if phase.hides_own else None
     reading = inbox.fill(phase.reads, context.pipeline, state, context.seed, at, seat, focus.hidden)
     votes = "ballot" in phase.returns.values()
     unopposed = phase.hides_own and next((len(state.outputs[it]) for it in phase.reads if it in state.outputs), 0) == 1
     if votes and (unopposed or not reading.labels):
-        return None  # nobody else's work to vote on, or a lone proposal, which wins whoever else fails
+        return None  # There is no other member's work to vote on, or only one proposal, which wins anyway.
     versions = dict(state.inputs)
     if len(focus.edits) == 1 and (edited := focus.edits[0].version):
         versions[edited.name] = edited
@@ -112,13 +115,13 @@ def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focu
 
 
 def spared(about: Sequence[Focus], planned: Sequence[PlannedStep]) -> set[str]:
-    """The ids of the edits that got no step. "" stands for the input itself."""
+    """The ids of the edits that needed no step. The empty string stands for the unedited input."""
     left_out = [focus for focus in about if not any(each.focus == focus for each in planned)]
     return {edit_id for focus in left_out for edit_id in [edit.id for edit in focus.edits] or [""]}
 
 
 def _with_letters(returns: dict[str, FieldType], labels: Sequence[str]) -> dict[str, FieldType]:
-    """A `letter` is a choice among the labels. With fewer than two there is nothing to ask."""
+    """Turn each `letter` field into a choice among the labels. With fewer than two labels the field is dropped."""
     return {
         name: " | ".join(labels) if kind == "letter" else kind
         for name, kind in returns.items()

@@ -32,14 +32,14 @@ def stage(step: Step, root: Path, dirs: StepDirs, sandbox_dirs: StepDirs) -> Acc
             inputs.place(root / item.source if item.source else item.text, inbox / item.path)
     if copy := step.works_on:
         target, seen_as = dirs.work / copy.version.entry, sandbox_dirs.work / copy.version.entry
-        access |= inputs.stage(copy.version, root, target, inbox, seen_as, copy.restore, copy.spoil)
+        access |= inputs.stage(copy, root, target, inbox, seen_as)
     inputs.settle(inbox)
     return access
 
 
 def listing(step: Step) -> list[str]:
-    entries = [version.entry + ("/" if version.is_tree else "") for version in step.inputs]
-    patches = [name for version in step.versions if version.kind == "git" for name in inputs.delivered(version)]
+    entries = map(inputs.listed_name, step.inputs)
+    patches = [name for each in step.versions if inputs.type_of(each).is_repository for name in inputs.delivered(each)]
     return [f"{INBOX}/{path}" for path in dict.fromkeys([*entries, *patches, *(item.path for item in step.items)])]
 
 

@@ -22,7 +22,6 @@ from agentteam.core.text import one_line, plural
 from agentteam.engine import scoring
 from agentteam.experiments.datasets.files import key
 from agentteam.language import lookup
-from agentteam.language.phases import SandboxedPhase
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
 from agentteam.language.values import options_in
@@ -169,7 +168,7 @@ def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Pa
     for name, kind in workflow.inputs.items():
         if _is_blank(value := values.get(name)):
             continue
-        if kind.kind != "text" and not isinstance(value, bytes | inputs.Selection):
+        if not kind.type.is_text and not isinstance(value, bytes | inputs.Selection):
             value = _data_uri(str(value)) or paths.expand(str(value))
         given[name] = _freeze(workflow, name, value, root, f"inputs/given/{name}", values.get(f"{name}.base"))
     return given
@@ -239,7 +238,7 @@ def _text(name: str, value: Any) -> str:
 
 
 def _cell(workflow: ResolvedWorkflow, name: str, value: str | bytes, source: RowSource) -> str | bytes | Path:
-    if workflow.inputs[name].kind == "text" or isinstance(value, bytes):
+    if workflow.inputs[name].type.is_text or isinstance(value, bytes):
         return value
     if (data := _data_uri(value)) is not None:
         return data
@@ -263,11 +262,13 @@ def _data_uri(value: str) -> bytes | None:
 def _freeze(
     workflow: ResolvedWorkflow, name: str, value: Any, root: Path, folder: str, base: str | None = None
 ) -> InputVersion:
-    kind = workflow.inputs[name].kind
-    if kind != "text":
-        # An edited repository's patch must fit the working tree; one that is only read shows what is uncommitted.
-        edited = any(isinstance(phase, SandboxedPhase) and phase.edits == name for phase in workflow.active_phases())
-        return inputs.freeze(name, kind, value, root, folder, base=base or (None if edited else "HEAD"))
+    declared = workflow.inputs[name]
+    if declared.type.is_repository and isinstance(value, Path):
+        # An edited repository's patch must fit the working tree. One that is only read shows what is uncommitted.
+        edited = any(phase.edited_input == name for phase in workflow.active_phases())
+        value = inputs.Selection(value.resolve(), base or (None if edited else "HEAD"))
+    if not declared.type.is_text:
+        return inputs.freeze(name, declared.kind, value, root, folder)
     text = lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
     if len(text) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")

@@ -4,15 +4,18 @@ from agentteam.inputs.files.disk import place, remove, settle
 from agentteam.inputs.files.trees import collect, mask, read
 from agentteam.inputs.git.applying import apply
 from agentteam.inputs.git.selection import Selection
-from agentteam.inputs.versions import delivered, freeze, keep, stage, text
+from agentteam.inputs.types import TYPES, InputType, delivered, freeze, keep, listed_name, stage, text, type_of
 
 __all__ = [
+    "TYPES",
+    "InputType",
     "Selection",
     "apply",
     "collect",
     "delivered",
     "freeze",
     "keep",
+    "listed_name",
     "mask",
     "place",
     "read",
@@ -20,4 +23,5 @@ __all__ = [
     "settle",
     "stage",
     "text",
+    "type_of",
 ]

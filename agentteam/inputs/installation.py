@@ -1,4 +1,4 @@
-"""Finding a program, and the least of the disk that a sandbox must show for it to start."""
+"""Finds an installed program, and the few folders that a sandbox must mount for it to start."""
 
 import functools
 import json
@@ -15,8 +15,6 @@ from typing import Any
 from agentteam.core import paths
 from agentteam.core.model import Access
 
-# MERGED: The Python that runs the programs in the shipped `sandbox` folder.
-
 
 @functools.cache
 def python() -> Path:
@@ -26,13 +24,10 @@ def python() -> Path:
 
 @functools.cache
 def python_access() -> Access:
-    """Not the whole prefix, which can be `~/.local` or the home folder itself."""
+    """The mounts that our own Python needs. The whole prefix isn't one, as it can be `~/.local` or the home folder."""
     libraries = {Path(sys.base_prefix, "lib"), Path(sysconfig.get_path("stdlib")).parent}
     framework = [Path(sys.base_prefix)] if sysconfig.get_config_var("PYTHONFRAMEWORK") else []
     return Access(mounts=(python(), *sorted(libraries), *framework, paths.shipped("sandbox")))
-
-
-# MERGED: Finding a program, and the least of the disk that a sandbox must show for it to start.
 
 
 _SYSTEM = ("/bin", "/usr/bin", "/usr/local/bin")  # on PATH in every sandbox, with their libraries
@@ -61,7 +56,9 @@ def which(name: str, search_path: str, folder: Path | None = None) -> Path | Non
 
 
 def program(path: Path, search_path: str) -> Program:
-    """Raises Missing."""
+    """Describe how to start the program at this path. Raises Missing if it is a script whose interpreter isn't
+    installed.
+    """
     file = _unwrapped(path.resolve())
     words = _shebang(file)
     if not words:
@@ -81,7 +78,7 @@ def program(path: Path, search_path: str) -> Program:
 
 
 def script_files(file: Path) -> tuple[Path, ...]:
-    """A script alone or, if npm installed it, its package and those that it depends on."""
+    """The files that a script needs: itself or, if npm installed it, its package and that package's dependencies."""
     package = package_of(file)
     return _with_dependencies(package) if package else (file,)
 
@@ -148,7 +145,7 @@ def _shebang(file: Path) -> list[str]:
 
 
 def _unwrapped(file: Path) -> Path:
-    """pnpm and some installers put a few lines of shell in front of the real script."""
+    """The real script behind the few lines of shell that pnpm and some installers put in front of it."""
     head = _head(file)
     wrapped = re.search(r'^\s*exec .*"([^"]*/node_modules/[^"]+)" +"\$@"', head, re.MULTILINE)
     if wrapped and re.match(r"#!.*sh\n", head):
@@ -160,7 +157,7 @@ def _unwrapped(file: Path) -> Path:
 
 @functools.cache
 def _libraries(binary: Path) -> tuple[Path, ...]:
-    """What a binary in `PREFIX/bin` loads. Never the prefix itself, which may be a home or hold private data."""
+    """The library folders of a binary in `PREFIX/bin`. The prefix itself is left out, as it may hold private data."""
     if str(binary.parent) in _SYSTEM:
         return ()
     if "Cellar" in binary.parts:  # Homebrew links its packages to one another
@@ -175,7 +172,7 @@ def _libraries(binary: Path) -> tuple[Path, ...]:
 
 
 def _virtual_environment(path: Path, binary: Path) -> Program:
-    """Only the environment's own parts, as it may have been made in the root of a project."""
+    """The parts of a virtual environment. Its folder is left out, as it may be the root of a project."""
     root = path.parent.parent
     mounts = [*(root / name for name in ("pyvenv.cfg", "bin", "lib", "lib64")), path, *_libraries(binary)]
     if home := re.search(r"^home *= *(.+)$", _head(root / "pyvenv.cfg"), re.MULTILINE):
@@ -185,7 +182,7 @@ def _virtual_environment(path: Path, binary: Path) -> Program:
 
 
 def _user_site(script: Path) -> Access:
-    """`pip install --user` leaves the code beside the script, where only the user's HOME would lead."""
+    """The packages of a script from `pip install --user`, which Python would find only through the user's HOME."""
     base = script.parent.parent
     sites = tuple(base.glob("lib/python*/site-packages")) if base.name == ".local" else ()
     return Access(env={"PYTHONUSERBASE": str(base)}, mounts=sites) if sites else Access()
@@ -197,7 +194,7 @@ def _without(folder: Path, search_path: str) -> str:
 
 @functools.cache
 def _ask_manager(shim: Path, search_path: str, folder: Path | None) -> Path | None:
-    """pyenv, nodenv, rbenv, asdf, mise and volta all answer `which`."""
+    """Ask a version manager where the real program is. pyenv, nodenv, rbenv, asdf, mise and volta all have `which`."""
     root = shim.parent.parent
     manager = shutil.which(root.name.lstrip("."), path=f"{root / 'bin'}{os.pathsep}{search_path}")
     if not manager:

@@ -3,11 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from agentteam.language.phases import AskPhase, SandboxedPhase
-from agentteam.language.phases.pick import PickPhase
 from agentteam.language.phases.sandboxed import TRANSIENT_RETRIES
-from agentteam.language.resolved import Arm, Pipeline, ResolvedWorkflow
-from agentteam.language.schema import flatten
+from agentteam.language.pipeline import Pipeline, flatten
+from agentteam.language.resolved import Arm, ResolvedWorkflow
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ def per_trial(workflow: ResolvedWorkflow, arm: Arm) -> Calls:
 
 
 def per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> Calls:
-    """Calls of the `free` members are left out."""
+    """The most calls for one row. Calls to the `free` members are not counted."""
     solving = sum((_of(arm.method, free) for arm in workflow.arms.values()), Calls())
     return _of(workflow.prepare, free) + solving * workflow.repeats + grading_per_row(workflow, free)
 
@@ -46,28 +44,22 @@ def _grading(workflow: ResolvedWorkflow, arm: Arm, free: Collection[str]) -> Cal
 
 
 def fewest_per_row(workflow: ResolvedWorkflow) -> int:
-    """If nothing fails, every loop ends early and every phase is skipped that can be."""
+    """The calls for one row if nothing fails, every loop ends early and every optional phase is skipped."""
 
     def fewest(pipeline: Pipeline) -> int:
-        asking = [(phase, least) for phase, least, _ in pipeline.phase_rounds() if isinstance(phase, AskPhase)]
-        return sum(phase.fewest_steps(pipeline) * rounds for phase, rounds in asking)
+        return sum(phase.fewest_calls(pipeline) * rounds for phase, rounds, _ in pipeline.phase_rounds())
 
     arms = sum(fewest(arm.method) + fewest(arm.judge) * _has_result(arm.method) for arm in workflow.arms.values())
     return fewest(workflow.prepare) + (arms + len(workflow.ranker)) * workflow.repeats
 
 
 def _has_result(method: Pipeline) -> bool:
-    """Whether there is sure to be one to judge."""
+    """Whether the arm is certain to produce a result for its judge."""
     sure = [phase for phase, least, _ in method.phase_rounds() if least and phase.fewest_steps(method)]
-    edited = [it.edits for it in sure if isinstance(it, SandboxedPhase) and it.most_steps(method) == 1]
-    return any(name in method.result for name in (*edited, *(it.name for it in sure if not isinstance(it, PickPhase))))
+    edited = [it.edited_input for it in sure if it.most_steps(method) == 1]
+    return any(name in method.result for name in (*edited, *(it.name for it in sure if not it.picks_from)))
 
 
 def _of(pipeline: Pipeline, free: Collection[str]) -> Calls:
-    total = Calls()
-    for phase, _, rounds in pipeline.phase_rounds():
-        if isinstance(phase, AskPhase) and (team := phase.team_size[1]):
-            paid = sum("image" in phase.tools or str(member) not in free for member in phase.members)
-            steps = min(team, paid) * (phase.most_steps(pipeline) // team) * rounds
-            total += Calls(1, 1 + phase.most_retries(transient=True)) * steps
-    return total
+    each_phase = (Calls(*phase.most_calls(pipeline, free)) * rounds for phase, _, rounds in pipeline.phase_rounds())
+    return sum(each_phase, Calls())

@@ -1,4 +1,4 @@
-"""From a workflow file and the user's settings to a checked resolved workflow."""
+"""Loads a workflow file, fills in the user's settings, checks every arm, and gives a `ResolvedWorkflow`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,15 +13,10 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import well_formed
 from agentteam.core.yamlfile import Document, Place
 from agentteam.language import lookup
-from agentteam.language.check import Scope
-from agentteam.language.phases import Phase, SandboxedPhase
-from agentteam.language.phases.approve import ApprovePhase
-from agentteam.language.resolved import ONLY_ARM, RESULT, Arm, Pipeline, ResolvedWorkflow
-from agentteam.language.schema import Blocks, Experiment, Match, Workflow, flatten
+from agentteam.language.pipeline import RESULT, Phase, Pipeline, Scope, flatten
+from agentteam.language.resolved import ONLY_ARM, Arm, ResolvedWorkflow, StoredPipeline
+from agentteam.language.schema import Blocks, Experiment, Match, Workflow
 from agentteam.language.values import Reference, whole_name
-
-# MERGED: Filling a workflow file's settings into the keys that use them.
-
 
 _PHASE_LISTS = ("phases", "prepare", "judge")
 _FILLED_LATER = ("name", "prompt", "system", "run", "approve")
@@ -31,7 +26,7 @@ _FILLED_LATER = ("name", "prompt", "system", "run", "approve")
 class Setting:
     value: Any
     origin: str
-    as_text: Any  # what prompts and commands get: text from the command line stays exactly as typed
+    as_text: Any  # The value for prompts and commands, in which text from the command line stays exactly as typed.
 
     @classmethod
     def typed(cls, name: str, value: Any, default: Any) -> "Setting":
@@ -52,7 +47,7 @@ def _read(typed: str, default: Any) -> Any:
 
 
 def section(document: Document, *place: str) -> dict[str, Any]:
-    """A mapping in the file as written. If something else stands there, validation will say so."""
+    """The mapping at this place in the file. Anything else gives an empty one here, and an error in validation."""
     data = document.data
     for key in place:
         data = data.get(key) if isinstance(data, dict) else None
@@ -67,7 +62,9 @@ def defaults(document: Document) -> dict[str, Setting]:
 
 
 def bind(document: Document, settings: Settings) -> tuple[Workflow, Document]:
-    """Also gives a document whose errors name the setting that a bad value came from."""
+    """Fill the settings into the file and validate it. Errors in the returned document name the
+    setting behind a value.
+    """
     if not section(document):
         raise document.error((), "this is no workflow: it needs 'phases'. `agentteam init explore` writes an example.")
     noted = replace(document, notes={})
@@ -100,14 +97,13 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
     return value
 
 
-# MERGED: From a workflow file and the user's settings to a checked resolved workflow.
-
-
 ARM_WORKFLOW = "workflow"
 
 
 class Loader:
-    """`values` are the user's settings. Names of inputs among them are left for the caller."""
+    """Loads one workflow with the user's `--set` values. Values for inputs are ignored here, and
+    frozen by the caller.
+    """
 
     def __init__(self, name: str, values: Mapping[str, Any], config: Config) -> None:
         self._document = yamlfile.load(lookup.workflow(name))
@@ -126,7 +122,7 @@ class Loader:
         self._experiment = self.workflow.experiment or Experiment()
 
     def resolve(self, arms: Sequence[str] = (), *, experiment: bool = True) -> ResolvedWorkflow:
-        """Checks every arm, chosen or not. Without `experiment`, nothing is scored."""
+        """Check all arms, and return the workflow with the chosen ones. Without `experiment`, it has no scoring."""
         design, path = self._experiment, self._document.path
         self._problems, self._columns = [], []
         prepare = self._pipeline(
@@ -139,7 +135,7 @@ class Loader:
         built = {name: self._arm(name, prepare) for name in dict.fromkeys([*names, *wanted])}
         if not self._problems:
             written = {name: built[name] for name in names}
-            self._problems += problems(self._noted, self.workflow, written, self._config)
+            self._problems += _scoring_problems(self._noted, self.workflow, written, self._config)
         self._finish()
         chosen = {name: arm for name, arm in built.items() if name in wanted}
         common = {
@@ -153,7 +149,9 @@ class Loader:
             return ResolvedWorkflow.model_validate(
                 common | {"arms": {name: Arm(method=arm.method) for name, arm in chosen.items()}}
             )
-        return ResolvedWorkflow.model_validate(common | {"arms": chosen} | keys(design, list(chosen), self._columns))
+        return ResolvedWorkflow.model_validate(
+            common | {"arms": chosen} | _scoring_keys(design, list(chosen), self._columns)
+        )
 
     def _with_overrides(self, settings: dict[str, Setting]) -> dict[str, Setting]:
         given = settings.keys() & self._overrides
@@ -176,7 +174,7 @@ class Loader:
             judged, judge_noted = bind(self._document, judge_settings)
         except UsageError as error:
             self._problems += str(error).splitlines()
-            return Arm(method=Pipeline())
+            return Arm(method=StoredPipeline())
         self._check_header(noted, workflow, name)
         pipeline = self._pipeline(noted, workflow, workflow.phases, ("phases",), settings, _phases(prepare))
         judges = (judged.experiment or Experiment()).judge
@@ -216,14 +214,14 @@ class Loader:
             self._problems.append(document.point(place, message))
 
         phases = [phase for phase, _ in flatten(workflow.phases)]
-        edited = [phase.edits for phase in phases if isinstance(phase, SandboxedPhase) and phase.edits]
+        edited = [phase.edited_input for phase in phases if phase.edited_input]
         results = [*(phase.name for phase in phases), *edited]
         if not phases:
             hint = f" Or choose an arm: {', '.join(self._experiment.arms)}." if arm not in self._experiment.arms else ""
             report(("phases",), f"there is nothing to run. Add 'phases'.{hint if self._experiment.arms else ''}")
         for result in (name for name in workflow.result if phases and name not in results):
             report(("result",), f"the result '{result}' is no phase or edited input. {did_you_mean(result, results)}")
-        if sum(kind.kind == "git" for kind in workflow.inputs.values()) > 1:
+        if sum(kind.type.is_repository for kind in workflow.inputs.values()) > 1:
             report(("inputs",), "a workflow has at most one git input. Make the others 'folder'.")
         for name, kind in workflow.inputs.items():
             supplied = self.workflow.inputs.get(name)
@@ -242,8 +240,8 @@ class Loader:
         at: Place,
         settings: Settings,
         earlier: dict[str, Phase],
-    ) -> Pipeline:
-        pipeline = Pipeline.model_validate(
+    ) -> StoredPipeline:
+        pipeline = StoredPipeline.model_validate(
             {
                 "phases": phases,
                 "result": workflow.result if at == ("phases",) else (),
@@ -253,21 +251,18 @@ class Loader:
             }
         )
         scope = Scope(document, pipeline, self._config, earlier, judging=at[-1] == "judge")
-        checked = scope.check(at)
+        scope.check(at)
         self._problems += scope.problems
         self._columns += scope.columns
-        return checked
+        return pipeline.model_copy(update={"personas": scope.personas, "files": scope.files})
 
 
 def _phases(pipeline: Pipeline) -> dict[str, Phase]:
     return {phase.name: phase for phase, _ in flatten(pipeline.phases)}
 
 
-# MERGED: The scoring keys of an experiment: whether they fit its arms, and what a resolved workflow keeps of them.
-
-
-def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
-    """By default each arm is compared with the first."""
+def _scoring_keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
+    """The scoring keys that the resolved workflow keeps. By default each arm is compared with the first."""
     pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
     matched = [design.score.column] if isinstance(design.score, Match) else []
     return design.model_dump(include={"dataset", "score", "also_score", "ranker"}, by_alias=True) | {
@@ -277,7 +272,7 @@ def keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dic
     }
 
 
-def problems(document: Document, workflow: Workflow, arms: Mapping[str, Arm], config: Config) -> list[str]:
+def _scoring_problems(document: Document, workflow: Workflow, arms: Mapping[str, Arm], config: Config) -> list[str]:
     design = workflow.experiment or Experiment()
     found = [*_score(design, arms), *_also_score(design, arms), *_ranker(design, config)]
     found += _options(design, [name for name, kind in workflow.inputs.items() if kind.is_options], arms)
@@ -329,9 +324,8 @@ def _also_score(design: Experiment, arms: Mapping[str, Arm]) -> Iterator[tuple[P
 
 def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | None:
     if arm.judge.phases:
-        # The step to grade stands in for the result, so a judge that reads anything else would never see it.
-        readers = (it for it, _ in flatten(arm.judge.phases) if isinstance(it, SandboxedPhase | ApprovePhase))
-        read = (name for it in readers for name in it.reads)
+        # The step to grade takes the place of the result, so a judge that reads anything else would never see it.
+        read = (name for phase, _ in flatten(arm.judge.phases) for name in phase.read_names)
         if not any(name == RESULT or (name in arm.method.result and arm.method.phase(name)) for name in read):
             return f"the judge would never see '{reference.phase}'. Let it read '{RESULT}'."
     elif isinstance(scored := design.score, Reference) and arm.field_type(reference) != arm.field_type(scored):

@@ -17,7 +17,9 @@ def built_in_workflows() -> dict[str, Path]:
 
 
 def workflow(name: str, beside: Path | None = None) -> Path:
-    """A path, else a built-in's name with or without `.yaml`. One that a workflow names is sought `beside` it."""
+    """Find a workflow by its path, or else by a built-in's name. One that another workflow names is looked for `beside`
+    it.
+    """
     for written in (name, f"{name}.yaml"):
         path = beside / written if beside else paths.expand(written)
         if os.path.isfile(path):
@@ -29,7 +31,9 @@ def workflow(name: str, beside: Path | None = None) -> Path:
 
 
 def own_file(folder: Path, name: str) -> Path:
-    """A stranger's workflow must not be able to send the user's other files to a model."""
+    """Find a file that a workflow names. It must be in the workflow's folder, so that a downloaded workflow can't send
+    the user's other files to a model.
+    """
     if "\0" in name:
         raise UsageError(f"'{name}' can't be a file's name. Remove its control characters.")
     path = (folder / name).resolve()

@@ -1,7 +1,6 @@
-"""The workflow language, once its settings are filled in."""
+"""The keys of a workflow file, as models that validate it once its settings are filled in."""
 
 import operator
-from collections.abc import Iterator
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -10,19 +9,19 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from agentteam.core.answers.equality import ModeOrAuto
 from agentteam.core.errors import did_you_mean
 from agentteam.core.model import Frozen
-from agentteam.language.phases import KINDS, Phase, PhaseKind
-from agentteam.language.values import Conditions, FieldName, InputType, Many, Members, Name, empty_if_null
+from agentteam.language.phases import KINDS
+from agentteam.language.pipeline import Phase, Repeat
+from agentteam.language.values import DeclaredInput, FieldName, Many, Members, Name, empty_if_null
 
-MAX_ROUNDS = 1000
 ArmName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
-def _keys(kind: PhaseKind) -> set[str]:
+def _keys(kind: type[Phase]) -> set[str]:
     return {info.alias or name for name, info in kind.model_fields.items()}
 
 
 def _one_verb(written: Any) -> Any:
-    """Says what is wrong with a phase whose kind is unclear, or that has another kind's keys."""
+    """Raise a helpful error for a phase that has no verb, several verbs, or keys of another kind of phase."""
     if not isinstance(written, dict) or _is_repeat(written):
         return written
     name, every = written.get("name", ""), set().union(*map(_keys, KINDS.values()))
@@ -41,12 +40,12 @@ def _class_of(block: Any) -> type[Frozen]:
     if isinstance(block, Frozen):
         return type(block)
     if _is_repeat(block):
-        return Repeat
+        return RepeatBlock
     return next((kind for verb, kind in KINDS.items() if isinstance(block, dict) and verb in block), KINDS["ask"])
 
 
 def _one_of(*classes: type[Frozen]) -> Any:
-    """Tags are in brackets, by which `yamlfile` tells them from keys."""
+    """A tagged union of the classes. The tags are in brackets, so that error messages can tell them from keys."""
     union = reduce(operator.or_, (Annotated[each, Tag(f"({each.__name__})")] for each in classes))
     return Annotated[union, Discriminator(lambda block: f"({_class_of(block).__name__})"), BeforeValidator(_one_verb)]
 
@@ -57,27 +56,9 @@ else:
     AnyPhase = _one_of(*KINDS.values())
 
 
-class Rounds(Frozen):
-    min: int = Field(1, ge=0)
-    max: int = Field(ge=0, le=MAX_ROUNDS)
+class RepeatBlock(Repeat):
+    """A `Repeat` that can be read from a file, because it knows the kinds of phase."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_number(cls, data: Any) -> Any:
-        return data if isinstance(data, dict | Rounds) else {"max": data}
-
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        if "min" in self.model_fields_set and self.min > self.max:
-            raise ValueError(f"at least {self.min} rounds can't fit in at most {self.max}. Change one of them.")
-        return self
-
-
-class Repeat(Frozen):
-    repeat: Rounds
-    when: Conditions = ()
-    until: Conditions = ()
-    stop_if: Conditions = ()  # gives up early
     phases: tuple[AnyPhase, ...] = Field(min_length=1)
 
     @model_validator(mode="before")
@@ -96,24 +77,15 @@ def _is_repeat(block: Any) -> bool:
 if TYPE_CHECKING:
     Block = Phase | Repeat
 else:
-    Block = _one_of(*KINDS.values(), Repeat)
+    Block = _one_of(*KINDS.values(), RepeatBlock)
 Blocks = Annotated[tuple[Block, ...], empty_if_null(())]
-
-
-def flatten(blocks: tuple[Block, ...]) -> Iterator[tuple[Phase, int]]:
-    """Each phase, with the most rounds in which it can run."""
-    for block in blocks:
-        if isinstance(block, Repeat):
-            yield from ((phase, block.repeat.max) for phase in block.phases)
-        else:
-            yield block, 1
 
 
 class Dataset(Frozen):
     source: str | None = None
     sample: int | None = Field(None, ge=1)
     example: str | None = None
-    columns: dict[str, str | tuple[str, ...]] = {}  # several make an input of the type `options`
+    columns: dict[str, str | tuple[str, ...]] = {}  # Several columns together make an input of the type `options`.
 
 
 class Match(Frozen):
@@ -163,7 +135,7 @@ class Experiment(Frozen):
 
 class Workflow(Frozen):
     description: Annotated[str, empty_if_null("")] = ""
-    inputs: Annotated[dict[Name, InputType], empty_if_null({})] = {}
+    inputs: Annotated[dict[Name, DeclaredInput], empty_if_null({})] = {}
     settings: Annotated[dict[Name, Any], empty_if_null({})] = {}
     phases: Blocks = ()
     result: Annotated[tuple[str, ...], Many] = ()

@@ -1,4 +1,4 @@
-"""An editable copy of a built-in workflow, with everything beside it that it needs."""
+"""Writes an editable copy of a built-in workflow, with its personas, its files and a JSON Schema for editors."""
 
 import json
 import os
@@ -12,14 +12,11 @@ from agentteam.inputs.files import writing
 from agentteam.language import lookup
 from agentteam.language.schema import Workflow
 
-# MERGED: The language as a JSON Schema for editors: the models' own, widened by the short forms and `$name`.
-
-
 _SETTING = {"type": "string", "pattern": r"^\$[A-Za-z_][A-Za-z0-9_]*$"}
 _SHORT_FORMS = {"Rounds": {"type": "integer", "minimum": 0}, "Dataset": {"type": "string"}}
 
 
-def build() -> dict[str, Any]:
+def editor_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _widen(Workflow.model_json_schema())
     for name, short in _SHORT_FORMS.items():
         schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short]}
@@ -44,20 +41,19 @@ def _alternatives(value: dict[str, Any]) -> dict[str, Any]:
     return {"anyOf": forms}
 
 
-# MERGED: An editable copy of a built-in workflow, with everything beside it that it needs.
-
-
 SCHEMA_FILE = "agentteam.schema.json"
 
 
 def write(name: str, folder: Path) -> list[Path]:
-    """Gives the files, the workflow first. Nothing is written if any would replace another."""
+    """Returns the files written, the workflow first. Nothing is written if any of them would
+    replace a different file.
+    """
     built_in = lookup.built_in_workflows()
     if not (source := built_in.get(name.removesuffix(".yaml"))):
         raise UsageError(f"There is no built-in workflow '{name}'. {did_you_mean(name, built_in)}")
     files = {
         folder / source.name: f"# yaml-language-server: $schema={SCHEMA_FILE}\n".encode() + source.read_bytes(),
-        folder / SCHEMA_FILE: json.dumps(build(), indent=1).encode(),
+        folder / SCHEMA_FILE: json.dumps(editor_schema(), indent=1).encode(),
         **{folder / target: path.read_bytes() for target, path in _companions(yamlfile.load(source).data)},
     }
     try:

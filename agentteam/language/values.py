@@ -1,10 +1,13 @@
-"""The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a workflow."""
+"""The small notations in a workflow file: `$name`, teams, conditions, durations and input types.
+
+Each is serialised in the form in which it is read, so that a stored workflow can be loaded like a written one.
+"""
 
 import json
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, WithJsonSchema
 
@@ -12,11 +15,9 @@ from agentteam.agents import contract
 from agentteam.config import AGENT_NAME
 from agentteam.core.answers import choices
 from agentteam.core.errors import did_you_mean
-from agentteam.core.model import FieldType, Frozen, InputKind, InputVersion, Member
+from agentteam.core.model import FieldType, Frozen, InputVersion, Member
 from agentteam.core.text import one_line
-
-# MERGED: `$name`, the only templating. What it inserts is never expanded again.
-
+from agentteam.inputs import TYPES, InputType
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _MENTION = re.compile(rf"\$(?:\$|({_NAME}))")
@@ -27,7 +28,7 @@ def names(template: str) -> list[str]:
 
 
 def braced_names(template: str) -> list[str]:
-    """Those written `${name}`, as in a shell. They are no mentions."""
+    """The names written as `${name}`. That is a shell's notation, and is never filled in."""
     return re.findall(rf"\$\{{({_NAME})\}}", template.replace("$$", ""))
 
 
@@ -42,7 +43,7 @@ def render(template: str, values: Mapping[str, Any]) -> str:
 
 
 def is_blank(template: str, values: Mapping[str, Any]) -> bool:
-    """Whether it is empty, or one `$name` whose value is known to be."""
+    """Whether the template is empty, or is a single `$name` whose value is empty."""
     name = whole_name(template)
     return not (_as_text(values[name]) if name and name in values else template).strip()
 
@@ -51,10 +52,6 @@ def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_as_text, value))
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-# MERGED: The small notations inside a workflow. Each is written back as it is read, so a frozen run stays a
-# MERGED: workflow.
 
 
 MAX_TEAM = 1000
@@ -66,9 +63,13 @@ _FOREVER = 1e9  # seconds
 
 
 class Input(Frozen):
-    kind: InputKind
+    kind: str
     optional: bool = False
     is_options: bool = False  # text that is made from a list, as lettered lines
+
+    @property
+    def type(self) -> InputType:
+        return TYPES[self.kind]
 
     def __str__(self) -> str:
         return "optional " * self.optional + (OPTIONS if self.is_options else self.kind)
@@ -89,7 +90,7 @@ class Reference(Frozen):
 
 
 class Condition(Reference):
-    at_least: float | None = None  # without it, the field must be true
+    at_least: float | None = None  # If this is None, the field must be true.
     negated: bool = False
 
     def __str__(self) -> str:
@@ -108,7 +109,7 @@ class Collection(Frozen):
 
 
 def parse_team(written: Any) -> tuple[Member, ...]:
-    """`name[/model][:count]`, in a list or with commas between. Only a last suffix of digits is a count."""
+    """Parse members written as `name[/model][:count]`, in a list or separated by commas."""
     if isinstance(written, Member):
         return (written,)
     if isinstance(written, list | tuple):
@@ -134,7 +135,7 @@ def _seats(written: str) -> list[Member]:
 
 def _input(written: Any) -> Input:
     *before, kind = str(written).split() or [""]
-    kinds = (*get_args(InputKind), OPTIONS)
+    kinds = (*TYPES, OPTIONS)
     if before not in ([], ["optional"]) or kind not in kinds:
         raise ValueError(
             f"'{one_line(str(written), 60)}' is no input type, such as 'text' or 'optional image'. "
@@ -204,7 +205,7 @@ Many = BeforeValidator(listed)
 Name = Annotated[str, AfterValidator(_name)]
 Output = Annotated[str, AfterValidator(_output)]
 Duration = Annotated[float, BeforeValidator(_duration), WithJsonSchema({"type": ["string", "number"]})]
-InputType = Annotated[Input, BeforeValidator(_input), PlainSerializer(str), _TEXT]
+DeclaredInput = Annotated[Input, BeforeValidator(_input), PlainSerializer(str), _TEXT]
 FieldName = Annotated[Reference, BeforeValidator(_reference), PlainSerializer(str), _TEXT]
 Conditions = Annotated[tuple[Annotated[Condition, BeforeValidator(_condition), PlainSerializer(str), _TEXT], ...], Many]
 ForEach = Annotated[Collection, BeforeValidator(_collection), PlainSerializer(str), _TEXT]

@@ -11,9 +11,8 @@ from agentteam.engine import broker
 from agentteam.execution.executor import Executor
 from agentteam.execution.local import Preflight
 from agentteam.language.calls import Calls
-from agentteam.language.phases import AskPhase, TeamRequest
+from agentteam.language.pipeline import flatten
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.language.schema import flatten
 from agentteam.store import Store
 from agentteam.store.records import RunRecord
 from agentteam.store.totals import Remaining
@@ -74,9 +73,9 @@ def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> 
     """A team that the broker can't supply today is the user's to mend."""
     for pipeline in workflow.pipelines():
         for phase, _ in flatten(pipeline.phases):
-            if isinstance(phase, AskPhase) and isinstance(phase.ask, TeamRequest):
-                calls, personas = pipeline.calls_and_personas(phase.ask)
+            if request := phase.team_request:
+                calls, personas = pipeline.calls_and_personas(request)
                 try:
-                    broker.choose(store.database, config, phase.ask, calls=calls, personas=personas)
+                    broker.choose(store.database, config, request, calls=calls, personas=personas)
                 except Rejected as error:
                     raise UsageError(f"No team for the phase '{phase.name}': {error}") from None

@@ -16,7 +16,7 @@ from agentteam.inputs.git import repository_settings
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.language import lookup
 from agentteam.language.loading import section
-from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import Pipeline
 from agentteam.language.values import parse_team
 from agentteam.runs.ask import teams
 from agentteam.runs.ask.question import ready_clis

@@ -16,7 +16,6 @@ from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.model import InputKind
 from agentteam.experiments import rows
 from agentteam.inputs.files import credentials, images, trees
 from agentteam.inputs.git import repository_settings
@@ -24,7 +23,8 @@ from agentteam.inputs.git.checkouts import Checkout
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language import lookup
 from agentteam.language.loading import Loader
-from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.pipeline import Pipeline
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store.records import Options, Row
 
 
@@ -67,7 +67,7 @@ def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, ro
     single = not request.dataset and (supplied or not resolved.experiment)
     # An input that is given empty is a slip in a script, and no wish to run the whole dataset.
     if lacking := next((name for name in missing if single or name in request.values), None):
-        example = "TEXT" if resolved.inputs[lacking].kind == "text" else "PATH"
+        example = "TEXT" if resolved.inputs[lacking].type.is_text else "PATH"
         raise UsageError(f"The input '{lacking}' is missing or empty. Give it with --set {lacking}={example}.")
     if single:
         if request.sample or request.repeats > 1:
@@ -158,7 +158,7 @@ def _copy_attachment(source: Path, scratch: Path, slot: str) -> Path:
     if source.is_dir() and (entries := _unignored(source.resolve())) is not None:
         trees.store(trees.without_outward_links(entries, source.resolve()), scratch / slot)
         return scratch / slot
-    kind: InputKind = "folder" if source.is_dir() else "image" if source.suffix.lower() in images.SUFFIXES else "file"
+    kind = "folder" if source.is_dir() else "image" if source.suffix.lower() in images.SUFFIXES else "file"
     return scratch / slot / inputs.freeze("attachment", kind, source, scratch, slot).entry
 
 

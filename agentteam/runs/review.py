@@ -1,6 +1,7 @@
 """From the options of `review` to a request for a run."""
 
 import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,12 +11,12 @@ from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.text import decode, one_line, plural
 from agentteam.inputs import Selection
 from agentteam.inputs.files import trees
-from agentteam.inputs.git import repository_settings, snapshots
+from agentteam.inputs.git import repositories, repository_settings, snapshots
 from agentteam.inputs.git.checkouts import INDEX
 from agentteam.inputs.git.repository_settings import FILE, Confirm, RepositorySettings, Severity
 from agentteam.inputs.git.selection import is_under, matcher
 from agentteam.inputs.git.snapshots import Snapshot
-from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import Pipeline
 from agentteam.runs.repository import (
     REPO,
     CommandWorkflow,
@@ -66,7 +67,7 @@ class ReviewResult:
         record, trial = run.record(), run.trials()[0]
         if record.status != "done":
             return None
-        files = run.folder / next(it for it in next(run.rows()).inputs.values() if it.kind == "git").path
+        files = repositories.paths(run.folder / next(run.rows()).inputs[REPO].path)
         findings = [_finding(fields, files) for fields in trial.fields["findings"]]
         findings.sort(key=lambda it: (SEVERITIES.index(it.severity), it.file, it.line))
         steps = run.steps(trial)
@@ -95,21 +96,22 @@ class ReviewResult:
         return any(finding.severity in failing for finding in self.findings)
 
 
-def _finding(fields: dict[str, Any], files: Path) -> ReviewFinding:
+def _finding(fields: dict[str, Any], files: Collection[str]) -> ReviewFinding:
     line = int(fields["line"]) if 1 <= fields["line"] <= _LAST_LINE else 0
     title, detail = one_line(fields["title"], 500), fields["detail"].strip()
-    return ReviewFinding(fields["severity"], _from_top_findings(fields["file"], files), line, title, detail)
+    return ReviewFinding(fields["severity"], _path_in_repository(fields["file"], files), line, title, detail)
 
 
-def _from_top_findings(written: str, files: Path) -> str:
+def _path_in_repository(written: str, files: Collection[str]) -> str:
     """Agents also write `repo/a.py`, `./a.py`, `b/a.py` as in a patch, or the whole path in their sandbox."""
     parts = [part for part in os.path.normpath(written.strip()).split("/") if part not in ("", ".", "..")]
     spellings = [parts]
-    if files.name in parts:
-        spellings.append(parts[parts.index(files.name) + 1 :])
+    if REPO in parts:
+        spellings.append(parts[parts.index(REPO) + 1 :])
     if parts[:1] in (["a"], ["b"]):
         spellings.append(parts[1:])
-    return "/".join(next((it for it in spellings if os.path.lexists(files.joinpath(*it))), parts)) or "."
+    paths = ["/".join(each) or "." for each in spellings]
+    return next((path for path in paths if any(is_under(file, [path]) for file in files)), paths[0])
 
 
 # MERGED: What reviewers get beside the change: its commit messages, and the project's notes for those who work on

@@ -18,10 +18,9 @@ from agentteam.engine import scoring as matching
 from agentteam.execution.executor import Executor, open_executor
 from agentteam.execution.local import Preflight
 from agentteam.experiments import rows as references
-from agentteam.inputs.git import repositories
 from agentteam.language import calls
 from agentteam.language.loading import Loader
-from agentteam.language.resolved import Pipeline, ResolvedWorkflow
+from agentteam.language.resolved import ResolvedWorkflow, StoredPipeline
 from agentteam.language.schema import Match
 from agentteam.language.values import Reference
 from agentteam.runs import precheck
@@ -73,8 +72,8 @@ def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedW
 
 def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
     """For the plan: who is called, and so must be ready."""
-    arms = {name: arm.model_copy(update={"method": Pipeline()}) for name, arm in workflow.arms.items()}
-    return workflow.model_copy(update={"arms": arms, "prepare": Pipeline()})
+    arms = {name: arm.model_copy(update={"method": StoredPipeline()}) for name, arm in workflow.arms.items()}
+    return workflow.model_copy(update={"arms": arms, "prepare": StoredPipeline()})
 
 
 # MERGED: The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing.
@@ -127,7 +126,7 @@ async def new(
                 created_at=time.time(),
                 resumed_at=time.time(),
             )
-            remarks = [*request.remarks, *([] if source else _describe_repository(writer.run))]
+            remarks = [*request.remarks, *([] if source else _describe_inputs(writer.run))]
             remarks += filter(None, [verdict])
             remarks += references.choose_modes(workflow, writer.run.rows())
             plan = Plan(
@@ -197,9 +196,9 @@ def _with_default_budget(options: Options, config: Config, most_calls: int, spen
     return options.model_copy(update={"budget": spent + amount})
 
 
-def _describe_repository(run: RunReader) -> list[str]:
+def _describe_inputs(run: RunReader) -> list[str]:
     given = next(run.rows()).inputs.values()
-    return [line for it in given if it.kind == "git" for line in repositories.describe(run.folder / it.path)]
+    return [line for it in given if it.folder for line in inputs.type_of(it).describe(run.folder / it.path)]
 
 
 def _with_sandbox(record: RunRecord, found: Preflight) -> RunRecord:

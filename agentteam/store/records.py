@@ -12,7 +12,8 @@ from pydantic import Field
 from agentteam.core.model import Charge, Failure, Frozen, InputVersion, Member, StepOutput, Tokens
 from agentteam.core.text import dollars
 from agentteam.language.lookup import PLAIN
-from agentteam.language.phases import KINDS, SandboxedPhase
+from agentteam.language.phases import KINDS
+from agentteam.language.phases.sandboxed import SandboxedPhase
 
 RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted"]
 Stage = Literal["prepare", "solve", "judge"]

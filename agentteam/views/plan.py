@@ -8,9 +8,8 @@ from agentteam.core.paths import data_folder
 from agentteam.core.text import dollars, plural
 from agentteam.execution.limits import DefaultLimits, size
 from agentteam.language import calls
-from agentteam.language.phases import Phase, SandboxedPhase
-from agentteam.language.resolved import Pipeline, ResolvedWorkflow
-from agentteam.language.schema import Repeat
+from agentteam.language.pipeline import Phase, Pipeline, Repeat
+from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.runs.plan import Plan
 from agentteam.views.terminal import label_rehearsal, say
 
@@ -84,7 +83,7 @@ def _pipeline(pipeline: Pipeline) -> str:
     def phases(block: Phase | Repeat) -> str:
         when = f" if {' and '.join(map(str, block.when))}" if pipeline.can_fail(block.when) else ""
         if isinstance(block, Phase):
-            each = f" for each of {block.for_each}" if isinstance(block, SandboxedPhase) and block.for_each else ""
+            each = f" for each of {block.goes_through[0]}" if block.goes_through else ""
             return "" if pipeline.is_off(block) else f"{block.name} ({block.summary}{each}){when}"
         inner, (least, most) = " > ".join(filter(None, map(phases, block.phases))), pipeline.rounds(block)
         return f"{'up to ' * (least < most)}{plural(most, 'round')} of [{inner}]{when}"

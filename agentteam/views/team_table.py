@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -16,10 +16,8 @@ from agentteam.core.text import dollars, one_line, plural
 from agentteam.experiments.analysis import Analysis, ScoreKind
 from agentteam.experiments.team_scores import FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
 from agentteam.language.phases import voting
-from agentteam.language.phases.tally import TallyPhase
-from agentteam.language.resolved import Pipeline
-from agentteam.language.schema import flatten
-from agentteam.language.values import parse_team
+from agentteam.language.pipeline import Pipeline, flatten
+from agentteam.language.values import Reference, parse_team
 from agentteam.runs.ask.teams import spell
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
@@ -139,14 +137,14 @@ class Influence:
     votes: defaultdict[tuple[str, str], list[float]] = field(default_factory=lambda: defaultdict(list))
     wins: Counter[str] = field(default_factory=Counter)
 
-    def add(self, tally: StepRecord, phase: TallyPhase, steps: list[StepRecord]) -> None:
+    def add(self, tally: StepRecord, ballots: Sequence[Reference], steps: list[StepRecord]) -> None:
         candidates = {step.id: step for step in steps if step.id in tally.fields["scores"]}
-        counted = {each.phase for each in phase.tally}
+        counted = {each.phase for each in ballots}
         cast = [step for step in steps[: steps.index(tally)] if step.phase in counted]
         voters = [step for step in cast if step.round == cast[-1].round and step.status == "ok"]
         self.seats |= dict.fromkeys(step.seat for step in (*candidates.values(), *voters))
         self.wins[candidates[tally.fields["winner"]].seat] += 1
-        for ballot in voting.read_ballots(voters, phase.field, list(candidates.values())):
+        for ballot in voting.read_ballots(voters, ballots[0].field, list(candidates.values())):
             for candidate, vote in voting.quadratic(ballot.credits).items():
                 self.votes[ballot.voter.seat, candidates[candidate].seat].append(vote)
 
@@ -172,9 +170,9 @@ def influences(run: RunReader) -> dict[tuple[str, str], Influence]:
     return {key: influence for key, influence in found.items() if influence.votes}
 
 
-def _ballot_tallies(pipeline: Pipeline) -> dict[str, TallyPhase]:
+def _ballot_tallies(pipeline: Pipeline) -> dict[str, Sequence[Reference]]:
     phases = [phase for phase, _ in flatten(pipeline.phases)]
-    return {it.name: it for it in phases if isinstance(it, TallyPhase) and it.counts_ballots(pipeline)}
+    return {it.name: counted for it in phases if (counted := it.counted_ballots(pipeline))}
 
 
 def show_influence(run: RunReader, console: Console) -> None:

@@ -1,10 +1,10 @@
 from collections import Counter
 
 from agentteam.core.model import Address, StepOutput
-from agentteam.language.phases import AskPhase, inbox
-from agentteam.language.phases.ask import assign
-from agentteam.language.phases.base import TrialState
-from agentteam.language.resolved import Pipeline
+from agentteam.language.phases import inbox
+from agentteam.language.phases.ask import AskPhase, assign
+from agentteam.language.pipeline import Pipeline
+from agentteam.language.state import TrialState
 from agentteam.language.values import parse_team
 
 TEAM = parse_team("x,y,z")

@@ -11,7 +11,7 @@ from agentteam.config import AgentConfig, Config
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Failure
 from agentteam.engine import broker
-from agentteam.language.phases import TeamRequest
+from agentteam.language.pipeline import TeamRequest
 from agentteam.store import Store, agent_stats
 from agentteam.store.records import TrialRecord
 from tests.support.agent_stats import record

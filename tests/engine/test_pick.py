@@ -90,7 +90,7 @@ result: [never, site]
 
 
 def test_every_key_is_in_the_editors_schema_and_works_in_a_rehearsal(project):
-    jsonschema.validate(yaml.safe_load(EVERY_KEY), starter.build())
+    jsonschema.validate(yaml.safe_load(EVERY_KEY), starter.editor_schema())
     project.write("w.yaml", EVERY_KEY)
     project.cli(*RUN, "--rehearse", code=4)
     run = project.json("approve")

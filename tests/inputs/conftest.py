@@ -13,7 +13,8 @@ class Bench:
         self.root, self._steps, self._count = folder / "run", folder / "steps", itertools.count()
 
     def freeze(self, kind, source, base=None, name="repo"):
-        return inputs.freeze(name, kind, source, self.root, f"versions/{next(self._count)}", base=base)
+        source = inputs.Selection(source, base) if base else source
+        return inputs.freeze(name, kind, source, self.root, f"versions/{next(self._count)}")
 
     def stage(self, version):
         self.version, self.work = version, self._steps / str(next(self._count))

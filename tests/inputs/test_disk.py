@@ -12,7 +12,7 @@ from tests.support.checkouts import fill, snapshot
 AS_A_USER = """
 import os, pathlib, sys
 from agentteam import inputs
-from agentteam.errors import Rejected
+from agentteam.core.errors import Rejected
 if os.geteuid() == 0:
     os.setuid(65534)
 work = pathlib.Path(sys.argv[1], "work")

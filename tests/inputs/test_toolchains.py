@@ -225,7 +225,7 @@ def test_git_describes_the_copy_as_it_does_the_checkout(bench, tmp_path, history
     copy = bench.stage(bench.freeze("git", project))
     for flags in (["--tags"], ["--tags", "--dirty", "--abbrev=0"], *([[]] if "a" in history else [])):
         assert git(copy, "describe", *flags) == git(project, "describe", *flags)
-    assert "Change" not in git(copy, "log")
+    assert git(copy, "log") == git(project, "log")
     fill(copy, {"file": "edited"})
     git(copy, "stash")
     git(copy, "stash", "pop")

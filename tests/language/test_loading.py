@@ -164,12 +164,12 @@ def test_only_a_last_suffix_of_digits_is_a_count(written, members):
 def test_every_built_in_checks_freezes_and_fits_the_editor_schema(name):
     workflow = Loader(name, {}, config.load()).resolve()
     assert ResolvedWorkflow.model_validate_json(workflow.model_dump_json(by_alias=True, exclude_unset=True)) == workflow
-    jsonschema.validate(yamlfile.load(lookup.workflow(name)).data, starter.build())
+    jsonschema.validate(yamlfile.load(lookup.workflow(name)).data, starter.editor_schema())
 
 
 def test_the_editor_schema_catches_a_misspelt_key(tmp_path):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yamlfile.parse(BASE.replace("writes", "write"), tmp_path).data, starter.build())
+        jsonschema.validate(yamlfile.parse(BASE.replace("writes", "write"), tmp_path).data, starter.editor_schema())
 
 
 def test_the_published_experiment_takes_600_calls(project):

@@ -11,8 +11,8 @@ from agentteam.core import paths
 from tests.support.project import steps
 
 MODULE = """
-from agentteam.language.phases.base import Phase
-from agentteam.language.phases.context import Decision
+from agentteam.language.pipeline import Phase
+from agentteam.language.state import Decision
 
 
 class CountPhase(Phase):

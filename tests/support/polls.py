@@ -1,6 +1,6 @@
 """Step records for a tally, made from a table of credits."""
 
-from agentteam.language.phases import TallyPhase
+from agentteam.language.phases.tally import TallyPhase
 from agentteam.language.phases.voting import VotingRound, count
 from agentteam.store.records import StepRecord
 
@@ -38,6 +38,6 @@ def tally(*polls, rule="quadratic", **keys):
     phase = TallyPhase.model_validate({"name": "elect", "rule": rule, **written, **keys})
     rounds = []
     for each in polls:
-        counted = count(phase, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
+        counted = count(phase.rules, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
         rounds.append(VotingRound(each.candidates, each.voters, each.absent, counted.winner))
     return counted

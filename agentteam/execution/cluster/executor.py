@@ -158,7 +158,7 @@ class RemoteAttempt:
 
     def _store(self, archive: Path, result: AttemptResult) -> None:
         unpacked, edited = self._scratch / "back", self._step.works_on
-        tree = f"version/{edited.version.entry}/" if edited and edited.version.is_tree else None
+        tree = f"version/{edited.version.entry}/" if edited and inputs.type_of(edited.version).is_tree else None
         transfer.unpack(archive, unpacked, links_under=tree)
         transfer.check_result(result, self._step, self._stored, unpacked)
         if (unpacked / unfinished.ARCHIVE).is_file():

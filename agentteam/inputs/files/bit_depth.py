@@ -25,7 +25,8 @@ def to_eight_bits(image: Image.Image, data: bytes) -> Image.Image:
     if not (bands := _deep_bands(image, data)):
         return image
     low, high = _window(_sample(bands, _no_data(image)), 1 if image.mode == "F" else 65535)
-    if len(bands) == 3 and high >= 2**12:  # stretching shifts hues, so colour gets it only where all would be black
+    # Stretching shifts hues, so a colour image is stretched only if it would otherwise be black.
+    if len(bands) == 3 and high >= 2**12:
         low, high = 0, 65535
     shown = [band.point(lambda value: (value - low) * (255 / (high - low)) + 0.5).convert("L") for band in bands]
     result = Image.merge("RGB" if len(shown) == 3 else "L", shown)
@@ -42,7 +43,7 @@ def _deep_bands(image: Image.Image, data: bytes) -> list[Image.Image]:
         return [image if image.mode == "F" else image.convert("I").convert("F")]
     if image.format not in ("PNG", "TIFF"):
         return []
-    # Of 16-bit colour, Pillow keeps the high bytes. Told the opposite byte order, it reads the low ones.
+    # Pillow keeps only the high bytes of 16-bit colour. Given the opposite byte order, it reads the low ones.
     again: Any = Image.open(io.BytesIO(data), formats=[image.format])
     if not any(_SIXTEEN_BIT_COLOUR.search(str(tile.args)) for tile in again.tile):
         return []
@@ -58,7 +59,7 @@ def _deep_bands(image: Image.Image, data: bytes) -> list[Image.Image]:
 
 
 def _swapped(arguments: Any) -> Any:
-    """A decoder's arguments, which are or begin with the pixels' layout."""
+    """The decoder's arguments with the byte order reversed. The pixel layout is the argument, or the first of them."""
     if isinstance(arguments, tuple):
         return _swapped(arguments[0]), *arguments[1:]
     is_big_endian = arguments.endswith("B") or (arguments.endswith("N") and sys.byteorder == "big")
@@ -72,17 +73,22 @@ def _no_data(image: Image.Image) -> float | None:
 
 
 def _sample(bands: list[Image.Image], no_data: float | None) -> list[float]:
-    """In order. It has the extremes too, lest a few stars in a dark sky be missed."""
+    """A sorted sample of the pixel values. It includes the extremes, so that a few stars in a dark
+    sky aren't missed.
+    """
     size = min(bands[0].width, _SAMPLE_SIDE), min(bands[0].height, _SAMPLE_SIDE)
     values = array("f")
     for band in bands:
         values.frombytes(band.resize(size, Image.Resampling.NEAREST).tobytes())
         values.extend(band.getextrema())  # type: ignore[arg-type]
-    return sorted(value for value in values if abs(value) < _LARGEST and value != no_data)  # which drops NaN
+    # The comparison also drops NaN.
+    return sorted(value for value in values if abs(value) < _LARGEST and value != no_data)
 
 
 def _window(values: list[float], white: float) -> tuple[float, float]:
-    """What becomes black and white: the format's own range if the picture uses over a quarter of it."""
+    """The values that become black and white. If the picture uses over a quarter of the format's
+    range, that is kept.
+    """
     if not values:
         return 0, white
     spare = int(len(values) * _OUTLIERS)

@@ -21,7 +21,7 @@ _NAMES = """
     **/.aws/credentials **/.codex/auth.json **/.docker/config.json **/.streamlit/secrets.toml
 """.split()  # noqa: SIM905
 _EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)([._-]|$)")
-# A key's first line alone is no key: programs that read keys hold it too. In JSON, its line ends are spelled out.
+# Match a private key's header only if key data follows, since code that reads keys has the header too.
 _CONTENT = re.compile(
     rb"""-----BEGIN[A-Z0-9\ ]*\ PRIVATE\ KEY(\ BLOCK)?-----(?:(?!-----).){0,400}?[A-Za-z0-9+/]{40}
        | PuTTY-User-Key-File-\d:\ \S+\r?\nEncryption:
@@ -38,7 +38,7 @@ class Finder:
         self._has_name = matcher(_NAMES)
 
     def is_credential(self, file: Path) -> bool:
-        """By its name or its content."""
+        """Whether the file's name or its content shows it to be a credential."""
         if file.is_dir():
             return False
         folder, name = file.parent.name.lower(), file.name.lower()
@@ -49,7 +49,8 @@ class Finder:
         if file.is_symlink() or not file.is_file():
             return False
         with suppress(OSError), file.open("rb") as stream:
-            return bool(_CONTENT.search(stream.read(_BYTES_READ).replace(b"\0", b"")))  # so that UTF-16 matches too
+            # Dropping the zero bytes lets UTF-16 files match too.
+            return bool(_CONTENT.search(stream.read(_BYTES_READ).replace(b"\0", b"")))
         return False
 
 

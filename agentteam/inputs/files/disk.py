@@ -1,4 +1,6 @@
-"""Writing files that say nothing of their origin, and deleting without following a link."""
+"""Writes files with neutral times and modes, so that they don't reveal their author. Deletes
+without following links.
+"""
 
 import os
 import shutil
@@ -31,7 +33,7 @@ def place(data: Path | str | bytes, target: Path) -> None:
 
 
 def settle(folder: Path, depth: int = 3) -> None:
-    """Level the times of `folder` and the folders in it, by default down to `inbox/PHASE/LABEL`."""
+    """Give `folder` and the folders in it the neutral time, by default down to `inbox/PHASE/LABEL`."""
     if depth:
         with os.scandir(folder) as entries:
             for name in [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]:
@@ -69,7 +71,9 @@ def _unlock(name: str, parent: int | None) -> int:
 
 
 def _empty(folder: int, top: int, depth: int) -> bool:
-    """Folders too deep for the stack are moved up to `top` instead. Says whether any was."""
+    """Empty a folder. Folders that are nested too deeply are moved up to `top` instead. Returns
+    whether any was moved.
+    """
     moved = False
     with os.scandir(folder) as found:
         entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]

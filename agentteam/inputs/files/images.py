@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 20_000_000
 MAX_PIXELS = 64_000_000
-MAX_SIDE = 16_000  # WebP holds no more
+MAX_SIDE = 16_000  # This is about the most that WebP can hold.
 SUFFIXES = tuple(STANDARD)
 _TRUE_SUFFIX = {"PNG": ".png", "JPEG": ".jpg", "MPO": ".jpg", "WEBP": ".webp"}  # phones write MPO as .jpg
 _ORIENTATION = 0x0112
@@ -25,11 +25,11 @@ _TOO_LARGE = f"has more than {MAX_PIXELS // 10**6} megapixels, or {MAX_SIDE:,} p
 
 
 class Unusable(Exception):
-    """Why some bytes won't do as an image, worded to follow the file's name."""
+    """The bytes can't be used as an image. The message is worded to follow the file's name."""
 
 
 def normalise(data: bytes, what: str) -> tuple[bytes, str]:
-    """A user's image as clean bytes, and their true suffix. Clean bytes come back as they are."""
+    """Convert a user's image to a standard format if needed. Returns the bytes and the suffix that fits them."""
     try:
         return _clean(data, None)
     except Unusable as error:
@@ -37,7 +37,7 @@ def normalise(data: bytes, what: str) -> tuple[bytes, str]:
 
 
 def conform(data: bytes, suffix: str) -> bytes:
-    """An agent's image as clean bytes in the format of `suffix`."""
+    """Convert an agent's image to the format that `suffix` promises."""
     try:
         return _clean(data, suffix.lower())[0]
     except Unusable as error:
@@ -45,7 +45,7 @@ def conform(data: bytes, suffix: str) -> bytes:
 
 
 def fingerprint(data: bytes) -> str:
-    """Equal for images that look exactly the same, whatever their format and metadata."""
+    """A hash that is equal for images that look exactly the same, whatever their format and metadata."""
     from PIL import Image
 
     try:
@@ -78,7 +78,7 @@ def encode(image: Image, suffix: str) -> bytes:
 
 
 def flatten(image: Image) -> Image:
-    """Without transparency: on white, or on dark grey if all that shows would vanish on white."""
+    """Remove transparency by drawing the image on white, or on dark grey if it would vanish on white."""
     from PIL import Image, ImageStat
 
     if image.mode != "RGBA":
@@ -106,7 +106,7 @@ def _clean(data: bytes, wanted: str | None) -> tuple[bytes, str]:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Whatever Pillow makes of bad bytes becomes Unusable."""
+    """Turn any error that Pillow raises for bad bytes into Unusable."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -176,7 +176,7 @@ def _plain(image: Image, data: bytes) -> Image:
 
 
 def _from_print(image: Image, profile: bytes | None) -> Image:
-    """CMYK by way of its own colour profile, if it has one that works."""
+    """Convert a CMYK image to RGB, through its own colour profile if it has one that works."""
     from PIL import ImageCms
 
     if not profile:

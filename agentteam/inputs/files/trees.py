@@ -1,4 +1,4 @@
-"""Whole folders: reading one that can't be trusted, storing it, and copying it for a step."""
+"""Reads files and folders that an agent may have tampered with, within fixed limits, and stores and copies them."""
 
 import hashlib
 import os
@@ -15,8 +15,6 @@ from agentteam.core.errors import Rejected
 from agentteam.core.text import decode, one_line
 from agentteam.inputs.files import images
 from agentteam.inputs.files.disk import NEUTRAL_TIME, OPEN_FOLDER, place, settle, write
-
-# MERGED: How much goes into a step, and how much may come out.
 
 MB = 1_000_000
 
@@ -35,10 +33,7 @@ def megabytes(size: int) -> str:
     return f"{size / MB:,.0f} MB"
 
 
-# MERGED: Whole folders: reading one that can't be trusted, storing it, and copying it for a step.
-
-
-# The only modes that survive, which are git's too.
+# A stored file has one of these modes, which are the ones that git knows.
 FOLDER, PLAIN, PROGRAM, LINK = 0o040000, 0o100644, 0o100755, 0o120000
 
 
@@ -52,7 +47,7 @@ Skip = Callable[[str, bool], bool]  # is this path, a folder or not, to be left 
 
 
 def is_clutter(path: str, _: bool = False) -> bool:
-    """Git's folder holds commands to run. Stale bytecode looks current when all copies have one timestamp."""
+    """Never copy `.git`, which can hold commands to run, or `__pycache__`, whose stale bytecode would look current."""
     return os.path.basename(path).lower() in (".git", "__pycache__")
 
 
@@ -64,7 +59,7 @@ def check_depth(path: str) -> None:
 
 
 def load(name: str, folder: int | None, path: str, *, trusted: bool) -> Entry:
-    """What stands at `name`, to be known as `path`."""
+    """Read the file, link or folder `name` in the open `folder`, as an entry with the path `path`."""
     check_depth(path)
     with explained(path):
         mode = os.lstat(name, dir_fd=folder).st_mode
@@ -114,7 +109,7 @@ class _Writer:
         self._entries = self._bytes = 0
 
     def add(self, entry: Entry, twin: str | None = None) -> None:
-        """`twin` is a stored file with the same content and mode, whose space is shared."""
+        """Write one entry. If `twin` names a stored file with the same content and mode, hard-link to it instead."""
         self._count(entry)
         target = f"{self.top}/{entry.path}"
         self._make(entry.path if entry.mode == FOLDER else os.path.dirname(entry.path))
@@ -152,9 +147,9 @@ def _too_many() -> Rejected:
 
 
 def share(stored: Path | str, target: Path | str) -> bool:
-    """Hard-link, if the file system can. Only stored versions may share, because nothing edits them."""
+    """Make a hard link, and return whether that worked. Only stored files may be linked, because nothing edits them."""
     try:
-        os.link(stored, target)
+        os.link(stored, target, follow_symlinks=False)
     except OSError:
         return False
     return True
@@ -175,7 +170,7 @@ def store(entries: Iterable[Entry], target: Path) -> str:
 
 
 def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets: Sequence[str]) -> str:
-    """Like `store`, but what differs from `previous` is not trusted."""
+    """Like `store`, but files that differ from `previous` count against the limits, and have secrets masked."""
     tree = _Writer(target)
     known = names(previous)
     links = []
@@ -196,14 +191,16 @@ def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets
                 f"new or changed, among them {quoted(entry.path)}. Remove what was only generated."
             )
         tree.add(_masked(entry, before, secrets))
-    for link in links:  # only now, because one link can lead through another
+    for link in links:  # Check links last, because one link can lead through another.
         if _leads_out(link, target):
             raise outward(link.path)
     return tree.finish()
 
 
 def without_outward_links(entries: Iterable[Entry], top: Path) -> Iterator[Entry]:
-    """A step couldn't follow such a link, and would work without the file and without knowing."""
+    """Refuse a link that leads out of the folder. A step couldn't follow it, and would silently
+    work without the file.
+    """
     for entry in entries:
         if entry.mode == LINK and _leads_out(entry, top):
             raise outward(entry.path)
@@ -224,20 +221,17 @@ def _leads_out(link: Entry, top: Path) -> bool:
 
 
 def copy(source: Path, target: Path) -> None:
-    """A private copy of a stored tree. `cp` is faster, and leaves the interpreter to other steps."""
+    """Copy a stored tree. `cp` is faster than `shutil`, and doesn't hold the GIL while other steps run."""
     target.parent.mkdir(parents=True, exist_ok=True)
     command, env = ["cp", "-pPR", "--", str(source), str(target)], os.environ | {"LC_ALL": "C"}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
-        errors.check_errors(os.fsdecode(done.stderr))
+        errors.check_disk_space(os.fsdecode(done.stderr))
         raise OSError(os.fsdecode(done.stderr).partition("\n")[0])
 
 
-# MERGED: Single files out of a step's folder, where anything may stand in a file's place.
-
-
 MASK = b"[masked]"
-_SHORTEST_SECRET = 8  # a placeholder key such as `none` is a word in honest text too
+_SHORTEST_SECRET = 8  # Shorter values, such as the placeholder key `none`, also occur in ordinary text.
 
 
 def mask(data: bytes, secrets: Iterable[str]) -> bytes:
@@ -314,7 +308,7 @@ class _Link(Rejected):
 
 
 def read_plain(name: str, folder: int | None, shown: str, limit: int, *, trusted: bool = False) -> bytes:
-    """The bytes of an ordinary file. It is looked at first, because merely opening a device can act."""
+    """Read an ordinary file. Its type is checked before it is opened, because opening a device can have effects."""
     _check(os.lstat(name, dir_fd=folder), shown, limit, trusted)
     with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb") as file:
         status = os.fstat(file.fileno())

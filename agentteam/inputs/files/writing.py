@@ -29,7 +29,7 @@ def creating(path: Path, mode: int) -> Iterator[BinaryIO]:
 
 
 def take_after(draft: Path, original: Path) -> bool:
-    """Give a draft the owner, group, mode and extended attributes of a file. False if this user may not do that."""
+    """Give a draft the owner, group, mode and extended attributes of a file. Returns False if that isn't permitted."""
     wanted, found = original.lstat(), draft.lstat()
     if (wanted.st_uid, wanted.st_gid) != (found.st_uid, found.st_gid):
         try:
@@ -38,7 +38,7 @@ def take_after(draft: Path, original: Path) -> bool:
             return False
     if stat.S_ISREG(wanted.st_mode) and stat.S_ISREG(found.st_mode):
         shutil.copystat(original, draft)
-        os.utime(draft)  # with the original's time, build tools would miss the change
+        os.utime(draft)  # If the file kept the original's time, build tools would miss the change.
     return True
 
 
@@ -53,7 +53,7 @@ def overwrite(target: Path, data: bytes) -> None:
 
 
 def _fill(target: Path, data: bytes) -> None:
-    with target.open("r+b") as file:  # it is cut to length last, so that the old content keeps its room on the disk
+    with target.open("r+b") as file:  # Truncate last, so that the old content keeps its space on a nearly full disk.
         file.write(data)
         file.truncate()
         os.fsync(file.fileno())
@@ -71,7 +71,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         return
     target = Path(os.path.realpath(path))
     if exists := os.path.lexists(target):
-        target.open("r+b").close()  # a rename would replace even a file that the user has made read-only
+        target.open("r+b").close()  # Fail if the user made the file read-only, since a rename would replace it anyway.
     beside = not exists or os.access(target.parent, os.W_OK)
     draft = draft_in(target.parent if beside else Path(tempfile.gettempdir()))
     try:
@@ -87,7 +87,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 
 def _is_one_name(file: Path) -> bool:
-    """It has no hard link, and isn't mounted from another file system, as a file handed to a container is."""
+    """Whether a rename can safely replace the file: it has no other hard link, and isn't a mount point."""
     status = file.stat()
     return status.st_nlink == 1 and status.st_dev == file.parent.stat().st_dev
 

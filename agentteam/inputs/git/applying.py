@@ -29,13 +29,7 @@ from agentteam.inputs.git import checkouts, snapshots
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.inputs.git.snapshots import listed
 
-# MERGED: The three-way merge of a build's patch with the files in a folder. It only reads them; `applying` writes.
-# MERGED: The base and the agents' result both come from the repository that is stored beside the patch. It holds
-# MERGED: each file as it was on disk, so no filter runs. Git merges the lines. Where the two sides disagree in any
-# MERGED: way, nothing is merged.
-
-
-_MOST_CONFLICTS = 127  # `git merge-file` exits with their number, up to this
+_MOST_CONFLICTS = 127  # `git merge-file` exits with the number of conflicts, up to this limit.
 
 
 class Conflict(Rejected):
@@ -53,7 +47,10 @@ class Edit:
 
 
 def edits(patch: Path, top: Path) -> list[Edit]:
-    """What it takes to bring the patch into the folder `top`, removals first. Raises Conflict."""
+    """The edits that merge the patch into the folder `top`, removals first. Raises Conflict, and writes nothing.
+
+    This is a three-way merge. The base and the agents' result come from the repository that is stored beside the patch.
+    """
     merge = _Merge(patch.parent / checkouts.OWN_FOLDER, top)
     found = merge.edits()
     if merge.conflicts:
@@ -129,7 +126,7 @@ class _Merge:
         return [Edit(base.path, ours, None, None), self._add(merged, base.path)]
 
     def _add(self, new: Entry, source: str | None) -> Edit:
-        """What stands at its path, or in place of one of its folders, must be something that the patch removes."""
+        """Add a new file. Anything that is in its way must be something that the patch removes."""
         for folder in _parents(new.path):
             if folder not in self._removed and os.path.lexists(self._top / folder) and not self._is_folder(folder):
                 raise Conflict(f"{one_line(folder)} is no folder here")
@@ -149,7 +146,7 @@ class _Merge:
         return twins and os.path.isdir(folder) and name not in os.listdir(folder)
 
     def _ours(self, path: str) -> Entry | None:
-        """Nothing is read through a link, which could lead out of the folder."""
+        """The user's file at this path. Links are not followed, because one could lead out of the folder."""
         if all(map(self._is_folder, _parents(path))) and os.path.lexists(self._top / path):
             return trees.load(str(self._top / path), None, path, trusted=True)
         return None
@@ -175,7 +172,7 @@ class _Merge:
         if theirs == base:
             return ours
         sides = {"ours": ours, "base": base, "theirs": theirs}
-        if any(b"\0" in data[:8000] for data in sides.values()):  # git's own test
+        if any(b"\0" in data[:8000] for data in sides.values()):  # This is how git itself recognises a binary file.
             raise Conflict("both changed this binary file")
         with TemporaryDirectory(prefix="agentteam-") as scratch:
             for name, data in sides.items():
@@ -193,7 +190,7 @@ class _Merge:
 def _with_line_ends_of(ours: Entry, base: Entry, top: Path) -> Entry:
     """Git may have given a file CRLF since the build began, as at a checkout. That is no edit of the user's."""
     if b"\r\n" in ours.data and b"\r" not in base.data and LINK not in (ours.mode, base.mode):
-        with suppress(Rejected):  # a run's copy is no checkout
+        with suppress(Rejected):  # A run's own copy is not a git checkout.
             if snapshots.converting_line_ends(Checkout(top), [ours.path]):
                 return base._replace(data=_with_crlf(base.data))
     return base
@@ -211,18 +208,12 @@ def _parents(path: str) -> list[str]:
     return [str(parent) for parent in reversed(Path(path).parents[:-1])]
 
 
-# MERGED: Bringing a patch into the user's working tree: all of it, or none.  Every new file is first written in
-# MERGED: full as a draft. Only then do renames put the drafts in place, and each old file stays under another name
-# MERGED: until the last rename is done. A journal in the data folder lists all those names, so that whatever stops
-# MERGED: the work, even SIGKILL, this process or the next one can undo it.
-
-
 def apply(patch: Path, folder: Path) -> bool:
     """Merge `patch` into the working tree around `folder`. False if the tree held it already."""
     try:
         top = Checkout.around(folder).top
         with _journal_of(top) as journal:
-            journal.undo()  # what a killed process left
+            journal.undo()  # Undo whatever a killed process left half done.
             if pending := edits(patch, top):
                 _carry_out(pending, journal)
             return bool(pending)
@@ -232,7 +223,7 @@ def apply(patch: Path, folder: Path) -> bool:
 
 
 def apply_to_copy(patch: Path, copy: Path) -> None:
-    """For a run's own copy, which is thrown away if this fails. Raises Rejected."""
+    """Apply the patch to a run's own copy, without a journal, since the copy is thrown away if this fails."""
     for edit in edits(patch, copy):
         disk.remove(copy / edit.path)
         if edit.new:
@@ -249,13 +240,15 @@ class _Swap:
     path: str
     draft: str
     backup: str
-    digest: str | None  # of the new file; None for a removal
+    digest: str | None  # the hash of the new file, or None for a removal
     adds: bool  # nothing stood at the path
-    folders: list[str]  # those that it needs and that didn't exist, the outermost first
+    folders: list[str]  # The folders that had to be created for it, the outermost first.
 
 
 class _Journal:
-    """Its file is named `.swapping` while the tree is partly changed, and else `.tidying`."""
+    """The list of swaps on disk. Its name ends in `.swapping` while the tree is partly changed, and
+    else in `.tidying`.
+    """
 
     def __init__(self, top: Path, stem: Path) -> None:
         self.top = top
@@ -297,7 +290,7 @@ class _Journal:
 
 @contextlib.contextmanager
 def _journal_of(top: Path) -> Iterator[_Journal]:
-    """One process at a time has it."""
+    """Open and lock the working tree's journal, so that only one process applies a patch at a time."""
     stem = paths.data_folder() / "applying" / hashlib.sha256(os.fsencode(top)).hexdigest()[:32]
     stem.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with stem.with_suffix(".lock").open("ab") as lock:
@@ -401,7 +394,7 @@ def _swap(edit: Edit, swap: _Swap, *, by_rename: bool) -> None:
 
 
 def _swap_back(swap: _Swap) -> None:
-    """It may run any number of times, from any point. A file that the user has changed since stays as it is."""
+    """Undo one swap from any stage. It is safe to repeat, and leaves alone a file that the user has changed since."""
     now, draft, backup = _load(swap.path), _load(swap.draft), _load(swap.backup)
     if now and draft and backup:  # the draft was never moved, but it may have been written into the file
         if now.data != backup.data and _is_partly_written(now.data, backup.data, draft.data):
@@ -428,12 +421,12 @@ def _load(path: str) -> Entry | None:
 
 
 def _digest(entry: Entry | None) -> str | None:
-    """Without the mode, which some file systems don't keep."""
+    """A hash of the file's content. The mode is left out, because some file systems don't keep it."""
     return entry and hashlib.sha256(b"%o\0%b" % (stat.S_IFMT(entry.mode), entry.data)).hexdigest()
 
 
 def _remove_empty_folders(top: Path, removed: str) -> None:
-    """As git does, it spares the folder that the user is in."""
+    """Remove the folders that a deletion has emptied. Like git, it keeps the folder that the user is in."""
     with contextlib.suppress(OSError):
         for parent in Path(removed).parents[:-1]:
             if (top / parent).samefile("."):
@@ -443,7 +436,7 @@ def _remove_empty_folders(top: Path, removed: str) -> None:
 
 @contextlib.contextmanager
 def _signals_postponed() -> Iterator[list[int]]:
-    """Lists the signals that would end the process. They take effect when the block has ended."""
+    """Hold back the signals that would end the process until the block has ended. Yields the list of those received."""
     caught: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT) if in_main else ()

@@ -1,4 +1,4 @@
-"""Questions to git about the user's checkout. None of them writes to it."""
+"""Runs git, and asks it about the user's checkout and about ignored files. Nothing here writes to the checkout."""
 
 import os
 import re
@@ -15,21 +15,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir, mkdtemp
 from typing import IO, NamedTuple
 
-from agentteam.core import errors as full_disk
-from agentteam.core.errors import Rejected
+from agentteam.core.errors import Rejected, check_disk_space, is_full, no_space
 from agentteam.core.paths import data_folder
 from agentteam.core.text import one_line
 from agentteam.inputs.files import trees, writing
 from agentteam.inputs.files.trees import fetch
 from agentteam.inputs.git.selection import Selection
 
-# MERGED: Running git: with the user's settings in their checkout, and with nobody's in our own repositories.
-
-
-# Our own repository, which is stored beside each version of a `git` input, and its two commits.
-OWN_FOLDER = ".repository"  # an input's name can't start with a dot
+# The repository that is stored beside each version of a `git` input, and its two commits.
+OWN_FOLDER = ".repository"  # This can't clash with an input's name, which never starts with a dot.
 BASE, FOUND = "refs/heads/main", "refs/found"
-# Set inside a hook, where they would point every call at one repository.
+# Git sets these for its hooks. If we inherited them, every call would go to that one repository.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 
 
@@ -38,9 +34,12 @@ class Git:
     cwd: Path
     env: Mapping[str, str]
     options: tuple[str, ...] = ()
+    umask: int = -1  # -1 keeps this process's umask
 
     def __call__(self, *args: str, feed: Iterable[bytes] = ()) -> bytes:
-        """Output goes to files, so that `feed` can be of any length and still be streamed."""
+        """Run git, and return its output or raise Rejected. Output goes to files, so that a long
+        `feed` can't deadlock.
+        """
         with TemporaryFile() as output, TemporaryFile() as errors:
             with self.start(*args, output=output, errors=errors) as process:
                 assert process.stdin is not None
@@ -53,22 +52,23 @@ class Git:
             stream.seek(0)
             if not process.returncode:
                 return stream.read()
-            full_disk.check_errors(said := stream.read().decode(errors="replace"))
-            if full_disk.is_full(Path(gettempdir())):  # git had no room to say so
-                raise full_disk.error()
+            check_disk_space(said := stream.read().decode(errors="replace"))
+            # With a full temporary folder, git could not even write its error.
+            if is_full(Path(gettempdir())):
+                raise no_space()
             raise Rejected(f"git {args[0]} says: {one_line(said, 500)}")
 
     def start(self, *args: str, output: IO[bytes] | int, errors: IO[bytes] | int) -> "subprocess.Popen[bytes]":
         argv = ["git", *self.options, *args]
         try:
             return subprocess.Popen(
-                argv, cwd=self.cwd, env=self.env, stdin=subprocess.PIPE, stdout=output, stderr=errors
+                argv, cwd=self.cwd, env=self.env, stdin=subprocess.PIPE, stdout=output, stderr=errors, umask=self.umask
             )
         except FileNotFoundError:
             raise Rejected("git is not on PATH. Install it.") from None
 
     def contents(self, object_ids: Iterable[str]) -> Iterator[bytes]:
-        """One at a time, so that a whole tree never sits in memory."""
+        """Yield the content of each object in turn, so that a whole tree is never in memory."""
         with self.start("cat-file", "--batch", output=subprocess.PIPE, errors=subprocess.DEVNULL) as process:
             assert process.stdin is not None and process.stdout is not None
             for object_id in object_ids:
@@ -82,6 +82,10 @@ class Git:
 
     def with_env(self, **variables: str) -> "Git":
         return replace(self, env={**self.env, **variables})
+
+    def also_reading(self, objects: Path) -> "Git":
+        """The same repository, which for now can also read another one's folder of objects."""
+        return self.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=os.fsdecode(quote(str(objects.absolute()))))
 
     def line(self, *args: str) -> str:
         return os.fsdecode(self(*args).removesuffix(b"\n"))
@@ -97,7 +101,9 @@ class Git:
 
 
 def in_checkout(folder: Path, *, filters: bool = False) -> Git:
-    """Nothing that could write by the way runs: no file monitor, no fetch, no index refresh, by default no filter."""
+    """Git for the user's checkout, with everything turned off that could write to it: the file monitor, lazy fetches,
+    index refreshes and, by default, filters.
+    """
     env = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
     settings = ["core.fsmonitor=", "core.safecrlf=false"]
@@ -108,11 +114,11 @@ def in_checkout(folder: Path, *, filters: bool = False) -> Git:
 
 
 def in_own(repository: Path, work_tree: Path | None = None) -> Git:
-    """No setting of the user's or the system's applies, so no file's attributes can name a program to run."""
+    """Git for a repository of ours. The user's and the system's settings are ignored, so no filter or hook can run."""
     env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1", "LC_ALL": "C"}
     env |= {"GIT_DIR": str(repository.absolute()), "GIT_WORK_TREE": "."}
     settings = ["core.protectHFS=true", "core.quotePath=false", "fastimport.unpackLimit=0", "pack.compression=0"]
-    return Git(work_tree or repository, env, _options(settings))
+    return Git((work_tree or repository).absolute(), env, _options(settings), umask=0o022)
 
 
 def _options(settings: Iterable[str]) -> tuple[str, ...]:
@@ -124,12 +130,8 @@ def quote(path: str) -> bytes:
     return b'"%b"' % re.sub(rb'[\0-\x1f"\\]', lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
 
 
-# MERGED: Questions to git about the user's checkout. None of them writes to it.
-
-
 SUBMODULE = 0o160000
-# The TLS settings for agentteam's own connections, to an https:// proxy or from the gateway to a vendor.
-INDEX = ":index"
+INDEX = ":index"  # This stands for the staged files where a commit is expected. No revision is spelled like it.
 _UNSHALLOW = "In a shallow clone, run `git fetch --unshallow`."
 _PARTIAL_CLONE = (
     "This partial clone lacks some of the files. Run `git diff` for the same change once, "
@@ -154,11 +156,10 @@ class Checkout:
         self.top = top
         self.git = in_checkout(top)
         if self.git.maybe("config", "--bool", "index.sparse") == "true":
-            # Git writes tree objects whenever it expands such an index, so it gets another place for them.
+            # Git writes tree objects whenever it expands a sparse index, so give it a scratch folder for them.
             scratch = mkdtemp(prefix="agentteam-")
             weakref.finalize(self, shutil.rmtree, scratch)
-            objects = os.fsdecode(quote(str(self._git_path("--git-path", "objects"))))
-            self.git = self.git.with_env(GIT_OBJECT_DIRECTORY=scratch, GIT_ALTERNATE_OBJECT_DIRECTORIES=objects)
+            self.git = self.git.with_env(GIT_OBJECT_DIRECTORY=scratch).also_reading(self.objects_folder())
 
     @classmethod
     def around(cls, folder: Path) -> "Checkout":
@@ -169,15 +170,23 @@ class Checkout:
                 raise Rejected("It is not in a git repository. Go to one, or run `git init`.") from None
             raise
 
+    def objects_folder(self) -> Path:
+        return self._git_path("--git-common-dir") / "objects"
+
+    def shallow_commits(self) -> set[str]:
+        """The commits whose parents a shallow clone lacks."""
+        listing = self._git_path("--git-path", "shallow")
+        return set(listing.read_text().split()) if listing.exists() else set()
+
     def use_index_of_hook(self) -> None:
-        """`git commit -a` and `git commit PATH` stage into a temporary index, and name it to their hooks."""
+        """Use the temporary index that `git commit -a` and `git commit PATH` pass to their hooks, if there is one."""
         if named := os.environ.get("GIT_INDEX_FILE"):
             index = (self.top / named).resolve()
             if index.parent == self._git_path("--git-dir"):
                 self.git = self.git.with_env(GIT_INDEX_FILE=str(index))
 
     def branch(self) -> str:
-        """Or the commit, where HEAD is detached."""
+        """The name of the current branch, or the short id of the commit if HEAD is detached."""
         return self.git.maybe("symbolic-ref", "--short", "--quiet", "HEAD") or (self.commit("HEAD") or "")[:10]
 
     def commit(self, name: str) -> str | None:
@@ -240,7 +249,7 @@ class Checkout:
         ]
 
     def ignored(self) -> list[str]:
-        """A folder that is ignored whole is listed alone, with a slash at the end."""
+        """The ignored paths. A folder that is ignored whole is one entry, with a slash at the end."""
         return self.git.fields("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
 
     def worktrees(self) -> list[Path]:
@@ -248,15 +257,16 @@ class Checkout:
         return [Path(line.removeprefix("worktree ")) for line in listed if line.startswith("worktree ")]
 
     def ignore_rules(self) -> bytes:
-        """The rules that stand outside the tree: the user's own, then this clone's."""
+        """The ignore rules from outside the tree: the user's global file, then this clone's `info/exclude`."""
         config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         own = self.git.maybe("config", "--path", "core.excludesFile") or f"{config}/git/ignore"
         files = [self.top / own, self._git_path("--git-path", "info/exclude")]
         return b"".join(file.read_bytes() + b"\n" for file in files if os.path.isfile(file))
 
     def untracked(self, without: Sequence[str], *, ignored_too: bool = False) -> list[str]:
-        """A repository inside this one is listed as its folder, with a slash at the end."""
-        runs = os.path.relpath(data_folder().resolve(), self.top)  # holds other steps' work
+        """The untracked files. A repository inside this one is listed as its folder, with a slash at the end."""
+        # The data folder may be inside the repository, and holds other steps' work.
+        runs = os.path.relpath(data_folder().resolve(), self.top)
         rules = [f"-x{exactly(path)}" for path in (*without, runs)]
         if not ignored_too:
             rules += ["--exclude-standard", *(f"-x{rule}" for rule in LITTER)]
@@ -290,7 +300,9 @@ class Checkout:
         return found
 
     def differences(self, start: str, end: str | None) -> dict[str, Difference]:
-        """Against the files on disk, this lists every one that git would have to read to be sure."""
+        """The files that differ between two states. Against the working tree, it also lists those
+        that only may differ.
+        """
         if end is None:
             command = ["diff-index", "--ignore-submodules=dirty", start]
         elif end == INDEX:
@@ -308,7 +320,9 @@ class Checkout:
         return found
 
     def sizes(self, objects: dict[str, GitObject]) -> dict[str, int]:
-        """In bytes. Raises Rejected if a partial clone lacks one, since fetching it would write to `.git`."""
+        """The size of each object in bytes. Raises Rejected if a partial clone lacks one, since a fetch would write to
+        `.git`.
+        """
         feed = (f"{each.id}\n".encode() for each in objects.values())
         try:
             sizes = self.git("cat-file", "--batch-check=%(objectsize)", feed=feed).splitlines() if objects else []
@@ -318,7 +332,9 @@ class Checkout:
 
     @contextmanager
     def _explaining_absence(self) -> Iterator[None]:
-        """A clone made with `--filter=tree:0` lacks even the listings of older commits."""
+        """Explain a failure in a clone made with `--filter=tree:0`, which lacks even the file listings of older
+        commits.
+        """
         try:
             yield
         except Rejected:
@@ -345,11 +361,7 @@ def _git_object(mode: str, object_id: str) -> GitObject | None:
     return GitObject(int(mode, 8), object_id) if int(mode, 8) else None
 
 
-# MERGED: Which of an agent's new files stay out of a patch. Git decides, without ever looking into the agent's
-# MERGED: folder.
-
-
-# What tests and tools leave behind, left out even where the project has no rule for it.
+# Files that tests and tools leave behind. They stay out of patches even if the project doesn't ignore them.
 LITTER = (
     "__pycache__",
     "*.pyc",
@@ -377,13 +389,16 @@ def is_litter(path: str) -> bool:
 
 
 def exactly(path: str) -> str:
-    """A rule for this one path."""
+    """An ignore rule that matches only this path."""
     return "/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?")
 
 
 @contextmanager
 def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees.Skip]:
-    """A filter for a walk of `edited`. Git is shown a mirror of it, with only folders and `.gitignore` files."""
+    """Yield a test of whether git ignores a path in an agent's folder `edited`.
+
+    Git never looks into that folder. It is shown a mirror that has only the folders and the `.gitignore` files.
+    """
     with TemporaryDirectory() as scratch:
         mirror = Path(scratch)
         command = ("check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
@@ -417,7 +432,9 @@ def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees
 
 
 class _Oracle:
-    """Asks a running `git check-ignore`, against a clock: some patterns take it for ever."""
+    """Asks a running `git check-ignore` about one path at a time. There is a time limit, as some
+    patterns never finish.
+    """
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin is not None and process.stdout is not None
@@ -433,7 +450,8 @@ class _Oracle:
         while answer.count(b"\0") < 4:
             started = time.monotonic()
             more = os.read(self._answers, 65536) if answers.poll(_POLL_SECONDS * 1000) else None
-            self._seconds -= min(time.monotonic() - started, _POLL_SECONDS)  # any more, and this process was stopped
+            # A longer wait means that this process was suspended, which must not count.
+            self._seconds -= min(time.monotonic() - started, _POLL_SECONDS)
             if more == b"" or self._seconds <= 0:
                 raise Rejected("git can't work through the rules in `.gitignore`. Make them simpler.")
             answer += more or b""

@@ -36,13 +36,15 @@ class FileChange:
     diff: bytes
 
     def lines(self, sign: bytes) -> list[bytes]:
-        """Those that it adds (`+`) or removes (`-`)."""
+        """The lines that it adds (`+`) or removes (`-`)."""
         hunks = self.diff.partition(b"\n@@ ")[2]
         return [line[1:] for line in hunks.split(b"\n")[1:] if line.startswith(sign)]
 
     @property
     def unreadable(self) -> str | None:
-        """Why pasting its diff would cost much and tell little."""
+        """The reason for not showing this file's diff to agents, such as that it is a lock file.
+        None if it is shown.
+        """
         name = os.path.basename(self.path)
         if b"\nGIT binary patch\n" in self.diff:
             return "binary"
@@ -68,7 +70,7 @@ def split(patch: bytes, name_status: Sequence[str]) -> list[FileChange]:
 
 
 def abridged(changes: Sequence[FileChange], files: Path, undiffed: Mapping[str, str]) -> bytes:
-    """The patch without what nobody can read, which is named at its top. `files` is the tree after the change."""
+    """The patch as agents get it: unreadable diffs are left out and named at the top. `files` is the tree after it."""
     named = dict(undiffed)
     for change in changes:
         if change.unreadable:
@@ -82,7 +84,7 @@ def abridged(changes: Sequence[FileChange], files: Path, undiffed: Mapping[str, 
 
 
 def size(changes: Sequence[FileChange], undiffed: Mapping[str, str]) -> str:
-    """As in `3 files, +40 -2 lines`."""
+    """The size of a change, as in `3 files, +40 -2 lines`."""
     pasted = [change for change in changes if not change.unreadable]
     added, removed = (sum(len(change.lines(sign)) for change in pasted) for sign in (b"+", b"-"))
     named = len(changes) - len(pasted) + len(undiffed)

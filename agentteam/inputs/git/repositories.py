@@ -1,84 +1,35 @@
-"""Versions of a `git` input.
+"""The stored versions of a `git` input: freezing the user's checkout, making a copy for a step, and keeping an edit.
 
-A version's folder holds the files, `changes.patch`, and a git repository of our own making, in which the base
-is the one commit and the files are staged. Git is handed every file as bytes and never reads a working tree,
-so no hook, setting or attribute in one has any effect.
+A version's folder holds `changes.patch` and a git repository of our own, in which `BASE` is the state before the
+change and `FOUND` is the version's files. Only included files, which git ignores, are stored as ordinary files. Git is
+handed every file as bytes and never reads an agent's folder, so no hook, setting or attribute there has any effect.
 """
 
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from agentteam.core.model import Access, Frozen
 from agentteam.inputs import toolchains
 from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME, place, remove, write
 from agentteam.inputs.files.trees import LINK, PLAIN, PROGRAM, Entry
-from agentteam.inputs.git import applying, check_files, checkouts, patches
-from agentteam.inputs.git.checkouts import BASE, FOUND, INDEX, OWN_FOLDER, Checkout
+from agentteam.inputs.git import applying, check_files, checkouts, history, patches
+from agentteam.inputs.git.checkouts import BASE, FOUND, OWN_FOLDER, Git
 from agentteam.inputs.git.selection import Selection, as_rule
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.inputs.toolchains import Environments
 from agentteam.inputs.toolchains.finding import Workspace
 
-# MERGED: Making `git describe` say in a copy what it says in the user's checkout, since builds take their version
-# MERGED: from it.
-
-
-# The nearest annotated tag, the nearest of any kind, and the nearest that setuptools-scm and others would take.
-_KINDS = ((), ("--tags",), ("--tags", "--match", "*[0-9]*"), ("--tags", "--match", "v*"))
-_WHO = f"agentteam <> {NEUTRAL_TIME[1]} +0000"
-_PAST = "refs/past"
-
-
-def imitate(checkout: Checkout, revision: str, repository: Path, branch: str) -> None:
-    """Put the nearest tags as far behind `branch`, by empty commits, as they are behind `revision`."""
-    depths: dict[str, int] = {}
-    annotated, short_id = None, ""
-    for kind in _KINDS if checkout.git.line("for-each-ref", "--count=1", "refs/tags") else ():
-        if found := re.fullmatch(r"(.+)-(\d+)-g(\w+)", checkout.git.maybe("describe", "--long", *kind, revision) or ""):
-            depths[found[1]], short_id = int(found[2]), found[3]
-            annotated = annotated if kind else found[1]
-    if not depths:
-        return
-    own, deepest = checkouts.in_own(repository), max(depths.values())
-    stream = []
-    for depth in range(deepest, -1, -1):
-        subject = "Not copied" if depth else "Base"
-        stream.append(f"commit {_PAST}\nmark :{depth + 1}\ncommitter {_WHO}\ndata {len(subject)}\n{subject}\n")
-    stream.append(f'M 040000 {own.line("rev-parse", f"{branch}^{{tree}}")} ""\n')
-    for tag, depth in depths.items():
-        start = f"from :{depth + 1}\n"
-        stream.append(
-            f"tag {tag}\n{start}tagger {_WHO}\ndata 0\n" if tag == annotated else f"reset refs/tags/{tag}\n{start}"
-        )
-    own("fast-import", "--quiet", feed=[part.encode(errors="surrogateescape") for part in stream])
-    base = own.line("rev-parse", _PAST)
-    (repository / _PAST).unlink()
-    if min(depths.values()) or (annotated and depths[annotated]):
-        # The version ends in the user's commit id. Git accepts that as another name of the base, given the object.
-        commit = checkout.git("--no-replace-objects", "cat-file", "commit", f"{revision}^{{commit}}")
-        known_as = own("hash-object", "-w", "-t", "commit", "--literally", "--stdin", feed=[commit]).decode().strip()
-        place(f"{base}\n", repository / "refs/replace" / known_as)
-        own("config", "core.abbrev", str(len(short_id)))
-        base = known_as
-    for ref in (branch, *(f"refs/tags/{tag}" for tag, depth in depths.items() if not depth and tag != annotated)):
-        (repository / ref).write_text(f"{base}\n")
-
-
-# MERGED: Versions of a `git` input.  A version's folder holds the files, `changes.patch`, and a git repository of
-# MERGED: our own making, in which the base is the one commit and the files are staged. Git is handed every file as
-# MERGED: bytes and never reads a working tree, so no hook, setting or attribute in one has any effect.
-
-
 PATCH = "changes.patch"
 _ENVIRONMENTS = ".environments.json"
 _DETAILS = ".details.json"
-_ABRIDGED = ".abridged.patch"  # what steps get, where the whole patch holds more than they could read
+_ABRIDGED = ".abridged.patch"  # Steps get this instead if the whole patch holds diffs that they couldn't read.
 _CONFIG = """\
 [core]
 \trepositoryformatversion = {version}
@@ -92,11 +43,14 @@ _CONFIG = """\
 
 
 class _Details(Frozen):
-    """What the files of a version don't tell."""
+    """Facts about a version that its git repository doesn't hold."""
 
     included: tuple[str, ...] = ()  # ignored files, which no edit changes and no patch holds
     undiffed: dict[str, str] = {}  # changes that no diff can show
     remarks: tuple[str, ...] = ()
+    commits: int = 0  # how much of the real history it has
+    sealed: bool = False
+    has_other_objects: bool = False  # Its packs are shared with other runs, and hold more than it needs.
 
 
 def freeze(selection: Selection, target: Path) -> str:
@@ -104,8 +58,6 @@ def freeze(selection: Selection, target: Path) -> str:
     snapshot = Snapshot(selection)
     checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / OWN_FOLDER
     trees.store(snapshot.files(), target)
-    details = _Details(included=tuple(snapshot.included), undiffed=snapshot.undiffed, remarks=tuple(snapshot.remarks()))
-    place(json.dumps(details.model_dump()), target.parent / _DETAILS)
     workspace = Workspace(checkout.top, snapshot.paths, checkout.ignored())
     found = toolchains.find(workspace, snapshot.environments, checkout.worktrees())
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
@@ -113,42 +65,68 @@ def freeze(selection: Selection, target: Path) -> str:
     rules = "".join(f"{rule}\n" for rule in (*checkouts.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
+    own = checkouts.in_own(repository).also_reading(checkout.objects_folder())
     unchanged = _files(target, without={*before, *snapshot.included})
-    _commit(repository, BASE, "Base", chain(unchanged, filter(None, before.values())))
-    imitate(checkout, "HEAD" if snapshot.end in (None, INDEX) else str(snapshot.end), repository, BASE)
+    _commit(own, BASE, "Base", chain(unchanged, filter(None, before.values())))
+    start, most = checkout.commit(snapshot.start or "HEAD"), history.MOST_COMMITS * selection.has_history
+    commits = history.attach(own, checkout, start, most) if start else 0
     if selection.patch:
         applying.apply_to_copy(selection.patch, target)
-        for path in (target, *target.rglob("*")):
-            os.utime(path, NEUTRAL_TIME, follow_symlinks=False)
-        return _record(target, _files(target, without=set(snapshot.included)), None)
-    return _record(target, _files(target, without=set(snapshot.paths).difference(before)), before)
+        files, replaced = _files(target, without=set(snapshot.included)), None
+    else:
+        files, replaced = _files(target, without=set(snapshot.paths).difference(before)), before
+    fingerprint = _record(own, files, replaced)
+    details = _Details(
+        included=tuple(snapshot.included),
+        undiffed=snapshot.undiffed,
+        remarks=tuple(snapshot.remarks()),
+        commits=commits,
+        sealed=selection.sealed,
+        has_other_objects=history.pack(own, [checkout.objects_folder(), selection.exclude, most]),
+    )
+    _finish(target, details)
+    return fingerprint
 
 
 def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> str:
     """Store an agent's copy at `target`. Its own `.git` is never looked at."""
     repository, details = target.parent / OWN_FOLDER, _details(previous)
-    shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=_share)  # git never writes in place
+    # Git never changes a file in place, so the two versions can share all their files.
+    shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=_share)
     found_before = environments_of(previous)
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
-    place(json.dumps(details.model_dump()), target.parent / _DETAILS)
     not_its_own = {*found_before.lent, *details.included}
-    tracked = {each for path in checkouts.in_own(repository).fields("ls-files") for each in (path, *_parents(path))}
-    with checkouts.ignored(edited, repository, tracked) as ignored:
+    tracked = {each for path in _tree(previous, FOUND) for each in (path, *_parents(path))}
+    with TemporaryDirectory(dir=target.parent) as scratch, checkouts.ignored(edited, repository, tracked) as ignored:
+        unedited = Path(scratch, "files")
+        _check_out(previous, unedited, Path(scratch, "index"))
         found = trees.walk(edited, lambda path, is_folder: path in not_its_own or ignored(path, is_folder))
         files = (entry for entry in found if entry.mode != trees.FOLDER)
-        trees.store_edited(_with_included(files, previous, details.included), target, previous, secrets)
-    return _record(target, _files(target, without=set(details.included)), None)
+        trees.store_edited(_with_included(files, unedited, details.included), target, unedited, secrets)
+    fingerprint = _record(_own(target), _files(target, without=set(details.included)), None)
+    _finish(target, details, previous)
+    return fingerprint
 
 
 def stage(
-    stored: Path, target: Path, inbox: Path, seen_as: Path, restore: Sequence[str] = (), spoil: Sequence[str] = ()
+    stored: Path,
+    target: Path,
+    inbox: Path,
+    seen_as: Path,
+    restore: Sequence[str] = (),
+    spoil: Sequence[str] = (),
+    restore_from: Path | None = None,
 ) -> Access:
-    trees.copy(stored, target)
+    """Make a step's copy at `target`. Files are restored from the base, or from the version `restore_from`."""
+    _copy_repository(stored, target / ".git")
+    _check_out(stored, target, target / ".git/index")
     if restore:
-        _restore(stored, target, restore)
+        _restore(restore_from or stored, FOUND if restore_from else BASE, target, restore)
     for path in spoil:
         _replace(target, Entry(path, PROGRAM if os.access(target / path, os.X_OK) else PLAIN, check_files.SPOILED))
-    trees.copy(stored.parent / OWN_FOLDER, target / ".git")
+    for folder, folders, files in os.walk(target):  # Times must not tell a reader which agent finished first.
+        for name in (*folders, *files):
+            os.utime(f"{folder}/{name}", NEUTRAL_TIME, follow_symlinks=False)
     abridged = stored.parent / _ABRIDGED
     place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
     access = toolchains.lend(environments_of(stored), target, seen_as)
@@ -156,15 +134,40 @@ def stage(
     return access
 
 
-def _restore(stored: Path, target: Path, paths: Sequence[str]) -> None:
-    """Put these files of the copy back as they are in the base, and delete those that the base lacks."""
-    own, base = checkouts.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
-    for path in sorted(paths, key=base.__contains__):  # deletions first, since a folder may have replaced a file
-        if path not in base:
-            remove(target / path)
+def _copy_repository(stored: Path, target: Path) -> None:
+    source = stored.parent / OWN_FOLDER
+    if not _details(stored).has_other_objects:
+        trees.copy(source, target)
+        return
+    shutil.copytree(source, target, ignore=lambda folder, _: ["objects"] * (folder == str(source)))
+    (target / "objects/pack").mkdir(parents=True)
+    copy = checkouts.in_own(target).also_reading(source / "objects")
+    copy("pack-objects", "--quiet", "--all", "--window=0", str(target.absolute() / "objects/pack/pack"))
+
+
+def _check_out(stored: Path, target: Path, index: Path) -> None:
+    """Write the version's files into `target`, and list them in the new git index file `index`."""
+    target.mkdir(exist_ok=True)
+    own = checkouts.in_own(stored.parent / OWN_FOLDER, target).with_env(GIT_INDEX_FILE=str(index.absolute()))
+    index.unlink(missing_ok=True)
+    own("read-tree", FOUND)
+    own("checkout-index", "--all")
+    for path in _details(stored).included:
+        if os.path.lexists(stored / path):
+            _replace(target, trees.load(str(stored / path), None, path, trusted=True))
+
+
+def _restore(stored: Path, ref: str, target: Path, paths: Sequence[str]) -> None:
+    """Make these files of the copy what they are in the commit `ref`, and delete those that it lacks."""
+    wanted = _tree(stored, ref)
+    for path in sorted(paths, key=wanted.__contains__):  # Deletions come first, as a folder may have replaced a file.
+        if path not in wanted:
+            if os.path.realpath((target / path).parent) == os.path.normpath(target.resolve() / os.path.dirname(path)):
+                with suppress(NotADirectoryError):
+                    remove(target / path)
             continue
-        mode, blob = base[path]
-        data = own("cat-file", "blob", blob)
+        mode, blob = wanted[path]
+        data = _own(stored)("cat-file", "blob", blob)
         if check_files.has_inline_tests(path) and (edited := _read(target, path)):
             data = check_files.with_inline_tests_of(data, edited)
         _replace(target, Entry(path, mode, data))
@@ -187,26 +190,41 @@ def _read(top: Path, path: str) -> bytes:
     return b"" if (top / path).is_symlink() or not (top / path).is_file() else (top / path).read_bytes()
 
 
-def _base_files(stored: Path) -> dict[str, tuple[int, str]]:
-    """The mode and the object id of each file in the base."""
-    listed = (
-        line.partition("\t") for line in checkouts.in_own(stored.parent / OWN_FOLDER).fields("ls-tree", "-r", BASE)
-    )
+def _own(stored: Path) -> Git:
+    return checkouts.in_own(stored.parent / OWN_FOLDER)
+
+
+def _tree(stored: Path, ref: str) -> dict[str, tuple[int, str]]:
+    """The mode and the object id of each file in the commit `ref`."""
+    listed = (line.partition("\t") for line in _own(stored).fields("ls-tree", "-r", ref))
     return {path: (int(about.split()[0], 8), about.split()[2]) for about, _, path in listed}
 
 
+def paths(stored: Path) -> set[str]:
+    """The paths of the version's files."""
+    return {*_tree(stored, FOUND), *_details(stored).included}
+
+
+def is_sealed(stored: Path) -> bool:
+    return _details(stored).sealed
+
+
+def has_history(stored: Path) -> bool:
+    return bool(_details(stored).commits)
+
+
 def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.CheckFiles:
-    """The version's changed files, by what they are to the check that `command` runs."""
-    own, files = checkouts.in_own(stored.parent / OWN_FOLDER), _base_files(stored)
-    base = check_files.Base(files, lambda path: own("cat-file", "blob", files[path][1]))
-    return check_files.sort_changes(changes(stored), command, base, lambda path: _read(stored, path), allowed)
+    """Sort the version's changed files by what they are to the check that `command` runs."""
+    own, old, new = _own(stored), _tree(stored, BASE), _tree(stored, FOUND)
+    base = check_files.Base(old, lambda path: own("cat-file", "blob", old[path][1]))
+    return check_files.sort_changes(
+        changes(stored), command, base, lambda path: own("cat-file", "blob", new[path][1]), allowed
+    )
 
 
 def changes(stored: Path) -> list[patches.FileChange]:
     """The version's patch, file by file."""
-    names = checkouts.in_own(stored.parent / OWN_FOLDER).fields(
-        "diff-tree", "-r", "--name-status", "--find-renames", BASE, FOUND
-    )
+    names = _own(stored).fields("diff-tree", "-r", "--name-status", "--find-renames", BASE, FOUND)
     return patches.split((stored.parent / PATCH).read_bytes(), names)
 
 
@@ -218,7 +236,9 @@ def describe(stored: Path) -> list[str]:
 
 
 def _with_included(files: Iterable[Entry], previous: Path, included: Sequence[str]) -> Iterator[Entry]:
-    """Included files stay the user's, or a check could pass on an edit that the patch doesn't hold."""
+    """Add the user's included files, unedited. Otherwise a check could pass because of an edit that
+    isn't in the patch.
+    """
     seen = set()
     for file in files:
         seen.add(file.path)
@@ -253,17 +273,17 @@ def _files(stored: Path, without: set[str]) -> Iterator[Entry]:
 
 
 def _create(repository: Path, hashing: str, ignore_rules: bytes) -> None:
-    """`hashing` is the user's, because `git apply` checks a binary file by its hash."""
+    """Create an empty repository. It uses the user's hash function, because `git apply` checks binary files by hash."""
     extension = "" if hashing == "sha1" else f"[extensions]\n\tobjectformat = {hashing}\n"
     place(_CONFIG.format(version=int(bool(extension))) + extension, repository / "config")
     place(f"ref: {BASE}\n", repository / "HEAD")
     place("* -text -filter -ident !working-tree-encoding !diff\n", repository / "info/attributes")
     place(ignore_rules, repository / "info/exclude")
-    for folder in ("objects", "refs"):
-        (repository / folder).mkdir()
+    for folder in ("objects/pack", "refs"):
+        (repository / folder).mkdir(parents=True)
 
 
-def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry], first: bytes = b"") -> None:
+def _commit(own: Git, ref: str, subject: str, files: Iterable[Entry], first: bytes = b"") -> None:
     def stream() -> Iterator[bytes]:
         yield f"commit {ref}\ncommitter agentteam <> {NEUTRAL_TIME[1]} +0000\n".encode()
         yield f"data {len(subject)}\n{subject}\n".encode() + first
@@ -272,21 +292,29 @@ def _commit(repository: Path, ref: str, subject: str, files: Iterable[Entry], fi
             yield file.data
         yield b"done\n"
 
-    checkouts.in_own(repository)("fast-import", "--quiet", "--force", "--done", "--depth=0", feed=stream())
+    own("fast-import", "--quiet", "--force", "--done", "--depth=0", feed=stream())
 
 
-def _record(stored: Path, files: Iterable[Entry], replaced: Iterable[str] | None) -> str:
-    """Stage the base with `files` in place of the paths `replaced`, or of all. Returns the fingerprint."""
-    repository = stored.parent / OWN_FOLDER
-    own = checkouts.in_own(repository)
+def _record(own: Git, files: Iterable[Entry], replaced: Iterable[str] | None) -> str:
+    """Commit the base with `files` in place of the paths `replaced`, or of all paths. Returns the commit's id."""
     dropped = [b"deleteall\n"] if replaced is None else [b"D %b\n" % checkouts.quote(path) for path in replaced]
-    first = f"from {BASE}^0\n".encode() + b"".join(dropped)
-    _commit(repository, FOUND, "The files as this step found them", files, first)
-    own("read-tree", FOUND)
-    place(own("diff-tree", "-p", "--binary", "--find-renames", BASE, FOUND), stored.parent / PATCH)
-    found, undiffed = changes(stored), _details(stored).undiffed
-    if undiffed or any(change.unreadable for change in found):
-        place(patches.abridged(found, stored, undiffed), stored.parent / _ABRIDGED)
-    for path in (repository, *repository.rglob("*")):
-        os.utime(path, NEUTRAL_TIME)
+    _commit(own, FOUND, "The files as this step found them", files, f"from {BASE}^0\n".encode() + b"".join(dropped))
+    own("read-tree", "--dry-run", FOUND)  # This refuses the paths that git would not check out, such as `git~1`.
     return own.line("rev-parse", FOUND)
+
+
+def _finish(stored: Path, details: _Details, previous: Path | None = None) -> None:
+    """Write the patch and the details, and delete the files that git now holds."""
+    place(json.dumps(details.model_dump(exclude_defaults=True)), stored.parent / _DETAILS)
+    place(_own(stored)("diff-tree", "-p", "--binary", "--find-renames", BASE, FOUND), stored.parent / PATCH)
+    found = changes(stored)
+    if details.undiffed or any(change.unreadable for change in found):
+        place(patches.abridged(found, stored, details.undiffed), stored.parent / _ABRIDGED)
+    everything = stored.rename(stored.with_name(".files"))
+    stored.mkdir()
+    for path in details.included:
+        if os.path.lexists(everything / path):
+            (stored / path).parent.mkdir(parents=True, exist_ok=True)
+            if not (previous and trees.share(previous / path, stored / path)):
+                (everything / path).rename(stored / path)
+    remove(everything)

@@ -33,7 +33,7 @@ def _as_list(written: Any) -> Any:
 
 
 def _as_text(written: Any) -> Any:
-    """`check: true` is a command, and a team may be written as a list."""
+    """Accept `check: true` as the command `true`, and a list of agents as a team."""
     if isinstance(written, list) and all(isinstance(each, str) for each in written):
         return ",".join(written)
     return str(written).lower() if isinstance(written, bool) else written
@@ -67,7 +67,7 @@ class RepositorySettings(Frozen):
 
 
 def load(top: Path) -> RepositorySettings:
-    """From the working tree. Without the file, nothing is set."""
+    """Read the file in the working tree. If there is none, nothing is set."""
     path = top / FILE
     if path.is_symlink():
         raise UsageError(f"{path} is a link, which could lead to any of your files. Put the file itself there.")

@@ -12,13 +12,21 @@ class Selection:
     """The working tree of the repository around `folder`, unless `revision` or `staged` names another state."""
 
     folder: Path
-    base: str | None = None  # the change starts at the last commit shared with this one; without it there is none
+    # The change starts at the last commit shared with this revision. Without it there is no change.
+    base: str | None = None
     revision: str | None = None  # one commit, or a range `A..B`
     staged: bool = False
-    paths: tuple[str, ...] = ()  # from the top; a difference elsewhere is no part of the change
+    paths: tuple[str, ...] = ()  # If given, only differences under these paths are part of the change.
     include: tuple[str, ...] = ()  # patterns for ignored files that the copy gets
     exclude: tuple[str, ...] = ()  # patterns for files that stay out of the copy and of the change
     patch: Path | None = None  # earlier work, which is applied to the copy
+    history: bool = True  # whether the copy gets the commits that lead to its base
+    sealed: bool = False  # A step must see nothing that could hold a later version, such as an installed copy.
+
+    @property
+    def has_history(self) -> bool:
+        """With `exclude` there is no history, because older commits would hold the excluded files."""
+        return self.history and not self.exclude
 
 
 def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
@@ -34,7 +42,7 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 def as_rule(pattern: str) -> str:
-    """A shell completes `./dist`, which git spells `/dist`."""
+    """Turn `./dist`, as a shell completes it, into git's `/dist`."""
     return pattern[1:] if pattern.startswith("./") else pattern
 
 

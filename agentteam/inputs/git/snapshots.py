@@ -18,10 +18,6 @@ from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import SUBMODULE, Checkout, Difference, GitObject
 from agentteam.inputs.git.selection import Selection, is_under, matcher
 
-# MERGED: Files that git stores in another form than they have on disk: under a filter, or with other line ends or
-# MERGED: encoding.
-
-
 _LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 
 
@@ -34,7 +30,8 @@ def reencoded(checkout: Checkout, paths: Sequence[str]) -> dict[str, bytes]:
     """The files under `working-tree-encoding` as git would store them, which is in UTF-8."""
     found = {}
     for path in _attribute(checkout, "working-tree-encoding", paths):
-        with TemporaryDirectory(prefix="agentteam-") as scratch, suppress(Rejected):  # it isn't in that encoding
+        # The file isn't valid in that encoding.
+        with TemporaryDirectory(prefix="agentteam-") as scratch, suppress(Rejected):
             apart = checkout.git.with_env(GIT_OBJECT_DIRECTORY=scratch)
             (found[path],) = apart.contents(_hashes(apart, [path], "-w"))
     return found
@@ -87,19 +84,16 @@ def _matching_pointers(checkout: Checkout, stored: dict[str, GitObject]) -> set[
 
 
 def _sizes_in_index(checkout: Checkout) -> dict[str, int]:
-    """What each file measured on disk when it was staged."""
+    """The size that each file had on disk when it was staged."""
     listing = os.fsdecode(checkout.git("ls-files", "-z", "--debug"))
     return {path: int(size) for path, size in re.findall(r"([^\0]+)\0[^\0]*?  size: (\d+)\t.*\n", listing)}
-
-
-# MERGED: Reading one state of the user's repository: its files, and what the changed ones were at the base.
 
 
 _BYTECODE = re.compile(r"(^|/)__pycache__/")
 
 
 class Snapshot:
-    """Paths are from the top of the repository, and reach into the submodules that are checked out."""
+    """One state of a repository and of its checked-out submodules. Paths are relative to the top of the repository."""
 
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
@@ -111,7 +105,7 @@ class Snapshot:
         self.before: dict[str, Entry | None] = {}  # each changed path as it was, or None if it is new
         self.undiffed: dict[str, str] = {}  # the changes that no diff can show, in words
         self.included: list[str] = []  # files that only `include` has brought
-        self.credentials: list[str] = []  # untracked ones, which stay out
+        self.credentials: list[str] = []  # untracked credentials, which are left out
         self.nested: list[str] = []  # repositories inside this one that are no submodules
         self._overlooked: list[str] = []  # files whose local changes stay out
         self._reencoded: dict[str, bytes] = {}
@@ -127,7 +121,7 @@ class Snapshot:
 
     @property
     def paths(self) -> list[str]:
-        """Of all its files."""
+        """The paths of all its files."""
         return sorted(self._on_disk.union(*(objects for _, objects in self._in_git)))
 
     @property
@@ -163,7 +157,9 @@ class Snapshot:
         return found
 
     def withheld(self) -> list[str]:
-        """What is on disk, and against the user's expectation is no part of the change."""
+        """Lines for the plan about files on disk that the user may expect in the change, but that
+        are left out of it.
+        """
         kinds = [
             ("left out, as untracked credentials (--include brings one)", self.credentials),
             ("as staged, since git is told to overlook your changes (--include brings them)", self._overlooked),
@@ -210,7 +206,7 @@ class Snapshot:
             self._add_ignored(prefix, ignored.difference(names, checkout.untracked(environments)))
         for folder in submodules:
             old = differences.pop(folder).old if folder in differences else tracked[folder]
-            if old and old.mode != SUBMODULE:  # a file stood there
+            if old and old.mode != SUBMODULE:  # The submodule replaced a file.
                 differences[folder], old = Difference(old, None), None
             inner = checkout.inner(folder)
             if start:
@@ -219,7 +215,8 @@ class Snapshot:
                 self._add(inner, f"{prefix}{folder}/", None, None)
         for folder in (path for path in untracked if path.endswith("/")):
             differences.pop(folder, None)
-            if inner := checkout.inner(folder[:-1]):  # git sees none of its files, so they are no change
+            # Git sees none of a nested repository's files, so they aren't part of the change.
+            if inner := checkout.inner(folder[:-1]):
                 self._add(inner, prefix + folder, None, None)
                 self.nested += [prefix + folder] if start and self._overlaps(prefix + folder[:-1]) else []
         self._add_changes(checkout, prefix, {p: it for p, it in differences.items() if self._counts(prefix + p)})
@@ -240,7 +237,7 @@ class Snapshot:
 
     def _add_from_disk(self, path: str) -> None:
         full = os.path.join(self.checkout.top, path)
-        # Behind a folder that has become a link, git sees nothing either.
+        # Like git, skip a file whose folder has been replaced by a link.
         if not (self._is_real(os.path.dirname(full)) and os.path.lexists(full)):
             return
         status = os.lstat(full)
@@ -268,7 +265,9 @@ class Snapshot:
                 self.included.append(prefix + path)
 
     def _add_submodule(self, inner: Checkout | None, path: str, old: str | None, new: str, end: str | None) -> None:
-        """Its change is that of its files if both commits are at hand, and else the move from one to the other."""
+        """Add a submodule. If both its commits are available, its files are compared. Otherwise the
+        move is only named.
+        """
         start = None
         if inner and not end:
             start, new = old and inner.commit(old), inner.start_of("HEAD")
@@ -311,7 +310,7 @@ class Snapshot:
             was, new = Entry(prefix + path, old.mode, data), differences[path].new
             if was.path in self._on_disk:
                 now = self._load(was.path)
-                if new and new.mode == old.mode:  # as git sees it, which may be told to disregard modes
+                if new and new.mode == old.mode:  # Git sees no change of mode, perhaps because `core.fileMode` is off.
                     was = was._replace(mode=now.mode)
                 if was == now:
                     del self.before[was.path]
@@ -354,7 +353,7 @@ def listed(names: Sequence[str], most: int = 5) -> str:
 
 
 def take(selection: Selection) -> Snapshot:
-    """Like `Snapshot`, but a failure is the user's to mend."""
+    """Like `Snapshot(selection)`, but a failure is reported as the user's error."""
     try:
         return Snapshot(selection)
     except Rejected as error:

@@ -1,18 +1,14 @@
 """`approve`: a person says yes or no. Until then the trial waits."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from agentteam.core.text import one_line, well_formed
-from agentteam.language import values as template
 from agentteam.language.phases import inbox
-from agentteam.language.phases.base import Decision, Phase, PhaseContext, Problem
 from agentteam.language.phases.sandboxed import check_reads
-from agentteam.language.values import Many, empty_if_null
-
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
+from agentteam.language.state import Decision
+from agentteam.language.values import Many, empty_if_null, is_blank, render
 
 QUESTION_FILE = "question.md"
 
@@ -30,8 +26,12 @@ class ApprovePhase(Phase):
         comment = well_formed(comment).strip()
         return {"approved": approved, "comment": comment, "revise": not approved and bool(comment)}
 
-    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
-        return template.is_blank(self.approve, values)
+    @property
+    def read_names(self) -> tuple[str, ...]:
+        return self.reads
+
+    def is_off(self, pipeline: Pipeline, values: Mapping[str, Any]) -> bool:
+        return is_blank(self.approve, values)
 
     @property
     def summary(self) -> str:
@@ -41,12 +41,12 @@ class ApprovePhase(Phase):
     def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
         return (True, "approved") if fields.get("approved") else (False, "rejected")
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
+    def check(self, scope: Scope) -> Iterator[Problem]:
         yield from (("approve", problem) for problem in scope.check_template(self.approve))
         yield from check_reads(self.reads, scope)
 
     async def plan(self, context: PhaseContext) -> Decision:
-        question = template.render(self.approve, context.values)
+        question = render(self.approve, context.values)
         shown = inbox.fill(self.reads, context.pipeline, context.state, context.seed, context.at)
         basis = [question, [version.fingerprint for version in shown.inputs], shown.authors]
         if answered := context.recorded(basis, 0):

@@ -1,43 +1,21 @@
 """`ask`: each member of a team gets the prompt."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Tag, model_validator
 
 from agentteam.core.errors import UsageError
-from agentteam.core.model import Address, Effort, Frozen, Member, Tool
+from agentteam.core.model import Address, Effort, Member, Tool
 from agentteam.core.seeds import shuffled
 from agentteam.language import lookup
-from agentteam.language import values as template
 from agentteam.language.lookup import PLAIN
-from agentteam.language.phases.base import PhaseContext, Problem, Task
 from agentteam.language.phases.sandboxed import SandboxedPhase
-from agentteam.language.values import Duration, Many, Members, empty_if_null
-
-# MERGED: `ask`: each member of a team gets the prompt.
-
-
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
-
-
-class TeamRequest(Frozen):
-    """Asks the broker for a team."""
-
-    choose_from: Members = Field(min_length=1)
-    budget: float | None = Field(None, ge=0)  # US dollars per trial
-    time: Duration | None = None  # per trial
-    at_least: int = Field(1, ge=1)
-    at_most: int | None = Field(None, ge=1)
-
-    def key(self) -> dict[str, Any]:
-        """What a stored team is found by. With another key, a resumed run would be given a new team."""
-        return self.model_dump(include={"choose_from", "budget", "time", "at_least", "at_most"})
-
+from agentteam.language.pipeline import PhaseContext, Pipeline, Problem, Scope, TeamRequest
+from agentteam.language.state import Task
+from agentteam.language.values import Many, Members, empty_if_null, names, render
 
 Team = Annotated[
     Annotated[Members, Tag("(Members)")] | Annotated[TeamRequest, Tag("(TeamRequest)")],
@@ -69,6 +47,18 @@ class AskPhase(SandboxedPhase):
         return self.ask.choose_from if isinstance(self.ask, TeamRequest) else self.ask
 
     @property
+    def team_request(self) -> TeamRequest | None:
+        return self.ask if isinstance(self.ask, TeamRequest) else None
+
+    @property
+    def persona_names(self) -> tuple[str, ...]:
+        return self.personas
+
+    @property
+    def tool_names(self) -> tuple[Tool, ...]:
+        return self.tools
+
+    @property
     def team_size(self) -> tuple[int, int]:
         size = min(1, len(self.members)) if self.take_turns else len(self.members)
         if isinstance(self.ask, TeamRequest):
@@ -77,7 +67,7 @@ class AskPhase(SandboxedPhase):
 
     @property
     def uses(self) -> list[str]:
-        return [*template.names(self.prompt), *template.names(self.system), *super().uses]
+        return [*names(self.prompt), *names(self.system), *super().uses]
 
     @property
     def hides_own(self) -> bool:
@@ -90,10 +80,20 @@ class AskPhase(SandboxedPhase):
         team = (f"{member}:{count}" if count > 1 else str(member) for member, count in Counter(self.ask).items())
         return ", ".join(team) + (" in turn" if self.take_turns else "")
 
-    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+    def most_calls(self, pipeline: Pipeline, free: Collection[str]) -> tuple[int, int]:
+        if not (team := self.team_size[1]):
+            return 0, 0
+        paid = sum("image" in self.tools or str(member) not in free for member in self.members)
+        steps = min(team, paid) * (self.most_steps(pipeline) // team)
+        return steps, steps * (1 + self.most_retries(transient=True))
+
+    def fewest_calls(self, pipeline: Pipeline) -> int:
+        return self.fewest_steps(pipeline)
+
+    def is_off(self, pipeline: Pipeline, values: Mapping[str, Any]) -> bool:
         return not self.members
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
+    def check(self, scope: Scope) -> Iterator[Problem]:
         yield from self._check_team(scope)
         for key, text in (("prompt", self.prompt), ("system", self.system)):
             yield from ((key, problem) for problem in scope.check_template(text))
@@ -104,10 +104,12 @@ class AskPhase(SandboxedPhase):
             except UsageError as error:
                 yield ("personas", index), str(error)
 
-    def _check_team(self, scope: "Scope") -> Iterator[Problem]:
+    def _check_team(self, scope: Scope) -> Iterator[Problem]:
         edited = scope.pipeline.inputs.get(self.edits or "")
-        draws = any(name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in self.writes)
-        needs_tools = bool(draws or self.tools or (edited and edited.kind not in ("text", "file")))
+        makes_images = any(
+            name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in self.writes
+        )
+        needs_tools = bool(makes_images or self.tools or (edited and not edited.type.editable_without_tools))
         for member in dict.fromkeys(self.members):
             try:
                 if not scope.config.agent(member).capabilities.tools and needs_tools:
@@ -119,8 +121,10 @@ class AskPhase(SandboxedPhase):
                 yield "ask", str(error)
 
     async def plan(self, context: PhaseContext) -> Sequence[Task]:
-        team, personas = context.broker(self) if isinstance(self.ask, TeamRequest) else (self.ask, ())
-        prompt, system = template.render(self.prompt, context.values), template.render(self.system, context.values)
+        team, personas = (
+            context.broker(self.ask, self.personas) if isinstance(self.ask, TeamRequest) else (self.ask, ())
+        )
+        prompt, system = render(self.prompt, context.values), render(self.system, context.values)
         return [
             Task(
                 prompt,
@@ -136,39 +140,34 @@ class AskPhase(SandboxedPhase):
         ]
 
 
-# MERGED: Who takes part in a phase, as whom. The arm is left out of every draw, so arms meet the same conditions.
-
-
-if TYPE_CHECKING:
-    pass
-
-
 @dataclass(frozen=True)
 class Assignment:
-    index: int  # in the team
+    index: int  # the member's position in the team
     member: Member
     seat: str
     persona: str
 
 
 def assign(
-    phase: "AskPhase", team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()
+    phase: AskPhase, team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()
 ) -> list[Assignment]:
-    """`bound` are personas that the broker has already given out, one per member."""
-    names = phase.personas or (PLAIN,)
+    """Decide who takes part in this round, with which persona. The choices depend on the seed and not on the arm, so
+    all arms meet the same conditions. `bound` holds any personas that the broker has assigned.
+    """
+    available = phase.personas or (PLAIN,)
     if phase.take_turns:
         order = shuffled(range(len(team)), seed, "turns", at.row, at.repetition, at.phase)
         order = sorted(order) if phase.take_turns == "in_order" else order
         turn = at.round - 1
-        personas = {order[turn % len(team)]: names[turn % len(names)]}
+        personas = {order[turn % len(team)]: available[turn % len(available)]}
     else:
-        personas = dict(enumerate(bound or _shuffled_personas(names, len(team), seed, at)))
+        personas = dict(enumerate(bound or _shuffled_personas(available, len(team), seed, at)))
     seats = _seats(team)
     return [Assignment(index, team[index], seats[index], persona) for index, persona in personas.items()]
 
 
 def _shuffled_personas(names: Sequence[str], count: int, seed: int, at: Address) -> list[str]:
-    """Whole sets first, so that no persona comes twice while another is missing."""
+    """Deal out whole sets of personas first, so that none is used twice while another is unused."""
     where = (at.row, at.repetition, at.phase, at.round)
     whole, rest = divmod(count, len(names))
     return shuffled([*names] * whole + shuffled(names, seed, "deck", *where)[:rest], seed, "personas", *where)

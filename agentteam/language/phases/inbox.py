@@ -1,19 +1,16 @@
-"""What a step gets to read. Nothing in it tells an author."""
+"""Fills a step's inbox. Earlier work appears under shuffled letters, so that nothing reveals its author."""
 
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
 from agentteam import inputs
 from agentteam.agents.contract import RESULT_FILE
 from agentteam.core.model import Address, InboxFile, InputVersion, StepOutput
 from agentteam.core.seeds import shuffled
-from agentteam.language.phases.base import TrialState
-
-if TYPE_CHECKING:
-    from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import Pipeline
+from agentteam.language.state import TrialState
 
 
 @dataclass
@@ -21,10 +18,12 @@ class Inbox:
     inputs: list[InputVersion] = field(default_factory=list)
     items: list[InboxFile] = field(default_factory=list)
     authors: dict[str, str] = field(default_factory=dict)  # `phase/LABEL` -> step id
-    labels: tuple[str, ...] | None = None  # those of the first phase that is read
+    labels: tuple[str, ...] | None = None  # the letters under which the first phase in `reads` appears
 
     def as_files(self) -> tuple[dict[str, str], dict[str, str]]:
-        """For a person: by name, the paths of what is stored, and the text of the rest."""
+        """The inbox as a person is shown it: the paths of the stored files by name, and the text of
+        the others by name.
+        """
         files = {name: path for version in self.inputs for name, path in inputs.delivered(version).items()}
         texts = {version.entry: version.text or "" for version in self.inputs if version.folder is None}
         files |= {item.path: item.source for item in self.items if item.source}
@@ -33,7 +32,7 @@ class Inbox:
 
 def fill(
     reads: Sequence[str],
-    pipeline: "Pipeline",
+    pipeline: Pipeline,
     state: TrialState,
     seed: int,
     at: Address,
@@ -45,7 +44,8 @@ def fill(
         ordered = shuffled(outputs, seed, "labels", at.row, at.repetition, at.phase, at.round, at.member, phase)
         subjects = [state.subjects[each.id] for each in ordered if each.id in state.subjects]
         letters = {edit.id: letter for letter, edit in labelled(subjects[0].phase).items()} if subjects else {}
-        if subjects and all(edit.id in letters for edit in subjects):  # what examined an edit has that edit's letter
+        # A step that examined an edit appears under that edit's letter.
+        if subjects and all(edit.id in letters for edit in subjects):
             return dict(sorted(zip(_numbered([letters[edit.id] for edit in subjects]), ordered, strict=True)))
         return {label(index): output for index, output in enumerate(ordered)}
 
@@ -67,12 +67,12 @@ def fill(
 
 
 def label(index: int) -> str:
-    """A to Z, then AA."""
+    """The letter for a position: A to Z, then AA, AB and so on."""
     return (label(index // 26 - 1) if index >= 26 else "") + chr(ord("A") + index % 26)
 
 
 def _numbered(letters: Sequence[str]) -> list[str]:
-    """A1 and A2, where several steps examined the edit A."""
+    """Add numbers to letters that repeat, as in A1 and A2 when two steps examined the edit A."""
     if len(set(letters)) == len(letters):
         return list(letters)
     return [f"{letter}{letters[: index + 1].count(letter)}" for index, letter in enumerate(letters)]

@@ -1,16 +1,13 @@
 """`pick`: makes one of a phase's edits the next version of its input."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentteam.core.model import FieldType, StepOutput
-from agentteam.language.phases.base import Decision, Phase, PhaseContext, Problem
 from agentteam.language.phases.sandboxed import SandboxedPhase
+from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
+from agentteam.language.state import Decision
 from agentteam.language.values import Conditions, FieldName, Name
-
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
 
 
 class PickPhase(Phase):
@@ -21,22 +18,29 @@ class PickPhase(Phase):
     where: Conditions = ()
     by: FieldName | None = None
 
-    def chooses_from(self, pipeline: "Pipeline") -> Sequence[SandboxedPhase]:
+    @property
+    def picks_from(self) -> str:
+        return self.pick
+
+    def has_result(self, fields: Mapping[str, Any]) -> bool:
+        return bool(fields["picked"])
+
+    def chooses_from(self, pipeline: Pipeline) -> Sequence[SandboxedPhase]:
         editing = pipeline.phase(self.pick)
         return [editing] if isinstance(editing, SandboxedPhase) and editing.edits else []
 
-    def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
+    def fields(self, pipeline: Pipeline) -> dict[str, FieldType]:
         among = self.chooses_from(pipeline)
         return {**(among[0].returns if among else {}), **self.own_fields}
 
-    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+    def is_off(self, pipeline: Pipeline, values: Mapping[str, Any]) -> bool:
         return any(editing.is_off(pipeline, values) for editing in self.chooses_from(pipeline))
 
     @classmethod
     def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
         return (True, "picked one") if fields.get("picked") else (False, "picked none")
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
+    def check(self, scope: Scope) -> Iterator[Problem]:
         if problem := scope.check_editing(self.pick):
             yield "pick", problem
             return
@@ -44,7 +48,7 @@ class PickPhase(Phase):
         if self.by and (problem := self._check_by(scope)):
             yield "by", problem
 
-    def _check_by(self, scope: "Scope") -> str | None:
+    def _check_by(self, scope: Scope) -> str | None:
         assert self.by
         kind, problem = scope.field(self.by, scope.before, "earlier phase")
         if kind is None:
@@ -83,7 +87,9 @@ class PickPhase(Phase):
         return Decision(basis, fields, winner.files, note=note, version=winner.version)
 
     def _named_by(self, judge: StepOutput) -> str:
-        """A letter means the edit that this judge saw under it. A tally's winner is a step's id already."""
+        """The id of the step that this judge chose. A letter is looked up in the judge's inbox, and a tally gives the
+        id itself.
+        """
         value = str(judge.fields.get(self.by.field if self.by else ""))
         return judge.inbox.get(f"{self.pick}/{value}", value)
 

@@ -1,21 +1,17 @@
-"""`run`: a shell command stands where an agent would."""
+"""`run`: runs a shell command in the sandbox, in place of an agent."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from agentteam.core.model import WorkingCopy
 from agentteam.inputs.git import repositories
-from agentteam.language import values as template
-from agentteam.language.phases.base import PhaseContext, Problem, Task
 from agentteam.language.phases.sandboxed import SandboxedPhase
-from agentteam.language.values import FieldName
-
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import PhaseContext, Pipeline, Problem, Scope
+from agentteam.language.state import Task
+from agentteam.language.values import FieldName, is_blank, names, render, whole_name
 
 
 def _as_command(written: Any) -> Any:
@@ -41,7 +37,7 @@ class RunPhase(SandboxedPhase):
 
     @property
     def uses(self) -> list[str]:
-        return [*filter(None, [template.whole_name(self.run)]), *super().uses]
+        return [*filter(None, [whole_name(self.run)]), *super().uses]
 
     @property
     def alters_copy(self) -> bool:
@@ -56,8 +52,8 @@ class RunPhase(SandboxedPhase):
         key, paths = ("restore", files.judges) if self.restore else ("spoil", files.code)
         return copy.model_copy(update={key: tuple(paths)}) if paths else None
 
-    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
-        return template.is_blank(self.run, values)
+    def is_off(self, pipeline: Pipeline, values: Mapping[str, Any]) -> bool:
+        return is_blank(self.run, values)
 
     @classmethod
     def outcome(cls, fields: Mapping[str, Any]) -> tuple[bool, str]:
@@ -65,19 +61,19 @@ class RunPhase(SandboxedPhase):
             return (False, "can't see the change") if fields.get("passed") else (True, "sees the change")
         return (True, "passed") if fields.get("passed") else (False, "did not pass")
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
-        if template.whole_name(self.run):
+    def check(self, scope: Scope) -> Iterator[Problem]:
+        if whole_name(self.run):
             yield from (("run", problem) for problem in scope.check_template(self.run))
         else:
             yield from (("run", problem) for problem in self._spliced_names(scope))
         yield from super().check(scope)
         yield from self._check_alterations(scope)
 
-    def _check_alterations(self, scope: "Scope") -> Iterator[Problem]:
+    def _check_alterations(self, scope: Scope) -> Iterator[Problem]:
         copied = scope.pipeline.inputs.get(self.works_in or "")
         if self.restore and self.spoil:
             yield "spoil", "a phase either restores or spoils files. Use one phase for each."
-        elif self.alters_copy and not (copied and copied.kind == "git"):
+        elif self.alters_copy and not (copied and copied.type.is_repository):
             yield "restore" if self.restore else "spoil", "this needs a repository. Add 'in' with a git input."
         if self.keep:
             kind, problem = scope.field(self.keep, scope.before, "earlier phase")
@@ -86,9 +82,9 @@ class RunPhase(SandboxedPhase):
             elif kind not in ("text", "optional text"):
                 yield "except", f"'{self.keep}' is no text. Name a field that lists paths." if kind else problem
 
-    def _spliced_names(self, scope: "Scope") -> Iterator[str]:
+    def _spliced_names(self, scope: Scope) -> Iterator[str]:
         known = {*scope.pipeline.inputs, *scope.pipeline.settings}
-        for name in template.names(self.run):
+        for name in names(self.run):
             if name in known or (scope.judging and _looks_like_a_column(name, self.run)):
                 yield (
                     f"'${name}' is never spliced into a command. Make the whole command one $name, or read an "
@@ -96,9 +92,9 @@ class RunPhase(SandboxedPhase):
                 )
 
     async def plan(self, context: PhaseContext) -> Sequence[Task]:
-        return [Task(template.render(self.run, context.values) if template.whole_name(self.run) else self.run)]
+        return [Task(render(self.run, context.values) if whole_name(self.run) else self.run)]
 
 
 def _looks_like_a_column(name: str, command: str) -> bool:
-    """A name in small letters that the command itself never sets. The shell would make it empty."""
+    """Whether this is a lowercase name that the command never sets. The shell would replace it with nothing."""
     return name.islower() and not re.search(rf"\b{name}\s*=|(?<![$\w/.]){name}(?![\w.])", command)

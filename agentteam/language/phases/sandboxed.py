@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import FieldType, WorkingCopy
 from agentteam.language import lookup
-from agentteam.language.phases.base import Phase, PhaseContext, Problem, Task
+from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
+from agentteam.language.state import Task
 from agentteam.language.values import (
     Conditions,
     Duration,
@@ -22,13 +23,9 @@ from agentteam.language.values import (
     empty_if_null,
 )
 
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
-
 ITEM_FILE = "item.json"
 MAX_ITEMS = 1000
-TRANSIENT_RETRIES = 5  # when the vendor is at fault
+TRANSIENT_RETRIES = 5  # the retries after a failure that is the vendor's fault
 
 
 class SandboxedPhase(Phase):
@@ -50,12 +47,27 @@ class SandboxedPhase(Phase):
 
     @property
     def team_size(self) -> tuple[int, int]:
-        """The fewest and the most tasks that it plans."""
+        """The fewest and the most tasks that the phase plans."""
         return 1, 1
 
     @property
+    def read_names(self) -> tuple[str, ...]:
+        return self.reads
+
+    @property
+    def written_files(self) -> tuple[str, ...]:
+        return self.writes
+
+    @property
+    def edited_input(self) -> str | None:
+        return self.edits
+
+    @property
+    def goes_through(self) -> tuple[ForEach, int | None] | None:
+        return (self.for_each, self.max) if self.for_each else None
+
+    @property
     def uses(self) -> list[str]:
-        """The names of the inputs, settings and phases that it takes anything from."""
         return [name for name in (*self.reads, self.edits, self.works_in) if name]
 
     @property
@@ -72,10 +84,10 @@ class SandboxedPhase(Phase):
         """The working copy with the files to restore or spoil. None if there are none, and so no step is needed."""
         return copy
 
-    def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
+    def fields(self, pipeline: Pipeline) -> dict[str, FieldType]:
         return {**self.returns, **self.own_fields}
 
-    def examines(self, pipeline: "Pipeline") -> str | None:
+    def examines(self, pipeline: Pipeline) -> str | None:
         """The phase whose edits `for_each` goes through, or `where` chooses among."""
         if self.for_each:
             return None if self.for_each.field else self.for_each.phase
@@ -84,14 +96,15 @@ class SandboxedPhase(Phase):
             return tested.for_each.phase
         return tested.name if tested else None
 
-    def most_steps(self, pipeline: "Pipeline") -> int:
+    def most_steps(self, pipeline: Pipeline) -> int:
         source = pipeline.before(self, self.for_each.phase) if self.for_each else None
         return self.team_size[1] * (source.most_steps(pipeline) * (self.max or 1) if source else 1)
 
-    def fewest_steps(self, pipeline: "Pipeline") -> int:
+    def fewest_steps(self, pipeline: Pipeline) -> int:
         if pipeline.can_fail(self.where) or (self.for_each and self.for_each.field):
             return 0
-        if "ballot" in self.returns.values():  # none is cast without another member's work to vote on
+        # A member casts no ballot unless there is another member's work to vote on.
+        if "ballot" in self.returns.values():
             among = next((name for name in self.reads if name not in pipeline.inputs and "/" not in name), "")
             if pipeline.fewest_outputs(self, among) < 1 + self.hides_own:
                 return 0
@@ -106,7 +119,7 @@ class SandboxedPhase(Phase):
             return self.retries
         return TRANSIENT_RETRIES if transient else self.usual_retries
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
+    def check(self, scope: Scope) -> Iterator[Problem]:
         yield from self._check_copy(scope)
         yield from check_reads(self.reads, scope)
         yield from self._check_for_each(scope)
@@ -116,11 +129,11 @@ class SandboxedPhase(Phase):
         if self.need and self.need > (most := self.most_steps(scope.pipeline)) > 0:
             yield "need", f"{self.need} members can't succeed where {most} are asked. Lower 'need'."
 
-    def _check_for_each(self, scope: "Scope") -> Iterator[Problem]:
+    def _check_for_each(self, scope: Scope) -> Iterator[Problem]:
         source = self.for_each
         if source and source.field:
             listed = Reference(phase=source.phase, field=source.field)
-            kind, problem = scope.field(listed, scope.sandboxed_before(), "earlier ask or run phase")
+            kind, problem = scope.field(listed, sandboxed_before(scope), "earlier ask or run phase")
             if not isinstance(kind, list):
                 yield "for_each", f"'{source}' is no list of records, like [{{name: text}}]." if kind else problem
             if not self.max:
@@ -139,7 +152,7 @@ class SandboxedPhase(Phase):
             else:
                 yield from scope.check_where(self.where, editing)
 
-    def _check_copy(self, scope: "Scope") -> Iterator[Problem]:
+    def _check_copy(self, scope: Scope) -> Iterator[Problem]:
         inputs = scope.pipeline.inputs
         for key, name in (("edits", self.edits), ("in", self.works_in)):
             if name and name not in inputs:
@@ -157,8 +170,13 @@ class SandboxedPhase(Phase):
             yield "edits", f"an input has one writer at a time. {fix}"
 
 
-def check_reads(reads: tuple[str, ...], scope: "Scope") -> Iterator[Problem]:
-    """Also tells the scope of the files and columns among them."""
+def sandboxed_before(scope: Scope) -> dict[str, SandboxedPhase]:
+    """The `ask` and `run` phases that come before the phase being checked."""
+    return {name: phase for name, phase in scope.before.items() if isinstance(phase, SandboxedPhase)}
+
+
+def check_reads(reads: tuple[str, ...], scope: Scope) -> Iterator[Problem]:
+    """Check each name under `reads`, and add the files and dataset columns among them to the scope."""
     known = scope.phase_names | set(scope.pipeline.inputs)
     for index, name in enumerate(reads):
         if "/" in name:
@@ -170,7 +188,7 @@ def check_reads(reads: tuple[str, ...], scope: "Scope") -> Iterator[Problem]:
             yield ("reads", index), f"'{name}' is no input or phase. {hint} A file is written ./{name}."
 
 
-def _check_file(name: str, reads: tuple[str, ...], scope: "Scope") -> Iterator[str]:
+def _check_file(name: str, reads: tuple[str, ...], scope: Scope) -> Iterator[str]:
     try:
         path = lookup.own_file(scope.folder, name)
     except UsageError as error:
@@ -183,9 +201,9 @@ def _check_file(name: str, reads: tuple[str, ...], scope: "Scope") -> Iterator[s
     scope.files[name] = str(path)
 
 
-def _would_meet(file: str, other: str, scope: "Scope") -> bool:
+def _would_meet(file: str, other: str, scope: Scope) -> bool:
     path, kind = PurePosixPath(file), scope.pipeline.inputs.get(other)
-    if kind and kind.kind in ("file", "image"):  # it keeps the ending that it comes with
+    if kind and kind.type.keeps_suffix:
         return path.stem == other
-    is_text = kind.kind == "text" if kind else "/" not in other and other not in scope.phase_names
+    is_text = kind.type.is_text if kind else "/" not in other and other not in scope.phase_names
     return path.name == (f"{other}.txt" if is_text else PurePosixPath(other).name)

@@ -4,23 +4,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from agentteam.core.answers import mathematics
 from agentteam.core.answers.equality import ModeOrAuto
 from agentteam.core.errors import Rejected
 from agentteam.core.model import FieldType
 from agentteam.language.phases import voting
-from agentteam.language.phases.base import Decision, Decisions, Phase, PhaseContext, Problem
-from agentteam.language.phases.sandboxed import SandboxedPhase
+from agentteam.language.phases.sandboxed import SandboxedPhase, sandboxed_before
 from agentteam.language.phases.voting import STANDINGS_FILE
-from agentteam.language.values import FieldName, ForEach, Many, options_in
-
-if TYPE_CHECKING:
-    from agentteam.language.check import Scope
-    from agentteam.language.resolved import Pipeline
+from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
+from agentteam.language.state import Decision, Decisions
+from agentteam.language.values import FieldName, ForEach, Many, Reference, options_in
 
 
 class TallyPhase(Phase):
@@ -28,66 +25,67 @@ class TallyPhase(Phase):
     own_fields = {"winner": "text", "scores": "scores", "support": "fraction", "settled": "boolean"}
     own_files = (STANDINGS_FILE,)
 
-    tally: Annotated[tuple[FieldName, ...], Many]
-    rule: Literal["quadratic", "rank", "majority"] | None = None
+    tally: Annotated[tuple[FieldName, ...], Many] = Field(min_length=1)
+    rule: Literal["quadratic", "rank", "majority"] | None = None  # Only ballots need one.
     same: FieldName | None = None
     mode: ModeOrAuto | None = Field(None, alias="as")
     forget: float = Field(0.8, ge=0, lt=1)
     ties: Literal["first"] | None = None
     need: int | None = Field(None, ge=0, le=1)
 
-    @model_validator(mode="after")
-    def _has_a_rule(self) -> Self:
-        if not (self.tally and self.rule):
-            raise ValueError(f"phase '{self.name}' needs 'tally: phase.field' and a rule: quadratic, rank or majority.")
-        return self
-
     @property
     def field(self) -> str:
         return self.tally[0].field
 
-    def voters(self, pipeline: "Pipeline") -> list[SandboxedPhase]:
+    @property
+    def rules(self) -> voting.Rules:
+        same, first_wins = self.same.field if self.same else None, self.ties == "first"
+        return voting.Rules(self.field, self.rule or "majority", same, self.mode or "auto", self.forget, first_wins)
+
+    def voters(self, pipeline: Pipeline) -> list[SandboxedPhase]:
         """The phases whose field is counted."""
         counted = (pipeline.phase(each.phase) for each in self.tally)
         return [phase for phase in counted if isinstance(phase, SandboxedPhase)]
 
-    def counts_ballots(self, pipeline: "Pipeline") -> bool:
-        return any(phase.returns.get(self.field) == "ballot" for phase in self.voters(pipeline))
+    def counted_ballots(self, pipeline: Pipeline) -> Sequence[Reference]:
+        return self.tally if any(phase.returns.get(self.field) == "ballot" for phase in self.voters(pipeline)) else ()
 
-    def chooses_from(self, pipeline: "Pipeline") -> Sequence[SandboxedPhase]:
-        if not self.counts_ballots(pipeline):
+    def chooses_from(self, pipeline: Pipeline) -> Sequence[SandboxedPhase]:
+        if not self.counted_ballots(pipeline):
             return self.voters(pipeline)
         among = next(filter(None, map(pipeline.phase, self.voters(pipeline)[0].reads)), None)
         return [among] if isinstance(among, SandboxedPhase) else []
 
-    def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
+    def fields(self, pipeline: Pipeline) -> dict[str, FieldType]:
         first, *others = [phase.returns for phase in self.chooses_from(pipeline)] or [{}]
         shared = {name: kind for name, kind in first.items() if all(each.get(name) == kind for each in others)}
         return {**shared, **self.own_fields}
 
-    def is_off(self, pipeline: "Pipeline", values: Mapping[str, Any]) -> bool:
+    def is_off(self, pipeline: Pipeline, values: Mapping[str, Any]) -> bool:
         voters = self.voters(pipeline)
         return bool(voters) and all(pipeline.is_off(phase) for phase in voters)
 
-    def _items_from(self, pipeline: "Pipeline") -> ForEach | None:
-        """What the voters go through, if each item is counted apart. Ballots on edits compare them, so they aren't."""
+    def _items_from(self, pipeline: Pipeline) -> ForEach | None:
+        """The voters' `for_each`, if each of its items gets its own count. Ballots that compare edits are counted
+        together.
+        """
         source = next((phase.for_each for phase in self.voters(pipeline)), None)
-        is_apart = source and pipeline.tallies_each_item and (source.field or not self.counts_ballots(pipeline))
+        is_apart = source and pipeline.tallies_each_item and (source.field or not self.counted_ballots(pipeline))
         return source if is_apart else None
 
-    def most_steps(self, pipeline: "Pipeline") -> int:
+    def most_steps(self, pipeline: Pipeline) -> int:
         if not self._items_from(pipeline):
             return 1
         return max(phase.most_steps(pipeline) // max(1, phase.team_size[1]) for phase in self.voters(pipeline))
 
-    def fewest_steps(self, pipeline: "Pipeline") -> int:
+    def fewest_steps(self, pipeline: Pipeline) -> int:
         return 0 if self._items_from(pipeline) else 1
 
     def needed(self, steps: int) -> int:
         return steps if self.need is None else min(self.need, steps)
 
-    def check(self, scope: "Scope") -> Iterator[Problem]:
-        countable, among = scope.sandboxed_before(), self.chooses_from(scope.pipeline)
+    def check(self, scope: Scope) -> Iterator[Problem]:
+        countable, among = sandboxed_before(scope), self.chooses_from(scope.pipeline)
         kinds = [scope.field(each, countable, "earlier ask or run phase") for each in self.tally]
         kind, phases = kinds[0][0], [each.phase for each in self.tally]
         if problems := [problem for found, problem in kinds if found is None]:
@@ -100,7 +98,9 @@ class TallyPhase(Phase):
             yield "tally", "each item of a 'for_each' is counted apart. Give all these phases the same 'for_each'."
         elif kind == "letter":
             yield "tally", "every member sees other letters, so they can't be counted. Return a ballot."
-        elif kind != "ballot" and self.rule != "majority":
+        elif kind == "ballot" and not self.rule:
+            yield "tally", "ballots can be counted in several ways. Add a 'rule': quadratic, rank or majority."
+        elif kind != "ballot" and self.rules.rule != "majority":
             yield "rule", f"the rule '{self.rule}' counts ballots, and {self.tally[0]} is none. Use 'majority'."
         elif self.mode and kind == "ballot" and not self.same:
             yield "as", "ballots aren't compared. Name the answers that are with 'same', or remove 'as'."
@@ -118,13 +118,13 @@ class TallyPhase(Phase):
         if not (counted := [each.phase for each in self.tally if each.phase not in state.skipped | state.off]):
             return None
         voters = tuple(output for name in counted for output in state.current(name))
-        by_ballot = self.counts_ballots(context.pipeline)
+        by_ballot = self.counted_ballots(context.pipeline)
         candidates = tuple(state.outputs.get(among[0].name, ())) if by_ballot else voters
         if not (source := self._items_from(context.pipeline)):
             absent = sum(state.failures.get(name, 0) for name in counted)
             return await self._decide(context, voting.VotingRound(candidates, voters, absent))
         asked = sum((Counter(state.items.get(name, {})) for name in counted), Counter[str]())
-        # An item of a list that is written anew in each round is not the one that had its number before.
+        # A list that is rewritten in each round has new items, even though their numbers stay the same.
         origin = tuple(output.id for output in state.outputs.get(source.phase, ()))
         decisions: list[Decision] = []
         for item, steps in asked.items():
@@ -147,11 +147,12 @@ class TallyPhase(Phase):
         ties = context.shuffled([it.id for it in current.candidates], "ties")
         options = options_in(context.pipeline.inputs, context.state.inputs)
         try:
-            result = await mathematics.in_background(partial(voting.count, self, rounds, context.read, ties, options))
+            count = partial(voting.count, self.rules, rounds, context.read, ties, options)
+            result = await mathematics.in_background(count)
         except Rejected as error:
             return Decision(basis, error=str(error))
         if (stored := context.recorded(basis, index)) and any(stored.fields[k] != v for k, v in result.fields.items()):
-            # An earlier version pooled fewer spellings. Later steps were paid for on its count, so that stands.
+            # The release that stored this run counted differently. Later steps were paid for on its count.
             result = voting.TallyResult(
                 next(it for it in current.candidates if it.id == stored.fields["winner"]),
                 stored.fields,

@@ -1,11 +1,11 @@
-"""Who wins a round, and whether the matter is settled."""
+"""Counts one round of a tally: the voting rules, the winner, whether the vote is settled, and `standings.md`."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentteam.agents.contract import RESULT_FILE
 from agentteam.core.answers import equality
@@ -14,13 +14,10 @@ from agentteam.core.model import StepOutput
 from agentteam.core.text import one_line, plural
 from agentteam.inputs.files import images
 
-# MERGED: Ballots, and the rules that turn credits into votes.
-
-
 BUDGET = 100
-TIE = 1e-9  # scores this close are equal; rounding alone must not pick a winner
+TIE = 1e-9  # Scores this close are equal, so that rounding alone never picks a winner.
 
-Credits = Mapping[str, float]  # by candidate
+Credits = Mapping[str, float]  # the credits that one ballot gives each candidate
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def read_ballots(voters: Sequence[StepOutput], field: str, candidates: Sequence[
 
 
 def quadratic(credits: Credits) -> dict[str, float]:
-    """A vote is the root of the share of the budget. Only a ballot that overspends is scaled."""
+    """A vote is the square root of the share of the credits spent on it. A ballot that overspends is scaled down."""
     unit = max([BUDGET, *map(abs, credits.values())])  # keeps the sum finite, however large the credits
     spent = max(BUDGET / unit, math.fsum(abs(each) / unit for each in credits.values()))
     return {name: math.copysign(math.sqrt(abs(each) / unit / spent), each) for name, each in credits.items()}
@@ -80,7 +77,7 @@ def vote_totals(rule: str, cast: Sequence[Credits], candidates: Sequence[str]) -
 
 
 def leaders(totals: Mapping[str, float], cast: Sequence[Credits]) -> list[str]:
-    """Those with the top score and, among them, the best worst quadratic vote. In the order given."""
+    """The candidates with the top score. Ties go to those whose lowest quadratic vote is highest."""
     votes = [quadratic(credits) for credits in cast]
     worst = {name: min((each[name] for each in votes if name in each), default=0) for name in _best(totals)}
     return _best(worst)
@@ -91,16 +88,13 @@ def _best(values: Mapping[str, float]) -> list[str]:
     return [name for name, value in values.items() if value >= top - TIE]
 
 
-# MERGED: `standings.md`: all that one round hands to the next. Its size is bounded, however many rounds run.
-
-
 STANDINGS_FILE = "standings.md"
 MAX_CHARACTERS = 60_000
 MAX_PROPOSAL = 4_000
-MAX_EARLIER = 1_000  # of an earlier winner's text
+MAX_EARLIER = 1_000  # the most characters that are quoted of an earlier winner
 MAX_CRITIQUE = 1_000
 MAX_CRITIQUES = 8  # per proposal, the harshest first
-REMEMBERED = 0.5  # an earlier winner stays while forget ** age is at least this
+REMEMBERED = 0.5  # An earlier winner is listed for as long as `forget ** age` is at least this.
 
 
 @dataclass(frozen=True)
@@ -110,8 +104,12 @@ class Standing:
     critiques: tuple[tuple[float, str], ...] = ()  # credits and comment
 
 
-def write(entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]) -> str:
-    """`entries` has the winner first; `earlier` has one winner per round, the oldest first."""
+def _standings(
+    entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]
+) -> str:
+    """The text of `standings.md`, whose size is bounded. `entries` starts with the winner, and `earlier` with round
+    1's.
+    """
     text = (
         "# Standings\n\nProposals are in order of score, and name no author. A letter in a critique means "
         "nothing here, because every critic saw other letters.\n"
@@ -134,14 +132,15 @@ def _sections(
         ]
         judged = "".join(["\nCritiques:\n", *critiques]) if critiques else ""
         yield f"\n## {title}\n\n{_quoted(entry.proposal, MAX_PROPOSAL, read)}{judged}"
-    for age, winner in enumerate(reversed(earlier), 2):  # to its readers, this round has age 1
+    # The next round reads this, so the current round has age 1 and the one before it age 2.
+    for age, winner in enumerate(reversed(earlier), 2):
         if forget**age < REMEMBERED:
             return
         yield f"\n## The winner of round {winner.round}\n\n{_quoted(winner, MAX_EARLIER, read)}"
 
 
 def _quoted(proposal: StepOutput, limit: int, read: Callable[[str], str]) -> str:
-    """As a quotation, so that a proposal can't forge a heading or a score."""
+    """The proposal as a Markdown quotation, so that it can't forge a heading or a score."""
     texts = [
         f"({name} is an image)" if name.lower().endswith(tuple(images.SUFFIXES)) else read(path).strip()
         for name, path in proposal.files.items()
@@ -149,28 +148,34 @@ def _quoted(proposal: StepOutput, limit: int, read: Callable[[str], str]) -> str
     ]
     texts += [f"{name}: {one_line(str(value), 300)}" for name, value in proposal.fields.items()]
     text = "\n\n".join(texts)
-    if len(text) > limit:  # the conclusion is at the end
+    if len(text) > limit:  # Cut the middle, because the conclusion is usually at the end.
         text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
     return "".join(f"> {line}".rstrip() + "\n" for line in text.splitlines())
 
-
-# MERGED: Who wins a round, and whether the matter is settled.
-
-
-if TYPE_CHECKING:
-    from agentteam.language.phases.tally import TallyPhase
 
 Pool = Callable[[Sequence[Any]], list[int | None]]
 
 
 @dataclass(frozen=True)
+class Rules:
+    """How a tally counts, as its keys say."""
+
+    field: str
+    rule: str
+    same: str | None  # the field that tells whether two proposals agree
+    mode: equality.ModeOrAuto
+    forget: float
+    first_wins_ties: bool
+
+
+@dataclass(frozen=True)
 class VotingRound:
-    """One round. Where the tallied field is no ballot, the candidates are their own voters."""
+    """The votes of one round. If plain answers are counted, the candidates and the voters are the same steps."""
 
     candidates: tuple[StepOutput, ...]  # in the order of the team
     voters: tuple[StepOutput, ...]
-    absent: int  # voters that failed
-    winner: StepOutput | None = None  # once it is counted
+    absent: int  # the number of voters that failed
+    winner: StepOutput | None = None  # set once the round is counted
     item: Hashable = None  # under `for_each`, what the votes are about
 
     @property
@@ -196,25 +201,24 @@ class _Vote:
 
 
 def count(
-    phase: "TallyPhase",
+    rules: Rules,
     rounds: Sequence[VotingRound],
     read: Callable[[str], str],
     tiebreak: Sequence[str],
     options: Sequence[str] = (),
 ) -> TallyResult:
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
-    assert phase.rule
-    current, field = rounds[-1], phase.field
-    pool = partial(equality.pool, mode=phase.mode or "auto", options=options)
-    ties = [candidate.id for candidate in current.candidates] if phase.ties == "first" else tiebreak
-    vote = _by_ballot(current, field, phase.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
+    current, field = rounds[-1], rules.field
+    pool = partial(equality.pool, mode=rules.mode, options=options)
+    ties = [candidate.id for candidate in current.candidates] if rules.first_wins_ties else tiebreak
+    vote = _by_ballot(current, field, rules.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
     by_id = {candidate.id: candidate for candidate in current.candidates}
     winner = by_id[vote.leaders[0]]
-    # Never in the order of the team, which would tell the next round's readers who wrote what.
+    # Equal scores are listed in a random order. The team's order would tell the next round who wrote what.
     order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
     entries = [Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
     earlier = [each.winner for each in rounds[:-1] if each.winner]
-    same = phase.same.field if phase.same else None if current.by_ballot else field
+    same = rules.same or (None if current.by_ballot else field)
     settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same, pool)
     support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
     abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
@@ -226,7 +230,7 @@ def count(
             "support": round(support, 9),
             "settled": settled,
         },
-        write(entries, earlier, phase.forget, read),
+        _standings(entries, earlier, rules.forget, read),
         f"{'Settled' if settled else 'Not settled'} in round {len(rounds)}: {reason}.{abstained}",
     )
 
@@ -253,7 +257,7 @@ def _by_answer(current: VotingRound, field: str, tiebreak: Sequence[str], pool: 
 
 
 def _groups(steps: Sequence[StepOutput], field: str, pool: Pool) -> dict[str, int | None]:
-    """By step id. Equal answers have the same number, and a blank one has none."""
+    """A group number for each step id. Equal answers share a number, and a blank answer has none."""
     return dict(zip((step.id for step in steps), pool([step.fields.get(field) for step in steps]), strict=True))
 
 

@@ -16,7 +16,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.model import StepOutput
 from agentteam.core.text import well_formed
 from agentteam.language import lookup
-from agentteam.language.phases import SandboxedPhase, TallyPhase, voting
+from agentteam.language.phases import voting
 from agentteam.runs.ask.teams import Team, resolve, spell
 from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
@@ -217,17 +217,17 @@ class Answer:
         deciding = method.phase(next((name for name in method.result if name in decided), ""))
         if deciding is None:
             return
-        reads = deciding.reads if isinstance(deciding, SandboxedPhase) else ()
-        sources = deciding.chooses_from(method) or [*filter(None, map(method.phase, reads))][:1] or [deciding]
+        read = [*filter(None, map(method.phase, deciding.read_names))]
+        sources = deciding.chooses_from(method) or read[:1] or [deciding]
         answering = {phase.name for phase in sources}
         for decision in (step for step in steps if step.phase == deciding.name and step.status == "ok"):
             same_round = [step for step in steps if step.round == decision.round]
             responses = [step for step in same_round if step.phase in answering]
             ballots = []
-            if isinstance(deciding, TallyPhase):
-                voting_phases = {phase.name for phase in deciding.voters(method)} - answering
+            if counted := deciding.counted_ballots(method):
+                voting_phases = {each.phase for each in counted} - answering
                 voters = [step for step in same_round if step.phase in voting_phases and step.status == "ok"]
-                ballots = voting.read_ballots(voters, deciding.field, responses)
+                ballots = voting.read_ballots(voters, counted[0].field, responses)
             yield Round(decision, tuple(responses), tuple(ballots))
 
     def read(self, step: StepRecord) -> str:

@@ -15,7 +15,7 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Frozen, Member
 from agentteam.core.text import one_line, well_formed
 from agentteam.inputs.files import writing
-from agentteam.language.schema import MAX_ROUNDS
+from agentteam.language.pipeline import MAX_ROUNDS
 from agentteam.language.values import Members
 
 AskMethod = Literal["explore", "consortium", "deliberate", "cascade", "solo"]

@@ -10,8 +10,7 @@ from rich.cells import cell_len
 from agentteam.core.text import dollars, duration, one_line, plural
 from agentteam.execution.attempt import TRANSCRIPT_FILE
 from agentteam.language.lookup import PLAIN
-from agentteam.language.resolved import Pipeline
-from agentteam.language.schema import Repeat, flatten
+from agentteam.language.pipeline import Pipeline, Repeat, flatten
 from agentteam.runs.document import stored_files
 from agentteam.store.records import StepRecord
 from agentteam.store.totals import Usage
@@ -158,7 +157,7 @@ def _standing(snapshot: RunSnapshot, name: str) -> tuple[Line, Line]:
     return trials, [score, part(f" of {arm.graded:,}", FAINT)]
 
 
-def _pipeline(snapshot: RunSnapshot, arm: str, pipelines: list[Pipeline], width: int) -> Line:
+def _pipeline(snapshot: RunSnapshot, arm: str, pipelines: Sequence[Pipeline], width: int) -> Line:
     """Draw an arm's phases in one line. If it is too long, drop phases before the first one that is at work."""
     stages = [stage for pipeline in pipelines for stage in _stages(snapshot, arm, pipeline)]
     if not arm:  # a ranker's phase is in no workflow

@@ -127,7 +127,7 @@ def test_a_response_is_framed_for_its_client_and_never_looks_whole_when_cut_off(
 
 
 def test_the_launcher_loads_no_http_library_by_itself():
-    program = "import sys, agentteam.sandboxes.launcher; print('h11' in sys.modules)"
+    program = "import sys, agentteam.execution.launcher; print('h11' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"False\n"
 
 

@@ -187,7 +187,7 @@ def test_a_bug_in_the_view_leaves_the_run_going(project):
     bug = """
         import sys
         if "agentteam.views.tui.app" in sys.orig_argv:
-            from agentteam.tui import app
+            from agentteam.views.tui import app
             def broken(self, key):
                 secret = "made-up-" + "key"
                 print("a library's warning", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The stand-in's image model. It improves nothing: it stamps a picture, so that each edit shows."""
+"""The mock server's replies, in the format of each API that it imitates."""
 
 import base64
 import hashlib
@@ -12,14 +12,28 @@ from typing import TYPE_CHECKING, Any
 from agentteam.inputs.files import images
 from agentteam.rehearsal.script import NOTICE, REASONING, USAGE, Action, Request, Response, Script, actions, example
 
-# MERGED: Anthropic's Messages API, as Claude Code uses it.
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Item = dict[str, Any]
+_IMAGE_TOKENS = 1120
+_PATIENCE_MS = 30_000
+_RUN = """async function run(cmd) {
+  let state = await tools.exec_command({cmd});
+  text(state.output);
+  while (state.session_id != null) {
+    state = await tools.write_stdin({session_id: state.session_id, chars: ""});
+    text(state.output);
+  }
+}"""
 
 
-def respond(request: Request, script: Script) -> Response:
+def messages(request: Request, script: Script) -> Response:
+    """Answer as Anthropic's Messages API, which Claude Code uses."""
     heard = [_blocks(message) for message in request.body["messages"] if message["role"] == "user"]
     said = [block["text"] for blocks in heard for block in blocks if block["type"] == "text"]
     turn = sum(any(block["type"] == "tool_result" for block in blocks) for blocks in heard)
-    calls = [_call(action) for action in actions(request, script, said, turn)]
+    calls = [_tool_use(action) for action in actions(request, script, said, turn)]
     message = {
         "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
@@ -44,7 +58,7 @@ def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _call(action: Action) -> dict[str, Any]:
+def _tool_use(action: Action) -> dict[str, Any]:
     name, arguments = {
         "read": ("Read", {"file_path": action.subject}),
         "look": ("Read", {"file_path": action.subject}),
@@ -76,24 +90,8 @@ def _stream(message: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-# MERGED: OpenAI's Responses API, as Codex CLI uses it.  Newer models get one tool, `exec`, and call the others
-# MERGED: from JavaScript. Older ones call them directly. Either way a slow command is handed back unfinished, and
-# MERGED: has to be waited for.
-
-
-Item = dict[str, Any]
-_PATIENCE_MS = 30_000
-_RUN = """async function run(cmd) {
-  let state = await tools.exec_command({cmd});
-  text(state.output);
-  while (state.session_id != null) {
-    state = await tools.write_stdin({session_id: state.session_id, chars: ""});
-    text(state.output);
-  }
-}"""
-
-
-def respond_responses(request: Request, script: Script) -> Response:
+def responses(request: Request, script: Script) -> Response:
+    """Answer as OpenAI's Responses API, which Codex CLI uses."""
     items = _next_calls(request, script) or [
         {
             "type": "message",
@@ -121,9 +119,10 @@ def respond_responses(request: Request, script: Script) -> Response:
 
 
 def _next_calls(request: Request, script: Script) -> list[Item]:
+    """Newer models get one tool, `exec`, and call the others from JavaScript. Older models call them directly."""
     history = request.body["input"]
     outputs = [item for item in history if item.get("type", "").endswith("_call_output")]
-    # Each call's id holds its turn, since waiting adds calls that are no turns.
+    # Each call's id holds the number of its turn, because calls that only wait don't count as turns.
     turn = int(outputs[-1]["call_id"].split("_")[1]) if outputs else -1
     if outputs and (waiting := _wait(turn, outputs[-1]["output"])):
         return [waiting]
@@ -143,6 +142,7 @@ def _next_calls(request: Request, script: Script) -> list[Item]:
 
 
 def _wait(turn: int, output: str | list[Item]) -> Item | None:
+    """Codex returns from a slow command before it has finished, so the model has to wait for it."""
     text = output if isinstance(output, str) else "".join(part.get("text", "") for part in output)
     status = text.partition("Output:")[0]
     if cell := re.search(r"running with cell ID (\S+)", status):
@@ -160,14 +160,12 @@ def _id(turn: int) -> str:
     return f"call_{turn}_{uuid.uuid4().hex[:12]}"
 
 
-# MERGED: Google's streamed generateContent, as Gemini CLI uses it with an API key.
-
-
-def respond_generate(request: Request, script: Script) -> Response:
+def generate_content(request: Request, script: Script) -> Response:
+    """Answer as Google's streamGenerateContent, which Gemini CLI uses."""
     heard = [content["parts"] for content in request.body["contents"] if content.get("role") != "model"]
     said = [part["text"] for parts in heard for part in parts if "text" in part]
     turn = sum(any("functionResponse" in part for part in parts) for parts in heard)
-    calls = [_call_generate(action) for action in actions(request, script, said, turn)]
+    calls = [_function_call(action) for action in actions(request, script, said, turn)]
     model = script.served_model or request.model
     thought = {"text": "**Rehearsing** The stand-in follows its script.", "thought": True}
     answer = {"role": "model", "parts": calls or [{"text": script.reply}]}
@@ -190,7 +188,7 @@ def respond_generate(request: Request, script: Script) -> Response:
     )
 
 
-def _call_generate(action: Action) -> dict[str, Any]:
+def _function_call(action: Action) -> dict[str, Any]:
     name, arguments = {
         "read": ("read_file", {"file_path": action.subject}),
         "look": ("read_file", {"file_path": action.subject}),
@@ -200,10 +198,8 @@ def _call_generate(action: Action) -> dict[str, Any]:
     return {"functionCall": {"name": name, "args": arguments}}
 
 
-# MERGED: The Chat Completions API, as `api` agents use it, and agents with a shell tool, such as OpenCode.
-
-
-def respond_chat(request: Request, script: Script) -> Response:
+def chat_completions(request: Request, script: Script) -> Response:
+    """Answer as the Chat Completions API, which `api` agents and agents such as OpenCode use."""
     call = _shell_call(request, script)
     said = {"role": "assistant"} | ({"tool_calls": [call]} if call else {"content": _content(request, script)})
     finish = "tool_calls" if call else "stop"
@@ -226,12 +222,12 @@ def respond_chat(request: Request, script: Script) -> Response:
 
 
 def _shell_call(request: Request, script: Script) -> dict[str, Any] | None:
-    """This turn's actions, as one call of the tool that runs a `command`."""
-    tools, messages = (each["function"] for each in request.body.get("tools") or ()), request.body["messages"]
+    """Combine this turn's actions into one call of the agent's shell tool."""
+    tools, history = (each["function"] for each in request.body.get("tools") or ()), request.body["messages"]
     shell = next((tool for tool in tools if re.search("bash|shell", tool["name"]) and _takes_a_command(tool)), None)
-    contents = (message["content"] for message in messages if message["role"] == "user")
+    contents = (message["content"] for message in history if message["role"] == "user")
     said = (it if isinstance(it, str) else "\n".join(part.get("text", "") for part in it) for it in contents)
-    turn = sum(message["role"] == "tool" for message in messages)
+    turn = sum(message["role"] == "tool" for message in history)
     if not (shell and (todo := actions(request, script, said, turn))):
         return None
     parameters = shell["parameters"]
@@ -249,29 +245,20 @@ def _content(request: Request, script: Script) -> str:
     schema = request.body.get("response_format", {}).get("json_schema", {}).get("schema")
     if not (schema and script.meet_contract):
         return script.reply
-    # No field's name has a dot in it, so those that have are files.
+    # A name with a dot in it is a file's, because a field's name can't have one.
     return json.dumps({name: NOTICE if "." in name else value for name, value in example(schema).items()})
 
 
-# MERGED: The stand-in's image model. It improves nothing: it stamps a picture, so that each edit shows.
-
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-_IMAGE_TOKENS = 1120
-
-
-def source(request: Mapping[str, Any]) -> bytes | None:
-    """The picture that a request wants edited."""
+def source_image(request: Mapping[str, Any]) -> bytes | None:
+    """Return the image that a request asks to have edited."""
     sent = [part["inlineData"]["data"] for part in request["contents"][-1]["parts"] if "inlineData" in part]
     return base64.urlsafe_b64decode(sent[-1] + "==") if sent else None
 
 
-def reply(request: Mapping[str, Any]) -> dict[str, Any]:
-    """The answer to a generateContent request. The picture is a JPEG, as the real model's mostly are."""
+def image_reply(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Answer as the image model, with a stamp on the image so that each edit shows. Real replies are JPEG too."""
     instruction = " ".join(part.get("text", "") for part in request["contents"][-1]["parts"])
-    before = source(request)
+    before = source_image(request)
     picture = images.flatten(images.decode(before)) if before else _blank(instruction)
     _stamp(picture, hashlib.sha256((before or b"") + instruction.encode()).digest())
     data = base64.b64encode(images.encode(picture, ".jpg")).decode()
@@ -298,7 +285,7 @@ def _blank(instruction: str) -> "Image":
 
 
 def _stamp(picture: "Image", chance: bytes) -> None:
-    """Near the middle, clear of any margin; in a place and colour of its own, so that stamps add up."""
+    """Stamp the image near its middle. `chance` varies the place and colour, so that earlier stamps stay visible."""
     from PIL import ImageDraw
 
     size = max(6, min(picture.size) // 16)

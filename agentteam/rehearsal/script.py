@@ -1,4 +1,4 @@
-"""The ways in which the stand-in can fail, each in the words of the vendor it is imitating."""
+"""What the mock model does: the tool calls of each turn, the content that it makes up, and the errors it can give."""
 
 import base64
 import hashlib
@@ -16,11 +16,10 @@ from agentteam.agents.contract import RESULT_FILE, Briefing, recognise
 from agentteam.core import seeds
 from agentteam.core.model import READABLE, Tokens, is_image
 
-# MERGED: What a route is: a function from a request and the script to a response.
-
-
 USAGE = Tokens(input=1000, cached=400, output=50)  # what every reply claims to have used
-REASONING = 20  # the share of that output which is called reasoning
+REASONING = 20  # the share of that output which is reported as reasoning
+NOTICE = "This is a rehearsal: no model wrote this, and it says nothing about the task."
+_MOST_READS = 40
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Request:
 
     @property
     def vendor(self) -> str:
-        """Whose API this is in the style of: anthropic, google or openai."""
+        """The vendor whose API format the request has: anthropic, google or openai."""
         if self.path.endswith("/messages"):
             return "anthropic"
         return "google" if ":" in self.path else "openai"
@@ -61,7 +60,7 @@ class Response:
 
 @dataclass(frozen=True)
 class Script:
-    """How the made-up model behaves."""
+    """How the mock model behaves."""
 
     commands: Sequence[str] = ()  # shell commands to run first, one to a turn
     meet_contract: bool = True
@@ -87,14 +86,8 @@ def _strings(value: Any) -> Iterable[str]:
             yield from _strings(inner)
 
 
-# MERGED: Made-up content that fits a contract.
-
-
-NOTICE = "This is a rehearsal: no model wrote this, and it says nothing about the task."
-
-
 def example(schema: Mapping[str, Any]) -> Any:
-    """A value that fits a JSON schema from `contract.fields`."""
+    """Make up a value that fits a JSON schema from `contract.json_schema`."""
     match schema.get("type"):
         case "object":
             return _record(schema.get("properties", {}))
@@ -117,7 +110,7 @@ def _record(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def picture(name: str, seed: str) -> bytes:
-    """A small labelled image in the format that `name` promises. The seed picks its colour."""
+    """Draw a small labelled image, in the format of `name`'s suffix and in a colour that the seed picks."""
     from PIL import Image, ImageDraw
 
     red, green, blue = (128 + byte // 2 for byte in hashlib.sha256(seed.encode(errors="replace")).digest()[:3])
@@ -128,12 +121,6 @@ def picture(name: str, seed: str) -> bytes:
     return data.getvalue()
 
 
-# MERGED: What the made-up model has an agent do, turn by turn, whichever vendor's API it speaks.
-
-
-_MOST_READS = 40
-
-
 @dataclass(frozen=True)
 class Action:
     verb: Literal["read", "look", "write", "shell"]
@@ -141,7 +128,7 @@ class Action:
     content: str = ""
 
     def as_shell(self) -> str:
-        """For an agent whose tools for files aren't known."""
+        """Express the action as a shell command, for an agent whose file tools we don't know."""
         path = quote(f"./{self.subject}")
         folder = f"mkdir -p {quote('./' + self.subject.rpartition('/')[0])}; " if "/" in self.subject else ""
         return {
@@ -153,7 +140,7 @@ class Action:
 
 
 def actions(request: Request, script: Script, said: Iterable[str], turn: int) -> list[Action]:
-    """The tool calls of one turn, counted from 0; none once all is done. `said` is the user's side so far."""
+    """Return the tool calls of a turn, counted from 0, or none when all is done. `said` is the user's messages."""
     turns = [[Action("shell", command)] for command in script.commands]
     briefing = next(filter(None, map(recognise, said)), None)
     if briefing and script.meet_contract:
@@ -195,9 +182,6 @@ def _draw(name: str, briefing: Briefing, request: Request) -> str:
     # The request holds the image that the agent just looked at, so each round gets another colour.
     data = base64.b64encode(picture(name, name + request.text)).decode()
     return f"{folder}echo {data} | base64 --decode > {quote(name)}"
-
-
-# MERGED: The ways in which the stand-in can fail, each in the words of the vendor it is imitating.
 
 
 Fault = Literal[
@@ -246,13 +230,13 @@ _ERRORS: dict[str, dict[Fault, _Error]] = {
 
 
 def in_order(*faults: Fault | Response | None) -> Faults:
-    """One entry for each of the first requests. None, and every later request, is served."""
+    """Give the first requests these faults, one each. A request with None is served, and so is every later one."""
     remaining = iter(faults)
     return lambda request: next(remaining, None)
 
 
 def transient(share: float, seed: int) -> Faults:
-    """A mix of passing faults, for about `share` of the requests."""
+    """Fail about `share` of the requests with a mix of transient faults."""
     numbers = itertools.count()
 
     def pick(request: Request) -> Fault | None:
@@ -277,7 +261,7 @@ def refusal(fault: Fault, request: Request) -> Response:
 
 
 def _subscription_spent(request: Request) -> Response | None:
-    """A login's allowance, unlike a key's credit, comes back at a stated time."""
+    """Return the quota error for a login, which says when the quota resets. A request on a key gets None."""
     resets_at = int(time.time()) + QUOTA_RESETS_IN
     if "chatgpt-account-id" in request.headers:
         error = {"type": "usage_limit_reached", "plan_type": "plus", "resets_at": resets_at}

@@ -1,4 +1,4 @@
-"""The stand-in's HTTP server."""
+"""The stand-in, a mock server for the vendors' APIs, and the configuration that points every agent at it."""
 
 import json
 import os
@@ -15,16 +15,15 @@ from agentteam.config import Config
 from agentteam.rehearsal import routes
 from agentteam.rehearsal.script import Faults, Request, Response, Route, Script, refusal
 
-# MERGED: The stand-in's HTTP server.
-
-
+KEY_VARIABLE = "AGENTTEAM_REHEARSAL_KEY"
+_CLOSED = {"profile": None, "hosts": (), "env": ()}
 # Matched against the end of a request's path.
 ROUTES: dict[str, Route] = {
-    r"/messages": routes.respond,
-    r"/responses": routes.respond_responses,
-    r"/chat/completions": routes.respond_chat,
-    r"/models/[^/]+:streamGenerateContent": routes.respond_generate,
-    r"/models/[^/]+:generateContent": lambda request, script: Response(routes.reply(request.body)),
+    r"/messages": routes.messages,
+    r"/responses": routes.responses,
+    r"/chat/completions": routes.chat_completions,
+    r"/models/[^/]+:streamGenerateContent": routes.generate_content,
+    r"/models/[^/]+:generateContent": lambda request, script: Response(routes.image_reply(request.body)),
 }
 
 
@@ -74,8 +73,8 @@ class StandIn(ThreadingTCPServer):
                 try:
                     return route(request, self.script)
                 except (LookupError, TypeError, ValueError, AttributeError) as error:
-                    return _complaint(400, f"The stand-in can't read this request: {error!r}")
-        return _complaint(404, f"The stand-in has no route for {request.path}.")
+                    return _error(400, f"The stand-in can't read this request: {error!r}")
+        return _error(404, f"The stand-in has no route for {request.path}.")
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), OSError):  # an agent that is stopped just hangs up
@@ -88,13 +87,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: StandIn
 
     def do_GET(self) -> None:
-        self._send(_complaint(404, "This is agentteam's stand-in. It only answers POST requests."))
+        self._send(_error(404, "This is agentteam's stand-in. It only answers POST requests."))
 
     def do_POST(self) -> None:
         try:
             body = dict(json.loads(self._read()))
         except (ValueError, TypeError):
-            return self._send(_complaint(400, "The stand-in expects a JSON object."))
+            return self._send(_error(400, "The stand-in expects a JSON object."))
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path.partition("?")[0], headers, body)
         self.server.note(request)
@@ -136,26 +135,19 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _complaint(status: int, message: str) -> Response:
+def _error(status: int, message: str) -> Response:
     return Response({"error": {"code": status, "message": message}}, status=status)
 
 
-# MERGED: Turning a configuration into one that can reach nothing but the stand-in.
-
-
-KEY_VARIABLE = "AGENTTEAM_REHEARSAL_KEY"
-_CLOSED = {"profile": None, "hosts": (), "env": ()}
-
-
 def redirect(config: Config, url: str) -> tuple[Config, dict[str, str]]:
-    """The configuration and the variables for a rehearsal.
+    """Return a configuration and variables with which agents can reach only the mock server at `url`.
 
-    Logins are found through the variables alone, and these have no HOME, so the user's are out of reach.
+    Logins, settings and cloud credentials are all found through the variables. These have no HOME, so none is read.
     """
     closed = {name: agent.model_copy(update=_CLOSED) for name, agent in config.agents.items()}
     changes = {
         "agents": {name: agent.redirected(url, KEY_VARIABLE) for name, agent in closed.items()},
-        "image_tool": config.image_tool.model_copy(update={"base_url": url, "key_env": KEY_VARIABLE}),
+        "image_tool": config.image_tool.model_copy(update={"base_url": url, "key_env": KEY_VARIABLE, "provider": None}),
         "sandbox": config.sandbox.model_copy(update=_CLOSED),
     }
     environ = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}

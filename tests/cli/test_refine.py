@@ -9,7 +9,7 @@ from PIL import Image, ImageChops, ImageStat
 from agentteam.core import paths
 from agentteam.inputs.files.images import decode, fingerprint
 from agentteam.rehearsal import StandIn
-from agentteam.rehearsal.routes import source
+from agentteam.rehearsal.routes import source_image
 from tests.support.pictures import answer, http_error, image_model, near, opened, picture, saved
 from tests.support.project import steps
 from tests.support.tools import require
@@ -69,7 +69,7 @@ def test_each_real_cli_sees_the_current_image_and_edits_it_without_the_image_key
     chain = [original, *versions(document)]
     assert len(set(map(fingerprint, chain))) == 4
     edits = [each for each in stand_in.requests if each.path.endswith(":generateContent")]
-    assert [fingerprint(source(each.body)) for each in edits] == [fingerprint(each) for each in chain[:3]]
+    assert [fingerprint(source_image(each.body)) for each in edits] == [fingerprint(each) for each in chain[:3]]
     for number, step in enumerate(made):
         vendor = {"claude": "anthropic", "codex": "openai", "gemini": "google"}[step["agent"]]
         last = [each for each in stand_in.requests if each.vendor == vendor and each not in edits][-1]
@@ -92,7 +92,7 @@ def test_a_panel_s_candidates_start_from_the_refiner_s_choice(project, model):
     document = project.json("refine", "poster.png", "--panel", "--team", "editor:2", "--rounds", 2)
     candidates = {step["id"]: Path(step["files"]["candidate.png"]).read_bytes() for step in steps(document, "propose")}
     first, second = (candidates[step["inbox"]["propose/B"]] for step in steps(document, "choose"))
-    sent = [fingerprint(source(request)) for request in model.requests]
+    sent = [fingerprint(source_image(request)) for request in model.requests]
     assert sent == [fingerprint(saved(picture()))] * 2 + [fingerprint(first)] * 2
     assert len(set(candidates.values())) == 4
     assert (project.folder / "poster.refined.png").read_bytes() == second
@@ -100,7 +100,7 @@ def test_a_panel_s_candidates_start_from_the_refiner_s_choice(project, model):
 
 def test_no_round_claims_an_edit_that_did_not_happen(project, model):
     def unchanged(request):
-        data = base64.b64encode(saved(opened(source(request)), "JPEG")).decode()
+        data = base64.b64encode(saved(opened(source_image(request)), "JPEG")).decode()
         return answer({"inlineData": {"mimeType": "image/jpeg", "data": data}})
 
     model.script = [answer({"text": "Here is your image!"}), unchanged]

@@ -59,7 +59,8 @@ def script(module, spell):
         CALLS.extend([call] if call else [])
         return [call] if call else []
 
-    module.actions, module._call = actions, lambda call: spell(*call)
+    module.actions = actions
+    module._tool_use = module._function_call = lambda call: spell(*call)
     return lambda request, _: [spell(*call) for call in actions(request)]
 
 

@@ -47,7 +47,7 @@ class AgentConfig(AgentSettings):
         if not self.capabilities.redirectable:
             return self
         base_url = url + KINDS[self.kind].base_path
-        return self.model_copy(update={"auth": "key", "key_env": key_env, "base_url": base_url})
+        return self.model_copy(update={"auth": "key", "key_env": key_env, "base_url": base_url, "provider": None})
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
@@ -59,6 +59,10 @@ class AgentConfig(AgentSettings):
             owners = [name for name, kind in KINDS.items() if key in kind.own_keys]
             if owners and self.kind not in owners:
                 raise ValueError(f"'{key}' is for agents of kind {' or '.join(map(repr, owners))}. Remove it.")
+        if self.provider and self.provider not in (providers := KINDS[self.kind].providers):
+            raise ValueError(
+                f"an agent of kind '{self.kind}' can't use '{self.provider}'. Choose {', '.join(providers)}."
+            )
         return self
 
 

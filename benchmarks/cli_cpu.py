@@ -14,8 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentteam.agents import CLIS
+from agentteam.agents.accounts import host
 from agentteam.agents.base import Environ
-from agentteam.agents.cli import CliRequest, host
+from agentteam.agents.cli import CliRequest
 from agentteam.agents.contract import brief
 from agentteam.config import AgentConfig, Config
 from agentteam.core.model import Access, Command, Contract, Step, StepDirs
@@ -58,7 +59,8 @@ def cpu_seconds(sandbox: Sandbox, agent: AgentConfig, environ: Environ, ours: bo
         (dirs.work / "inbox").mkdir(parents=True)
         (dirs.work / "inbox/question.txt").write_text("What is six times seven?")
         request = CliRequest(PROMPT, "", "medium", False, sandbox.sandbox_dirs(dirs))
-        command = CLIS[agent.kind](agent).command(request, environ) if ours else at_defaults(agent, environ)
+        cli = CLIS[agent.kind](agent)
+        command = cli.command(request, cli.account(environ), environ) if ours else at_defaults(agent, environ)
         timed, lines = replace(command, argv=TIMED + command.argv), []
 
         def keep(stream: str, line: bytes) -> bool:

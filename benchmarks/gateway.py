@@ -46,9 +46,10 @@ async def vendor(request: web.Request) -> web.StreamResponse:
 
 async def gateways(url: str, count: int, folder: Path) -> None:
     from agentteam.agents.base import Route
-    from agentteam.agents.claude import AnthropicRequest
     from agentteam.agents.credentials import Key
+    from agentteam.agents.model_request import AnthropicRequest
     from agentteam.agents.prices import PriceList
+    from agentteam.agents.providers import Provider
     from agentteam.agents.spending import Spending
     from agentteam.engine.limits import AttemptMeter, Budget, RunLimits
     from agentteam.execution.limits import raise_limit
@@ -67,7 +68,7 @@ async def gateways(url: str, count: int, folder: Path) -> None:
         for number in range(count):
             step = StepRecord(id=str(number), stage="solve", verb="ask", **place)
             spending = Spending(AttemptMeter(budget, step, lambda _: None))
-            route = Route(AnthropicRequest, url, Key("made-up", ""), "opus")
+            route = Route(AnthropicRequest, Provider(url=url, key_header="x-api-key"), Key("made-up", ""), ("opus",))
             at = await stack.enter_async_context(serve(route, {}, PriceList(), spending))
             print(at.url, at.placeholder, flush=True)
         await asyncio.to_thread(sys.stdin.read)

@@ -35,7 +35,8 @@ def prepared(step: StepRecord, stored: Path, folder: Path, url: str) -> Start:
     agent, dirs = config.agents[step.agent], StepDirs(folder / "work", folder / "home")
     system = (stored / "system.md").read_text() if (stored / "system.md").exists() else ""
     request = CliRequest((stored / "prompt.md").read_text(), system, "medium", False, dirs)
-    command = CLIS[agent.kind](agent).command(request, environ)
+    cli = CLIS[agent.kind](agent)
+    command = cli.command(request, cli.account(environ), environ)
     for path in (dirs.work / "inbox", dirs.home, folder / "tmp"):
         path.mkdir(parents=True)
     for name, content in command.home_files.items():

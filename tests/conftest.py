@@ -28,6 +28,11 @@ def clean_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("AGENTTEAM_HOME", str(home / "data"))
     monkeypatch.setenv("AGENTTEAM_CONFIG", str(home / "config.yaml"))
+    monkeypatch.setenv("AGENTTEAM_SYSTEM_ROOT", str(home / "system"))
+    # These keep the clouds' libraries from asking this machine's metadata service or developer tools for credentials.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "EnvironmentCredential")
 
 
 @pytest.fixture

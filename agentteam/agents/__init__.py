@@ -18,7 +18,7 @@ _REGISTRY = (
 )
 KINDS: dict[str, type[Agent]] = {kind.name: kind for kind in map(resolve_name, _REGISTRY)}
 CLIS: dict[str, type[Cli]] = {name: kind for name, kind in KINDS.items() if issubclass(kind, Cli)}
-_REPEATS = tuple(prefix for cli in CLIS.values() for prefix in cli.repeats)
+_REPEATS = tuple(prefix for cli in CLIS.values() for prefix in cli.reader.repeats)
 
 
 def parse(line: str) -> list[Event]:

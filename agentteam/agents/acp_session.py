@@ -14,8 +14,7 @@ from acp import schema
 from pydantic import ValidationError
 
 from agentteam.agents import failures
-from agentteam.agents.events import Event, Record, tool_output
-from agentteam.agents.reader import MISSHAPEN
+from agentteam.agents.events import MISSHAPEN, Event, Record, tool_output
 from agentteam.core.errors import did_you_mean
 from agentteam.core.model import Failure, FailureKind, Tokens
 

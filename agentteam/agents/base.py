@@ -1,22 +1,22 @@
 """What an agent is, and what the executor gives it for one attempt."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 from pydantic import ConfigDict
 
+from agentteam.agents.credentials import Helper, Key
 from agentteam.agents.events import Event, Record
+from agentteam.agents.failures import Cause
+from agentteam.agents.model_request import ModelRequest
 from agentteam.agents.prices import PriceList
+from agentteam.agents.providers import Provider, secrets_in
 from agentteam.agents.settings import AgentSettings
 from agentteam.agents.spending import Spending
 from agentteam.core.model import AgentResult, Command, Failure, Frozen, Step, StepDirs, Tokens
-
-if TYPE_CHECKING:
-    from agentteam.agents.credentials import Key
-    from agentteam.agents.model_request import ModelRequest
 
 Environ = Mapping[str, str]  # the user's variables, or made-up ones in a rehearsal
 
@@ -54,7 +54,8 @@ class Readiness:
     key_source: str = ""  # the variable or file that holds its key
     metered: bool = False  # each of its requests asks the budget first
     guarantee: str = ""  # where its key or login is, and how closely a budget is kept
-    by_gateway: str | None = None  # if the gateway holds its key: what that changes, for the plan
+    by_gateway: bool = False  # the gateway holds its credentials
+    notes: tuple[str, ...] = ()  # for `doctor`, but not for every plan
 
 
 @dataclass(frozen=True)
@@ -67,18 +68,26 @@ class ProcessEnd:
 class Route:
     """Where an attempt's gateway leads, and what the step was given."""
 
-    api: "type[ModelRequest]"
-    base_url: str | None
-    key: "Key"
-    model: str  # the agent's own, perhaps as an alias
+    api: type[ModelRequest]
+    provider: Provider
+    credential: Key | Helper
+    models: tuple[str, ...]  # the agent's own, perhaps as an alias, and then the others that the user has named
     web: bool = False
 
+    @property
+    def secrets(self) -> list[str]:
+        key = [self.credential.value] if isinstance(self.credential, Key) else []
+        return [*key, *secrets_in(self.provider.headers)]
 
-@dataclass(frozen=True)
+
+@dataclass
 class GatewayAddress:
+    """An attempt's gateway as its agent sees it. The gateway keeps the last two fields up to date."""
+
     url: str
-    placeholder: str  # stands for the key there
-    refusals: Sequence[str] = ()  # why the gateway has turned requests away; it grows while the attempt lasts
+    placeholder: str  # what the CLI gets instead of the key
+    refusals: list[str] = field(default_factory=list)  # the requests that the gateway has turned away
+    error: tuple[Cause, str] | None = None  # why the latest request failed, if a cloud or a helper has said why
 
 
 class Conversation(Frozen):
@@ -132,6 +141,7 @@ class Agent(ABC):
     default_model: ClassVar[str | None] = None
     base_path: ClassVar[str] = ""  # what its `base_url` has after a server's address, such as /v1
     own_keys: ClassVar[tuple[str, ...]] = ()  # settings that a kind may have only if it lists them here
+    providers: ClassVar[tuple[str, ...]] = ()  # the values that its `provider` may have
     required_keys: ClassVar[Mapping[str, str]] = {}  # each with an example
 
     def __init__(self, settings: AgentSettings, prices: PriceList | None = None) -> None:

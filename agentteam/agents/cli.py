@@ -1,20 +1,20 @@
-"""What the vendors' CLIs have in common: being found, paid for and run. A vendor's module has the rest."""
+"""What the vendors' CLIs have in common: how one is found, checked and run. Each vendor's module has the rest."""
 
 import asyncio
 import contextlib
+import json
 import re
 import shlex
 import shutil
 import time
-from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
-from urllib.parse import urlsplit
+from typing import Any, ClassVar
 
 from agentteam.agents import failures
-from agentteam.agents.accounts import Account, Address, CannotFollow
+from agentteam.agents.accounts import Account, AccountFinder, refuse
 from agentteam.agents.base import (
     Agent,
     CannotContinue,
@@ -27,29 +27,35 @@ from agentteam.agents.base import (
     Readiness,
     Route,
 )
-from agentteam.agents.credentials import Credential, Key, Login, Unreadable, token
-from agentteam.agents.events import Event, Record, loads
+from agentteam.agents.credentials import Helper, Key, Login, token
+from agentteam.agents.events import MISSHAPEN, Event, Record, json_record, loads
 from agentteam.agents.model_request import ModelRequest
-from agentteam.agents.reader import MISSHAPEN, Reader, is_alias
+from agentteam.agents.prices import PriceList, is_alias, plain_name
 from agentteam.agents.spending import OverBudget
 from agentteam.core import paths
 from agentteam.core.model import AgentResult, Charge, Command, Effort, Failure, FailureKind, Step, StepDirs, Tokens
-from agentteam.core.text import duration
+from agentteam.core.text import one_line, well_formed
 from agentteam.inputs import installation
 
-# MERGED: One attempt of a CLI: through the gateway or straight to the vendor, afresh or going on from an earlier
-# MERGED: one.
-
-
-if TYPE_CHECKING:
-    from agentteam.agents.model_request import ModelRequest
-
+# How long a CLI lets one shell command run or stay silent. The CLIs' own limits would cut off an image edit.
+SHELL_SECONDS = 900
+# How long a CLI waits for the gateway's answer. The gateway gives up on a silent vendor long before that.
+HOLD_SECONDS = 24 * 3600
 GO_ON = (
     "You were interrupted. Go on with the task from where you stopped, and hand back what it asks for. "
     "Your working directory is as you left it. Programs that you had started have ended, and other files are gone."
 )
-_CLOCKS_DIFFER = 60  # seconds
-_PLACEHOLDER = "AGENTTEAM_PLACEHOLDER"
+_LONGEST_REPLY = 1_000_000  # characters, of one that comes in pieces
+_CLOCKS_DIFFER = 60  # seconds by which this machine's clock and the vendor's may differ
+
+
+@dataclass(frozen=True)
+class Package:
+    """A CLI's package on npm."""
+
+    name: str
+    tested: str  # the version that `setup` installs
+    install_scripts: Mapping[str, bool] = field(default_factory=dict)  # by package, whether npm may run them
 
 
 @dataclass(frozen=True)
@@ -59,61 +65,331 @@ class CliRequest:
     effort: Effort
     web: bool
     dirs: StepDirs  # as the process will see them
-    conversation: str = ""  # the id of the one to continue
-    by_gateway: bool = False  # so a request may be held back for long, and the vendor's host is out of reach
-    login: Login | None = None  # one that was renewed for this attempt
+    conversation: str = ""  # the id of the conversation to continue
+    by_gateway: bool = False  # if so, a request may wait long for the budget, and the vendor's host is out of reach
 
 
-class CliRun:
-    def __init__(self, cli: "Cli", step: Step, context: Context) -> None:
-        self._cli, self._step, self._context = cli, step, context
-        self._credential = cli.credential(context.environ)
-        self._api = cli.gateway_api(self._credential)
-        self._reader = cli.reader(cli, context.environ)
+@dataclass(frozen=True)
+class Advice:
+    """What a reader needs in order to name the fix for a failure."""
+
+    title: str  # of the CLI
+    tested: str  # its tested version
+    fixes: dict[FailureKind, str]
+    use_a_key: str
+
+
+class Reader(ABC):
+    """Follows a CLI's output through one attempt, to its reply, its cost and its outcome."""
+
+    web_tools: ClassVar[tuple[str, ...]] = ()
+    repeats: ClassVar[tuple[str, ...]] = ()  # the starts of lines whose content a later line gives again in full
+    reports_usage: ClassVar[bool] = False  # the CLI reports usage after each request, and not only at its end
+    recounts: ClassVar[bool] = False  # the usage of a continued conversation includes its earlier requests
+
+    def __init__(self, model: str, prices: PriceList, advice: Advice) -> None:
+        self.finished = False  # the final record has come, so there is no need to wait for the exit
+        self.model = model
+        self.served_model: str | None = None
+        self.failure: Failure | None = None
+        self.reply = ""
+        self.searched = False
+        self.started = False
+        self.answered = False  # the model has said or done something
+        self.conversation = ""  # its id
+        self.counted = False  # the latest record has brought `usage` up to date
+        self.asking = False  # the latest record announces another request
+        self._prices, self._advice = prices, advice
+        self._prose = ""
+
+    @staticmethod
+    @abstractmethod
+    def events(record: Record) -> list[Event] | None:
+        """Return None for a record that isn't this CLI's. A misshapen one may raise an error."""
+
+    @classmethod
+    def parse(cls, record: Record) -> list[Event] | None:
+        try:
+            events = cls.events(record)
+        except MISSHAPEN:
+            return None
+        return events and [event for event in events if event.partial or event.text.strip()]
+
+    @abstractmethod
+    def take(self, record: Record) -> None:
+        """Note what a record says about usage, the model and how the attempt ends."""
+
+    @abstractmethod
+    def usage(self) -> tuple[Tokens | None, float | None]:
+        """Tokens and dollars so far, as far as the records tell."""
+
+    def feed(self, line: str) -> list[Event]:
+        record = json_record(line)
+        if record is None:
+            self._prose = f"{self._prose} {line[:1000].strip()}"[-1000:].strip()
+            return []
+        self.started, self.counted, self.asking = True, False, False
+        events = self.parse(record) or []
+        for event in events:
+            self.searched |= event.tool in self.web_tools
+            self.answered |= event.kind in ("message", "reasoning", "tool_call")
+            if event.kind == "message":
+                self.reply = (self.reply + event.text)[-_LONGEST_REPLY:] if event.partial else event.text
+        with contextlib.suppress(*MISSHAPEN):
+            self.take(record)
+        return events
+
+    def result(self, end: ProcessEnd) -> AgentResult:
+        failure = self.failure
+        if not failure and not (self.finished and end.code in (0, None)):
+            failure = self.bad_end(end)
+        tokens, cost = self._spent(failed=failure is not None)
+        return AgentResult(
+            failure=failure,
+            reply=well_formed(self.reply),
+            model=one_line(self.model),
+            served_model=self.served_model and one_line(self.served_model),
+            tokens=tokens,
+            cost_usd=cost,
+            searched=self.searched,
+        )
+
+    def _spent(self, failed: bool) -> tuple[Tokens | None, float | None]:
+        if not self.started:  # each CLI prints a record before its first request, if it prints records at all
+            return (None, None) if self._prose else (Tokens(), 0.0)
+        with contextlib.suppress(*MISSHAPEN):
+            tokens, cost = self.usage()
+            if failed or (tokens and tokens.input):  # an answer from no tokens means that nobody counted
+                return tokens, None if cost is None else float(cost)
+        return None, None
+
+    def bad_end(self, end: ProcessEnd) -> Failure:
+        """The process ended without a closing record that explains it."""
+        if end.code is None and not self._prose:
+            return self.explain("crash", "it was ended before it finished")
+        if self._prose and not self.started:
+            notice = self.classify(self._prose)
+            if notice.kind == "quota" and end.code:
+                return notice
+            return self.explain(
+                "crash",
+                f'it printed text where JSON events were due: "{one_line(self._prose, 200)}"',
+                f"The transcript has all of it. The tested version is {self._advice.tested}.",
+            )
+        ending = f"it exited with status {end.code} " + ("before it finished" if self.started else "at its start")
+        last_words = failures.last_words(end.stderr)
+        cause = failures.classify(last_words) or failures.Cause("crash" if self.started else "startup")
+        return self.explain(cause.kind, f"{ending}: {last_words}" if last_words else ending, cause.fix)
+
+    def classify(self, message: str, status: int | None = None, otherwise: FailureKind = "crash") -> Failure:
+        cause = failures.classify(message, status) or failures.Cause(otherwise)
+        return self.explain(cause.kind, message, cause.fix)
+
+    def explain(self, kind: FailureKind, message: str, fix: str = "") -> Failure:
+        return failures.explain(kind, self._advice.title, message, fix or self._advice.fixes.get(kind, ""))
+
+    def answered_by(self, model: str) -> None:
+        if plain_name(model) != plain_name(self.model):
+            self.served_model = model
+
+
+class Cli(Agent):
+    """A program from npm that prints one JSON record a line. Its `name` is also its command."""
+
+    capabilities = Capabilities(tools=True, redirectable=True)
+    own_keys = ("gateway", "provider", "region", "project")
+    title: ClassVar[str]
+    package: ClassVar[Package]
+    default_model: ClassVar[str]  # always asked for by name, since a CLI's own default changes without notice
+    accounts: ClassVar[type[AccountFinder]]
+    reader: ClassVar[type[Reader]]
+    conversation_files: ClassVar[tuple[str, ...]] = ()  # in its home; without any, it can't continue a conversation
+
+    @classmethod
+    def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
+        return {cls.name: {}}
+
+    @classmethod
+    def parse(cls, record: Record) -> list[Event] | None:
+        return cls.reader.parse(record)
+
+    @abstractmethod
+    def command(self, request: CliRequest, account: Account, environ: Environ) -> Command:
+        """Build the command that calls the account's address with its key or login. Raises NotReady."""
+
+    def prepare_to_continue(self, home: Path) -> None:
+        """Called before the CLI takes up the conversation that `home` holds."""
+
+    @classmethod
+    def path(cls, environ: Environ) -> Path:
+        """Raises NotReady."""
+        found = installation.which(cls.name, environ.get("PATH", ""))
+        found = found or installation.which(cls.name, str(bin_folder()))
+        if not found:
+            message = f"{cls.title} is not installed: there is no `{cls.name}` on PATH. Run `agentteam setup`."
+            raise NotReady(Failure(kind="startup", message=message))
+        return found
+
+    @classmethod
+    def program(cls, environ: Environ) -> installation.Program:
+        """Raises NotReady."""
+        try:
+            return installation.program(cls.path(environ), environ.get("PATH", ""))
+        except installation.Missing as error:
+            message = f"{cls.title} needs `{error}`, which is not on PATH. Install it, and try again."
+            raise NotReady(Failure(kind="startup", message=message)) from None
+
+    def finder(self, environ: Environ) -> AccountFinder:
+        on_path = shutil.which(self.name, path=environ.get("PATH", ""))  # a CLI from `agentteam setup` is not
+        command = self.name if on_path else shlex.quote(str(bin_folder() / self.name))
+        return self.accounts(self.title, command, self.settings, environ)
+
+    def account(self, environ: Environ) -> Account:
+        """Raises NotReady."""
+        return self.finder(environ).find(self.default_model)
+
+    def preflight(self, environ: Environ) -> Readiness:
+        found, tested = version(self.program(environ).file), self.package.tested
+        finder, account = self.finder(environ), self.account(environ)
+        credential, warnings = account.credential, []
+        if found and found != tested:
+            warnings.append(
+                f"{self.title} is version {found}, and agentteam is tested with {tested}. "
+                "If it fails, `agentteam setup` installs that one."
+            )
+        if isinstance(credential, Login):
+            warnings += finder.login_warnings(credential)
+        metered, unpriced = self.gateway_api(account) is not None, list(self._unpriced(account))
+        warnings += (
+            f"'{name}' has no known price, which a budget needs. Add it to {paths.config_file()}, in dollars for a "
+            f"million tokens: prices: {{{json.dumps(name)}: {{input: PRICE, output: PRICE}}}}"
+            for name in unpriced
+            if metered
+        )
+        if is_alias(account.model) and self.prices.own(account.model):
+            warnings.append(f"'{account.model}' is an alias, so its price is not used. Give the model's full name.")
+        return Readiness(
+            account.model,
+            finder.describe(account),
+            found,
+            tuple(warnings),
+            login=isinstance(credential, Login),
+            key_source="" if isinstance(credential, Login) else credential.source,
+            metered=metered,
+            guarantee=self._guarantee(account, priced=not unpriced),
+            by_gateway=metered,
+            notes=account.notes,
+        )
+
+    def _unpriced(self, account: Account) -> Iterator[str]:
+        """The model behind an alias isn't known yet, but the table has all that the tested versions choose."""
+        prices = account.provider.prices(self.prices)
+        for name in [own for usual, own in account.model_names.items() if account.model in usual] or [account.model]:
+            if not is_alias(name) and prices.cost(name.partition("[")[0], Tokens(input=1)) is None:
+                yield name
+
+    def _guarantee(self, account: Account, priced: bool) -> str:
+        if self.gateway_api(account):
+            place = (
+                "the credentials stay outside" if isinstance(account.credential, Helper) else "the key stays outside"
+            )
+            when = "before each request" if priced else ""
+        else:
+            place = "the login is in" if isinstance(account.credential, Login) else "the key is in"
+            when = "after each request" if priced and self.reader.reports_usage else ""
+        return f"{place} the sandbox, and a budget is checked {when or 'only between attempts'}"
+
+    def gateway_api(self, account: Account) -> type[ModelRequest] | None:
+        """Return None if the CLI calls the vendor itself. The vendors' terms don't allow relaying a login."""
+        return self.accounts.api if self.settings.gateway and not isinstance(account.credential, Login) else None
+
+    def open_reader(self, account: Account, environ: Environ) -> Reader:
+        finder = self.finder(environ)
+        fixes: dict[FailureKind, str] = {
+            "auth": finder.how_to_fix(account.credential),
+            "model": f"Check that your account has '{account.model}', or name another as {self.name}/MODEL.",
+            "quota": failures.WAIT_OR_PAY,
+        }
+        advice = Advice(self.title, self.package.tested, fixes, finder.how_to_use_a_key())
+        return self.reader(account.model, self.prices, advice)
+
+    def how_to_use_tested_version(self) -> str:
+        return f"Run `agentteam setup`, and put {bin_folder()} first on PATH, to use version {self.package.tested}."
+
+    async def run(self, step: Step, context: Context) -> AgentResult:
+        account = await asyncio.to_thread(self.account, context.environ)
+        return await _CliRun(self, account, step, context).result()
+
+
+class _CliRun:
+    """One attempt of a CLI: through the gateway or straight to the vendor, and afresh or continuing an earlier one."""
+
+    def __init__(self, cli: Cli, account: Account, step: Step, context: Context) -> None:
+        self._cli, self._account, self._step, self._context = cli, account, step, context
+        self._api = cli.gateway_api(account)
+        self._reader = cli.open_reader(account, context.environ)
         self._earlier = context.conversation
         self._recorded = False
         self._reported: tuple[Tokens, float] = (Tokens(), 0)
 
     async def result(self) -> AgentResult:
-        cli, context, earlier = self._cli, self._context, self._earlier
-        if earlier and earlier.metered and cli.recounts and not self._api:
+        earlier, credential = self._earlier, self._account.credential
+        if earlier and earlier.metered and self._reader.recounts and not self._api:
             raise CannotContinue  # or what the gateway has counted would be counted again
         if earlier:
-            await asyncio.to_thread(cli.prepare_to_continue, context.dirs.home)
-        if self._api and isinstance(self._credential, Key):
-            return await self._by_gateway(self._api, self._credential)
+            await asyncio.to_thread(self._cli.prepare_to_continue, self._context.dirs.home)
+        if self._api and not isinstance(credential, Login):
+            return await self._by_gateway(self._api, credential)
         return (await self._directly()).model_copy(update={"unmetered": True})
 
-    async def _by_gateway(self, api: "type[ModelRequest]", key: Key) -> AgentResult:
-        cli, environ = self._cli, self._context.environ
-        route = Route(api, cli.url(key, environ), key, cli.model, web="web" in self._step.tools)
+    async def _by_gateway(self, api: type[ModelRequest], credential: Key | Helper) -> AgentResult:
+        account, provider = self._account, self._account.provider
+        models = (account.model, *account.model_names.values())
+        route = Route(api, provider, credential, models, web="web" in self._step.tools)
         async with self._context.gateway(route) as gateway:
-            settings = cli.settings.model_copy(update={"base_url": gateway.url, "auth": "key", "key_env": _PLACEHOLDER})
-            result = await self._run(type(cli)(settings), {**environ, _PLACEHOLDER: gateway.placeholder})
-        # What was refused to the agent's shell is no reason for the CLI's own end.
-        for what in gateway.refusals:
-            if result.failure and what in result.failure.message:
-                return result.model_copy(update={"failure": cli.explain_refusal(what, environ)})
-        return result
+            inside = replace(provider, url=gateway.url, headers={}, query={})
+            result = await self._run(replace(account, provider=inside, credential=Key(gateway.placeholder, "")))
+        if provider.is_cloud:
+            # The CLI knows only the vendor's own prices. It also reports a deployment's model under another name.
+            is_deployment = not re.search(r"claude-|gpt-|gemini-", result.model or "")
+            served_model = None if is_deployment else result.served_model
+            result = result.model_copy(update={"cost_usd": None, "served_model": served_model})
+        if not (failure := result.failure):
+            return result
+        # A request that the agent's shell made may have been refused too, and is no reason for the CLI's own end.
+        if refused := next((what for what in gateway.refusals if what in failure.message), None):
+            failure = self._explain_refusal(refused)
+        elif gateway.error:
+            cause, message = gateway.error
+            failure = self._reader.explain(cause.kind, message, cause.fix)
+        return result.model_copy(update={"failure": failure})
+
+    def _explain_refusal(self, what: str) -> Failure:
+        cli = self._cli
+        found = version(cli.program(self._context.environ).file) or "of unknown version"
+        cause = f"{cli.title} {found} needs {what}, which agentteam's gateway doesn't pass on."
+        return Failure(kind="model", message=f"{cause} {cli.how_to_use_tested_version()}")
 
     async def _directly(self) -> AgentResult:
-        cli, environ = self._cli, self._context.environ
-        if not (isinstance(self._credential, Login) and self._credential.refresh_token):
-            return await self._run(cli, environ)
-        login = await self._renewed(self._credential)
-        result = await self._run(cli, environ, login)
+        account = self._account
+        if not (isinstance(account.credential, Login) and account.credential.refresh_token):
+            return await self._run(account)
+        login = await self._renewed(account.credential)
+        result = await self._run(replace(account, credential=login))
         ran_out = login.expires_at is not None and login.expires_at < time.time() + _CLOCKS_DIFFER
         if ran_out and result.failure and result.failure.kind == "auth":  # the next attempt goes on with a new token
-            failure = Failure(kind="dropped", message=f"{cli.title}: its access token ran out during the step.")
+            failure = Failure(kind="dropped", message=f"{self._cli.title}: its access token ran out during the step.")
             return result.model_copy(update={"failure": failure})
         return result
 
     async def _renewed(self, login: Login) -> Login:
-        """A fresh access token for this attempt. The user's own login stays as it is. Raises NotReady."""
+        """Get a fresh access token for this attempt, and leave the user's own login as it is. Raises NotReady."""
         cli, environ = self._cli, self._context.environ
-        url, form = await asyncio.to_thread(cli.refresh_request, login, environ)
+        request = await asyncio.to_thread(cli.finder(environ).refresh_request, login, cli.program(environ).file)
+        if not request:
+            refuse(f"The login can't be renewed with this version of {cli.title}. {cli.how_to_use_tested_version()}")
         try:
-            status, body = await self._context.post_form(url, form)
+            status, body = await self._context.post_form(*request)
         except ConnectionError as error:
             raise NotReady(self._reader.explain("dropped", f"its login can't be renewed: {error}")) from None
         with contextlib.suppress(*MISSHAPEN):
@@ -122,8 +398,8 @@ class CliRun:
         kind: FailureKind = "auth" if status in (400, 401, 403) else "overload"
         raise NotReady(self._reader.explain(kind, f"its login was not renewed (status {status})"))
 
-    async def _run(self, cli: "Cli", environ: Environ, login: Login | None = None) -> AgentResult:
-        step, context, earlier = self._step, self._context, self._earlier
+    async def _run(self, account: Account) -> AgentResult:
+        cli, step, context, earlier = self._cli, self._step, self._context, self._earlier
         prompt = GO_ON if earlier else context.briefing()
         context.record_prompt(prompt)
         request = CliRequest(
@@ -134,10 +410,9 @@ class CliRun:
             dirs=context.sandbox_dirs,
             conversation=earlier.id if earlier else "",
             by_gateway=self._api is not None,
-            login=login,
         )
         try:
-            end = await context.spawn(cli.command(request, environ), self._on_line)
+            end = await context.spawn(cli.command(request, account, context.environ), self._on_line)
         except OverBudget:
             end = ProcessEnd(None)
         result = self._reader.result(end)
@@ -172,290 +447,9 @@ class CliRun:
         if tokens and tokens != tokens_before:
             more = None if cost is None else cost - cost_before
             self._context.spending.report(
-                Charge(
-                    model=self._reader.model,
-                    tokens=tokens - tokens_before,
-                    cost_usd=more,
-                )
+                Charge(model=self._reader.model, tokens=tokens - tokens_before, cost_usd=more)
             )
             self._reported = tokens, cost or cost_before
-
-
-# MERGED: What the vendors' CLIs have in common: being found, paid for and run. A vendor's module has the rest.
-
-
-# How long a CLI lets one shell command run or stay silent. Their own limits would cut off an image edit.
-SHELL_SECONDS = 900
-# How long a CLI waits for the gateway's answer. The gateway gives up on a silent vendor itself.
-HOLD_SECONDS = 24 * 3600
-_A_NIGHT = 12 * 3600
-_MARGIN = 60  # seconds; a login with less left would not see a step through its first request
-# Where a login has been used, so that logging out halfway through a run doesn't switch the run to a key.
-_logged_in: set[tuple[str, int]] = set()
-
-
-class Cli(Agent):
-    """A program from npm that prints one JSON record a line. Its `name` is also its command."""
-
-    capabilities = Capabilities(tools=True, redirectable=True)
-    title: ClassVar[str]
-    package: ClassVar[str]
-    tested: ClassVar[str]  # the version that `setup` installs
-    install_scripts: ClassVar[Mapping[str, bool]] = {}  # by package, whether npm may run them
-    default_model: ClassVar[str]  # always asked for by name, since a CLI's own default changes without notice
-    key_variables: ClassVar[tuple[str, ...]]
-    api: ClassVar[str]  # as in "your OpenAI API account"
-    subscription: ClassVar[str]
-    login_url: ClassVar[str] = ""  # the vendor's own address for requests on a login
-    log_in: ClassVar[str]  # a command
-    lasting_login: ClassVar[str] = ""  # advice on getting one that doesn't expire overnight
-    web_tools: ClassVar[tuple[str, ...]] = ()
-    repeats: ClassVar[tuple[str, ...]] = ()  # the starts of lines that a later line says again in full
-    reader: ClassVar[type[Reader]]
-    own_keys = ("gateway",)
-    model_request: ClassVar[type[ModelRequest] | None] = None  # without one, its key can't stay in the gateway
-    gateway_changes: ClassVar[str] = ""  # what it does differently when its API is at another address
-    reports_usage: ClassVar[bool] = False  # after each request, and not only at its end
-    conversation_files: ClassVar[tuple[str, ...]] = ()  # in its home; without any, it can't continue a conversation
-    recounts: ClassVar[bool] = False  # the usage of a continued conversation includes its earlier requests
-
-    @classmethod
-    def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
-        return {cls.name: {}}
-
-    @abstractmethod
-    def command(self, request: CliRequest, environ: Environ) -> Command:
-        """Raises NotReady."""
-
-    @staticmethod
-    @abstractmethod
-    def events(record: Record) -> list[Event] | None:
-        """None for a record that isn't this CLI's. It may raise at one that is misshapen."""
-
-    def saved_credential(self, environ: Environ) -> Credential | None:
-        """What the CLI's own sign-in has saved. It never writes or renews anything. Raises Unreadable."""
-        return None
-
-    def find_account(self, environ: Environ) -> Account:
-        """As the user's own CLI would. Raises CannotFollow."""
-        return Account()
-
-    def refresh_request(self, login: Login, environ: Environ) -> tuple[str, dict[str, str]]:
-        """The address and the OAuth form that renew a login with a `refresh_token`. Raises NotReady."""
-        raise NotImplementedError
-
-    def prepare_to_continue(self, home: Path) -> None:
-        """Called before the CLI takes up the conversation that `home` holds."""
-
-    @classmethod
-    def parse(cls, record: Record) -> list[Event] | None:
-        try:
-            events = cls.events(record)
-        except MISSHAPEN:
-            return None
-        return events and [event for event in events if event.partial or event.text.strip()]
-
-    @property
-    def model(self) -> str:
-        return self.settings.model or self.default_model
-
-    @property
-    def key_variable(self) -> str:
-        """The one to name in advice."""
-        return self.settings.key_env or self.key_variables[-1]
-
-    def preflight(self, environ: Environ) -> Readiness:
-        found = version(self.program(environ).file)
-        credential = self.credential(environ)
-        address, warnings = self.address(credential, environ), []
-        if found and found != self.tested:
-            warnings.append(
-                f"{self.title} is version {found}, and agentteam is tested with {self.tested}. "
-                "If it fails, `agentteam setup` installs that one."
-            )
-        if isinstance(credential, Login):
-            pays = f"your {self.subscription} (login)"
-            warnings += self.login_warnings(credential, environ)
-        else:
-            account = f"account at {host(address.url)}" if address else f"{self.api} API account"
-            pays = f"your {account}, by the token (key in {credential.source})"
-        if address:
-            pays += f"; requests go to {host(address.url)}, as {address.source} says"
-        elif url := self.url(credential, environ):
-            pays += f"; requests go to {urlsplit(url).hostname}"
-        metered = self.gateway_api(credential) is not None
-        # The model behind an alias isn't known yet, and the table has all that the tested versions use.
-        priced = is_alias(self.model) or self.prices.cost(self.model, Tokens(input=1)) is not None
-        if metered and not priced:
-            warnings.append(f"'{self.model}' has no known price, which a budget needs. Give it under `prices`.")
-        if is_alias(self.model) and self.prices.own(self.model):
-            warnings.append(f"'{self.model}' is an alias, so its price is not used. Give the model's full name there.")
-        return Readiness(
-            self.model,
-            pays,
-            found,
-            tuple(warnings),
-            login=isinstance(credential, Login),
-            key_source=credential.source if isinstance(credential, Key) else "",
-            metered=metered,
-            guarantee=self._guarantee(credential, priced),
-            by_gateway=self.gateway_changes if metered else None,
-        )
-
-    def _guarantee(self, credential: Credential, priced: bool) -> str:
-        if self.gateway_api(credential):
-            place, when = "the key stays outside", "before each request" if priced else ""
-        else:
-            place = "the login is in" if isinstance(credential, Login) else "the key is in"
-            when = "after each request" if priced and self.reports_usage else ""
-        return f"{place} the sandbox, and a budget is checked {when or 'only between attempts'}"
-
-    def gateway_api(self, credential: Credential) -> type[ModelRequest] | None:
-        """None if the CLI calls the vendor itself. The vendors' terms don't allow relaying a login."""
-        return self.model_request if self.settings.gateway and isinstance(credential, Key) else None
-
-    async def run(self, step: Step, context: Context) -> AgentResult:
-        return await CliRun(self, step, context).result()
-
-    def fix(self, kind: FailureKind, environ: Environ) -> str:
-        """What the user can do about a failure of this kind."""
-        fixes = {
-            "auth": self._auth_fix(environ),
-            "model": f"Check that your account has '{self.model}', or name another as {self.name}/MODEL.",
-            "quota": failures.WAIT_OR_PAY,
-        }
-        return fixes.get(kind, "")
-
-    @classmethod
-    def path(cls, environ: Environ) -> Path:
-        """Raises NotReady."""
-        found = installation.which(cls.name, environ.get("PATH", ""))
-        found = found or installation.which(cls.name, str(bin_folder()))
-        if not found:
-            message = f"{cls.title} is not installed: there is no `{cls.name}` on PATH. Run `agentteam setup`."
-            raise NotReady(Failure(kind="startup", message=message))
-        return found
-
-    @classmethod
-    def program(cls, environ: Environ) -> installation.Program:
-        """Raises NotReady."""
-        try:
-            return installation.program(cls.path(environ), environ.get("PATH", ""))
-        except installation.Missing as error:
-            message = f"{cls.title} needs `{error}`, which is not on PATH. Install it, and try again."
-            raise NotReady(Failure(kind="startup", message=message)) from None
-
-    def account(self, environ: Environ) -> Account:
-        """agentteam's configuration comes before the CLI's own set-up. Raises NotReady."""
-        if url := self.settings.base_url:
-            configured = Address(url, "`base_url`")
-            return Account(configured, configured)
-        try:
-            return self.find_account(environ)
-        except CannotFollow as error:
-            _refuse(
-                f"{self.title} {error}. agentteam can't follow that set-up, and has sent nothing. To name an address "
-                f"and a key yourself, give this agent a `base_url` and a `key_env` in {paths.config_file()}."
-            )
-
-    def address(self, credential: Credential, environ: Environ) -> Address | None:
-        """None if requests with this credential go to the vendor itself."""
-        account = self.account(environ)
-        return account.login_address if isinstance(credential, Login) else account.key_address
-
-    def url(self, credential: Credential, environ: Environ) -> str:
-        if address := self.address(credential, environ):
-            return address.url
-        return self.login_url if isinstance(credential, Login) else self.model_request.url if self.model_request else ""
-
-    def credential(self, environ: Environ) -> Credential:
-        """A login before a key. A broken login never falls back on a key, which would be a surprise bill."""
-        auth, key_env, account = self.settings.auth, self.settings.key_env, self.account(environ)
-        wants_key = auth == "key" or (auth is None and (key_env is not None or account.key_first))
-        exported = (None if key_env else account.key) or self.exported_key(environ)
-        if wants_key and (exported or key_env):
-            return exported or _refuse(self._no_credential(environ, wants_key))
-        try:
-            saved = self.saved_credential(environ)
-        except Unreadable as error:
-            if not wants_key:
-                fix = error.fix or self.how_to_log_in(environ)
-                _refuse(f"The {self.title} login in {error} can't be used. {fix} {self.use_a_key(environ)}")
-            saved = None
-        place = (self.name, hash(frozenset(environ.items())))
-        if isinstance(saved, Login) and not wants_key:
-            _logged_in.add(place)
-            if saved.expires_at is not None and saved.expires_at < time.time() + _MARGIN:
-                _refuse(f"Your {self.title} login has expired. {self.renewal(environ)}")
-            return saved
-        if place in _logged_in and not wants_key:
-            _refuse(f"You have been logged out of {self.title}. {self.login_fix(environ)}")
-        key = exported or (saved if isinstance(saved, Key) else None)
-        if key and auth != "login":
-            return key
-        return _refuse(self._no_credential(environ, wants_key))
-
-    def exported_key(self, environ: Environ) -> Key | None:
-        for name in (self.settings.key_env,) if self.settings.key_env else self.key_variables:
-            if value := environ.get(name, "").strip():
-                return Key(value, name)
-        return None
-
-    def login_warnings(self, login: Login, environ: Environ) -> list[str]:
-        if login.expires_at and (left := login.expires_at - time.time()) < _A_NIGHT:
-            expires = f"Your {self.title} login expires in {duration(left)}, and a run that is still going then pauses."
-            return [f"{expires} {self.renewal(environ)}"]
-        return []
-
-    def login_fix(self, environ: Environ) -> str:
-        return f"{self.how_to_log_in(environ)} {self.use_a_key(environ)}"
-
-    def how_to_log_in(self, environ: Environ, verb: str = "Log in again") -> str:
-        return f"{verb} with `{self._typed(self.log_in, environ)}`."
-
-    def use_a_key(self, environ: Environ) -> str:
-        setting = f"set `auth: key` for this agent in {paths.config_file()}"
-        if key := self.exported_key(environ):
-            return f"To pay by the token with the key in {key.source}, {setting}."
-        return f"To pay by the token, export {self.key_variable} and {setting}."
-
-    def _auth_fix(self, environ: Environ) -> str:
-        with contextlib.suppress(NotReady):
-            if isinstance(key := self.credential(environ), Key):
-                return f"Check the key in {key.source}."
-        return self.login_fix(environ)
-
-    def renewal(self, environ: Environ) -> str:
-        renewed = f"An expired login is renewed when you next use `{self._typed(self.name, environ)}` yourself."
-        return " ".join(filter(None, (renewed, self.lasting_login, self.use_a_key(environ))))
-
-    def use_tested_version(self) -> str:
-        return f"Run `agentteam setup`, and put {bin_folder()} first on PATH, to use version {self.tested}."
-
-    def explain_refusal(self, what: str, environ: Environ) -> Failure:
-        """For a request of the CLI's own that the gateway has turned away."""
-        found = version(self.program(environ).file) or "of unknown version"
-        cause = f"{self.title} {found} needs {what}, which agentteam's gateway doesn't pass on."
-        return Failure(kind="model", message=f"{cause} {self.use_tested_version()}")
-
-    def _no_credential(self, environ: Environ, wants_key: bool) -> str:
-        if wants_key:
-            return f"{self.title} is set to use a key, but {self.key_variable} is not set. Export it."
-        if self.settings.auth == "login":
-            log_in = self.how_to_log_in(environ, "Log in")
-            return f"{self.title} is to use a login, but you are not logged in. {log_in} {self.use_a_key(environ)}"
-        log_in = self.how_to_log_in(environ, "Or log in")
-        return f"{self.title} has no login and no key. Export {self.key_variable}. {log_in}"
-
-    def _typed(self, command: str, environ: Environ) -> str:
-        """A command as the user has to type it: a CLI from `agentteam setup` is not on their PATH."""
-        if shutil.which(self.name, path=environ.get("PATH", "")):
-            return command
-        return shlex.quote(str(bin_folder() / self.name)) + command.removeprefix(self.name)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise NotReady(Failure(kind="auth", message=message))
 
 
 def setup_folder() -> Path:
@@ -474,10 +468,3 @@ def version(file: Path) -> str | None:
         written = "".join(re.findall(r"/(?:versions|releases|Caskroom/[^/]+|Cellar/[^/]+)/(\d[^/]*)", str(file)))
     found = re.match(r"\d+\.\d+\.\d+", str(written))
     return found[0] if found else None
-
-
-def host(url: str) -> str:
-    """An address as an entry of the allow-list."""
-    parts = urlsplit(url)
-    name = f"[{parts.hostname}]" if ":" in (parts.hostname or "") else parts.hostname
-    return f"{name}:{parts.port or (443 if parts.scheme == 'https' else 80)}"

@@ -5,18 +5,30 @@ import json
 import platform
 import re
 import tomllib
+from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from agentteam.agents import accounts, credentials
-from agentteam.agents.accounts import Account, CannotFollow, Variables
+from agentteam.agents import cli_settings, credentials, providers
+from agentteam.agents.accounts import (
+    Account,
+    AccountFinder,
+    UnreadableLogin,
+    host,
+    load_login,
+    reading_login,
+    unenforced,
+)
 from agentteam.agents.base import Environ
-from agentteam.agents.cli import Cli, CliRequest, host
-from agentteam.agents.credentials import Key, Login, Unreadable
+from agentteam.agents.cli import Advice, Cli, CliRequest, Package, Reader
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_path, user_folder
+from agentteam.agents.credentials import NO_KEY, Helper, Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
-from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
-from agentteam.agents.prices import terms_of
-from agentteam.agents.reader import Reader
+from agentteam.agents.model_request import OpenAiRequest
+from agentteam.agents.prices import PriceList
+from agentteam.agents.providers import Azure, Bedrock, Provider
 from agentteam.core.model import Access, Command, FailureKind, Tokens
 from agentteam.inputs import installation
 from agentteam.inputs.installation import Program
@@ -35,7 +47,7 @@ _SETTINGS: dict[str, Any] = {
     "agents.enabled": False,
     "skills.include_instructions": False,
     "skills.bundled.enabled": False,
-    "shell_environment_policy.exclude": ["CODEX_API_KEY"],
+    "shell_environment_policy.exclude": ["CODEX_API_KEY", "AWS_BEARER_TOKEN_BEDROCK"],
     **{
         f"features.{name}": False
         for name in (
@@ -43,24 +55,35 @@ _SETTINGS: dict[str, Any] = {
             *("api_key_model_discovery", "unbounded_connection_retries"),
         )
     },
-    # Only a provider of our own takes retry counts, and goes straight to HTTP.
-    "model_provider": "api",
-    "model_providers.api.name": "api",
-    "model_providers.api.request_max_retries": 1,
-    "model_providers.api.stream_max_retries": 3,
 }
-_CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")  # the CLI runs these itself
-_PROVIDER_EXTRAS = ("auth", "aws", "query_params", "http_headers", "env_http_headers")
+_BEDROCK = ("amazon-bedrock", "amazon-bedrock-runtime")  # the CLI's providers for Mantle and for the older endpoint
+_AZURE_HOSTS = r".*\.(azure\.(com|us|cn)|azure-api\.net)"
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
 
 
 class CodexReader(Reader):
-    def __init__(self, cli: Cli, environ: Environ) -> None:
-        super().__init__(cli, environ)
+    web_tools = ("web_search",)
+    recounts = True
+
+    def __init__(self, model: str, prices: PriceList, advice: Advice) -> None:
+        super().__init__(model, prices, advice)
         self._tokens: Tokens | None = None
         self._cache_writes = 0
         self._requests = 1  # an estimate, as no record counts them
         self._answered = False  # a model has sent something
+
+    @staticmethod
+    def events(record: Record) -> list[Event] | None:
+        match record:
+            case {"type": "item.started" | "item.completed" as stage, "item": item}:
+                return _item_events(item, completed=stage == "item.completed")
+            case {"type": "error", "message": message} | {"type": "turn.failed", "error": {"message": message}}:
+                return [Event("error", message)]
+            case {"type": "turn.started"}:
+                return [Event("status", "thinking")]
+            case {"type": "thread.started" | "item.updated" | "turn.completed"}:
+                return []
+        return None
 
     def take(self, record: Record) -> None:
         match record:
@@ -88,7 +111,7 @@ class CodexReader(Reader):
 
     def usage(self) -> tuple[Tokens | None, float | None]:
         if self._tokens:
-            model, prices = self.served_model or self.model, self._cli.prices
+            model, prices = self.served_model or self.model, self._prices
             cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
             return self._tokens, cost
         # Only a completed turn has counts, so all that can be known of another is whether it was turned away.
@@ -104,98 +127,181 @@ class CodexReader(Reader):
         self.finished = True
 
 
-class OpenAiRequest(ModelRequest):
-    url, key_header, key_prefix = "https://api.openai.com/v1", "authorization", "Bearer "
-    paid_paths = "/responses|/responses/compact|/alpha/search"
-    opaque = frozenset({"parameters", "schema", "output_schema", "arguments", "metadata", "client_metadata"})
+class CodexAccounts(AccountFinder):
+    company = "OpenAI"
+    subscription = "ChatGPT subscription"
+    key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
+    other_variables = ("CODEX_HOME", "OPENAI_BASE_URL", "AZURE_OPENAI_API_KEY")
+    api = OpenAiRequest
+    log_in = "login"
+    login_url = "https://chatgpt.com/backend-api/codex"
 
-    @staticmethod
-    def error(status: int, message: str) -> Record:
-        return {"error": {"type": "gateway_error", "message": message}}
+    def read_set_up(self) -> Account:
+        settings, variables = (
+            self._settings(),
+            Layers.read([self._file(".env")], parse_dotenv) + Layers.of(self.environ),
+        )
+        name, chosen = settings.text("model_provider") or "openai", self.settings.provider
+        if chosen == "bedrock" and name not in _BEDROCK:
+            name = _BEDROCK[0]
+        entry = settings.section("model_providers", name)
+        source = (
+            self.configured_source if chosen else f"the model provider '{name}' in {settings.file('model_provider')}"
+        )
+        with cli_settings.reading(settings.file("model_provider")):
+            if chosen == "azure" and (self.settings.base_url or not _is_azure(entry)):
+                account = self._on_configured_azure(variables)
+            elif name in _BEDROCK:
+                account = self._on_bedrock(name, entry, variables, source, settings.text("model"))
+            elif name == "openai":
+                account = self._on_openai(settings, variables)
+            else:
+                account = self._on_own_provider(entry, variables, source)
+        if account.provider.source and not (account.model or self.settings.model or account.login_provider):
+            account = replace(account, model=settings.text("model"))  # another provider may have no other model
+        return replace(account, provider=replace(account.provider, environ=variables.environ()))
 
-    def check(self, part: Record) -> None:
-        refuse_fields(part, "file_id", "file_url")
-        for item in part["input"] if isinstance(part.get("input"), list) else ():
-            if item.get("type") in (None, "item_reference") and "role" not in item:
-                raise NotGiven("an item that the vendor has stored")
-        if (image := part.get("image_url")) and not image.startswith("data:"):
-            raise NotGiven("an image that the vendor would fetch")
-        for tool in part.get("tools") or ():
-            if (kind := tool["type"]).startswith("web_search"):
-                self.allow_search()
-            elif kind not in _CLIENT_TOOLS and (kind, tool.get("execution")) != ("tool_search", "client"):
-                raise NotGiven(f"the vendor's tool {kind}")
+    def _on_openai(self, settings: Layers, variables: Layers) -> Account:
+        if url := settings.url("openai_base_url"):
+            return Account(Provider(url=url, source=settings.source("openai_base_url")))
+        # Codex reads neither of these two variables. But a key that is borrowed from the one belongs to the other.
+        key, url = variables.key("OPENAI_API_KEY"), variables.url("OPENAI_BASE_URL")
+        if not key or self.settings.key_env or self.environ.get("CODEX_API_KEY", "").strip():
+            return Account()
+        provider = Provider(url=url, source=variables.source("OPENAI_BASE_URL") if url else "")
+        return Account(provider, key, login_provider=Provider())
 
-    def open(self, path: str, body: Record) -> None:
-        refuse_fields(body, "background", "previous_response_id", "conversation", "prompt")
-        if body.get("service_tier") not in (None, "auto", "default"):
-            raise NotGiven("another `service_tier`")
-        self.model = str(body["model"])
-        self.longest_output = int(body.get("max_output_tokens") or self.longest_output)
-        if path == "/alpha/search":  # its reply has no usage, so it is estimated at the price of a hosted search
-            self.allow_search()
-            self.reads_more = False
-            self.tokens, self.parts, self.longest_output = Tokens(), {"web_searches": 1}, 0
+    def _on_own_provider(self, entry: Layers, variables: Layers, source: str) -> Account:
+        url, on_openai_account = entry.url("base_url"), entry.is_on("requires_openai_auth")
+        if not (url or on_openai_account) or entry.value("gateway_oauth") or entry.value("aws"):
+            raise CannotFollow(f"is set to use {source}, which has a sign-in of its own or no `base_url`")
+        from_variables = {name: variables.text(it) for name, it in entry.section("env_http_headers").environ().items()}
+        provider = (Azure if _is_azure(entry) and not on_openai_account else Provider)(
+            url=url,
+            source=source,
+            headers=entry.section("http_headers").environ() | {name: it for name, it in from_variables.items() if it},
+            query=entry.section("query_params").environ(),
+        )
+        key = self.configured_key()
+        if (variable := entry.text("env_key")) and not (key := key or variables.key(variable)):
+            raise CannotFollow(f"is set to use {source}, whose key {variable} is not exported")
+        credential = key or entry.key("experimental_bearer_token") or _helper(entry.section("auth"), variables)
+        # The CLI shapes some requests by its provider's name.
+        settings = {"model_providers.api.name": "Azure"} if provider.is_cloud else {}
+        return Account(provider, credential or NO_KEY, bool(credential or not on_openai_account), settings=settings)
 
-    def take(self, record: Record) -> None:
-        self.terms |= terms_of(record.get("response") or record)
-        match record:
-            case {"response": {"usage": dict(usage)}} | {"usage": dict(usage)}:
-                details = usage.get("input_tokens_details") or {}
-                cached, written = (details.get(name) or 0 for name in ("cached_tokens", "cache_write_tokens"))
-                self.tokens = Tokens(input=usage["input_tokens"], cached=cached, output=usage["output_tokens"])
-                self.parts["cache_write_tokens"], self.final = written, True
-            case {"type": "response.output_item.done", "item": {"type": "web_search_call"}}:
-                self.parts["web_searches"] = self.parts.get("web_searches", 0) + 1
-            case {"delta": str(text)}:
-                self.written += len(text)
-            case {"type": "error" | "response.failed"}:
-                self.failed = True
+    def _on_configured_azure(self, variables: Layers) -> Account:
+        if not self.settings.base_url:
+            raise CannotFollow("is to use Azure, but has no address such as https://NAME.openai.azure.com/openai/v1")
+        key = self.configured_key() or variables.key("AZURE_OPENAI_API_KEY")
+        provider = Azure(url=self.settings.base_url, source=self.configured_source)
+        settings = {"model_providers.api.name": "Azure"}
+        return Account(provider, key or providers.azure_sign_in(variables), settings=settings)
+
+    def _on_bedrock(self, name: str, entry: Layers, variables: Layers, source: str, model: str) -> Account:
+        aws, saved = entry.section("aws"), Layers.read([self._file("auth.json")], cli_settings.parse_json)
+        profile, saved_key = aws.text("profile"), saved.section("bedrock_api_key")
+        if keys := saved.section("bedrock_access_keys").environ():
+            variables = (
+                Layers.of({f"AWS_{it.upper()}": keys[it] for it in keys} | {"AWS_BEARER_TOKEN_BEDROCK": ""}) + variables
+            )
+        credential = (
+            self.configured_key()
+            or _helper(entry.section("auth"), variables)
+            or _helper(aws.section("credential_export"), variables)
+            or (None if profile else saved_key.key("api_key") or variables.key("AWS_BEARER_TOKEN_BEDROCK"))
+            or providers.aws_sign_in(variables, profile, " ".join(_argv(aws.section("auth_refresh"))))
+        )
+        region = self.settings.region or aws.text("region") or saved_key.text("region")
+        region = providers.checked_name(region or providers.aws_region(variables, profile), "region")
+        provider = Bedrock(
+            url=self.settings.base_url or entry.url("base_url"),
+            source=source,
+            headers=entry.section("http_headers").environ(),
+            maker="openai",
+            region=region,
+            mantle=name == _BEDROCK[0],
+        )
+        model = self.settings.model or model or Codex.default_model
+        model = re.sub("^(?=gpt-)", "openai." if provider.mantle else "global.openai.", model)
+        settings = {"model_provider": name, f"model_providers.{name}.aws.region": region}
+        return Account(provider, credential, model=model, settings=settings)
+
+    def apply_policy(self, account: Account) -> Account:
+        file = system_path(self.environ, "/etc/codex/requirements.toml")
+        return replace(account, notes=(unenforced(file, "requirements"),)) if file and file.exists() else account
+
+    def saved_credential(self) -> Login | Key | None:
+        if not (file := self._file("auth.json")):
+            return None
+        with reading_login(config := file.with_name("config.toml")):
+            store = self._settings().text("cli_auth_credentials_store")
+        if store == "keyring" or (store == "auto" and not file.exists()):
+            fix = f'Set cli_auth_credentials_store = "file" in {config}. {self.how_to_log_in()}'
+            raise UnreadableLogin("the system's keyring", fix)
+        with reading_login(file):
+            saved = load_login(file)
+            if not saved.get("tokens") or saved.get("auth_mode") == "apikey":
+                key = saved.get("OPENAI_API_KEY")
+                return Key(credentials.token(key), str(file)) if key else None
+            tokens = {name: saved["tokens"].get(name) for name in ("id_token", "access_token", "account_id")}
+            copy = {
+                "auth_mode": "chatgpt",
+                "tokens": tokens | {"refresh_token": ""},
+                "last_refresh": datetime.now(UTC).isoformat(),  # or Codex would try to renew an old login
+            }
+            token = credentials.token(tokens["access_token"])
+            return Login(token, json.dumps(copy).encode(), (tokens["id_token"],), _expiry(token))
+
+    def _file(self, name: str) -> Path | None:
+        folder = user_folder(self.environ, "CODEX_HOME", ".codex")
+        return folder and folder / name
+
+    def _settings(self) -> Layers:
+        managed, defaults = (system_path(self.environ, f"/etc/codex/{it}.toml") for it in ("managed_config", "config"))
+        return Layers.read([managed, self._file("config.toml"), defaults], lambda data: tomllib.loads(data.decode()))
 
 
 class Codex(Cli):
     name = "codex"
     title = "Codex CLI"
-    package = "@openai/codex"
-    tested = "0.177.3"
+    package = Package("@openai/codex", "0.177.3")
     default_model = "gpt-6.3-astra"
     base_path = "/v1"
-    key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
-    api = "OpenAI"
-    subscription = "ChatGPT subscription"
-    login_url = "https://chatgpt.com/backend-api/codex"
-    log_in = "codex login"
-    web_tools = ("web_search",)
-    reader, model_request = CodexReader, OpenAiRequest
+    providers = ("direct", "bedrock", "azure")
+    accounts, reader = CodexAccounts, CodexReader
     conversation_files = (".codex/sessions",)
-    recounts = True
 
-    def command(self, request: CliRequest, environ: Environ) -> Command:
-        program, credential = self.program(environ), self.credential(environ)
-        tops_out = request.effort == "max" and re.match(r"gpt-5(\.[0-5])?(-|$)", self.model)
+    def command(self, request: CliRequest, account: Account, environ: Environ) -> Command:
+        program, credential, url = self.program(environ), account.credential, account.provider.url
+        tops_out = request.effort == "max" and re.search(r"(^|\.)gpt-5(\.[0-5])?(-|$)", account.model)
         settings = _SETTINGS | {
             "model_reasoning_effort": "xhigh" if tops_out else request.effort,
             "web_search": "live" if request.web else "disabled",
         }
-        if request.web:  # newer models search no other way
-            settings["model_providers.api.supports_standalone_web_search"] = True
         if request.system:
             settings["developer_instructions"] = request.system
         # Codex gives the time at which a quota resets without its zone.
         env, files = {"CODEX_HOME": str(request.dirs.home / ".codex"), "TZ": "UTC"}, {}
-        url = self.url(credential, environ)
+        name = account.settings.get("model_provider", "api")
+        entry: dict[str, Any] = {"base_url": url}
+        if name not in _BEDROCK:  # only a provider of our own takes retry counts, and goes straight to HTTP
+            entry |= {"name": name, "request_max_retries": 1, "stream_max_retries": 3}
+            entry |= {"supports_standalone_web_search": True} if request.web else {}  # newer models search no other way
+        for table, values in (("http_headers", account.provider.headers), ("query_params", account.provider.query)):
+            entry |= {f"{table}.{json.dumps(key)}": value for key, value in values.items()}
         if isinstance(credential, Login):
-            secrets = credential.secrets
-            settings["model_providers.api.requires_openai_auth"] = True
+            entry["requires_openai_auth"] = True
             files[".codex/auth.json"] = credential.file
-        else:
-            secrets = (credential.value,)
-            settings["model_providers.api.env_key"] = "CODEX_API_KEY"
-            env["CODEX_API_KEY"] = credential.value
-        files[".codex/config.toml"] = _toml(settings | {"model_providers.api.base_url": url})
-        access = program.access | Access(env=env, hosts=(host(url),), secrets=secrets)
+        elif name in _BEDROCK:
+            env["AWS_BEARER_TOKEN_BEDROCK"] = credential.fetch()["Token"]
+        elif key := credential.fetch()["Token"]:
+            entry["env_key"], env["CODEX_API_KEY"] = "CODEX_API_KEY", key
+        settings |= {"model_provider": name} | {f"model_providers.{name}.{key}": entry[key] for key in entry}
+        files[".codex/config.toml"] = _toml({**settings, **account.settings})
+        access = program.access | Access(env=env, hosts=(host(url),), secrets=account.secrets)
         resume = ("resume", request.conversation) if request.conversation else ()
-        argv = (*program.argv, *_FLAGS, "--model", self.model, *resume, "-")
+        argv = (*program.argv, *_FLAGS, "--model", account.model, *resume, "-")
         return Command(argv, request.prompt.encode(errors="replace"), files, access)
 
     @classmethod
@@ -215,74 +321,27 @@ class Codex(Cli):
         helpers = Access(mounts=tuple(file.parent.glob("codex-code-mode-host*")))
         return Program(program.argv, program.file, program.access | helpers)
 
-    def find_account(self, environ: Environ) -> Account:
-        folder = credentials.folder(environ, "CODEX_HOME", ".codex")
-        file, env_file = (folder / name if folder else None for name in ("config.toml", ".env"))
-        variables = Variables(environ, accounts.dotenv(env_file), env_file, file_first=True)
-        with accounts.reading(file):
-            settings = tomllib.loads(accounts.text(file))
-            if (name := settings.get("model_provider", "openai")) != "openai":
-                provider = settings.get("model_providers", {}).get(name, {})
-                return self._provider_account(provider, f"the model provider '{name}' in {file}", variables)
-            if address := accounts.address(settings.get("openai_base_url"), f"openai_base_url in {file}"):
-                return Account(address, address)
-        # Codex reads neither of these two variables. But a key that is borrowed from the one belongs to the other.
-        if variables.get("OPENAI_API_KEY") and not (self.settings.key_env or environ.get("CODEX_API_KEY", "").strip()):
-            return Account(variables.address("OPENAI_BASE_URL"), key=variables.key("OPENAI_API_KEY"))
-        return Account()
 
-    def _provider_account(self, provider: Record, source: str, variables: Variables) -> Account:
-        address = accounts.address(provider.get("base_url"), source)
-        if extra := next((name for name in _PROVIDER_EXTRAS if provider.get(name)), None):
-            raise CannotFollow(f"is set to use {source}, which has `{extra}`")
-        if address and self.settings.key_env:
-            return Account(address, address)
-        if address and (variable := provider.get("env_key")):
-            if not (key := variables.key(variable)):
-                raise CannotFollow(f"is set to use {source}, whose key {variable} is not exported")
-            return Account(address, address, key, key_first=True)
-        if address and (token := provider.get("experimental_bearer_token")):
-            return Account(address, address, Key(credentials.token(token), source), key_first=True)
-        if provider.get("requires_openai_auth"):
-            return Account(address, address)
-        raise CannotFollow(f"is set to use {source}")
+def _is_azure(entry: Layers) -> bool:
+    hostname = urlsplit(entry.url("base_url")).hostname or ""
+    return entry.text("name").lower() == "azure" or bool(re.fullmatch(_AZURE_HOSTS, hostname))
 
-    def saved_credential(self, environ: Environ) -> Login | Key | None:
-        folder = credentials.folder(environ, "CODEX_HOME", ".codex")
-        if not folder:
-            return None
-        file, config = folder / "auth.json", folder / "config.toml"
-        with credentials.reading(config):
-            store = tomllib.loads(accounts.text(config)).get("cli_auth_credentials_store")
-        if store == "keyring" or (store == "auto" and not file.exists()):
-            fix = f'Set cli_auth_credentials_store = "file" in {config}. {self.how_to_log_in(environ)}'
-            raise Unreadable("the system's keyring", fix)
-        with credentials.reading(file):
-            saved = credentials.load(file)
-            if not saved.get("tokens") or saved.get("auth_mode") == "apikey":
-                key = saved.get("OPENAI_API_KEY")
-                return Key(credentials.token(key), str(file)) if key else None
-            tokens = {name: saved["tokens"].get(name) for name in ("id_token", "access_token", "account_id")}
-            copy = {
-                "auth_mode": "chatgpt",
-                "tokens": tokens | {"refresh_token": ""},
-                "last_refresh": datetime.now(UTC).isoformat(),  # or Codex would try to renew an old login
-            }
-            token = credentials.token(tokens["access_token"])
-            return Login(token, json.dumps(copy).encode(), (tokens["id_token"],), _expiry(token))
 
-    @staticmethod
-    def events(record: Record) -> list[Event] | None:
-        match record:
-            case {"type": "item.started" | "item.completed" as stage, "item": item}:
-                return _item_events(item, completed=stage == "item.completed")
-            case {"type": "error", "message": message} | {"type": "turn.failed", "error": {"message": message}}:
-                return [Event("error", message)]
-            case {"type": "turn.started"}:
-                return [Event("status", "thinking")]
-            case {"type": "thread.started" | "item.updated" | "turn.completed"}:
-                return []
+def _argv(table: Layers) -> tuple[str, ...]:
+    return (table.text("command"), *map(str, table.value("args") or ())) if table.text("command") else ()
+
+
+def _helper(table: Layers, variables: Layers) -> Helper | None:
+    if not (argv := _argv(table)):
         return None
+    return Helper(
+        argv,
+        frozenset(variables.environ().items()),
+        f"`{Path(argv[0]).name}`, which {table.file('command')} names",
+        "Run that command yourself, and sign in if it asks.",
+        lifetime=(table.value("refresh_interval_ms") or 300_000) / 1000,
+        folder=table.text("cwd"),
+    )
 
 
 def _item_events(item: Record, *, completed: bool) -> list[Event]:

@@ -18,6 +18,8 @@ EventKind = Literal[
     "status",  # only of interest while it lasts
 ]
 Record = dict[str, Any]  # one line of a CLI's JSON output, or a part of one, in its vendor's shape
+# The errors from reading a record that has another shape than expected, as one from another version of a CLI may.
+MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError, RecursionError, OverflowError)
 MAX_OUTPUT_LINES = 12
 _SUBJECTS = ("command", "file_path", "pattern", "dir_path", "query", "url", "prompt")
 

@@ -3,19 +3,39 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from agentteam.agents import accounts, credentials, failures
-from agentteam.agents.accounts import Account, Address, CannotFollow, Variables
+from agentteam.agents import credentials, failures, providers
+from agentteam.agents.accounts import (
+    Account,
+    AccountFinder,
+    UnreadableLogin,
+    host,
+    load_login,
+    reading_login,
+    refuse,
+    unenforced,
+)
 from agentteam.agents.base import Environ, NotReady, ProcessEnd, Readiness
-from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Cli, CliRequest, host, version
-from agentteam.agents.credentials import Key, Login, Unreadable
+from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Advice, Cli, CliRequest, Package, Reader, version
+from agentteam.agents.cli_settings import (
+    CannotFollow,
+    Layers,
+    parse_dotenv,
+    parse_headers,
+    parse_json,
+    system_path,
+    user_folder,
+)
+from agentteam.agents.credentials import BEARER, NO_KEY, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
-from agentteam.agents.model_request import ModelRequest, NotGiven, refuse_fields
-from agentteam.agents.prices import terms_of
-from agentteam.agents.reader import Reader, is_alias
+from agentteam.agents.model_request import GoogleRequest
+from agentteam.agents.prices import PriceList, is_alias
+from agentteam.agents.providers import Provider, Vertex
 from agentteam.core.model import Access, AgentResult, Command, Failure, Tokens
 from agentteam.inputs import installation
 
@@ -38,23 +58,38 @@ SWAPPED = {
 }
 _TOKEN_URL = "https://oauth2.googleapis.com/token"
 _PRELOAD = Path(__file__).with_name("gemini_preload.cjs")
-_CLOUD_SIGN_INS = {
-    "vertex-ai": "Vertex AI",
-    "compute-default-credentials": "Google Cloud",
-    "cloud-shell": "Cloud Shell",
-}
-_STRING_OR_COMMENT = r"""(?s)("[^"\\]*(?:\\.[^"\\]*)*")|//[^\n]*|/\*.*?\*/"""
+_HEADERS = "GEMINI_CLI_CUSTOM_HEADERS"
 _NO_PERSONAL_LOGIN = "A login to `gemini` works only with a Code Assist licence, not with a personal Google account."
 
 
 class GeminiReader(Reader):
-    def __init__(self, cli: Cli, environ: Environ) -> None:
-        super().__init__(cli, environ)
+    web_tools = _WEB_TOOLS
+
+    def __init__(self, model: str, prices: PriceList, advice: Advice) -> None:
+        super().__init__(model, prices, advice)
         self._models: dict[str, Tokens] | None = None
         self._requests = 1
         self._previous = ""
         self._last_error = ""  # from an `error` event, as the result may give no reason
         self._error: str | None = None
+
+    @staticmethod
+    def events(record: Record) -> list[Event] | None:
+        match record:
+            case {"type": "message", "role": "assistant", "content": text}:
+                return [Event("message", text, partial=True)]
+            case {"type": "message", "role": "user"}:
+                return [Event("status", "thinking")]
+            case {"type": "tool_use", "tool_name": tool, "parameters": arguments}:
+                return [tool_call(tool, arguments)]
+            case {"type": "tool_result", "status": status}:
+                output = record.get("output") or (record.get("error") or {}).get("message", "")
+                return [tool_output(output, failed=status != "success")]
+            case {"type": "error", "message": message} | {"type": "result", "error": {"message": message}}:
+                return [Event("error", message)]
+            case {"type": "init"} | {"type": "result", "stats": _}:
+                return []
+        return None
 
     def take(self, record: Record) -> None:
         previous, self._previous = self._previous, record["type"]
@@ -76,7 +111,7 @@ class GeminiReader(Reader):
             self.failure = self.classify(_bare(self._error), _STATUS_BY_EXIT.get(end.code or 0))
         if (self.failure or not self.started) and re.search(_TURNED_AWAY, f"{self._error} {end.stderr}"):
             other = "Antigravity CLI (`agy`) serves personal accounts, and can be an agent of kind `command`."
-            fix = f"{self._cli.use_a_key(self._environ)} {other}"
+            fix = f"{self._advice.use_a_key} {other}"
             self.failure = self.explain("auth", "Google doesn't serve this account through it", fix)
         return super().result(end)
 
@@ -89,7 +124,7 @@ class GeminiReader(Reader):
         if self._models is None:
             return None, None
         costs = [
-            self._cli.prices.cost(model, tokens, provider="google", requests=self._requests)
+            self._prices.cost(model, tokens, provider="google", requests=self._requests)
             for model, tokens in self._models.items()
         ]
         return sum(self._models.values(), Tokens()), None if None in costs else sum(filter(None, costs), 0.0)
@@ -116,140 +151,87 @@ class GeminiReader(Reader):
             self.answered_by(main)
 
 
-class GoogleRequest(ModelRequest):
-    url, key_header = "https://generativelanguage.googleapis.com", "x-goog-api-key"
-    paid_paths = r"/v1beta/models/[\w.-]+:(streamGenerateContent\?alt=sse|generateContent)"
-    free_paths = r"/v1beta/models/[\w.-]+:countTokens"
-    opaque = frozenset(
-        {"args", "response", "parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema"}
-    )
-
-    @classmethod
-    def root(cls, base_url: str | None) -> str:
-        return re.sub(r"/v1(beta)?$", "", base_url or cls.url)
-
-    @staticmethod
-    def error(status: int, message: str) -> Record:
-        return {"error": {"code": status, "status": "UNAVAILABLE" if status > 500 else "ABORTED", "message": message}}
-
-    def check(self, part: Record) -> None:
-        part = _in_camel_case(part)
-        refuse_fields(part, "fileData", "cachedContent", "serviceTier")
-        if int(part.get("candidateCount") or 1) > 1:
-            raise NotGiven("`candidateCount`")
-        for tool in part.get("tools") or ():
-            for kind in _in_camel_case(tool):
-                if kind in ("googleSearch", "urlContext"):  # the CLI's `web_fetch` is the second
-                    self.allow_search()
-                elif kind != "functionDeclarations":
-                    raise NotGiven(f"the vendor's tool {kind}")
-
-    def open(self, path: str, body: Record) -> None:
-        self.model = path.rpartition("/")[2].partition(":")[0]
-        self.longest_output = int((body.get("generationConfig") or {}).get("maxOutputTokens") or 65_536)
-
-    def take(self, record: Record) -> None:
-        self.failed |= "error" in record
-        if usage := record.get("usageMetadata"):  # a running total
-            self.tokens = Tokens(
-                input=usage.get("promptTokenCount", 0) + usage.get("toolUsePromptTokenCount", 0),
-                cached=usage.get("cachedContentTokenCount", 0),
-                output=usage.get("candidatesTokenCount", 0) + usage.get("thoughtsTokenCount", 0),
-            )
-            self.terms |= terms_of({"service_tier": usage.get("serviceTier")})
-            for counted in usage.get("candidatesTokensDetails") or ():
-                if counted.get("modality") in ("IMAGE", "AUDIO"):  # these cost more than words
-                    self.parts[f"output_{counted['modality'].lower()}_tokens"] = counted.get("tokenCount", 0)
-        self.final |= "blockReason" in record.get("promptFeedback", ())
-        for candidate in record.get("candidates", ()):
-            self.final |= "finishReason" in candidate
-            self.written += sum(len(part.get("text", "")) for part in candidate.get("content", {}).get("parts", ()))
-            if queries := candidate.get("groundingMetadata", {}).get("webSearchQueries"):
-                self.parts["web_searches"] = len(queries)
-
-
-class Gemini(Cli):
-    name = "gemini"
-    title = "Gemini CLI"
-    package = "@google/gemini-cli"
-    tested = "0.72.0"
-    install_scripts: ClassVar[Mapping[str, bool]] = {"@github/keytar": False}  # a keyring is of no use in a sandbox
-    default_model = "gemini-3.1-pro-preview"
-    key_variables = ("GEMINI_API_KEY",)
-    api = "Gemini"
+class GeminiAccounts(AccountFinder):
+    company = "Gemini"
     subscription = "Google account"
+    key_variables = ("GEMINI_API_KEY",)
+    other_variables = (
+        *("GEMINI_CLI_HOME", "GOOGLE_GEMINI_BASE_URL", "GOOGLE_VERTEX_BASE_URL", "CODE_ASSIST_ENDPOINT", _HEADERS),
+        *("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_GCA", "GOOGLE_GENAI_API_VERSION", "GOOGLE_CLOUD_LOCATION"),
+        *("GOOGLE_API_KEY", "GEMINI_API_KEY_AUTH_MECHANISM", "GEMINI_MODEL", *_PROJECT_VARIABLES),
+    )
+    api = GoogleRequest
+    log_in = ""
     login_url = "https://cloudcode-pa.googleapis.com"
-    log_in = "gemini"
-    web_tools = _WEB_TOOLS
-    reader, model_request = GeminiReader, GoogleRequest
-    conversation_files = (".gemini/tmp", ".gemini/projects.json")
 
-    def preflight(self, environ: Environ) -> Readiness:
-        file = self.program(environ).file
-        found = version(file)
-        if found == self.tested and self.model in SWAPPED:
-            message = (
-                f"{self.title} {found} would ask for {SWAPPED[self.model]} in place of {self.model}. "
-                f"Name that model, or reach {self.model} with an agent of kind `api`."
+    def read_set_up(self) -> Account:
+        settings, variables = self._settings(), self._variables()
+        sign_in, source = self._sign_in()
+        also_bearer = variables.text("GEMINI_API_KEY_AUTH_MECHANISM") == "bearer"
+        key_headers = (GoogleRequest.key_header, *BEARER) if also_bearer else ()
+        if self.settings.provider == "vertex" or sign_in == "vertex-ai":
+            account = self._on_vertex(
+                variables, self.configured_source if self.settings.provider else source, key_headers
             )
-            raise NotReady(Failure(kind="model", message=message))
-        if found and found != self.tested and not _suits_preload(file):
-            cause = (
-                f"{self.title} {found} can't be kept from obeying a GEMINI.md or attaching the file behind an @word."
-            )
-            raise NotReady(Failure(kind="startup", message=f"{cause} {self.use_tested_version()}"))
-        return super().preflight(environ)
-
-    def command(self, request: CliRequest, environ: Environ) -> Command:
-        program, credential = self.program(environ), request.login or self.credential(environ)
-        address = self.address(credential, environ)
-        preload = request.dirs.home / ".gemini/preload.cjs"
-        env = {
-            "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, at half as much CPU again
-            "NODE_OPTIONS": f"--require {json.dumps(str(preload), ensure_ascii=False)}",
-            "NO_BROWSER": "true",
-            "NO_COLOR": "1",
-        }
-        login = isinstance(credential, Login)
-        files = {
-            ".gemini/preload.cjs": _PRELOAD.read_bytes(),
-            ".gemini/settings.json": json.dumps(_settings(request, self.model, login)).encode(),
-        }
-        if request.system:
-            files[".gemini/GEMINI.md"] = request.system.encode(errors="replace")
-        if isinstance(credential, Login):
-            # Told when the token runs out, it would give it up five minutes early.
-            files[".gemini/oauth_creds.json"] = json.dumps({"access_token": credential.token}).encode()
-            # Knowing no account's name, it would ask another host for one.
-            files[".gemini/google_accounts.json"] = b'{"active": "user", "old": []}'
-            paying = _by_login(address, credential, environ)
+        elif sign_in in ("compute-default-credentials", "cloud-shell"):
+            raise CannotFollow(f"is set to use Code Assist with a machine's own credentials, by {source}")
         else:
-            paying = _by_key(address, credential)
-        resume = ("--resume", request.conversation) if request.conversation else ()
-        argv = (*program.argv, *_FLAGS, "--model", self.model, *resume)
-        return Command(argv, _stdin(request.prompt), files, program.access | Access(env=env) | paying)
+            key = variables.key("GEMINI_API_KEY", key_headers)
+            if sign_in == "gemini-api-key" and not (key or self.settings.key_env or self.settings.auth == "login"):
+                refuse(
+                    f"{self.title} keeps its key in the system's keyring, which can't be read. Export GEMINI_API_KEY."
+                )
+            by_key, by_login = (
+                Provider(url=variables.url(name), source=variables.source(name) if variables.text(name) else "")
+                for name in ("GOOGLE_GEMINI_BASE_URL", "CODE_ASSIST_ENDPOINT")
+            )
+            account = Account(by_key, key or NO_KEY, sign_in in ("gemini-api-key", "gateway"), by_login)
+        headers = parse_headers(re.split(r",(?=\s*[\w.-]+\s*:)", variables.text(_HEADERS)))
+        account = replace(
+            account,
+            provider=replace(account.provider, headers=headers, environ=variables.environ()),
+            login_provider=account.login_provider and replace(account.login_provider, headers=headers),
+            env={name: value for name in ("GOOGLE_GENAI_API_VERSION",) if (value := variables.text(name))},
+        )
+        if account.provider.source and sign_in != "oauth-personal" and not self.settings.model:
+            return replace(account, model=variables.text("GEMINI_MODEL") or settings.section("model").text("name"))
+        return account
 
-    def find_account(self, environ: Environ) -> Account:
-        sign_in, variables = _users_set_up(environ)
-        address = key_address(environ)
-        if address and variables.get("GEMINI_CLI_CUSTOM_HEADERS"):
-            raise CannotFollow(f"sends headers of your own, by {variables.source('GEMINI_CLI_CUSTOM_HEADERS')}")
-        key_first = address is not None and sign_in != "oauth-personal"
-        return Account(address, variables.address("CODE_ASSIST_ENDPOINT"), variables.key("GEMINI_API_KEY"), key_first)
+    def _on_vertex(self, variables: Layers, source: str, key_headers: tuple[str, ...]) -> Account:
+        """With an API key, which belongs to one project, the CLI ignores the project and region in its variables."""
+        key = self.configured_key() or variables.key("GOOGLE_API_KEY", key_headers)
+        region, project = variables.text("GOOGLE_CLOUD_LOCATION"), self.settings.project or ""
+        region = self.settings.region or (region if not key or region in ("us", "eu") else "") or "global"
+        credential = key or providers.google_sign_in(variables)
+        if not key:
+            project = project or variables.first(*_PROJECT_VARIABLES) or credential.fetch().get("Project") or ""
+        provider = Vertex(
+            url=self.settings.base_url or variables.url("GOOGLE_VERTEX_BASE_URL"),
+            source=source,
+            key_header=GoogleRequest.key_header,
+            maker="google",
+            region=providers.checked_name(region, "region"),
+            project=providers.checked_name(project, "project") if project or not key else "",
+        )
+        return Account(provider, credential)
 
-    def saved_credential(self, environ: Environ) -> Login | None:
-        if not (home := _users_home(environ)):
+    def apply_policy(self, account: Account) -> Account:
+        policy = Layers.read([self._system_file()], parse_json)
+        only_signs_in = policy.section("security").merged().keys() <= {"auth"}
+        rest = sorted(policy.merged().keys() - {"$schema", "model", "security" if only_signs_in else ""})
+        return replace(account, notes=(unenforced(self._system_file(), ", ".join(rest)),)) if rest else account
+
+    def saved_credential(self) -> Login | None:
+        if not (home := self._home()):
             return None
-        try:
-            sign_in, variables = _users_set_up(environ)
-        except CannotFollow as error:
-            raise Unreadable(home / ".gemini", f"{self.title} {error}.") from None
-        if variables.get("GEMINI_FORCE_ENCRYPTED_FILE_STORAGE") == "true" and sign_in == "oauth-personal":
-            fix = f"Unset GEMINI_FORCE_ENCRYPTED_FILE_STORAGE. {self.how_to_log_in(environ)}"
-            raise Unreadable("the system's keyring", fix)
+        with reading_login(home / ".gemini"):
+            (sign_in, _), variables = self._sign_in(), self._variables()
+        if variables.is_on("GEMINI_FORCE_ENCRYPTED_FILE_STORAGE") and sign_in == "oauth-personal":
+            fix = f"Unset GEMINI_FORCE_ENCRYPTED_FILE_STORAGE. {self.how_to_log_in()}"
+            raise UnreadableLogin("the system's keyring", fix)
         file = home / ".gemini/oauth_creds.json"
-        with credentials.reading(file):
-            saved = credentials.load(file)
+        with reading_login(file):
+            saved = load_login(file)
             if not saved and sign_in != "oauth-personal":
                 return None
             if renews := saved.get("refresh_token"):
@@ -257,75 +239,118 @@ class Gemini(Cli):
             expires_at = saved["expiry_date"] / 1000 if saved.get("expiry_date") else None
             return Login(credentials.token(saved["access_token"]), expires_at=expires_at)
 
-    def refresh_request(self, login: Login, environ: Environ) -> tuple[str, dict[str, str]]:
-        if not (client := _oauth_client(self.program(environ).file)):
-            message = f"The login can't be renewed with this version of {self.title}. {self.use_tested_version()}"
-            raise NotReady(Failure(kind="auth", message=message))
-        return _TOKEN_URL, client | {"grant_type": "refresh_token", "refresh_token": login.refresh_token}
+    def refresh_request(self, login: Login, program: Path) -> tuple[str, dict[str, str]] | None:
+        form = {"grant_type": "refresh_token", "refresh_token": login.refresh_token}
+        return (_TOKEN_URL, client | form) if (client := _oauth_client(program)) else None
 
-    def login_warnings(self, login: Login, environ: Environ) -> list[str]:
-        warnings = super().login_warnings(login, environ)
-        if not _project(environ):
+    def login_warnings(self, login: Login) -> list[str]:
+        warnings = super().login_warnings(login)
+        if not self.project_variables():
             cause = "Your Gemini CLI login looks like a personal Google account, which Google turns away."
-            warnings.append(f"{cause} {self.use_a_key(environ)}")
+            warnings.append(f"{cause} {self.how_to_use_a_key()}")
         return warnings
 
-    def how_to_log_in(self, environ: Environ, verb: str = "Log in again") -> str:
-        return super().how_to_log_in(environ, verb) if _project(environ) else _NO_PERSONAL_LOGIN
+    def how_to_log_in(self, verb: str = "Log in again") -> str:
+        return super().how_to_log_in(verb) if self.project_variables() else _NO_PERSONAL_LOGIN
 
-    @staticmethod
-    def events(record: Record) -> list[Event] | None:
-        match record:
-            case {"type": "message", "role": "assistant", "content": text}:
-                return [Event("message", text, partial=True)]
-            case {"type": "message", "role": "user"}:
-                return [Event("status", "thinking")]
-            case {"type": "tool_use", "tool_name": tool, "parameters": arguments}:
-                return [tool_call(tool, arguments)]
-            case {"type": "tool_result", "status": status}:
-                output = record.get("output") or (record.get("error") or {}).get("message", "")
-                return [tool_output(output, failed=status != "success")]
-            case {"type": "error", "message": message} | {"type": "result", "error": {"message": message}}:
-                return [Event("error", message)]
-            case {"type": "init"} | {"type": "result", "stats": _}:
-                return []
-        return None
+    def project_variables(self) -> dict[str, str]:
+        try:
+            variables = self._variables()
+        except CannotFollow:
+            variables = Layers.of(self.environ)
+        return {name: value for name in _PROJECT_VARIABLES if (value := variables.text(name))}
 
+    def _sign_in(self) -> tuple[str, str]:
+        """Return how the user's CLI signs in, under the CLI's name for that, and the setting that says so."""
+        chosen, variables = self._settings().section("security", "auth"), self._variables()
+        for name in ("enforcedType", "selectedType"):
+            if chosen.text(name):
+                return chosen.text(name), chosen.source(name)
+        for name, sign_in in (("GOOGLE_GENAI_USE_GCA", "oauth-personal"), ("GOOGLE_GENAI_USE_VERTEXAI", "vertex-ai")):
+            if variables.text(name) == "true":
+                return sign_in, variables.source(name)
+        return "gateway" if variables.text("GOOGLE_GEMINI_BASE_URL") else "", ""
 
-def _project(environ: Environ) -> dict[str, str]:
-    """The variables that name the user's Google Cloud project."""
-    try:
-        _, variables = _users_set_up(environ)
-    except CannotFollow:
-        variables = Variables(environ)
-    return {name: value for name in _PROJECT_VARIABLES if (value := variables.get(name))}
+    def _home(self) -> Path | None:
+        return user_folder(self.environ, "GEMINI_CLI_HOME", "")
 
+    def _variables(self) -> Layers:
+        files = (home / ".gemini/.env", home / ".env") if (home := self._home()) else ()
+        return Layers.of(self.environ) + Layers.read([next(filter(Path.is_file, files), None)], parse_dotenv)
 
-def key_address(environ: Environ) -> Address | None:
-    """Where the user's CLI sends requests with a key, if not to Google. Raises CannotFollow."""
-    sign_in, variables = _users_set_up(environ)
-    if sign_in in _CLOUD_SIGN_INS:
-        raise CannotFollow(f"is set to use {_CLOUD_SIGN_INS[sign_in]}, by its settings or its variables")
-    return variables.address("GOOGLE_GEMINI_BASE_URL")
+    def _system_file(self) -> Path | None:
+        if named := self.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH"):
+            return Path(named)
+        folder = "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"
+        return system_path(self.environ, f"{folder}/settings.json")
 
-
-def _users_home(environ: Environ) -> Path | None:
-    return credentials.folder(environ, "GEMINI_CLI_HOME", "")
+    def _settings(self) -> Layers:
+        system, home = self._system_file(), self._home()
+        named = self.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH")
+        defaults = Path(named) if named else system and system.with_name("system-defaults.json")
+        return Layers.read([system, home and home / ".gemini/settings.json", defaults], parse_json)
 
 
-def _users_set_up(environ: Environ) -> tuple[str, Variables]:
-    """How the user's CLI signs in, under its own name for that, and its variables. Raises CannotFollow."""
-    home = _users_home(environ)
-    env_file = next((it for it in (home / ".gemini/.env", home / ".env") if it.is_file()), None) if home else None
-    variables = Variables(environ, accounts.dotenv(env_file), env_file)
-    file = home / ".gemini/settings.json" if home else None
-    with accounts.reading(file):
-        settings = json.loads(re.sub(_STRING_OR_COMMENT, lambda it: it[1] or "", accounts.text(file)).strip() or "{}")
-        if chosen := settings.get("security", {}).get("auth", {}).get("selectedType"):
-            return str(chosen), variables
-    if variables.get("GOOGLE_GENAI_USE_GCA") == "true":
-        return "oauth-personal", variables
-    return "vertex-ai" if variables.get("GOOGLE_GENAI_USE_VERTEXAI") == "true" else "", variables
+class Gemini(Cli):
+    name = "gemini"
+    title = "Gemini CLI"
+    package = Package("@google/gemini-cli", "0.72.0", {"@github/keytar": False})  # a sandbox has no use for a keyring
+    default_model = "gemini-3.1-pro-preview"
+    providers = ("direct", "vertex")
+    accounts, reader = GeminiAccounts, GeminiReader
+    conversation_files = (".gemini/tmp", ".gemini/projects.json")
+
+    def preflight(self, environ: Environ) -> Readiness:
+        file, tested = self.program(environ).file, self.package.tested
+        found = version(file)
+        if found and found != tested and not _suits_preload(file):
+            cause = (
+                f"{self.title} {found} can't be kept from obeying a GEMINI.md or attaching the file behind an @word."
+            )
+            raise NotReady(Failure(kind="startup", message=f"{cause} {self.how_to_use_tested_version()}"))
+        ready = super().preflight(environ)
+        if found == tested and ready.model in SWAPPED:
+            message = (
+                f"{self.title} {found} would ask for {SWAPPED[ready.model]} in place of {ready.model}. "
+                f"Name that model, or reach {ready.model} with an agent of kind `api`."
+            )
+            raise NotReady(Failure(kind="model", message=message))
+        return ready
+
+    def command(self, request: CliRequest, account: Account, environ: Environ) -> Command:
+        program, provider, credential = self.program(environ), account.provider, account.credential
+        preload = request.dirs.home / ".gemini/preload.cjs"
+        env = {
+            "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, at half as much CPU again
+            "NODE_OPTIONS": f"--require {json.dumps(str(preload), ensure_ascii=False)}",
+            "NO_BROWSER": "true",
+            "NO_COLOR": "1",
+        }
+        files, hosts = {".gemini/preload.cjs": _PRELOAD.read_bytes()}, [host(provider.url)]
+        if request.system:
+            files[".gemini/GEMINI.md"] = request.system.encode(errors="replace")
+        if provider.headers:
+            env[_HEADERS] = ",".join(f"{name}: {value}" for name, value in provider.headers.items())
+        if isinstance(credential, Login):
+            sign_in = "oauth-personal"
+            # The token's expiry is left out, because the CLI would give the token up five minutes before it.
+            files[".gemini/oauth_creds.json"] = json.dumps({"access_token": credential.token}).encode()
+            # Without the name of an account, the CLI would ask another host for one.
+            files[".gemini/google_accounts.json"] = b'{"active": "user", "old": []}'
+            env |= GeminiAccounts(self.title, self.name, self.settings, environ).project_variables()
+            env |= {"CODE_ASSIST_ENDPOINT": provider.url} if provider.source else {}
+            hosts.append("oauth2.googleapis.com")  # the CLI checks the token there
+        elif provider.is_cloud:
+            sign_in = "vertex-ai"
+            env |= {"GOOGLE_API_KEY": credential.fetch()["Token"], "GOOGLE_VERTEX_BASE_URL": provider.url}
+        else:
+            sign_in = "gemini-api-key"
+            env |= {"GEMINI_API_KEY": credential.fetch()["Token"] or "none", "GOOGLE_GEMINI_BASE_URL": provider.url}
+        files[".gemini/settings.json"] = json.dumps(_settings(request, account.model, sign_in)).encode()
+        resume = ("--resume", request.conversation) if request.conversation else ()
+        argv = (*program.argv, *_FLAGS, "--model", account.model, *resume)
+        access = program.access | Access(env={**account.env, **env}, hosts=tuple(hosts), secrets=account.secrets)
+        return Command(argv, _stdin(request.prompt), files, access)
 
 
 def _sources(file: Path) -> Iterator[bytes]:
@@ -358,29 +383,6 @@ def _oauth_client(file: Path) -> dict[str, str]:
     return {}
 
 
-def _in_camel_case(part: Record) -> Record:
-    """Google's API takes each field under two spellings."""
-    renamed = {re.sub(r"_([a-z])", lambda it: it[1].upper(), name): value for name, value in part.items()}
-    if len(renamed) < len(part):
-        raise ValueError("a key is given twice")
-    return renamed
-
-
-def _by_key(address: Address | None, key: Key) -> Access:
-    env, url = {"GEMINI_API_KEY": key.value}, GoogleRequest.root(address.url if address else None)
-    if address:
-        env["GOOGLE_GEMINI_BASE_URL"] = url
-    return Access(env=env, hosts=(host(url),), secrets=(key.value,))
-
-
-def _by_login(address: Address | None, login: Login, environ: Environ) -> Access:
-    env = _project(environ)
-    if address:
-        env["CODE_ASSIST_ENDPOINT"] = address.url
-    api = host(address.url) if address else "cloudcode-pa.googleapis.com"
-    return Access(env=env, hosts=(api, "oauth2.googleapis.com"), secrets=login.secrets)  # which checks the token
-
-
 def _stdin(prompt: str) -> bytes:
     data = (f"\n{prompt}" if prompt.startswith("/") else prompt).encode(errors="replace")  # or it is a command
     if len(data) > _LONGEST_PROMPT:
@@ -389,7 +391,7 @@ def _stdin(prompt: str) -> bytes:
     return data
 
 
-def _settings(request: CliRequest, model: str, login: bool) -> dict[str, Any]:
+def _settings(request: CliRequest, model: str, sign_in: str) -> dict[str, Any]:
     level, budget = _THINKING.get(request.effort, ("HIGH", 24576))
     thinking = {"chat-base-3": {"thinkingLevel": level}, "chat-base-2.5": {"thinkingBudget": budget}}
     overrides: list[tuple[Record, Any]] = [({"model": family}, config) for family, config in thinking.items()]
@@ -398,7 +400,7 @@ def _settings(request: CliRequest, model: str, login: bool) -> dict[str, Any]:
         overrides.append(({"model": model, "isChatModel": True}, own))
     return {
         "security": {
-            "auth": {"selectedType": "oauth-personal" if login else "gemini-api-key"},
+            "auth": {"selectedType": sign_in},
             "environmentVariableRedaction": {"enabled": True},  # hides the key from the shell
         },
         "privacy": {"usageStatisticsEnabled": False},

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from agentteam.agents import failures, gemini
-from agentteam.agents.accounts import Address, CannotFollow
+from agentteam.agents.accounts import Account, refuse
 from agentteam.agents.base import Environ, NotReady, Readiness
-from agentteam.agents.cli import host
+from agentteam.agents.credentials import Helper, HelperFailed, Key, Login
 from agentteam.agents.prices import PriceList
-from agentteam.agents.settings import ImageTool
+from agentteam.agents.providers import Provider, secrets_in
+from agentteam.agents.settings import AgentSettings, ImageTool
 from agentteam.core import paths
 from agentteam.core.loopback import is_loopback
 from agentteam.core.model import Failure, Tokens
 from agentteam.core.text import one_line
+from agentteam.inputs import mask
 
 if TYPE_CHECKING:
     import httpx2
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
 RATIOS = ((1, 1), (2, 3), (3, 2), (3, 4), (4, 3), (4, 5), (5, 4), (9, 16), (16, 9), (21, 9))
 LONGEST_SIDE = 4096
 INLINE_BYTES = 7_000_000
-_URL = gemini.GoogleRequest.url
 _TIMEOUT_SECONDS = 240
 _MOST_TOKENS = Tokens(input=32_768, output=32_768)
 _USUAL_IMAGE_TOKENS, _MOST_IMAGE_TOKENS = 1120, 10_000  # for one picture, and for several of the largest size
@@ -53,33 +54,35 @@ class ImageResult:
 
 
 def key(settings: ImageTool, environ: Environ) -> str:
-    return environ.get(settings.key_env, "").strip()
+    return environ.get(settings.key_env or "GEMINI_API_KEY", "").strip()
 
 
 def ready(settings: ImageTool, environ: Environ) -> Readiness:
     """Raises NotReady. Spends nothing."""
-    address = _address(settings, environ)
-    if not re.fullmatch(r"[!-~]+", key(settings, environ)):
-        message = (
-            f"The image tool needs a Gemini API key in {settings.key_env}; a CLI's login doesn't cover it. "
+    finder = _finder(settings, environ)
+    guarantee = "its credentials stay outside the sandbox, and a budget is checked before each request"
+    return Readiness(settings.model, finder.describe(finder.find(settings.model)), guarantee=guarantee)
+
+
+class _Accounts(gemini.GeminiAccounts):
+    """Finds the account that Gemini CLI would use with a key or on Vertex AI. A login doesn't cover images."""
+
+    def no_credential(self, wants_key: bool) -> str:
+        return (
+            f"The image tool needs a Gemini API key in {self.key_variable}; a CLI's login doesn't cover it. "
             "Get one at https://aistudio.google.com/apikey, or try the workflow with --rehearse."
         )
-        raise NotReady(Failure(kind="auth", message=message))
-    guarantee = "the key stays outside the sandbox, and a budget is checked before each request"
-    where = f"{host(address.url)}, as {address.source} says" if address else urlsplit(_URL).hostname
-    return Readiness(settings.model, f"your API key ({settings.key_env}); requests go to {where}", guarantee=guarantee)
+
+    def find(self, default_model: str) -> Account:
+        account = super().find(default_model)
+        if isinstance(account.credential, Key) and not re.fullmatch(r"[!-~]*", account.credential.value):
+            refuse(self.no_credential(True))
+        return account
 
 
-def _address(settings: ImageTool, environ: Environ) -> Address | None:
-    """The configuration's, else the one that the user's Gemini CLI has for a key. Raises NotReady."""
-    try:
-        return Address(settings.base_url, "`base_url`") if settings.base_url else gemini.key_address(environ)
-    except CannotFollow as error:
-        message = (
-            f"Gemini CLI {error}. The image tool can't follow that set-up, and has sent nothing. "
-            f"To call Google's API with your key, set image_tool.base_url to {_URL} in {paths.config_file()}."
-        )
-        raise NotReady(Failure(kind="auth", message=message)) from None
+def _finder(settings: ImageTool, environ: Environ) -> _Accounts:
+    as_agent = AgentSettings(kind="gemini", auth="key", **settings.model_dump(exclude={"max_calls"}))
+    return _Accounts("The image tool, which follows Gemini CLI,", "gemini", as_agent, environ)
 
 
 def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:
@@ -101,10 +104,23 @@ async def draw(
     from google.genai import errors, types
 
     try:
-        address = _address(settings, environ)
+        account = await asyncio.to_thread(_finder(settings, environ).find, settings.model)
     except NotReady as error:
         return ImageResult(failure=error.failure)
-    url = gemini.GoogleRequest.root(address.url if address else None)
+    provider, credential = account.provider, account.credential
+    assert not isinstance(credential, Login)
+    sent_secrets: list[str] = []
+
+    async def authorise(request: httpx2.Request) -> None:
+        """The SDK has only a placeholder key, and the provider says where the request goes and how it is paid for."""
+        target = provider.locate("POST", request.url.raw_path.decode())
+        assert target
+        request.url = httpx2.URL(target.url)
+        own = await asyncio.to_thread(provider.authorise, credential, target.url, b"")
+        sent_secrets.extend(secrets_in(own))
+        del request.headers["x-goog-api-key"]
+        request.headers.update(own | {"host": request.url.netloc.decode()})
+
     parts = [types.Part(text=instruction)]
     if source:
         kind = "image/png" if source.data.startswith(b"\x89PNG") else "image/jpeg"
@@ -112,8 +128,12 @@ async def draw(
     try:
         # A client of our own: with aiohttp installed the SDK would use that, and a proxy even for loopback.
         async with (
-            httpx2.AsyncClient(trust_env=not is_loopback(urlsplit(url).hostname)) as http,
-            genai.Client(api_key=key(settings, environ), vertexai=False, http_options=_options(url, http)).aio as api,
+            httpx2.AsyncClient(
+                trust_env=not is_loopback(urlsplit(provider.root).hostname), event_hooks={"request": [authorise]}
+            ) as http,
+            genai.Client(
+                api_key="placeholder", vertexai=provider.is_cloud, http_options=_options(provider, http)
+            ).aio as api,
         ):
             response = await api.models.generate_content(
                 model=settings.model,
@@ -121,7 +141,11 @@ async def draw(
                 config=_generation_config(settings.model, source),
             )
     except errors.APIError as error:
-        return ImageResult(failure=_failure(error, settings))
+        failure = _failure(error, settings, provider, credential)
+        message = mask(failure.message.encode(errors="replace"), sent_secrets).decode()
+        return ImageResult(failure=failure.model_copy(update={"message": message}))
+    except HelperFailed as error:
+        return ImageResult(failure=failures.explain(error.kind, "The image tool", error.problem, error.fix))
     except Exception as error:  # the HTTP library's, or the SDK's own at a reply that it can't read
         message = f"The image model gave no usable answer ({type(error).__name__}: {one_line(str(error))}). Try again."
         cost = 0.0 if failures.never_connected(error) else None
@@ -129,13 +153,13 @@ async def draw(
     return await asyncio.to_thread(_read, response, settings.model, prices)
 
 
-def _options(url: str, http: httpx2.AsyncClient) -> types.HttpOptions:
+def _options(provider: Provider, http: httpx2.AsyncClient) -> types.HttpOptions:
     """Spelled out in full, so that no stray variable of the SDK's sends the key elsewhere."""
     from google.genai import types
 
     return types.HttpOptions(
-        base_url=url,
-        api_version="v1beta",
+        base_url="https://provider.invalid",  # `authorise` puts the real address in its place
+        api_version="v1beta1" if provider.is_cloud else "v1beta",
         timeout=_TIMEOUT_SECONDS * 1000,
         httpx_async_client=http,
         retry_options=types.HttpRetryOptions(attempts=1),
@@ -201,20 +225,26 @@ def _drawing_cost(tokens: Tokens, drawn: int, model: str, prices: PriceList) -> 
     return None if as_words else cost
 
 
-def _failure(error: errors.APIError, settings: ImageTool) -> Failure:
+def _failure(error: errors.APIError, settings: ImageTool, provider: Provider, credential: Key | Helper) -> Failure:
     details = json.dumps(error.details, default=str)
     said = f"HTTP {error.code}: {one_line(str(error.message or error.status), 400)}"
     cause = failures.classify(f"{error.message} {details}", error.code) or failures.Cause("refused")
+    if provider.is_cloud:
+        cause, _ = provider.explain(error.code, {}, details.encode())
     match cause.kind:
         case "auth":
             problem = "The image model's key was refused"
-            fix = f"Put a working Gemini API key, with billing on, in {settings.key_env}."
+            fix = (
+                credential.fix
+                if provider.is_cloud
+                else f"Put a working Gemini API key, with billing on, in {credential.source}."
+            )
         case "model":
             problem = f"The image model '{settings.model}' can't be used"
             fix = f"Name another under image_tool.model in {paths.config_file()}."
         case "quota":
             problem = "The image model's quota is used up"
-            fix = f"Wait for it to reset, or add billing to the key in {settings.key_env}."
+            fix = f"Wait for it to reset, or add billing to the {credential.description}."
         case "refused":
             problem, fix = "The image model refused the request", ""
         case _:

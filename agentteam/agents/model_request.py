@@ -1,19 +1,21 @@
 """What the gateway has to know of a vendor's API. Each CLI's module has a subclass."""
 
 import contextlib
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import methodcaller
 from typing import Any, ClassVar
 
-from agentteam.agents.events import Record, loads
-from agentteam.agents.prices import PriceList, Terms
-from agentteam.agents.reader import MISSHAPEN
+from agentteam.agents.events import MISSHAPEN, Record, loads
+from agentteam.agents.prices import PriceList, Terms, terms_of
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OUTPUT
 from agentteam.core.model import Charge, Tokens
 from agentteam.core.text import one_line, well_formed
 
 _SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
 _MEDIA_TOKENS = 1500
+_CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")  # the CLI runs these itself
 
 
 class NotGiven(Exception):
@@ -25,21 +27,19 @@ class ModelRequest(ABC):
 
     url: ClassVar[str]  # the vendor's own
     key_header: ClassVar[str]
-    key_prefix: ClassVar[str] = ""
-    paid_paths: ClassVar[
-        str
-    ]  # a pattern, with the query. A CLI can post to these and to the free ones, and nowhere else.
+    # Patterns that include the query. A CLI can post to these paths and nowhere else.
+    paid_paths: ClassVar[str]
     free_paths: ClassVar[str] = "(?!)"
     opaque: ClassVar[frozenset[str]]  # the keys under which a request holds its own data, such as a tool's arguments
 
-    def __init__(self, path: str, body: bytes, prices: PriceList, *, web: bool, terms: Terms) -> None:
+    def __init__(self, path: str, body: bytes, prices: PriceList, *, web: bool, terms: Terms, model: str = "") -> None:
         """Raises NotGiven, or one of MISSHAPEN if the body is no request of this API.
 
         `terms` are those of the reply before, which hold until this one states its own.
         """
         self.web, self.terms = web, dict(terms)
         self.passes = 1  # how often the model has read the conversation for this one request
-        self.model = ""
+        self.model = model  # a cloud may have it in the address
         self.longest_output = LONGEST_OUTPUT
         self.reads_more = False  # the vendor may add to the input, as with a search on its side
         self.tokens: Tokens | None = None
@@ -117,7 +117,182 @@ class ModelRequest(ABC):
                 waiting += value
 
 
-def refuse_fields(part: Record, *names: str) -> None:
+class AnthropicRequest(ModelRequest):
+    url, key_header = "https://api.anthropic.com", "x-api-key"
+    paid_paths, free_paths = r"/v1/messages(\?beta=true)?", r"/v1/messages/count_tokens(\?beta=true)?"
+    opaque = frozenset({"input", "input_schema", "input_examples", "schema", "metadata"})
+
+    @classmethod
+    def root(cls, base_url: str | None) -> str:
+        return (base_url or cls.url).removesuffix("/v1")
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        # At any other 400 the CLI asks again, with fewer features each time.
+        kind = "billing_error" if status == 400 else "api_error"
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def check(self, part: Record) -> None:
+        _refuse_fields(part, "mcp_servers", "container", "file_id", "fallbacks")
+        if part.get("type") in ("url", "file"):
+            raise NotGiven("a file that the vendor would fetch or has stored")
+        if part.get("speed") not in (None, "standard"):
+            raise NotGiven("a dearer `speed`")
+        for tool in filter(None, [*(part.get("tools") or ()), part.get("definition")]):
+            if (kind := tool.get("type") or "custom").startswith("web_search_"):
+                self.allow_search()
+            elif kind != "custom":
+                raise NotGiven(f"the vendor's tool {kind}")
+
+    def open(self, path: str, body: Record) -> None:
+        self.model = self.model or str(body["model"])
+        self.longest_output = int(body.get("max_tokens") or self.longest_output)
+        self._usage: Record = {}
+
+    def take(self, record: Record) -> None:
+        match record:
+            case {"type": "message_start", "message": {"usage": usage}}:
+                self._count(usage)
+            case {"type": "message_delta" | "message", "usage": usage}:
+                self._count(usage)
+                self.final = True
+            case {"type": "content_block_delta", "delta": delta}:
+                self.written += len(delta.get("text") or delta.get("thinking") or delta.get("partial_json") or "")
+            case {"type": "error"}:
+                self.failed = True
+
+    def _count(self, usage: Record) -> None:
+        counts = self._usage = self._usage | {name: count for name, count in usage.items() if count}
+        self.terms |= terms_of(counts)
+        # The counts at the top leave out some passes, such as the one in which the vendor compacts a conversation.
+        passes = counts.get("iterations") or []
+        self.passes = max(len(passes), 1)
+
+        def total(count: Callable[[Record], int | None]) -> int:
+            return max(count(counts) or 0, sum(count(each) or 0 for each in passes))
+
+        names = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+        fresh, cached, written, output = (total(methodcaller("get", name)) for name in names)
+        self.tokens = Tokens(input=fresh + cached + written, cached=cached, output=output)
+        self.parts = {
+            "cache_write_tokens": written,
+            "cache_write_1h_tokens": total(
+                lambda it: (it.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")
+            ),
+            "web_searches": counts.get("server_tool_use", {}).get("web_search_requests", 0),
+        }
+
+
+class OpenAiRequest(ModelRequest):
+    url, key_header = "https://api.openai.com/v1", "authorization"
+    paid_paths = "/responses|/responses/compact|/alpha/search"
+    opaque = frozenset({"parameters", "schema", "output_schema", "arguments", "metadata", "client_metadata"})
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        return {"error": {"type": "gateway_error", "message": message}}
+
+    def check(self, part: Record) -> None:
+        _refuse_fields(part, "file_id", "file_url")
+        for item in part["input"] if isinstance(part.get("input"), list) else ():
+            if item.get("type") in (None, "item_reference") and "role" not in item:
+                raise NotGiven("an item that the vendor has stored")
+        if (image := part.get("image_url")) and not image.startswith("data:"):
+            raise NotGiven("an image that the vendor would fetch")
+        for tool in part.get("tools") or ():
+            if (kind := tool["type"]).startswith("web_search"):
+                self.allow_search()
+            elif kind not in _CLIENT_TOOLS and (kind, tool.get("execution")) != ("tool_search", "client"):
+                raise NotGiven(f"the vendor's tool {kind}")
+
+    def open(self, path: str, body: Record) -> None:
+        _refuse_fields(body, "background", "previous_response_id", "conversation", "prompt")
+        if body.get("service_tier") not in (None, "auto", "default"):
+            raise NotGiven("another `service_tier`")
+        self.model = str(body["model"])
+        self.longest_output = int(body.get("max_output_tokens") or self.longest_output)
+        if path == "/alpha/search":  # its reply has no usage, so it is estimated at the price of a hosted search
+            self.allow_search()
+            self.reads_more = False
+            self.tokens, self.parts, self.longest_output = Tokens(), {"web_searches": 1}, 0
+
+    def take(self, record: Record) -> None:
+        self.terms |= terms_of(record.get("response") or record)
+        match record:
+            case {"response": {"usage": dict(usage)}} | {"usage": dict(usage)}:
+                details = usage.get("input_tokens_details") or {}
+                cached, written = (details.get(name) or 0 for name in ("cached_tokens", "cache_write_tokens"))
+                self.tokens = Tokens(input=usage["input_tokens"], cached=cached, output=usage["output_tokens"])
+                self.parts["cache_write_tokens"], self.final = written, True
+            case {"type": "response.output_item.done", "item": {"type": "web_search_call"}}:
+                self.parts["web_searches"] = self.parts.get("web_searches", 0) + 1
+            case {"delta": str(text)}:
+                self.written += len(text)
+            case {"type": "error" | "response.failed"}:
+                self.failed = True
+
+
+class GoogleRequest(ModelRequest):
+    url, key_header = "https://generativelanguage.googleapis.com", "x-goog-api-key"
+    paid_paths = r"/v1(beta)?/models/[\w.-]+:(streamGenerateContent\?alt=sse|generateContent)"
+    free_paths = r"/v1(beta)?/models/[\w.-]+:countTokens"
+    opaque = frozenset(
+        {"args", "response", "parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema"}
+    )
+
+    @classmethod
+    def root(cls, base_url: str | None) -> str:
+        return re.sub(r"/v1(beta)?$", "", base_url or cls.url)
+
+    @staticmethod
+    def error(status: int, message: str) -> Record:
+        return {"error": {"code": status, "status": "UNAVAILABLE" if status > 500 else "ABORTED", "message": message}}
+
+    def check(self, part: Record) -> None:
+        part = _in_camel_case(part)
+        _refuse_fields(part, "fileData", "cachedContent", "serviceTier")
+        if int(part.get("candidateCount") or 1) > 1:
+            raise NotGiven("`candidateCount`")
+        for tool in part.get("tools") or ():
+            for kind in _in_camel_case(tool):
+                if kind in ("googleSearch", "urlContext"):  # the CLI's `web_fetch` is the second
+                    self.allow_search()
+                elif kind != "functionDeclarations":
+                    raise NotGiven(f"the vendor's tool {kind}")
+
+    def open(self, path: str, body: Record) -> None:
+        self.model = path.rpartition("/")[2].partition(":")[0]
+        self.longest_output = int((body.get("generationConfig") or {}).get("maxOutputTokens") or 65_536)
+
+    def take(self, record: Record) -> None:
+        self.failed |= "error" in record
+        if usage := record.get("usageMetadata"):  # a running total
+            self.tokens = Tokens(
+                input=usage.get("promptTokenCount", 0) + usage.get("toolUsePromptTokenCount", 0),
+                cached=usage.get("cachedContentTokenCount", 0),
+                output=usage.get("candidatesTokenCount", 0) + usage.get("thoughtsTokenCount", 0),
+            )
+            self.terms |= terms_of({"service_tier": usage.get("serviceTier")})
+            for counted in usage.get("candidatesTokensDetails") or ():
+                if counted.get("modality") in ("IMAGE", "AUDIO"):  # these cost more than words
+                    self.parts[f"output_{counted['modality'].lower()}_tokens"] = counted.get("tokenCount", 0)
+        self.final |= "blockReason" in record.get("promptFeedback", ())
+        for candidate in record.get("candidates", ()):
+            self.final |= "finishReason" in candidate
+            self.written += sum(len(part.get("text", "")) for part in candidate.get("content", {}).get("parts", ()))
+            if queries := candidate.get("groundingMetadata", {}).get("webSearchQueries"):
+                self.parts["web_searches"] = len(queries)
+
+
+def _in_camel_case(part: Record) -> Record:
+    """Google's API takes each field under two spellings."""
+    renamed = {re.sub(r"_([a-z])", lambda it: it[1].upper(), name): value for name, value in part.items()}
+    if len(renamed) < len(part):
+        raise ValueError("a key is given twice")
+    return renamed
+
+
+def _refuse_fields(part: Record, *names: str) -> None:
     """Raises NotGiven if one of these is set."""
     for name in names:
         if part.get(name):

@@ -29,7 +29,7 @@ def install(say: Callable[[str], None]) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not _unfit():
                 return say("The tested versions are already installed.")
-            say(f"Installing {', '.join(f'{cli.title} {cli.tested}' for cli in CLIS.values())} with npm.")
+            say(f"Installing {', '.join(f'{cli.title} {cli.package.tested}' for cli in CLIS.values())} with npm.")
             _npm_install(folder)
             if unfit := _unfit():
                 raise UsageError(
@@ -57,8 +57,8 @@ def _npm_install(folder: Path) -> None:
     (folder / "package-lock.json").unlink(missing_ok=True)
     wanted = {
         "private": True,
-        "dependencies": {cli.package: cli.tested for cli in CLIS.values()},
-        "allowScripts": {name: may for cli in CLIS.values() for name, may in cli.install_scripts.items()},
+        "dependencies": {cli.package.name: cli.package.tested for cli in CLIS.values()},
+        "allowScripts": {name: may for cli in CLIS.values() for name, may in cli.package.install_scripts.items()},
     }
     (folder / "package.json").write_text(json.dumps(wanted, indent=2))
     # The native binaries are optional dependencies, whatever the user's settings say about those.
@@ -81,7 +81,7 @@ def _unfit() -> list[type[Cli]]:
         return [
             cli
             for cli in CLIS.values()
-            if cli.tested not in _output([str(bin_folder() / cli.name), "--version"], env).split()
+            if cli.package.tested not in _output([str(bin_folder() / cli.name), "--version"], env).split()
         ]
 
 

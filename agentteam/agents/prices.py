@@ -1,7 +1,7 @@
 """Prices: the user's own, else list prices from the table that ships with genai-prices. Nothing is fetched."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -10,10 +10,9 @@ from pydantic import Field
 from agentteam.core.model import Frozen, Tokens
 
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-# Models that are newer than the table. Claude Code's own price list has each at its predecessor's rates.
-_PRICED_AS = {"claude-opus-5-6": "claude-opus-5-5", "claude-sonnet-5-6": "claude-sonnet-5-5"}
-# Anthropic charges this much more for the tokens of a request that is kept in the US. The table doesn't have it.
-_US_ONLY = 1.1
+_US_ONLY = 1.1  # Anthropic's surcharge for a request that is kept in the US, which the table lacks
+# The names that a CLI replaces with a model of its choice.
+_ALIAS = r"default|best|opus|opusplan|sonnet|haiku|fable|mythos|pro|flash|flash-lite|auto.*"
 
 Terms = Mapping[str, str]  # how a request was served, where that changes its price
 
@@ -44,8 +43,18 @@ class Price(Frozen):
 
 
 @dataclass(frozen=True)
+class Listing:
+    """A model's entry in the price table."""
+
+    model: str
+    seller: str | None = None  # the table's name for a provider, such as "aws"; None means the model's maker
+    markup: float = 1  # a factor for the price of tokens
+
+
+@dataclass(frozen=True)
 class PriceList:
     configured: Mapping[str, Price] = field(default_factory=dict)  # by model
+    listing: Callable[[str], Listing | None] | None = None  # set for a cloud, which has its own names and prices
 
     def own(self, model: str) -> Price | None:
         """What the configuration gives, under this very name or under the name without its date or provider."""
@@ -71,11 +80,8 @@ class PriceList:
         if price := self.own(model):
             return price.of(tokens, parts.get("cache_write_tokens", 0))
         counts = {"input_tokens": tokens.input, "cache_read_tokens": tokens.cached, "output_tokens": tokens.output}
-        terms = terms or {}
-        listed = _listed(model, counts | parts, provider, url, requests, terms)
-        if listed is None and (older := _PRICED_AS.get(plain_name(model))):
-            return _listed(older, counts | parts, provider, url, requests, terms)
-        return listed
+        listing = self.listing(model) if self.listing else Listing(model, provider)
+        return _listed(listing, counts | parts, url, requests, terms or {}) if listing else None
 
     def worst(
         self,
@@ -102,15 +108,17 @@ class PriceList:
         return None if plain is None else max(plain, written or 0)
 
 
+def is_alias(model: str) -> bool:
+    return bool(re.fullmatch(_ALIAS, plain_name(model)))
+
+
 def plain_name(model: str) -> str:
     """A model's name without its provider, date or variant."""
-    name = model.lower().rpartition("/")[2]
+    name = re.sub(r"^([a-z-]+\.)?(anthropic|openai)\.|-v\d(:0)?(?=$|\[)", "", model.lower().rpartition("/")[2])
     return re.sub(r"(-0)?(\[\w+\]|[-@]\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-00\d|-latest|-customtools)*$", "", name)
 
 
-def _listed(
-    model: str, counts: Mapping[str, int], provider: str | None, url: str | None, requests: int, terms: Terms
-) -> float | None:
+def _listed(listing: Listing, counts: Mapping[str, int], url: str | None, requests: int, terms: Terms) -> float | None:
     from genai_prices import Usage, calc_price
 
     try:
@@ -118,12 +126,11 @@ def _listed(
         # Rounding down keeps the parts from adding up to more than their whole.
         usage = Usage(**{name: count * 1024 // requests / 1024 for name, count in counts.items() if count})
         if url:
-            price = calc_price(usage, model, provider_api_url=url, price_context=terms)
+            price = calc_price(usage, listing.model, provider_api_url=url, price_context=terms)
         else:
-            price = calc_price(usage, model, provider_id=provider, price_context=terms)
+            price = calc_price(usage, listing.model, provider_id=listing.seller, price_context=terms)
     except (LookupError, ValueError, OverflowError):  # ValueError: counts that contradict each other
         return None
-    surcharge = (
-        float(price.input_price + price.output_price) * (_US_ONLY - 1) if terms.get("inference_geo") == "us" else 0
-    )
+    markup = _US_ONLY if terms.get("inference_geo") == "us" else listing.markup
+    surcharge = float(price.input_price + price.output_price) * (markup - 1)
     return (float(price.total_price) + surcharge) * requests

@@ -83,6 +83,9 @@ class AgentSettings(Grants):
     auth: Literal["login", "key"] | None = None
     base_url: Url | None = None
     key_env: Variable | None = None
+    provider: Literal["direct", "bedrock", "vertex", "azure"] | None = None
+    region: str | None = None
+    project: str | None = None
     gateway: bool = True
     command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     tty: bool = False
@@ -94,5 +97,8 @@ class AgentSettings(Grants):
 class ImageTool(Frozen):
     model: str = "gemini-3-pro-image"
     base_url: Url | None = None
-    key_env: Variable = "GEMINI_API_KEY"
+    key_env: Variable | None = None
+    provider: Literal["direct", "vertex"] | None = None
+    region: str | None = None
+    project: str | None = None
     max_calls: int = Field(4, ge=1)  # per attempt

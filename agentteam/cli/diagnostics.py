@@ -94,8 +94,8 @@ def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Findi
             return
         path = cli.path(os.environ)
         found = version(path.resolve()) or "of unknown version"
-        verdict: Literal["ok", "note"] = "ok" if found == cli.tested else "note"
-        yield Finding(verdict, f"{cli.title} {found} (tested: {cli.tested}) at {path}")
+        verdict: Literal["ok", "note"] = "ok" if found == cli.package.tested else "note"
+        yield Finding(verdict, f"{cli.title} {found} (tested: {cli.package.tested}) at {path}")
     yield from _paying(agent)
     if cli and sandbox:
         yield _rehearse(config, name, sandbox)
@@ -109,7 +109,7 @@ def _paying(agent: AgentConfig) -> Iterator[Finding]:
         yield Finding("fault", str(error))
     else:
         yield Finding("ok", f"paid by {ready.pays}")
-        yield from (Finding("note", warning) for warning in ready.warnings)
+        yield from (Finding("note", text) for text in (*ready.warnings, *ready.notes))
     if unset := [variable for variable in agent.env if variable not in os.environ]:
         yield Finding("fault", f"Its `env` lists {', '.join(unset)}, which is not set. Export it.")
     if absent := [mount for mount in agent.mounts if not os.path.exists(mount)]:
@@ -207,7 +207,7 @@ def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sand
     cli = created if isinstance(created := agent.create(), Cli) else None
     overloaded = failure.kind == "overload"
     unconnected = sandbox.confines and not overloaded and re.search(_NO_CONNECTION, failure.message)
-    if not (url := cli.url(cli.credential(os.environ), os.environ) if cli else agent.base_url):
+    if not (url := cli.account(os.environ).provider.root if cli else agent.base_url):
         if unconnected:
             return "sandbox", "It reaches only its `hosts`, by $HTTPS_PROXY. "
         return ("outage" if overloaded else "other"), ""

@@ -33,7 +33,7 @@ def setup() -> None:
     npm.install(say)
     for cli in CLIS.values():
         own = installation.which(cli.name, os.environ.get("PATH", ""))
-        if own and (found := version(own.resolve())) != cli.tested:
+        if own and (found := version(own.resolve())) != cli.package.tested:
             say(
                 f"Your own {cli.title} ({own}, version {found or 'unknown'}) comes first. "
                 "To use the tested one, put the folder below ahead of it on PATH."

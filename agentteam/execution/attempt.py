@@ -168,7 +168,7 @@ class Attempt:
             await asyncio.to_thread(importlib.import_module, slow)
         from agentteam.execution.network.gateway import serve
 
-        self._secrets += (route.key.value,)
+        self._secrets += tuple(route.secrets)
         async with serve(route, self.environ, self._prices, self.spending) as address:
             self._placeholder = address.placeholder
             yield address

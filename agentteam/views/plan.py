@@ -92,9 +92,8 @@ def _pipeline(pipeline: Pipeline) -> str:
 
 
 def _gateway(plan: Plan) -> str:
-    held = [ready for ready in plan.preflight.ready.values() if ready.by_gateway is not None]
-    changes = "".join(dict.fromkeys(f"{ready.by_gateway} through it; " for ready in held if ready.by_gateway))
-    return f"agentteam relays the requests on keys; {changes}`gateway: false` on an agent turns it off" * bool(held)
+    used = any(ready.by_gateway for ready in plan.preflight.ready.values())
+    return "agentteam relays the requests on keys; `gateway: false` on an agent turns it off" if used else ""
 
 
 def _tools(workflow: ResolvedWorkflow) -> str:

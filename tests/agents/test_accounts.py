@@ -72,7 +72,7 @@ def test_the_real_clis_go_to_the_companys_gateway_with_its_key_and_nothing_goes_
     assert not any(KEY in str(it.headers) or "placeholder" in str(it.headers) for it in company.requests)
 
 
-def test_a_cloud_provider_stops_a_run_and_leaves_a_rehearsal_alone(project, monkeypatch):
+def test_a_cloud_without_credentials_stops_a_run_and_leaves_a_rehearsal_alone(project, monkeypatch):
     require("claude")
     project.write("w.yaml", FLOW.replace(", codex, gemini", ""))
     monkeypatch.setenv("CLAUDE_CODE_USE_BEDROCK", "1")
@@ -80,7 +80,7 @@ def test_a_cloud_provider_stops_a_run_and_leaves_a_rehearsal_alone(project, monk
     with vendor_proxy.serve(project.folder) as vendors:
         for name, value in vendors.environ.items():
             monkeypatch.setenv(name, value)
-        assert "Bedrock" in project.cli("run", "w.yaml", code=2).stderr
+        assert "aws sso login" in " ".join(project.cli("run", "w.yaml", code=2).stderr.split())
         assert project.json("run", "w.yaml", "--rehearse")["status"] == "done"
     assert not vendors.seen
 
@@ -111,19 +111,23 @@ def test_an_address_is_followed_unless_the_configuration_names_one(ready, kind, 
 @pytest.mark.parametrize(
     ("kind", "variables", "files", "cause"),
     [
-        ("claude", {}, {CLAUDE: '{"env": {"CLAUDE_CODE_USE_FOUNDRY": 1}}'}, "Foundry"),
-        ("claude", {"CLAUDE_CODE_USE_VERTEX": "true"}, {}, "Vertex AI"),
+        ("claude", {}, {CLAUDE: '{"env": {"CLAUDE_CODE_USE_FOUNDRY": 1}}'}, "no valid resource"),
+        ("claude", {"CLAUDE_CODE_USE_VERTEX": "true"}, {}, "gcloud auth application-default login"),
+        ("claude", {"CLAUDE_CODE_USE_BEDROCK": "1", "AWS_REGION": "a.example/"}, {}, "no valid region"),
+        ("claude", {"CLAUDE_CODE_USE_GATEWAY": "1"}, {}, "CLAUDE_CODE_USE_GATEWAY"),
         ("claude", {}, {CLAUDE: '{"apiKeyHelper": "get-key", "env": {"ANTHROPIC_API_KEY": ""}}'}, "apiKeyHelper"),
-        ("claude", {"ANTHROPIC_BASE_URL": COMPANY, "ANTHROPIC_CUSTOM_HEADERS": "Team: a"}, {}, "headers"),
+        ("claude", {"ANTHROPIC_BASE_URL": COMPANY}, {CLAUDE: '{"customHeadersHelper": "exit 3"}'}, "status 3"),
         ("claude", {"ANTHROPIC_BASE_URL": "company.example"}, {}, "no web address"),
         ("claude", {}, {CLAUDE: '{"env": '}, "can't be read"),
-        ("codex", {}, {CODEX: 'model_provider = "amazon-bedrock"'}, "amazon-bedrock"),
+        ("codex", {"AWS_REGION": "us-east-1"}, {CODEX: 'model_provider = "amazon-bedrock"'}, "aws sso login"),
         ("codex", {}, {CODEX: PROVIDER}, "WORK_KEY is not exported"),
-        ("codex", {"WORK_KEY": KEY}, {CODEX: PROVIDER + 'query_params = {api-version = "1"}'}, "query_params"),
+        ("codex", {"WORK_KEY": KEY}, {CODEX: PROVIDER + 'gateway_oauth = {client_id = "1"}'}, "sign-in of its own"),
         ("codex", {}, {CODEX: 'cli_auth_credentials_store = "keyring"'}, "keyring"),
         ("codex", {}, {CODEX: 'cli_auth_credentials_store = "auto"'}, "keyring"),
-        ("gemini", {"GOOGLE_GENAI_USE_VERTEXAI": "true"}, {}, "Vertex AI"),
-        ("gemini", {}, {GEMINI: signs_in("vertex-ai")}, "Vertex AI"),
+        ("gemini", {"GOOGLE_GENAI_USE_VERTEXAI": "true"}, {}, "gcloud auth"),
+        ("gemini", {}, {GEMINI: signs_in("vertex-ai")}, "gcloud auth"),
+        ("gemini", {}, {GEMINI: signs_in("cloud-shell")}, "machine's own credentials"),
+        ("gemini", {"GEMINI_API_KEY": ""}, {GEMINI: signs_in("gemini-api-key")}, "keyring"),
         ("gemini", {"GEMINI_FORCE_ENCRYPTED_FILE_STORAGE": "true"}, {GEMINI: signs_in("oauth-personal")}, "keyring"),
     ],
 )
@@ -141,5 +145,5 @@ def test_the_image_tool_goes_where_gemini_cli_would():
         assert company.url[7:] in image_model.ready(ImageTool(), followed).pays
         assert asyncio.run(image_model.draw(ImageTool(), followed, PriceList(), "A cat.", None)).image
     assert len(company.requests) == 1
-    with pytest.raises(NotReady, match="Vertex AI"):
+    with pytest.raises(NotReady, match="gcloud auth"):
         image_model.ready(ImageTool(), environ | {"GOOGLE_GENAI_USE_VERTEXAI": "true"})

@@ -37,8 +37,8 @@ def ready(kind, environ, **keys):
 
 
 def command(kind, environ, **keys):
-    agent = AgentConfig(kind=kind, **keys)
-    return agent.create().command(REQUEST, environ)
+    agent = AgentConfig(kind=kind, **keys).create()
+    return agent.command(REQUEST, agent.account(environ), environ)
 
 
 def refusal(kind, environ, **keys):

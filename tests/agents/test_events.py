@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from agentteam.agents.accounts import Account
 from agentteam.agents.base import ProcessEnd
+from agentteam.agents.credentials import Login
 from agentteam.agents.events import Activity
 from agentteam.config import AgentConfig
 from agentteam.core.model import Tokens
@@ -23,7 +25,7 @@ def captured(name, suffix=".jsonl"):
 
 def read(kind, text, code=0, stderr="", model=None):
     cli = AgentConfig(kind=kind, model=model).create()
-    reader, activity = cli.reader(cli, {}), Activity()
+    reader, activity = cli.open_reader(Account(credential=Login(""), model=model or cli.default_model), {}), Activity()
     doing = [activity.after(event) for line in text.split("\n") for event in reader.feed(line)]
     return reader.result(ProcessEnd(code, stderr)), doing
 

@@ -110,7 +110,7 @@ def test_a_cli_is_found_on_path_and_else_where_setup_put_it(home):
     )
     assert (codex.version, codex.warnings) == ("0.177.3", ())
     assert claude.version == "2.0.1"
-    assert CLIS["claude"].tested in claude.warnings[0]
+    assert CLIS["claude"].package.tested in claude.warnings[0]
     with pytest.raises(NotReady) as caught:
         AgentConfig(kind="codex").create().preflight({"PATH": ""})
     assert f"`{cli.bin_folder()}/codex login`" in str(caught.value)

@@ -14,10 +14,10 @@ from tests.cli.test_setup import NPM
 from tests.support.clis import KINDS
 
 MODULE = """
-from agentteam.agents.cli import Cli, host
+from agentteam.agents.accounts import AccountFinder, host
+from agentteam.agents.cli import Cli, Package, Reader
 from agentteam.agents.events import Event
-from agentteam.agents.reader import Reader
-from agentteam.model import Access, Command, Tokens
+from agentteam.core.model import Access, Command, Tokens
 
 
 class AcmeReader(Reader):
@@ -27,21 +27,24 @@ class AcmeReader(Reader):
     def usage(self):
         return Tokens(input=7), 0.5
 
-
-class Acme(Cli):
-    name, title, package, tested = "acme", "Acme CLI", "@acme/acme-cli", "1.2.3"
-    default_model, base_path, key_variables = "acme-1", "/acme/v9", ("ACME_KEY",)
-    api, subscription, log_in = "Acme", "Acme plan", "acme login"
-    reader = AcmeReader
-
-    def command(self, request, environ):
-        program, key, url = self.program(environ), self.credential(environ), self.settings.base_url
-        access = program.access | Access(env={"KEY": key.value}, hosts=(host(url),), secrets=(key.value,))
-        return Command((*program.argv, url, self.model), request.prompt.encode(), access=access)
-
     @staticmethod
     def events(record):
         return [Event("message", record["words"])] if record["type"] == "acme.end" else None
+
+
+class AcmeAccounts(AccountFinder):
+    company, subscription, key_variables, log_in = "Acme", "Acme plan", ("ACME_KEY",), "login"
+
+
+class Acme(Cli):
+    name, title, package = "acme", "Acme CLI", Package("@acme/acme-cli", "1.2.3")
+    default_model, base_path = "acme-1", "/acme/v9"
+    accounts, reader = AcmeAccounts, AcmeReader
+
+    def command(self, request, account, environ):
+        program, url = self.program(environ), account.provider.url
+        access = Access(env={"KEY": account.credential.value}, hosts=(host(url),), secrets=account.secrets)
+        return Command((*program.argv, url, account.model), request.prompt.encode(), access=program.access | access)
 """
 PROGRAM = """#!/usr/bin/env python3
 import json, pathlib, subprocess, sys, urllib.request

@@ -142,7 +142,7 @@ def test_a_prompt_that_gemini_would_cut_short_is_refused(tmp_path):
         CliRequest("x" * 9_000_000, "", "low", False, StepDirs(tmp_path, tmp_path)),
     )
     with pytest.raises(NotReady, match="at most"):
-        agent.create().command(request, KEYS | dict(os.environ))
+        agent.create().command(request, agent.create().account(KEYS), KEYS | dict(os.environ))
 
 
 @pytest.mark.parametrize("model", SWAPPED)

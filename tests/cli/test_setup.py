@@ -37,7 +37,7 @@ def test_it_installs_the_tested_versions_once_and_repairs_them(project, install)
     folder, calls = paths.data_folder() / "clis", paths.data_folder().parent / "npm-calls"
     assert project.cli("setup").stdout == f"{folder}/node_modules/.bin\n"
     wanted = json.loads((folder / "package.json").read_text())["dependencies"]
-    assert wanted == {cli.package: cli.tested for cli in CLIS.values()}
+    assert wanted == {cli.package.name: cli.package.tested for cli in CLIS.values()}
     install("codex", "#!/bin/sh\n")
     again = project.cli("setup")
     assert again.stdout == f"{folder}/node_modules/.bin\n"

@@ -16,8 +16,10 @@ from typing import ClassVar
 
 import tomlkit
 
-from agentteam.agents import CLIS, credentials
+from agentteam.agents import CLIS
 from agentteam.agents.base import NotReady
+from agentteam.agents.cli_settings import user_folder
+from agentteam.agents.providers import CLOUD_VARIABLES
 from agentteam.config import Config
 from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line
@@ -102,7 +104,7 @@ class ClaudeHost(Host):
 
     @property
     def folder(self) -> Path:
-        return credentials.folder(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
+        return user_folder(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
         self._unregister()  # Claude Code refuses to add a name that it already has
@@ -119,7 +121,7 @@ class CodexHost(Host):
 
     @property
     def folder(self) -> Path:
-        return credentials.folder(os.environ, "CODEX_HOME", ".codex") or Path.home()
+        return user_folder(os.environ, "CODEX_HOME", ".codex") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
         _writable(self.folder / "config.toml").parent.mkdir(parents=True, exist_ok=True)
@@ -213,7 +215,8 @@ HOSTS: dict[str, type[Host]] = {host.name: host for host in (ClaudeHost, CodexHo
 
 
 def _key_variables(config: Config) -> list[str]:
-    usual = [name for cli in CLIS.values() for name in cli.key_variables]
-    own = [name for agent in config.agents.values() for name in (agent.key_env, *agent.env) if name]
-    others = ["CLAUDE_CODE_OAUTH_TOKEN", config.image_tool.key_env, *config.sandbox.env]
-    return list(dict.fromkeys([*usual, *own, *others]))
+    """List the variables that choose an agent's account. Without one of them, a run could bill another account."""
+    usual = [name for cli in CLIS.values() for name in (*cli.accounts.key_variables, *cli.accounts.other_variables)]
+    own = [name for agent in config.agents.values() for name in (agent.key_env, *agent.env)]
+    others = [config.image_tool.key_env, *config.sandbox.env, *CLOUD_VARIABLES]
+    return list(dict.fromkeys(filter(None, [*usual, *own, *others])))

@@ -15,6 +15,7 @@ from agentteam.agents import CLIS
 from agentteam.agents.base import Route
 from agentteam.agents.credentials import Key
 from agentteam.agents.prices import PriceList
+from agentteam.agents.providers import Provider
 from agentteam.agents.spending import Spending
 from agentteam.core.model import Tokens
 from agentteam.execution.network.gateway import RecordSplitter, serve
@@ -54,8 +55,8 @@ class Client:
         self.kind, self.address, self.session, self.meter = kind, address, session, meter
 
     def send(self, path=None, method="POST", key=None, **more):
-        api, (usual, body) = CLIS[self.kind].model_request, REQUESTS[self.kind]
-        headers = {api.key_header: api.key_prefix + (key or self.address.placeholder), "x-own": "passed on"}
+        usual, body = REQUESTS[self.kind]
+        headers = {"authorization": f"Bearer {key or self.address.placeholder}", "x-own": "passed on"}
         url = aiohttp.client.URL(self.address.url + (path or usual), encoded=True)
         return self.session.request(method, url, json=body | more, headers=headers, allow_redirects=False)
 
@@ -67,7 +68,9 @@ class Client:
 @asynccontextmanager
 async def gateway(kind, url, environ=None, web=True, own=None):
     meter = RecordingMeter()
-    route = Route(CLIS[kind].model_request, url, Key(KEY, "a test"), own or CLIS[kind].default_model, web)
+    api = CLIS[kind].accounts.api
+    provider = Provider(url=api.root(url), key_header=api.key_header)
+    route = Route(api, provider, Key(KEY, "a test"), (own or CLIS[kind].default_model,), web)
     async with (
         aiohttp.ClientSession() as session,
         serve(route, environ or {}, PriceList(), Spending(meter)) as address,
@@ -96,7 +99,7 @@ def test_a_request_gets_the_key_and_is_charged_at_list_price(stand_in, kind):
     status, text, meter = ask(kind, stand_in.url)
     (request,), (charge,) = stand_in.requests, meter.charges
     assert status == 200 and "This was a rehearsal" in text
-    assert request.headers[CLIS[kind].model_request.key_header].endswith(KEY)
+    assert request.headers[CLIS[kind].accounts.api.key_header].endswith(KEY)
     assert "placeholder" not in str(request.headers)
     assert request.headers["x-own"] == "passed on"
     fresh, cached, output = DOLLARS[kind]

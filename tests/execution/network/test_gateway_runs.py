@@ -133,11 +133,11 @@ def test_without_the_gateway_a_conversation_that_goes_on_is_counted_once(project
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_request_of_the_cli_that_the_gateway_refuses_stops_the_run_and_names_the_version(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(CLIS[kind].model_request, "paid_paths", "/an/older/path")
+    monkeypatch.setattr(CLIS[kind].accounts.api, "paid_paths", "/an/older/path")
     with StandIn(record=True) as vendor:
         failure = attempt(tmp_path, pointed_at(vendor, kind)).report.failure
     assert (failure.kind, vendor.requests) == ("model", [])
-    assert f"{CLIS[kind].tested} needs POST /" in failure.message and "`agentteam setup`" in failure.message
+    assert f"{CLIS[kind].package.tested} needs POST /" in failure.message and "`agentteam setup`" in failure.message
 
 
 @pytest.mark.parametrize(("kind", "words"), [("claude", "summary of the conversation"), ("codex", "handoff summary")])
@@ -170,4 +170,4 @@ def test_a_run_without_a_key_agent_never_loads_the_gateway(project, monkeypatch)
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     _, imports = (run := project.spawn("run", "flow.yaml", "--set", "team=mine")).communicate()
     assert run.returncode == 0 and "agentteam.engine.limits" in imports
-    assert not any(slow in imports for slow in ("aiohttp", "agentteam.execution.network", "genai_prices"))
+    assert not any(slow in imports for slow in ("aiohttp", "agentteam.execution.network.gateway", "genai_prices"))

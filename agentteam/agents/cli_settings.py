@@ -1,0 +1,121 @@
+"""Reading a CLI's own settings files and variables. A repository's settings are never read."""
+
+import contextlib
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from agentteam.agents.credentials import Key
+from agentteam.agents.settings import web_address
+
+
+class CannotFollow(Exception):
+    """The CLI is set up in a way that agentteam can't reproduce. The argument completes "The CLI ..."."""
+
+
+@dataclass(frozen=True, repr=False)
+class Layers:
+    """Settings or variables from several places, of which the first that has a name decides."""
+
+    layers: tuple[tuple[Path | None, Mapping[str, Any]], ...] = ()  # the environment has no file
+
+    @classmethod
+    def read(cls, files: Iterable[Path | None], parse: Callable[[bytes], Any]) -> Self:
+        layers = []
+        for file in files:
+            with reading(file):
+                if file and file.is_file():
+                    layers.append((file, dict(parse(file.read_bytes().removeprefix(b"\xef\xbb\xbf")))))
+        return cls(tuple(layers))
+
+    @classmethod
+    def of(cls, environ: Mapping[str, str]) -> Self:
+        return cls(((None, environ),))
+
+    def __add__(self, lower: Self) -> Self:
+        return type(self)(self.layers + lower.layers)
+
+    def section(self, *names: str) -> Self:
+        layers = self.layers
+        for name in names:
+            layers = tuple((file, each[name]) for file, each in layers if isinstance(each.get(name), dict))
+        return type(self)(layers)
+
+    def merged(self) -> dict[str, Any]:
+        return {name: value for _, each in reversed(self.layers) for name, value in each.items()}
+
+    def value(self, name: str) -> Any:
+        return next((each[name] for _, each in self.layers if name in each), None)
+
+    def text(self, name: str) -> str:
+        return str(self.value(name) or "").strip()
+
+    def is_on(self, name: str) -> bool:
+        return self.text(name).lower() in ("1", "true", "yes", "on")
+
+    def first(self, *names: str) -> str:
+        return next(filter(None, map(self.text, names)), "")
+
+    def file(self, name: str) -> Path | None:
+        return next((file for file, each in self.layers if name in each), None)
+
+    def source(self, name: str) -> str:
+        """Name the setting as the plan shows it."""
+        return f"{name} in {file}" if (file := self.file(name)) else name
+
+    def url(self, name: str) -> str:
+        try:
+            return self.text(name) and web_address(self.text(name))
+        except ValueError:  # the error's own text could quote a password
+            raise CannotFollow(f"has something that is no web address in {self.source(name)}") from None
+
+    def key(self, name: str, headers: tuple[str, ...] = ()) -> Key | None:
+        return Key(self.text(name), self.source(name), headers) if self.text(name) else None
+
+    def environ(self) -> dict[str, str]:
+        return {name: str(value) for name, value in self.merged().items() if value is not None}
+
+
+def parse_json(data: bytes) -> Any:
+    """Read JSON that may be empty or hold comments."""
+    string_or_comment = rb"""(?s)("[^"\\]*(?:\\.[^"\\]*)*")|//[^\n]*|/\*.*?\*/"""
+    with contextlib.suppress(ValueError):
+        return json.loads(data)
+    return json.loads(re.sub(string_or_comment, lambda found: found[1] or b"", data).strip() or "{}")
+
+
+def parse_dotenv(data: bytes) -> Mapping[str, str | None]:
+    from dotenv import dotenv_values
+
+    return dotenv_values(stream=io.StringIO(data.decode()), interpolate=False)
+
+
+def parse_headers(lines: Iterable[str]) -> dict[str, str]:
+    pairs = (line.partition(":") for line in lines)
+    return {name.strip(): value.strip() for name, colon, value in pairs if colon and name.strip()}
+
+
+def user_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path | None:
+    """Return the folder that the variable names, or else the usual one in the user's home."""
+    if environ.get(variable):
+        return Path(environ[variable])
+    return Path(environ["HOME"], usual) if environ.get("HOME") else None
+
+
+def system_path(environ: Mapping[str, str], path: str) -> Path | None:
+    """Locate an administrator's file. A rehearsal has no HOME, and reads none. The tests set another root."""
+    return Path(os.environ.get("AGENTTEAM_SYSTEM_ROOT", "/"), path.lstrip("/")) if environ.get("HOME") else None
+
+
+@contextlib.contextmanager
+def reading(file: Path | str | None) -> Iterator[None]:
+    """Stop at settings that can't be read, because they may name another address."""
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        raise CannotFollow(f"has settings in {file} that can't be read") from None

@@ -9,10 +9,12 @@ settings:
   reviewers: [claude, codex, gemini]
   verifier: claude
   focus: ""
+  effort: null  # by default, each agent's own
 
 phases:
   - name: review
     ask: $reviewers
+    effort: $effort
     need: 1
     in: repo
     reads: [commits, notes]
@@ -26,8 +28,7 @@ phases:
 
       Read the whole patch, then the code around it: the callers of what changed, and the tests. Look for what would
       hurt someone: wrong results, cases that aren't handled, broken callers, lost data, security holes, races, leaks,
-      and new behaviour that no test would miss. Run the code or a test where that settles a doubt. You can't install
-      anything.
+      and new behaviour that no test would miss. Run the code or a test where that settles a doubt.
 
       Report only what this change brings about or makes worse, and only where you can name the input or situation
       in which it goes wrong. Leave out taste, and whatever a formatter or linter would say. An empty list is a good
@@ -39,12 +40,13 @@ phases:
       - `file`, `line`: the path inside repo/, without that prefix, and the line in the file as it is now, not in
         the patch. Give line 0 for a file that is deleted, or meant as a whole.
       - `title`: the fault in one line.
-      - `detail`: when it happens, what follows, your evidence, and how to mend it.
+      - `detail`: when it happens, what follows, your evidence, and how to fix it.
     returns:
       findings: [{severity: low | medium | high | critical, file: text, line: number, title: text, detail: text}]
 
   - name: confirm
     ask: $verifier
+    effort: $effort
     in: repo
     reads: [review, commits, notes]
     prompt: |
@@ -57,7 +59,7 @@ phases:
       <focus>$focus</focus>
 
       Take each finding as a claim to be tested. Open the file, follow the path that is said to fail, and run it if
-      you can. You can't install anything. Several reviewers can share a mistake, and one alone can be right.
+      you can. Several reviewers can share a mistake, and one alone can be right.
       - Drop a finding that is wrong, that is a matter of taste, or whose fault was there before the change.
       - Keep one that holds. If you can neither confirm nor refute a serious one, keep it and say so.
       - Merge those that have one cause, and correct the file, line and severity yourself.
@@ -71,7 +73,7 @@ phases:
       - `file`, `line`: the path inside repo/, without that prefix, and the line in the file as it is now. Give line
         0 for a file that is deleted, or meant as a whole.
       - `title`: the fault in one line.
-      - `detail`: in a few sentences, when it happens, how you confirmed it, and how to mend it.
+      - `detail`: in a few sentences, when it happens, how you confirmed it, and how to fix it.
     returns:
       summary: text
       findings: [{severity: low | medium | high | critical, file: text, line: number, title: text, detail: text}]

@@ -18,6 +18,11 @@ Include = Annotated[
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated.")
 ]
+NoHistory = Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")]
+Effort = Annotated[
+    str | None,
+    typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
+]
 OwnWorkflow = Annotated[str | None, typer.Option(metavar="FILE", help="Your changed copy of the built-in workflow.")]
 
 
@@ -62,6 +67,8 @@ def review(
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Exit 0 if there is nothing to review.")] = False,
     include: Include = None,
     exclude: Exclude = None,
+    no_history: NoHistory = False,
+    effort: Effort = None,
     workflow: OwnWorkflow = None,
     team: Annotated[
         str | None,
@@ -96,6 +103,8 @@ def review(
 
     options = ReviewOptions(
         **common(flags, include, exclude, workflow),
+        no_history=no_history or None,
+        effort=effort,
         revision=revision,
         base=base,
         staged=staged,
@@ -148,6 +157,9 @@ def build(
     follow_up: Annotated[
         bool, typer.Option("--continue", "-c", help="TASK is feedback on this repository's last build.")
     ] = False,
+    from_run: Annotated[
+        str | None, typer.Option("--from", metavar="RUN", help="TASK is feedback on this earlier build.")
+    ] = None,
     plan: Annotated[
         str | None, typer.Option(metavar="AGENT", help="Who plans; by default claude.", rich_help_panel=TEAM)
     ] = None,
@@ -176,6 +188,8 @@ def build(
     ] = None,
     include: Include = None,
     exclude: Exclude = None,
+    no_history: NoHistory = False,
+    effort: Effort = None,
     workflow: OwnWorkflow = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.", rich_help_panel=OUTPUT)
@@ -195,6 +209,8 @@ def build(
         refuse_run_id(task)
     options = BuildOptions(
         **common(flags, include, exclude, workflow),
+        no_history=no_history or None,
+        effort=effort,
         task=_from_stdin() if task == "-" else task,
         files=tuple(files or ()),
         check=check,
@@ -206,6 +222,7 @@ def build(
         approve_plan=approve_plan,
         precheck=not no_precheck,
         follow_up=follow_up,
+        from_run=from_run,
         apply=apply,
     )
     with request(options, confirmation(flags)) as wanted:

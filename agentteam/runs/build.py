@@ -1,4 +1,4 @@
-"""From the options of `build` to a request for a run."""
+"""`build`: reads what a stored build came to, and turns the command's options into a request for a run."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,8 +10,12 @@ from typing import Any
 
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion
+from agentteam.core.text import well_formed
 from agentteam.inputs import Selection
-from agentteam.inputs.git import applying, repositories, repository_settings
+from agentteam.inputs.files import trees
+from agentteam.inputs.git import applying, repositories, repository_settings, snapshots
+from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.patches import FileChange
 from agentteam.inputs.git.repository_settings import Confirm
 from agentteam.inputs.git.snapshots import listed
 from agentteam.language.values import parse_team
@@ -23,16 +27,16 @@ from agentteam.runs.repository import (
     RepositoryOptions,
     checkout_around,
     given,
+    is_note,
+    join_notes,
     with_defaults,
 )
 from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
 from agentteam.store.records import RunRecord, StepRecord
 
-# MERGED: What a stored build came to, and finding it again.
-
-
 OUTPUT_LINES = 15
+PLAN = "plan.md"
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,9 @@ class CheckResult:
 @dataclass(frozen=True)
 class VerifierResult:
     agent: str
-    approved: bool  # of the best edit, if it saw several
+    approved: bool  # If it saw several edits, this is about the best one.
     reasons: str
-    letter: str | None  # under which it saw this edit among several
+    letter: str | None  # the letter of this edit, if the verifier saw several
 
 
 @dataclass(frozen=True)
@@ -56,11 +60,13 @@ class EditResult:
 
     agent: str
     round: int
-    patch: Path | None  # never an empty one
+    patch: Path | None  # An empty patch counts as none.
     checks: list[CheckResult]
     unseen: Sequence[str]  # the changed files, if the check passed even when they were made unusable
     verdicts: list[VerifierResult]
-    no_change: str | None  # its notes, if its last turn changed nothing or left an empty patch
+    notes: str  # what it wrote about its last turn
+    undone: str  # what it says is left to do
+    changed_nothing: bool  # Its last turn changed nothing, or left an empty patch.
 
     @property
     def passed(self) -> bool:
@@ -70,7 +76,8 @@ class EditResult:
 @dataclass(frozen=True)
 class BuildResult:
     record: RunRecord
-    patch: Path | None  # the result, accepted or not; of several edits, only one that was picked
+    plan: str
+    patch: Path | None  # The result, accepted or not. With several executors, it is set only if one was picked.
     started_from: Path | None  # the patch of the build that this one continued
     edits: list[EditResult]  # one for each executor who finished a turn
     warnings: list[str]  # what a person should know before applying the patch
@@ -86,6 +93,7 @@ class BuildResult:
         unseen = [path for edit in edits if edit.patch == patch for path in edit.unseen]
         return cls(
             record=run.record(),
+            plan=next((_text(run, step.files[PLAN]) for step in reversed(steps) if PLAN in step.files), ""),
             patch=patch,
             started_from=_patch(run, given),
             edits=edits,
@@ -93,8 +101,12 @@ class BuildResult:
         )
 
     @property
+    def changes(self) -> list[FileChange]:
+        return repositories.changes(self.patch.with_name(REPO)) if self.patch else []
+
+    @property
     def furthest_patch(self) -> Path | None:
-        """What to go on from, also if the run was cut short or picked no edit."""
+        """The patch that a follow-up starts from, even if the run was cut short or picked no edit."""
         made = [edit for edit in self.edits if edit.patch]
         best = max(made, key=lambda edit: (edit.round, edit.passed), default=None)
         return self.patch or (best.patch if best else self.started_from)
@@ -134,12 +146,14 @@ def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> Edit
         checks=[_check_result(run, step) for step in judging if step.verb == "run" and "spoiled" not in step.fields],
         unseen=[path for step in judging if step.fields.get("passed") for path in _paths(step, "spoiled")],
         verdicts=[_verifier_result(step, edit) for step in judging if "approved" in step.fields and step.agent],
-        no_change=None if turns[-1].changed and patch else notes,
+        notes=notes,
+        undone=str(turns[-1].fields.get("undone", "")).strip(),
+        changed_nothing=not (turns[-1].changed and patch),
     )
 
 
 def _judging(edit: StepRecord, steps: Sequence[StepRecord]) -> list[StepRecord]:
-    """The steps from this edit to the next, but for those that saw only its rivals."""
+    """The steps between this edit and the next, except those that examined only other executors' edits."""
     rivals = {step.id for step in steps if (step.phase, step.round) == (edit.phase, edit.round)} - {edit.id}
     later = dropwhile(lambda step: step.id == edit.id or step.id in rivals, steps[steps.index(edit) :])
     judging = takewhile(lambda step: not _edits(step), later)
@@ -182,7 +196,7 @@ def latest_build(store: Store, top: Path, *, rehearsal: bool) -> RunReader | Non
 
 
 def to_apply(store: Store, top: Path, prefix: str | None) -> tuple[RunReader, Path]:
-    """The run named, or else the repository's latest build, and its patch, if that may be applied."""
+    """Find the named run, or else the repository's latest build. Raises UsageError unless its patch may be applied."""
     if prefix:
         run: RunReader | None = store.find(prefix)
     else:
@@ -206,14 +220,14 @@ def to_apply(store: Store, top: Path, prefix: str | None) -> tuple[RunReader, Pa
 def _way_on(record: RunRecord) -> str:
     if record.status == "running":
         return "Wait for it."
-    command = "build --continue FEEDBACK" if record.status == "unmet" else f"resume {record.id}"
+    command = f"build --from {record.id} FEEDBACK" if record.status == "unmet" else f"resume {record.id}"
     return f"Go on with `agentteam {command}{' --retry-failed' * (record.status == 'failed')}`."
 
 
-# MERGED: From the options of `build` to a request for a run.
-
-
-_INHERITED = ("check", "plan", "execute", "verify", "rounds", "in_turn", "include", "exclude", "workflow")
+_INHERITED = (
+    *("check", "plan", "execute", "verify", "rounds", "in_turn", "effort"),
+    *("include", "exclude", "no_history", "workflow"),
+)
 _PLAN_QUESTION = "Carry out this plan?"
 _FEEDBACK = """\
 {task}
@@ -232,30 +246,46 @@ class BuildOptions(RepositoryOptions):
     execute: str | None = None
     verify: str | None = None
     rounds: int | None = None
-    in_turn: bool = False  # one executor a round, in place of all at once
+    in_turn: bool = False  # One executor works in each round, instead of all at once.
     approve_plan: bool | None = None
     precheck: bool = True
-    follow_up: bool = False  # the task is feedback on the repository's last build
+    follow_up: bool = False  # The task is feedback on the repository's last build.
+    from_run: str | None = None  # The task is feedback on this run.
     apply: bool = False
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """What a follow-up takes over from the build before it."""
+
+    patch: Path | None = None
+    work: str = ""  # that build's plan, notes and verdict, for the agents
+    remarks: Sequence[str] = ()  # lines for the plan
 
 
 @contextmanager
 def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[RunRequest]:
-    """The attachments are in place while the block lasts. `confirm` asks a person, and is None without one."""
+    """The request is valid inside the `with` block, which keeps the attachments. `confirm` asks the user, if any."""
     if not options.task.strip():
         raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
     title, workflow = options.task, CommandWorkflow("build", options)
     checkout = checkout_around(options.folder)
-    selection, remarks = Selection(checkout.top), []
-    if options.follow_up:
-        options, patch, remark = _continued(options, checkout.top)
-        selection, remarks, workflow = replace(selection, patch=patch), [remark], CommandWorkflow("build", options)
+    earlier = _Earlier()
+    if options.follow_up or options.from_run is not None:
+        options, earlier = _continued(options, checkout)
+        workflow = CommandWorkflow("build", options)
     notes = Origin(checkout.top, checkout.branch()).as_notes() | {"flags": _to_inherit(options, workflow)}
     if options.apply:
         notes["apply_in"] = quoted(checkout.top)
     settings = repository_settings.load(checkout.top)
     options, defaults = with_defaults(options, settings.build)
-    selection = replace(selection, include=tuple(options.include), exclude=tuple(options.exclude))
+    selection = Selection(
+        checkout.top,
+        include=tuple(options.include),
+        exclude=tuple(options.exclude),
+        patch=earlier.patch,
+        history=not options.no_history,
+    )
     selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
     roles = {
         "planner": ("--plan", options.plan),
@@ -266,19 +296,27 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
     method = _method(options, teams, workflow)
     with attached(options.files) as folder:
         values = given(task=options.task, attachments=folder, check=options.check, rounds=options.rounds)
+        values |= given(effort=options.effort)
+        values |= workflow.optional_texts(notes=_project_notes(selection), earlier=earlier.work)
         wanted = RunRequest(
             workflow.path,
             {**values, REPO: selection, **teams, **method},
             command="build",
             delivery=notes,
             title=title,
-            remarks=[*remarks, *defaults, *patterns, *substitutes],
+            remarks=[*earlier.remarks, *defaults, *patterns, *substitutes],
         )
         pipeline = workflow.pipeline(wanted)
         if pipeline.result != (REPO,):
             raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
         check = str(pipeline.settings.get("check") or "").strip()
         yield replace(wanted, precheck=check if options.precheck else "")
+
+
+def _project_notes(selection: Selection) -> str:
+    """The notes as they are in the working tree, which is where the user's own CLI would read them."""
+    files = snapshots.take(selection).files(is_note())
+    return join_notes((file.path, file.data) for file in files if file.mode != trees.LINK)
 
 
 def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: CommandWorkflow) -> dict[str, Any]:
@@ -297,27 +335,22 @@ def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: Com
         raise UsageError(
             f"{executors} executors in turn need as many rounds. Give --rounds {executors}, or name fewer."
         )
-    # Where one finds nothing to change, the next may.
+    # If one executor changes nothing, go on, because the next one may find something to change.
     return settings | {"take_turns": "in_order"} | ({"stop_if": []} if executors > 1 else {})
 
 
 def _to_inherit(options: BuildOptions, workflow: CommandWorkflow) -> str:
     """The flags that a later `--continue` starts from."""
     flags = {name: getattr(options, name) for name in _INHERITED} | {"workflow": options.workflow and workflow.path}
-    return json.dumps(flags)  # escaped, since an argument needn't be valid text
+    return json.dumps(flags)  # JSON escapes arguments that aren't valid Unicode.
 
 
-def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | None, str]:
-    """The last build's options under the new ones, the patch to start from, and a line for the plan."""
+def _continued(options: BuildOptions, checkout: Checkout) -> tuple[BuildOptions, _Earlier]:
+    """Fill in the options that no flag gave from the earlier build, and find the work to start from."""
     with Store() as store:
-        run = latest_build(store, top, rehearsal=options.rehearsal)
-        if run is None:
-            kind = "rehearsed build" if options.rehearsal else "build"
-            raise UsageError(f"This repository has no earlier {kind} to continue. Leave out --continue.")
+        run = _to_continue(store, options, checkout.top)
         earlier, inputs = BuildResult.of(run), next(run.rows()).inputs
         asked_for_approval = bool(run.workflow.overrides.get("plan_question"))
-    if earlier.record.status == "running":
-        raise UsageError(f"The last build, run {run.id}, is still running. Wait for it, or leave out --continue.")
     flags, attached = json.loads(earlier.record.delivery["flags"]), inputs.get("attachments")
     options = replace(
         options,
@@ -327,15 +360,55 @@ def _continued(options: BuildOptions, top: Path) -> tuple[BuildOptions, Path | N
         task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
         files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),
     )
+    patch, how = _starting_patch(earlier, checkout.top)
+    remarks = [f"continues run {run.id}, {how}"]
+    if (origin := Origin.of(earlier.record)) and origin.branch != (branch := well_formed(checkout.branch())):
+        remarks.append(f"the branch has changed: that run was made on {origin.branch}, and you are on {branch}")
+    return options, _Earlier(patch, _account(earlier), remarks)
+
+
+def _to_continue(store: Store, options: BuildOptions, top: Path) -> RunReader:
+    kind = "rehearsed build" if options.rehearsal else "build"
+    if options.from_run is not None and not options.from_run.strip():
+        raise UsageError("--from is empty. Give a run's id, or leave it out.")
+    run = store.find(options.from_run) if options.from_run else latest_build(store, top, rehearsal=options.rehearsal)
+    if run is None:
+        raise UsageError(f"This repository has no earlier {kind} to continue. Leave out --continue.")
+    record = run.record()
+    if record.command != "build":
+        raise UsageError(f"Run {run.id} is no build. `agentteam runs` lists the runs.")
+    if record.rehearsal != options.rehearsal:
+        fix = "Add --rehearse" if record.rehearsal else "Leave out --rehearse"
+        raise UsageError(f"Run {run.id} is {'a' if record.rehearsal else 'no'} rehearsal. {fix}, or name another run.")
+    if (origin := Origin.of(record)) and origin.top != top:
+        raise UsageError(f"Run {run.id} was made in {origin.top}. Go there to continue it.")
+    if record.status == "running":
+        raise UsageError(f"The build to continue, run {run.id}, is still running. Wait for it, or start a new build.")
+    return run
+
+
+def _starting_patch(earlier: BuildResult, top: Path) -> tuple[Path | None, str]:
+    """The patch to apply to the follow-up's copy, if any, and the words for that in the plan."""
     patch = earlier.furthest_patch
     if patch is None:
-        return options, None, f"continues run {run.id}, which left no patch"
+        return None, "which left no patch"
     if earlier.is_in(top, patch):
-        return options, None, f"continues run {run.id}, whose patch is in your working tree: the new one goes on top"
+        return None, "whose patch is in your working tree: the new one goes on top"
     if not applying.fits(patch, top):
         raise UsageError(
-            f"The patch of run {run.id} no longer fits your working tree. Undo your changes to the same lines, "
-            f"or leave out --continue. The patch: {patch}"
+            f"The patch of run {earlier.record.id} no longer fits your working tree. Undo your changes to the same "
+            f"lines, or start a new build. The patch: {patch}"
         )
-    author = next((f" by {edit.agent}" for edit in earlier.edits if edit.patch == patch), "")
-    return options, patch, f"continues run {run.id}, from the patch{author}"
+    return patch, "from the patch" + next((f" by {edit.agent}" for edit in earlier.edits if edit.patch == patch), "")
+
+
+def _account(earlier: BuildResult) -> str:
+    """What the earlier build's agents wrote about the patch that is continued. It names none of them."""
+    edit = next((it for it in earlier.edits if it.patch == earlier.furthest_patch), None)
+    sections = {
+        "The plan": earlier.plan,
+        "The executor's notes": edit.notes if edit else "",
+        "What the executor left undone": edit.undone if edit else "",
+        "The verifier's reasons": "\n".join(verdict.reasons for verdict in edit.verdicts) if edit else "",
+    }
+    return "\n".join(f"===== {title} =====\n{text.strip()}\n" for title, text in sections.items() if text.strip())

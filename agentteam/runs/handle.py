@@ -23,9 +23,6 @@ from agentteam.store.reader import SCRATCH
 from agentteam.store.records import AttemptRecord, RunRecord, RunStatus, StepRecord
 from agentteam.store.writer import RunWriter
 
-# MERGED: What happens in a run. Events are read from the store, so a slow reader never holds the run up.
-
-
 POLL_SECONDS = 0.5
 
 
@@ -60,9 +57,6 @@ class EventReader:
         told, self._reason = self._reason, record.reason
         if record.status == "running" and record.reason not in ("", told):
             yield Waiting(record.reason)
-
-
-# MERGED: A run that this process carries out, as every front end sees it.
 
 
 class RunHandle:

@@ -1,19 +1,21 @@
-"""What `review` and `build` share: the repository, its defaults, the workflow and who fills its roles."""
+"""What `review` and `build` share: the repository, its defaults and notes, the workflow, and who fills its roles."""
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from agentteam import config as configuration
 from agentteam.core import yamlfile
-from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.model import Frozen, Member
-from agentteam.core.text import printable, well_formed
+from agentteam.core.errors import Rejected, UsageError, did_you_mean
+from agentteam.core.model import Effort, Frozen, Member
+from agentteam.core.text import decode, one_line, printable, well_formed
 from agentteam.inputs.git import repository_settings
 from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.selection import is_under, matcher
 from agentteam.language import lookup
 from agentteam.language.loading import section
 from agentteam.language.pipeline import Pipeline
@@ -24,10 +26,22 @@ from agentteam.runs.delivery import quoted, unquoted
 from agentteam.runs.request import RunRequest, interpret
 from agentteam.store.records import RunRecord
 
-# MERGED: The repository and branch that a run was started in, which it keeps among its delivery notes.
+REPO = "repo"  # the name of the `git` input in both workflows
+LONGEST = 60_000  # the most characters of commit messages or of notes that agents are given
+# These notes apply to the folder that they are in.
+_FOLDER_NOTES = ("agents.md", "claude.md", "gemini.md", "review.md", "contributing", "contributing.*")
+_PROJECT_NOTES = (
+    "/.claude/claude.md",
+    "/.gemini/styleguide.md",
+    "/.github/contributing.*",
+    "/.github/copilot-instructions.md",
+    "/docs/contributing.*",
+)
 
 
 class Origin(NamedTuple):
+    """The repository and the branch that a run was started in. The run stores them in its `delivery`."""
+
     top: Path
     branch: str
 
@@ -40,22 +54,23 @@ class Origin(NamedTuple):
         return {"repository": quoted(self.top), "branch": well_formed(self.branch)}
 
 
-# MERGED: What `review` and `build` share: the repository, its defaults, the workflow and who fills its roles.
-
-
-REPO = "repo"  # the name of both workflows' `git` input
-
-
 @dataclass(frozen=True, kw_only=True)
 class RepositoryOptions:
-    """Named like the flags. What is None or empty comes from `.agentteam.yaml`, and else from the workflow."""
+    """The flags. One that is None or empty is taken from `.agentteam.yaml`, or else from the workflow."""
 
     folder: Path
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    workflow: str | None = None  # the user's copy of the built-in
+    no_history: bool | None = None
+    effort: str | None = None
+    workflow: str | None = None  # the user's changed copy of the built-in workflow
     rehearsal: bool = False
-    on_cluster: bool = False  # its workers have their own CLIs, so it doesn't matter which are ready here
+    on_cluster: bool = False  # The workers have their own CLIs, so it doesn't matter which are ready here.
+
+    def __post_init__(self) -> None:
+        if self.effort not in (None, *get_args(Effort)):
+            hint = did_you_mean(str(self.effort), get_args(Effort))
+            raise UsageError(f"--effort: '{one_line(str(self.effort), 40)}' is no level of effort. {hint}")
 
 
 AnyOptions = TypeVar("AnyOptions", bound=RepositoryOptions)
@@ -69,13 +84,13 @@ def checkout_around(folder: Path) -> Checkout:
 
 
 def with_defaults(options: AnyOptions, defaults: Frozen) -> tuple[AnyOptions, list[str]]:
-    """Fill in what no flag gave from a section of `.agentteam.yaml`. Also gives lines for the plan."""
+    """Fill in the options that no flag gave from a section of `.agentteam.yaml`. Also returns lines for the plan."""
     taken = {key: value for key, value in defaults if value is not None and getattr(options, key) is None}
     return replace(options, **taken), [repository_settings.sets(key, value) for key, value in taken.items()]
 
 
 class CommandWorkflow:
-    """The workflow file that a command fills in: its built-in, or the user's copy."""
+    """The workflow file that a command runs: the built-in one, or the user's copy of it."""
 
     def __init__(self, command: str, options: RepositoryOptions) -> None:
         self._command, self._options, self._config = command, options, configuration.load()
@@ -86,20 +101,24 @@ class CommandWorkflow:
         if self.inputs.get(REPO) != "git":
             raise self.unfit(f"the input '{REPO}: git'")
 
+    def optional_texts(self, **texts: str) -> dict[str, str]:
+        """Keep the texts that aren't empty and that the workflow has an input for. A user's copy may lack some."""
+        return {name: text for name, text in texts.items() if text and name in self.inputs}
+
     def unfit(self, lack: str) -> UsageError:
         return UsageError(f"{self.path} lacks {lack}. Start from a copy: agentteam init {self._command}")
 
     def pipeline(self, request: RunRequest) -> Pipeline:
-        """Checked, and with its settings filled in."""
+        """The workflow's phases, checked and with the request's settings filled in."""
         resolved, _ = interpret(request, self._config)
         return next(iter(resolved.arms.values())).method
 
     def teams(
         self, roles: Mapping[str, tuple[str, str | None]], *, single: str | None = None
     ) -> tuple[dict[str, list[str]], list[str]]:
-        """Settings for the roles, each given as its flag and what that said. Also gives lines for the plan.
+        """Returns the settings for the roles, and lines for the plan.
 
-        The role `single` takes just one agent.
+        `roles` has each role's flag and that flag's value. The role named by `single` takes only one agent.
         """
         chosen = {}
         for role, (flag, written) in roles.items():
@@ -117,13 +136,13 @@ class CommandWorkflow:
     def usual_team(self, role: str) -> tuple[Member, ...]:
         try:
             return parse_team(self.settings.get(role))
-        except ValueError:  # a request to the broker, or a mistake that loading the workflow will point at
+        except ValueError:  # It is a request to the broker, or a mistake that loading the workflow will report.
             return ()
 
     def _replace_unready(
         self, usual: dict[str, tuple[Member, ...]], chosen: dict[str, tuple[Member, ...]]
     ) -> tuple[dict[str, tuple[Member, ...]], list[str]]:
-        """A default team loses the CLIs that aren't ready. If that empties it, the least busy of the rest steps in."""
+        """Drop the CLIs that aren't ready from the default teams. An emptied team gets the least busy ready CLI."""
         wanted = dict.fromkeys(member.agent for team in usual.values() for member in team)
         if self._options.on_cluster or not wanted:
             return {}, []
@@ -143,3 +162,30 @@ class CommandWorkflow:
 
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def is_note(about: Collection[str] | None = None) -> Callable[[str], bool]:
+    """Returns a test for files of notes for agents and contributors. With `about`, they must apply to those paths."""
+    is_for_folder, is_for_project = matcher(_FOLDER_NOTES), matcher(_PROJECT_NOTES)
+
+    def test(path: str) -> bool:
+        folder, name = os.path.split(path)
+        if not is_for_folder(name.lower()):
+            return is_for_project(path.lower())
+        return about is None or is_for_project(path.lower()) or any(is_under(it, [folder or "."]) for it in about)
+
+    return test
+
+
+def join_notes(files: Iterable[tuple[str, bytes]]) -> str:
+    """Join the files into one text, with those nearest the top of the repository first."""
+    sections = []
+    for path, data in sorted(files, key=lambda file: file[0].count("/")):
+        with suppress(UnicodeDecodeError):  # The file is encrypted.
+            if "\0" not in (text := decode(data)):
+                sections.append(f"===== {one_line(path, 700)} =====\n{text.strip()}\n")
+    return shortened("\n".join(sections), "more notes, which repo/ holds")
+
+
+def shortened(text: str, rest: str) -> str:
+    return text if len(text) <= LONGEST else f"{text[:LONGEST]}\n[Cut here. There are {rest}.]\n"

@@ -1,14 +1,14 @@
-"""From the options of `review` to a request for a run."""
+"""`review`: turns its options into a request for a run, and reads the findings of a finished one."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
-from agentteam.core.text import decode, one_line, plural
+from agentteam.core.text import one_line, plural
 from agentteam.inputs import Selection
 from agentteam.inputs.files import trees
 from agentteam.inputs.git import repositories, repository_settings, snapshots
@@ -24,25 +24,25 @@ from agentteam.runs.repository import (
     RepositoryOptions,
     checkout_around,
     given,
+    is_note,
+    join_notes,
+    shortened,
     with_defaults,
 )
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader
 
-# MERGED: What a stored review found.
-
-
 SEVERITIES: tuple[str, ...] = get_args(Severity)  # the worst first
 FINDING_FIELDS = {"severity": "choice", "file": "text", "line": "number", "title": "text", "detail": "text"}
-_LAST_LINE = 2**31 - 1  # the most that readers of SARIF take
+_LAST_LINE = 2**31 - 1  # the largest line number that readers of SARIF accept
 
 
 @dataclass(frozen=True)
 class ReviewFinding:
-    """All its text is an agent's."""
+    """One finding. All of its text was written by an agent, and can't be trusted."""
 
     severity: str
-    file: str  # from the top of the repository, and never out of it; "." for no file in particular
+    file: str  # relative to the top of the repository, and never outside it; "." for no particular file
     line: int  # 0 for the file as a whole
     title: str  # one line
     detail: str
@@ -56,14 +56,14 @@ class ReviewFinding:
 class ReviewResult:
     findings: tuple[ReviewFinding, ...] = ()  # the worst first
     summary: str = ""
-    heard: int = 0  # reviewers who answered
+    heard: int = 0  # how many reviewers answered
     asked: int = 0
     rehearsal: bool = False
     fail_on: str | None = None
 
     @classmethod
     def of(cls, run: RunReader) -> "ReviewResult | None":
-        """None unless the review was finished: an empty list would pass for a sound change."""
+        """Returns None for an unfinished review, because its empty list of findings would look like approval."""
         record, trial = run.record(), run.trials()[0]
         if record.status != "done":
             return None
@@ -114,61 +114,27 @@ def _path_in_repository(written: str, files: Collection[str]) -> str:
     return next((path for path in paths if any(is_under(file, [path]) for file in files)), paths[0])
 
 
-# MERGED: What reviewers get beside the change: its commit messages, and the project's notes for those who work on
-# MERGED: it.
-
-
 MOST_COMMITS = 100
-LONGEST = 60_000  # characters of messages, and as many of notes
-# These hold for the folder that they stand in.
-_FOLDER_NOTES = ("agents.md", "claude.md", "gemini.md", "review.md", "contributing", "contributing.*")
-_PROJECT_NOTES = (
-    "/.claude/claude.md",
-    "/.gemini/styleguide.md",
-    "/.github/contributing.*",
-    "/.github/copilot-instructions.md",
-    "/docs/contributing.*",
-)
 
 
 def commit_messages(snapshot: Snapshot) -> str:
-    """The latest first, and without their authors."""
+    """The messages of the change's commits, the latest first. They don't name the authors."""
     end = snapshot.checkout.commit("HEAD") if snapshot.end in (None, INDEX) else snapshot.end
     if end in (None, snapshot.start):
         return ""
     options = ("--no-show-signature", "--no-color", "--encoding=UTF-8", f"--max-count={MOST_COMMITS}")
     log = snapshot.checkout.git("log", *options, "--format=commit %h%n%n%w(0,4,4)%B", f"{snapshot.start}..{end}", "--")
-    return _cut(log.decode(errors="replace"), "older commits")
+    return shortened(log.decode(errors="replace"), "older commits")
 
 
-def project_notes(snapshot: Snapshot) -> str:
-    """As they were at the base, so that a change can't rewrite the rules that it is held to."""
-    checkout, is_excluded = snapshot.checkout, matcher(snapshot.selection.exclude)
-    is_for_folder, is_for_project = matcher(_FOLDER_NOTES), matcher(_PROJECT_NOTES)
-
-    def applies(path: str) -> bool:
-        folder, name = os.path.split(path.lower())
-        if is_for_project(path.lower()):
-            return True
-        above = [os.path.dirname(path) if folder else "."]
-        return is_for_folder(name) and any(is_under(changed, above) for changed in snapshot.changed)
-
-    tree = checkout.tree(snapshot.start or checkout.empty_tree())
-    files = [path for path, it in tree.items() if it.mode in (trees.PLAIN, trees.PROGRAM) and applies(path)]
-    sections = []
-    for path in sorted((path for path in files if not is_excluded(path)), key=lambda path: path.count("/")):
-        with suppress(Rejected, UnicodeDecodeError):  # not fetched in a partial clone, or encrypted
-            (data,) = checkout.contents([tree[path]])
-            if "\0" not in (text := decode(data)):
-                sections.append(f"===== {one_line(path, 700)} =====\n{text.strip()}\n")
-    return _cut("\n".join(sections), "more notes, which repo/ holds")
-
-
-def _cut(text: str, rest: str) -> str:
-    return text if len(text) <= LONGEST else f"{text[:LONGEST]}\n[Cut here. There are {rest}.]\n"
-
-
-# MERGED: From the options of `review` to a request for a run.
+def notes_at_base(snapshot: Snapshot) -> Iterator[tuple[str, bytes]]:
+    """The project's notes are read at the base, so that a change can't rewrite the rules that it is judged by."""
+    checkout, is_excluded, applies = snapshot.checkout, matcher(snapshot.selection.exclude), is_note(snapshot.changed)
+    for path, file in checkout.tree(snapshot.start or checkout.empty_tree()).items():
+        if file.mode in (trees.PLAIN, trees.PROGRAM) and applies(path) and not is_excluded(path):
+            with suppress(Rejected):  # A partial clone hasn't fetched the file.
+                (data,) = checkout.contents([file])
+                yield path, data
 
 
 class NothingToReview(UsageError):
@@ -180,16 +146,16 @@ class ReviewOptions(RepositoryOptions):
     revision: str | None = None
     base: str | None = None
     staged: bool = False
-    paths: tuple[str, ...] = ()  # from `folder`
+    paths: tuple[str, ...] = ()  # relative to `folder`
     focus: str | None = None
     team: str | None = None
     verify: str | None = None
     fail_on: str | None = None
-    format: str = "text"  # kept for whoever presents the result
+    format: str = "text"  # It is stored with the run, so that `resume` prints the same format.
 
 
 def request(options: ReviewOptions, confirm: Confirm | None = None) -> RunRequest:
-    """`confirm` asks a person, and is None without one."""
+    """`confirm` asks the user a question, and is None if nobody is there to answer."""
     if options.fail_on is not None and options.fail_on.lower() not in SEVERITIES:
         hint = did_you_mean(options.fail_on, SEVERITIES)
         raise UsageError(f"--fail-on: '{one_line(options.fail_on, 40)}' is no severity. {hint}")
@@ -201,12 +167,11 @@ def request(options: ReviewOptions, confirm: Confirm | None = None) -> RunReques
     _check_not_empty(snapshot)
     roles = {"reviewers": ("--team", options.team), "verifier": ("--verify", options.verify)}
     teams, substitutes = workflow.teams(roles, single="verifier")
-    material = {"commits": commit_messages(snapshot), "notes": project_notes(snapshot)}
-    material = {name: text for name, text in material.items() if text and name in workflow.inputs}
+    material = workflow.optional_texts(commits=commit_messages(snapshot), notes=join_notes(notes_at_base(snapshot)))
     notes = {"fail_on": options.fail_on and options.fail_on.lower(), "format": options.format}
     wanted = RunRequest(
         workflow.path,
-        {REPO: selection, **material, **teams, **given(focus=options.focus or None)},
+        {REPO: selection, **material, **teams, **given(focus=options.focus or None, effort=options.effort)},
         command="review",
         delivery=Origin(selection.folder, snapshot.checkout.branch()).as_notes() | notes,
         title=_subject(selection),
@@ -222,7 +187,7 @@ def _selection(options: ReviewOptions) -> Selection:
     ways = {"REV": options.revision is not None, "--base": options.base is not None, "--staged": options.staged}
     if len(named := [way for way, used in ways.items() if used]) > 1:
         raise UsageError(f"{named[0]} and {named[1]} each say what to review. Give one of them.")
-    if "" in (options.revision, options.base, *options.paths):  # a variable that a script forgot to set
+    if "" in (options.revision, options.base, *options.paths):  # A script probably forgot to set a variable.
         raise UsageError("A revision, --base or --path is empty. Give it a value, or leave it out.")
     top = checkout_around(options.folder).top
     return Selection(
@@ -233,6 +198,7 @@ def _selection(options: ReviewOptions) -> Selection:
         paths=tuple(_from_top(path, options.folder, top) for path in options.paths),
         include=options.include,
         exclude=options.exclude,
+        history=not options.no_history,
     )
 
 
@@ -245,7 +211,7 @@ def _from_top(written: str, folder: Path, top: Path) -> str:
 
 
 def _settings(selection: Selection) -> tuple[RepositorySettings, list[str]]:
-    """A change must not set the terms of its own review."""
+    """If the change edits `.agentteam.yaml`, use the base's version, so that it can't weaken its own review."""
     touched = snapshots.take(replace(selection, paths=(FILE,), include=(), exclude=()))
     if not touched.changed:
         return repository_settings.load(selection.folder), []

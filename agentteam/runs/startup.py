@@ -32,8 +32,6 @@ from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
 
-# MERGED: Grading a stored run anew. Its solving steps are replayed, so only judges are paid.
-
 
 @dataclass(frozen=True)
 class RegradeRequest:
@@ -74,9 +72,6 @@ def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
     """For the plan: who is called, and so must be ready."""
     arms = {name: arm.model_copy(update={"method": StoredPipeline()}) for name, arm in workflow.arms.items()}
     return workflow.model_copy(update={"arms": arms, "prepare": StoredPipeline()})
-
-
-# MERGED: The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing.
 
 
 MAX_TRIALS = 1_000_000

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentteam.core.text import one_line, plural
 from agentteam.inputs.git.snapshots import listed
 from agentteam.runs.build import BuildResult, EditResult
 from agentteam.runs.delivery import Delivery
@@ -12,6 +13,7 @@ from agentteam.store import RunReader
 from agentteam.views.terminal import emit, label_rehearsal, say
 
 NOT_ACCEPTED = 3  # the exit code
+MOST_FILES = MOST_LINES = 20  # in the diffstat, and of an executor's notes
 Line = tuple[str, str]  # its text and its style
 
 
@@ -37,7 +39,9 @@ def _print(patch: Path, rehearsal: bool) -> None:
 
 
 def account(result: BuildResult) -> Iterator[Line]:
+    yield from _diffstat(result)
     yield from _of_several(result) if len(result.edits) > 1 else (it for edit in result.edits for it in _of_one(edit))
+    yield from (line for edit in result.edits if edit.patch == result.patch for line in _notes(edit))
     yield from ((warning, "yellow") for warning in result.warnings)
     if result.patch:
         accepted = result.record.status == "done"
@@ -46,6 +50,29 @@ def account(result: BuildResult) -> Iterator[Line]:
         yield "There is no patch yet.", ""
     else:
         yield "No patch was accepted." if any(edit.patch for edit in result.edits) else "There is no patch.", "red"
+
+
+def _diffstat(result: BuildResult) -> Iterator[Line]:
+    changes = result.changes
+    names = [one_line(change.path, 100) for change in changes[:MOST_FILES]]
+    for name, change in zip(names, changes, strict=False):
+        lines = "binary" if change.unreadable == "binary" else f"+{len(change.lines(b'+'))} -{len(change.lines(b'-'))}"
+        status = "" if change.status == "changed" else f" ({change.status})"
+        yield f"  {name.ljust(max(map(len, names)))} | {lines}{status}", ""
+    if len(changes) > MOST_FILES:
+        yield f"  ... and {len(changes) - MOST_FILES:,} more", ""
+    if changes:
+        added, removed = (sum(len(change.lines(sign)) for change in changes) for sign in (b"+", b"-"))
+        yield f"  {plural(len(changes), 'file')} changed, +{added:,} -{removed:,} lines", ""
+
+
+def _notes(edit: EditResult) -> Iterator[Line]:
+    lines = edit.notes.splitlines()
+    if lines and not edit.changed_nothing:
+        rest = ["... `agentteam show` has the rest."] * (len(lines) > MOST_LINES)
+        yield f"{edit.agent}'s notes:" + _quoted("\n".join([*lines[:MOST_LINES], *rest])), ""
+    if edit.undone:
+        yield f"{edit.agent} left this undone:{_quoted(edit.undone)}", "yellow"
 
 
 def _of_one(edit: EditResult) -> Iterator[Line]:
@@ -93,8 +120,8 @@ def _verdicts(edit: EditResult) -> Iterator[Line]:
 
 
 def _no_change(edit: EditResult) -> Iterator[Line]:
-    if edit.no_change is not None:
-        yield f"{edit.agent} changed nothing{' more' * bool(edit.patch)}:{_quoted(edit.no_change)}", "yellow"
+    if edit.changed_nothing:
+        yield f"{edit.agent} changed nothing{' more' * bool(edit.patch)}:{_quoted(edit.notes)}", "yellow"
 
 
 def _quoted(text: str) -> str:

@@ -130,7 +130,10 @@ def test_a_rehearsal_on_the_real_clis(shop):
         require(kind)
     before = contents(shop.folder)
     done = shop.cli("build", "Fix it", "--check", "python -c 'import dependency, shop'", "--rehearse", "--apply")
-    assert [step["agent"] for step in steps(shop.json("show"))] == ["claude", "codex", None, "gemini", None]
+    assert [(step["phase"], step["agent"]) for step in steps(shop.json("show"))] == [
+        *(("plan", "claude"), ("execute", "codex"), ("check", None), ("spoiled", None)),
+        *(("verify", "gemini"), ("accept", None)),
+    ]
     assert done.stdout.startswith("Rehearsal:")
     git(shop.folder, "apply", "--check", input=done.stdout.encode())
     assert contents(shop.folder) == before

@@ -170,12 +170,13 @@ def _patch(run: RunReader) -> Reply | None:
 def _edit(edit: EditResult) -> Reply:
     failed = (f"The check failed: {it.last_lines[-MAX_REMARK:]}" for it in edit.checks if not it.passed)
     verdicts = (f"{it.agent} {'approved' if it.approved else 'refused'}: {cut(it.reasons)}" for it in edit.verdicts)
-    unchanged = [f"It changed nothing: {cut(edit.no_change)}"] if edit.no_change else []
+    unchanged = [f"It changed nothing: {cut(edit.notes)}"] if edit.changed_nothing else []
+    undone = [f"It left undone: {cut(edit.undone)}"] if edit.undone else []
     return {
         "agent": edit.agent,
         "patch_file": edit.patch and str(edit.patch),
         "check_passed": edit.passed if edit.checks and not edit.unseen else None,
-        "remarks": [*unchanged, *failed, *verdicts][:MAX_EDITS],
+        "remarks": [*unchanged, *undone, *failed, *verdicts][:MAX_EDITS],
     }
 
 

@@ -310,6 +310,7 @@ def _finish(stored: Path, details: _Details, previous: Path | None = None) -> No
     found = changes(stored)
     if details.undiffed or any(change.unreadable for change in found):
         place(patches.abridged(found, stored, details.undiffed), stored.parent / _ABRIDGED)
+    remove(stored.parent / OWN_FOLDER / "logs")  # The reflog would tell a reader when each edit was made.
     everything = stored.rename(stored.with_name(".files"))
     stored.mkdir()
     for path in details.included:

@@ -19,6 +19,7 @@ from pathlib import Path
 from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core.model import Step, WorkingCopy
+from agentteam.execution.attempt import Assignment
 from agentteam.execution.local import open_local
 from agentteam.store.records import Options
 
@@ -96,7 +97,7 @@ def compare(folder: Path, project: Project, sandbox: str, edits: "itertools.coun
     with open_local(Config(), Options(sandbox=sandbox), rehearsal=False) as executor:
 
         def in_step(step: Step, root: Path) -> None:
-            result = asyncio.run(executor.attempt(step, root, "stored", "scratch", lambda _: None))
+            result = asyncio.run(executor.attempt(Assignment(step, root)))
             if not result.fields.get("passed"):
                 sys.exit(f"{result.failure or (root / result.files['output.txt']).read_text()}")
 

@@ -18,8 +18,8 @@ from agentteam.agents.settings import AgentSettings
 from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_OUTPUT, OverBudget
 from agentteam.core import paths
 from agentteam.core.errors import Rejected
-from agentteam.core.loopback import is_loopback
 from agentteam.core.model import AgentResult, Charge, Failure, Step, Tokens
+from agentteam.core.paths import is_loopback
 from agentteam.core.text import one_line, well_formed
 
 if TYPE_CHECKING:

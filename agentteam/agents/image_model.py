@@ -18,8 +18,8 @@ from agentteam.agents.prices import PriceList
 from agentteam.agents.providers import Provider, secrets_in
 from agentteam.agents.settings import AgentSettings, ImageTool
 from agentteam.core import paths
-from agentteam.core.loopback import is_loopback
 from agentteam.core.model import Failure, Tokens
+from agentteam.core.paths import is_loopback
 from agentteam.core.text import one_line
 from agentteam.inputs import mask
 

@@ -19,9 +19,10 @@ from agentteam.agents.base import NotReady
 from agentteam.agents.cli import Cli, bin_folder, version
 from agentteam.config import BUILT_IN, AgentConfig, Config
 from agentteam.core.errors import UsageError
-from agentteam.core.loopback import is_loopback
 from agentteam.core.model import AttemptResult, Contract, Failure, Member, Step, Tokens
+from agentteam.core.paths import is_loopback
 from agentteam.core.text import dollars, duration
+from agentteam.execution.attempt import Assignment
 from agentteam.execution.backends import Sandbox, selftest, supervised
 from agentteam.execution.local import SECRET_NAME, LocalExecutor
 from agentteam.rehearsal import StandIn, redirect
@@ -142,7 +143,7 @@ def try_step(executor: LocalExecutor, step: Step) -> AttemptResult:
     """Make one attempt at the step, and store nothing."""
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return asyncio.run(executor.attempt(step, Path(folder).resolve(), "stored", "scratch", lambda _: None))
+            return asyncio.run(executor.attempt(Assignment(step, Path(folder).resolve())))
         except UsageError as error:
             return AttemptResult(failure=Failure(kind="startup", message=str(error)), cost_usd=0)
 

@@ -1,5 +1,6 @@
-"""Where things live on disk."""
+"""Where things are: agentteam's folders, whether a path is inside another, and whether a host is this machine."""
 
+import ipaddress
 import itertools
 import os
 from collections.abc import Iterator
@@ -16,6 +17,14 @@ def expand(written: str | Path) -> Path:
 def within(path: str | Path, *folders: str | Path) -> bool:
     """Whether `path` is one of the folders or lies inside one. Only the spelling counts, so no link is followed."""
     return any(folder == "." or f"{path}/".startswith(f"{folder}".rstrip("/") + "/") for folder in folders)
+
+
+def is_loopback(host: str | None) -> bool:
+    """True for `localhost`, 127.0.0.0/8 and ::1. No name is looked up."""
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
 def numbered(wanted: Path) -> Iterator[Path]:

@@ -9,7 +9,6 @@ from agentteam.core.errors import UsageError
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Other Latin code pages are left out, because Western text with few accents would be mistaken for them.
 _CODE_PAGES = ("cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5")
-_LEAST_CONFIDENCE = 0.01
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -18,8 +17,6 @@ def guess_encoding(data: bytes) -> str:
     import chardet
 
     found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=(*_UNICODE, *_CODE_PAGES))
-    if found["confidence"] < _LEAST_CONFIDENCE:  # a few bytes fit many code pages, so take the most common one
-        return "Windows-1252"
     return found["encoding"] or "utf-8"  # chardet names no encoding for text with a terminal's colour codes
 
 

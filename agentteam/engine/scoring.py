@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from agentteam.core.answers import choices, equality, markup, mathematics, numbers
+from agentteam.core.answers import bare, choices, equality, mathematics, numbers
 from agentteam.core.answers.equality import Mode
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion, Member, StepOutput
@@ -53,7 +53,7 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
             return [_letters(each, options, match.numbered_from) for each in accepted]
         accepted += filter(None, [row.columns.get(match.column + STORED)])
         modes = {each: mode_for(each, match, options) for each in accepted}
-        if any(modes[each] == "number" and numbers.has_unclear_sign(markup.bare(each)) for each in accepted):
+        if any(modes[each] == "number" and numbers.has_unclear_sign(bare(each)) for each in accepted):
             raise ValueError("may be negative, as in accounts. Write it with a minus sign, or without the parentheses.")
         # A list of references may mix readable ones such as 4 with unreadable ones such as IV. Skip the latter.
         if not (readable := [each for each in accepted if equality.read(each, modes[each])]):

@@ -22,7 +22,7 @@ from agentteam.core.text import one_line, slug
 from agentteam.engine.limits import AttemptMeter, Budget, Paused, Pool, RunLimits
 from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
 from agentteam.execution import unfinished, workdir
-from agentteam.execution.attempt import off_loop
+from agentteam.execution.attempt import Assignment, off_loop
 from agentteam.execution.executor import Executor
 from agentteam.execution.local import Preflight
 from agentteam.language.phases.sandboxed import SandboxedPhase
@@ -199,7 +199,7 @@ class StepRunner:
         try:
             async with stopper:
                 result = await self._executor.attempt(
-                    step, self.writer.run.folder, running.folder, running.scratch, meter.note, meter
+                    Assignment(step, self.writer.run.folder, running.folder, running.scratch, meter.note, meter)
                 )
         except TimeoutError:
             if not stopper.expired():

@@ -4,19 +4,30 @@ import asyncio
 import contextlib
 import importlib
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from agentteam import inputs
 from agentteam.agents import failures
-from agentteam.agents.base import Agent, CannotContinue, Conversation, GatewayAddress, NotReady, ProcessEnd, Route
+from agentteam.agents.base import (
+    Agent,
+    CannotContinue,
+    Conversation,
+    Environ,
+    GatewayAddress,
+    NotReady,
+    ProcessEnd,
+    Route,
+)
 from agentteam.agents.command import Shell
 from agentteam.agents.contract import brief
 from agentteam.agents.events import Activity, Event
+from agentteam.agents.settings import StepLimits
 from agentteam.agents.spending import NO_BUDGET, Meter, OverBudget, Spending
-from agentteam.core import errors as full_disk
+from agentteam.config import AgentConfig, Config
+from agentteam.core import errors
 from agentteam.core.errors import Rejected
 from agentteam.core.model import (
     Access,
@@ -31,17 +42,42 @@ from agentteam.core.model import (
 )
 from agentteam.core.text import well_formed
 from agentteam.execution import image_tool, unfinished, workdir
+from agentteam.execution.backends import Sandbox
 from agentteam.execution.launcher import Exit, launch
 from agentteam.execution.limits import DefaultLimits
+from agentteam.execution.view import Profile
 from agentteam.execution.workdir import HEAD_BYTES, Transcript
-
-if TYPE_CHECKING:
-    from agentteam.execution.local import LocalExecutor
 
 T = TypeVar("T")
 PROMPT_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, STDERR_FILE = "prompt.md", "system.md", "transcript.txt", "stderr.txt"
 OUTPUT_FILE = "output.txt"  # a `run` phase's transcript, as later phases know it
 OUTPUT_BYTES = 800_000  # of its start; agents read it, and the transcript adds the end
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What an executor is asked to do: one attempt at a step."""
+
+    step: Step
+    root: Path  # the run's folder
+    stored: str = "stored"  # where the attempt's records go, relative to `root`
+    scratch: str = "scratch"  # where it works, relative to `root`
+    on_activity: Callable[[str], None] = lambda _: None
+    meter: Meter = NO_BUDGET  # asked before each paid request
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What this machine and the user's settings give to one step."""
+
+    config: Config
+    environ: Environ
+    agent: AgentConfig | None
+    sandbox: Sandbox
+    profile: Profile
+    grants: Access
+    limits: StepLimits
+    hidden: Sequence[Path]  # kept out of the sandbox, even where a mount holds them
 
 
 @dataclass(frozen=True)
@@ -55,33 +91,24 @@ class _Outputs:
 class Attempt:
     """Fills a step's folder, runs its agent and collects the outputs. It is that agent's `Context`.
 
-    `stored` is where its records go and `scratch` where it works, both relative to `root`. If an earlier attempt
-    has left unfinished work in `scratch`, this one goes on from there.
+    If an earlier attempt has left unfinished work in the scratch folder, this one goes on from there.
     """
 
-    def __init__(
-        self,
-        executor: "LocalExecutor",
-        step: Step,
-        root: Path,
-        stored: str,
-        scratch: str,
-        on_activity: Callable[[str], None],
-        meter: Meter = NO_BUDGET,
-    ) -> None:
-        self._executor, self._step, self._on_activity = executor, step, on_activity
-        self._root, self._stored, self._scratch = root, stored, root / scratch
-        self.environ = executor.environ
+    def __init__(self, setup: Setup, assignment: Assignment) -> None:
+        self._setup, self._step, self._on_activity = setup, assignment.step, assignment.on_activity
+        self._root, self._stored, self._scratch = (
+            assignment.root,
+            assignment.stored,
+            assignment.root / assignment.scratch,
+        )
+        self.environ, self._settings = setup.environ, setup.agent
         self.dirs = StepDirs(self._scratch / "work", self._scratch / "home")
-        self.sandbox_dirs = executor.sandbox.sandbox_dirs(self.dirs)
-        self._settings = executor.config.agent(step.member) if step.member else None
-        self._prices, self.spending = executor.config.price_list, Spending(meter)
+        self.sandbox_dirs = setup.sandbox.sandbox_dirs(self.dirs)
+        self._prices, self.spending = setup.config.price_list, Spending(assignment.meter)
         self.conversation: Conversation | None = None
         self._images = None
-        if "image" in step.tools:
-            self._images = image_tool.ImageService(
-                executor.config.image_tool, self.environ, self._prices, self.spending
-            )
+        if "image" in self._step.tools:
+            self._images = image_tool.ImageService(setup.config.image_tool, self.environ, self._prices, self.spending)
         self._activity = Activity()
         self._access = Access()  # that the inputs need
         self._secrets: tuple[str, ...] = ()
@@ -103,7 +130,7 @@ class Attempt:
             outputs = _Outputs(failure=failure) if failure else await off_loop(self._collect_or_keep, reply)
             # A command's result is free to get again, and says nothing if it had no room to write.
             in_doubt = outputs.failure or not self._step.member
-            if in_doubt and (self._lost_output or full_disk.is_full(self._root, self._last_output)):
+            if in_doubt and (self._lost_output or errors.is_full(self._root, self._last_output)):
                 outputs = _Outputs(failure=self._no_room())
             cut_short = bool(result.failure and outputs.failure and outputs.failure.kind in unfinished.KINDS)
         finally:
@@ -142,7 +169,7 @@ class Attempt:
         except NotReady as error:
             return AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
         except OSError as error:
-            if not full_disk.fault(error):
+            if not errors.fault(error):
                 raise
             return AgentResult(failure=self._no_room(), cost_usd=None if self._prompt else 0)
 
@@ -184,29 +211,29 @@ class Attempt:
             self._on_activity(activity)
 
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
-        executor, stored = self._executor, self._root / self._stored
-        access = executor.grants(self._settings) | self._access
+        setup, stored = self._setup, self._root / self._stored
+        access = setup.grants | self._access
         self._exposed = [it for it in (*access.secrets, *command.access.secrets) if it != self._placeholder]
         if self._images:
             command = image_tool.equip(command, self.sandbox_dirs)
             access |= Access(secrets=self._images.secrets)
         access |= command.access
-        if not executor.allows_more_hosts(self._settings):
+        if setup.profile.network == "closed" and not setup.grants.hosts:
             access = Access(access.offline_env) | access
         self._secrets += access.secrets
         with (
             unfinished.janitor(self._scratch, self._exposed) if self._exposed else contextlib.nullcontext(),
             Transcript(stored / TRANSCRIPT_FILE, self._secrets, HEAD_BYTES if self._settings else OUTPUT_BYTES) as out,
-            Transcript(stored / STDERR_FILE, self._secrets) as errors,
+            Transcript(stored / STDERR_FILE, self._secrets) as stderr,
         ):
 
             def on_output(stream: str, line: bytes) -> bool:
-                (out if stream == "stdout" else errors).write(line)
+                (out if stream == "stdout" else stderr).write(line)
                 return stream == "stdout" and on_line(inputs.mask(line, self._secrets).decode(errors="replace"))
 
             self._exit = await launch(
-                executor.sandbox,
-                executor.profile(self._settings),
+                setup.sandbox,
+                setup.profile,
                 self.dirs,
                 replace(command, access=access),
                 timeout=self._step.timeout,
@@ -214,13 +241,13 @@ class Attempt:
                 excused=self.spending.seconds_waited,
                 on_output=on_output,
                 service=self._images,
-                environ=executor.environ,
-                hidden=executor.hidden,
-                limits=(limits := executor.limits(self._settings)),
-                default_limits=DefaultLimits.beside(limits, self._root),
+                environ=setup.environ,
+                hidden=setup.hidden,
+                limits=setup.limits,
+                default_limits=DefaultLimits.beside(setup.limits, self._root),
             )
-        self._last_output, self._lost_output = out.tail() + errors.tail(), out.has_gaps
-        return ProcessEnd(self._exit.code, errors.tail())
+        self._last_output, self._lost_output = out.tail() + stderr.tail(), out.has_gaps
+        return ProcessEnd(self._exit.code, stderr.tail())
 
     def _stage(self) -> None:
         stored = self._root / self._stored
@@ -253,13 +280,13 @@ class Attempt:
         return failures.fell_silent(self._step.silence) if self._exit.ended == "silence" else None
 
     def _no_room(self) -> Failure:
-        return Failure(kind="interrupted", message=full_disk.notice(self._root))
+        return Failure(kind="interrupted", message=errors.notice(self._root))
 
     def _collect_or_keep(self, reply: str) -> _Outputs:
         try:
             return self._collect(reply)
         except OSError as error:
-            if not full_disk.fault(error):
+            if not errors.fault(error):
                 raise
         inputs.remove(self.dirs.home)
         if self._step.member:

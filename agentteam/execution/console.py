@@ -15,7 +15,7 @@ from typing import Any
 
 import pexpect
 
-from agentteam.execution.backends.base import Wrapped
+from agentteam.execution.backends import Wrapped
 
 SIZE = (50, 200)  # rows and columns
 

@@ -1,13 +1,13 @@
 """Where a run's steps are carried out: on this machine, or on a cluster."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
-from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import Config
-from agentteam.core.model import AttemptResult, Member, Step
+from agentteam.core.model import AttemptResult, Member
+from agentteam.execution.attempt import Assignment
 from agentteam.execution.local import Preflight, open_local
 from agentteam.store.records import Options
 
@@ -16,19 +16,8 @@ class Executor(Protocol):
     async def preflight(self, members: Sequence[Member], *, images: bool) -> Preflight:
         """Spends nothing."""
 
-    async def attempt(
-        self,
-        step: Step,
-        root: Path,
-        stored: str,
-        scratch: str,
-        on_activity: Callable[[str], None],
-        meter: Meter = NO_BUDGET,
-    ) -> AttemptResult:
-        """Leaves the attempt's files in `root/stored`. Cancelling it ends the step's processes.
-
-        Each paid request goes by the `meter`.
-        """
+    async def attempt(self, assignment: Assignment) -> AttemptResult:
+        """Leave the attempt's files in the run's folder. Cancelling it ends the step's processes."""
 
 
 @asynccontextmanager

@@ -16,7 +16,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Access, Charge, Command, Failure, StepDirs
 from agentteam.core.text import plural, well_formed
-from agentteam.execution import backends
+from agentteam.inputs import installation
 from agentteam.inputs.files import images
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _MARGIN = "\n\nThe plain margin at two sides of the picture will be cut off. Lea
 def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
     """The command with `edit-image` on its PATH."""
     folder = sandbox_dirs.home / "bin"
-    start = shlex.join([str(backends.python()), "-I", "-S", str(folder / "edit_image.py")])
+    start = shlex.join([str(installation.python()), "-I", "-S", str(folder / "edit_image.py")])
     # Agents start login shells, and /etc/profile may set PATH anew.
     profile = f'\nexport PATH={shlex.quote(str(folder))}:"$PATH"\n'.encode()
     files = {
@@ -39,7 +39,7 @@ def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
         "bin/edit_image.py": (paths.shipped("sandbox") / "edit_image.py").read_bytes(),
         **{name: command.home_files.get(name, b"") + profile for name in (".profile", ".zprofile")},
     }
-    access = Access(path=(folder,)) | command.access | backends.python_access()
+    access = Access(path=(folder,)) | command.access | installation.python_access()
     return dataclasses.replace(command, home_files={**command.home_files, **files}, access=access)
 
 

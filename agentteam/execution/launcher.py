@@ -3,25 +3,30 @@
 import asyncio
 import errno
 import os
+import socket
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from agentteam.agents.settings import StepLimits
-from agentteam.core.model import Command, StepDirs
+from agentteam.core.model import Access, Command, StepDirs
 from agentteam.execution import view
-from agentteam.execution.backends import Sandbox
-from agentteam.execution.backends.base import Job
+from agentteam.execution.backends import Endpoint, Job, Sandbox
 from agentteam.execution.limits import DefaultLimits, ResourceUse, original_limit, wait_for_room, with_backstops
-from agentteam.execution.network.network import Network, Service
+from agentteam.execution.network import hosts
+from agentteam.execution.network.hosts import Service
 from agentteam.execution.process import Ended, OnOutput, Process
 from agentteam.execution.view import Profile
+from agentteam.inputs.installation import python_access
 
-__all__ = ["Exit", "Service", "launch"]
+if TYPE_CHECKING:
+    from agentteam.execution.network.proxy import EgressProxy
 
 SERVICE_FILE = ".agentteam-service"
 NO_LIMITS = StepLimits()
+PRIVATE_PORTS = range(61_080, 65_536)  # above those that Linux hands out, and that a step's servers like
+FIRST_UNPRIVILEGED = 1024
 
 T = TypeVar("T")
 
@@ -32,6 +37,56 @@ class Exit:
     ended: Ended
     refused_hosts: tuple[str, ...] = ()
     excess: str | None = None  # words for the limit that it passed
+
+
+class Network:
+    """Loopback hosts are reached directly, as programs expect. All others are reached by proxy."""
+
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        closed: bool,
+        allowed: Iterable[str],
+        environ: Mapping[str, str],
+        service: Service | None,
+    ) -> None:
+        closed = closed and sandbox.confines
+        granted = hosts.endpoints(allowed) if closed else ()
+        self.endpoints: tuple[Endpoint, ...] | None = () if closed else None
+        self.access = Access() if closed else Access(hosts.own_proxies(environ)) | hosts.certificates(environ)
+        self.service_url: str | None = None
+        self.proxy: EgressProxy | None = None
+        if not (granted or service):
+            return
+        from agentteam.execution.network import proxy  # with h11, which a step without a network doesn't need
+
+        self.proxy = proxy.EgressProxy(granted, environ, service)
+        private = closed and sandbox.namespaces
+        local = {(address, port): (host, port) for host, port in granted if (address := hosts.local_address(host))}
+        # In a private network the step can't listen on a low port, so that goes by proxy too.
+        self._direct = {key: to for key, to in local.items() if not private or key[1] >= FIRST_UNPRIVILEGED}
+        if private:
+            port = next(port for port in PRIVATE_PORTS if ("127.0.0.1", port) not in local)
+            self.access |= python_access()
+        else:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+            port = listener.getsockname()[1]
+            self.proxy.serve(listener)
+            self._direct |= {("::1", to[1]): to for to in local.values() if to[0] == "localhost"}
+        url = f"http://127.0.0.1:{port}"
+        if service:
+            self.service_url = url + self.proxy.service_path
+        if closed:
+            self.endpoints = (("127.0.0.1", port), *self._direct)
+            proxies = {"http_proxy": url, "https_proxy": url}
+            if local.keys() <= self._direct.keys():
+                proxies["no_proxy"] = ",".join([hosts.LOOPBACK_NAMES, *(host for host, _ in local.values())])
+            self.access |= Access(hosts.both_cases(proxies)) | hosts.certificates(environ)
+
+    def adopt(self, listener: socket.socket) -> None:
+        """Serve a socket that listens on one of `endpoints` inside a private network."""
+        assert self.proxy
+        self.proxy.serve(listener, self._direct.get(listener.getsockname()[:2]))
 
 
 async def launch(

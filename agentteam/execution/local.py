@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,11 +10,10 @@ from pathlib import Path
 from agentteam.agents import image_model
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.settings import Grants, StepLimits
-from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import AgentConfig, Config
-from agentteam.core.model import Access, AttemptResult, Member, Step
+from agentteam.core.model import Access, AttemptResult, Member
 from agentteam.execution import view
-from agentteam.execution.attempt import Attempt, off_loop
+from agentteam.execution.attempt import Assignment, Attempt, Setup, off_loop
 from agentteam.execution.backends import Sandbox, selftest
 from agentteam.execution.limits import raise_limit
 from agentteam.execution.view import Profile
@@ -66,24 +65,18 @@ class LocalExecutor:
         common = self._access(self.config.sandbox, secrets=agent is not None)
         return common | self._access(agent, secrets=True) if agent else common
 
-    def allows_more_hosts(self, agent: AgentConfig | None) -> bool:
-        return self.profile(agent).network == "open" or bool(self.grants(agent).hosts)
-
     def limits(self, agent: AgentConfig | None) -> StepLimits:
         """Each of an agent's own takes the place of the common one."""
         own = agent.limits.model_dump(exclude_unset=True) if agent else {}
         return self.config.sandbox.limits.model_copy(update=own)
 
-    async def attempt(
-        self,
-        step: Step,
-        root: Path,
-        stored: str,
-        scratch: str,
-        on_activity: Callable[[str], None],
-        meter: Meter = NO_BUDGET,
-    ) -> AttemptResult:
-        return await Attempt(self, step, root, stored, scratch, on_activity, meter).run()
+    def setup(self, member: Member | None) -> Setup:
+        agent = self.config.agent(member) if member else None
+        allowed = self.profile(agent), self.grants(agent), self.limits(agent)
+        return Setup(self.config, self.environ, agent, self.sandbox, *allowed, self.hidden)
+
+    async def attempt(self, assignment: Assignment) -> AttemptResult:
+        return await Attempt(self.setup(assignment.step.member), assignment).run()
 
     async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
         return await off_loop(self._preflight, members, images)

@@ -14,7 +14,7 @@ from typing import Literal, Protocol
 
 from agentteam.core.countdown import Countdown
 from agentteam.execution import limits
-from agentteam.execution.backends.base import Job, Sandbox
+from agentteam.execution.backends import Job, Sandbox
 
 Stream = Literal["stdout", "stderr"]
 Ended = Literal["exit", "finished", "timeout", "silence", "limit"]

@@ -61,7 +61,7 @@ def with_binds(view: View, binds: Iterable[Bind]) -> View:
     """Those that cover nothing else."""
     for bind in binds:
         taken = (*view.paths, *(link for link, _ in view.links), *(str(each.target) for each in view.binds))
-        if not any(_within(path, str(bind.target)) for path in taken):
+        if not any(paths.within(path, str(bind.target)) for path in taken):
             view = replace(view, binds=(*view.binds, bind))
     return view
 
@@ -75,7 +75,7 @@ def _system(system: tuple[str, ...], private: frozenset[str]) -> View:
 def _joined(wanted: Iterable[str], links: dict[str, str]) -> View:
     shown: list[str] = []
     for path in sorted(wanted, key=lambda path: path.split("/")):
-        if not shown or not _within(path, shown[-1]):
+        if not shown or not paths.within(path, shown[-1]):
             shown.append(path)
     prefixes = tuple(f"{path}/" for path in shown)
     return View(tuple(shown), tuple(sorted(link for link in links.items() if not link[0].startswith(prefixes))))
@@ -97,14 +97,14 @@ def _account_home(uid: int) -> tuple[str, ...]:
 
 def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str | None:
     folder, name = os.path.split(path)
-    if path == "/" or any(_within(path, special) for special in _NEVER):
+    if path == "/" or any(paths.within(path, special) for special in _NEVER):
         return "a way to the whole machine"
     if path == os.path.realpath("/tmp"):
         return "where other steps and programs keep their temporary files"
     if path in homes:
         return "your whole home folder"
     database = folder == store and (".db" in name or ".sqlite" in name)
-    if path == store or database or _within(path, f"{store}/runs"):
+    if path == store or database or paths.within(path, f"{store}/runs"):
         return "where agentteam keeps its runs"
     return "the configuration or the run's own data" if path in files else None
 
@@ -126,7 +126,7 @@ def _without(path: str, private: frozenset[str], links: dict[str, str]) -> Itera
     """The path, or else those of its parts that hold nothing private."""
     if path in private:
         return
-    if not any(_within(secret, path) for secret in private):
+    if not any(paths.within(secret, path) for secret in private):
         yield path
     elif os.path.isdir(path) and os.access(path, os.R_OK | os.X_OK):
         for entry in list(os.scandir(path)):
@@ -134,10 +134,6 @@ def _without(path: str, private: frozenset[str], links: dict[str, str]) -> Itera
                 links[entry.path] = os.readlink(entry.path)
             elif entry.is_dir() or entry.is_file():
                 yield from _without(entry.path, private, links)
-
-
-def _within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(f"{folder}/")
 
 
 def _absolute(value: str) -> str:

@@ -16,7 +16,7 @@ from agentteam.core import paths
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InboxFile, InputVersion, Step, WorkingCopy
 from agentteam.core.text import one_line, printable
-from agentteam.execution.attempt import OUTPUT_FILE
+from agentteam.execution.attempt import OUTPUT_FILE, Assignment
 from agentteam.execution.executor import Executor
 from agentteam.inputs.git import checkouts, repositories
 from agentteam.inputs.git.checkouts import Checkout
@@ -331,7 +331,7 @@ class _Copies:
         )
         try:
             stored, scratch = f"{SCRATCH}/output", f"{SCRATCH}/{SCRATCH_NAME}"
-            result = await self.executor.attempt(step, self.root, stored, scratch, lambda _: None)
+            result = await self.executor.attempt(Assignment(step, self.root, stored, scratch))
             if result.failure and result.failure.kind in ("timeout", "silence"):  # a hang may be the task
                 return None, result.failure.message
             if result.failure:

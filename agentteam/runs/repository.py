@@ -12,10 +12,11 @@ from agentteam import config as configuration
 from agentteam.core import yamlfile
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.model import Effort, Frozen, Member
+from agentteam.core.paths import within
 from agentteam.core.text import decode, one_line, printable, well_formed
 from agentteam.inputs.git import repository_settings
 from agentteam.inputs.git.checkouts import Checkout
-from agentteam.inputs.git.selection import is_under, matcher
+from agentteam.inputs.git.selection import matcher
 from agentteam.language import lookup
 from agentteam.language.loading import section
 from agentteam.language.pipeline import Pipeline
@@ -172,7 +173,7 @@ def is_note(about: Collection[str] | None = None) -> Callable[[str], bool]:
         folder, name = os.path.split(path)
         if not is_for_folder(name.lower()):
             return is_for_project(path.lower())
-        return about is None or is_for_project(path.lower()) or any(is_under(it, [folder or "."]) for it in about)
+        return about is None or is_for_project(path.lower()) or any(within(it, folder or ".") for it in about)
 
     return test
 

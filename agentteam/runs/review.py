@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any, get_args
 
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
+from agentteam.core.paths import within
 from agentteam.core.text import one_line, plural
 from agentteam.inputs import Selection
 from agentteam.inputs.files import trees
 from agentteam.inputs.git import repositories, repository_settings, snapshots
 from agentteam.inputs.git.checkouts import INDEX
 from agentteam.inputs.git.repository_settings import FILE, Confirm, RepositorySettings, Severity
-from agentteam.inputs.git.selection import is_under, matcher
+from agentteam.inputs.git.selection import matcher
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language.pipeline import Pipeline
 from agentteam.runs.repository import (
@@ -111,7 +112,7 @@ def _path_in_repository(written: str, files: Collection[str]) -> str:
     if parts[:1] in (["a"], ["b"]):
         spellings.append(parts[1:])
     paths = ["/".join(each) or "." for each in spellings]
-    return next((path for path in paths if any(is_under(file, [path]) for file in files)), paths[0])
+    return next((path for path in paths if any(within(file, path) for file in files)), paths[0])
 
 
 MOST_COMMITS = 100
@@ -223,7 +224,7 @@ def _settings(selection: Selection) -> tuple[RepositorySettings, list[str]]:
 def _check_not_empty(snapshot: snapshots.Snapshot) -> None:
     selection, known = snapshot.selection, [*snapshot.paths, *snapshot.changed, *snapshot.excluded]
     for path in selection.paths:
-        if not os.path.lexists(selection.folder / path) and not any(is_under(each, [path]) for each in known):
+        if not os.path.lexists(selection.folder / path) and not any(within(each, path) for each in known):
             raise UsageError(f"--path: the repository has no {one_line(path)}. Name a file or a folder.")
     if snapshot.changed:
         return

@@ -11,7 +11,7 @@ from agentteam.core import errors
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Step, WorkingCopy
 from agentteam.execution import console
-from agentteam.execution.attempt import Attempt
+from agentteam.execution.attempt import Assignment, Attempt
 from agentteam.execution.local import open_local
 from agentteam.inputs import Selection
 from agentteam.inputs.git import repositories, repository_settings
@@ -46,7 +46,7 @@ async def run(
         step = Step(member=None, prompt=command or _INTERACTIVE, works_on=copy)
         if not command:
             step = step.model_copy(update={"timeout": _NO_LIMIT, "silence": _NO_LIMIT})
-        attempt = Attempt(executor, step, root, "output", "scratch", lambda _: None)
+        attempt = Attempt(executor.setup(None), Assignment(step, root))
         with console.joined() as on_terminal:
             result = await attempt.run(Shell(echo=_print) if command else Shell(on_terminal=on_terminal))
     if result.failure:

@@ -34,18 +34,18 @@ def test_requests_go_together_while_their_worst_cases_fit_and_only_the_last_pass
         found = await usual_preflight(*arguments, **more)
         return replace(found, ready={name: replace(it, metered=True) for name, it in found.ready.items()})
 
-    async def endless(step, root, stored, scratch, on_activity, meter):
-        spending = Spending(meter)
+    async def endless(assignment):
+        spending = Spending(assignment.meter)
         try:
             while True:
                 worst = draw.uniform(0.1, 1)
                 charge = Charge(cost_usd=draw.choice([worst, draw.uniform(0, worst)]))
                 async with spending.request(worst, lambda charge=charge: charge):
                     sent.append(charge.cost_usd)
-                    live.add(scratch)
+                    live.add(assignment.scratch)
                     peak.append(len(live))
                     await asyncio.sleep(draw.uniform(0, 0.004))
-                    live.remove(scratch)
+                    live.remove(assignment.scratch)
         except OverBudget:
             return fails("interrupted")
 
@@ -58,11 +58,11 @@ def test_requests_go_together_while_their_worst_cases_fit_and_only_the_last_pass
 
 
 def test_an_agent_with_a_fixed_price_waits_for_requests_in_flight(project, scripted):
-    async def attempt(step, root, stored, scratch, on_activity, meter):
-        if step.member.agent == "mine":
-            async with Spending(meter).request(0.9, lambda: Charge(cost_usd=0.9)):
+    async def attempt(assignment):
+        if assignment.step.member.agent == "mine":
+            async with Spending(assignment.meter).request(0.9, lambda: Charge(cost_usd=0.9)):
                 await asyncio.sleep(0.2)
-        return AttemptResult(cost_usd=0.9 if step.member.agent == "mine" else None)
+        return AttemptResult(cost_usd=0.9 if assignment.step.member.agent == "mine" else None)
 
     scripted.agent("mine")
     scripted.agent("fixed", cost_per_call=0.5)
@@ -122,8 +122,8 @@ def spend_for_ever(scripted, *, login, usd=3.0, requests=50):
         ready = {name: replace(it, metered=not login, login=login) for name, it in found.ready.items()}
         return replace(found, ready=ready)
 
-    async def attempt(step, root, stored, scratch, on_activity, meter):
-        spending = Spending(meter)
+    async def attempt(assignment):
+        spending = Spending(assignment.meter)
         try:
             for _ in range(requests):
                 if login:

@@ -11,9 +11,9 @@ from agentteam import config
 from agentteam.agents.settings import StepLimits
 from agentteam.core.errors import UsageError
 from agentteam.execution import limits
-from agentteam.execution.backends import python, python_access
 from agentteam.execution.limits import DefaultLimits
 from agentteam.execution.local import LocalExecutor
+from agentteam.inputs.installation import python, python_access
 from tests.support.clis import KINDS
 from tests.support.project import steps
 from tests.support.sandboxes import ALL, SETSID, marked, run, start

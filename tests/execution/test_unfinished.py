@@ -76,7 +76,9 @@ def test_on_keys_a_kill_in_the_middle_of_a_request_loses_only_that_request(proje
     threading.Event().wait(1)  # for the CLIs to write their conversations down
     coordinator.kill()
     coordinator.communicate()
-    assert project.json("show")["cost_usd"] == pytest.approx(2 * sum(REQUEST_USD.values()))
+    killed = project.json("show")
+    assert killed["estimated_cost_usd"] > 0  # for the three requests that were in flight
+    assert killed["cost_usd"] - killed["estimated_cost_usd"] == pytest.approx(2 * sum(REQUEST_USD.values()))
     assert not holding(KEY)
 
     vendor.faults = None

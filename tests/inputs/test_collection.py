@@ -100,7 +100,7 @@ def test_secrets_are_masked_in_any_encoding(work, encoding):
 
 
 def test_text_has_a_lower_limit_and_must_decode(work):
-    fill(work, {"long": b"x" * (trees.TEXT_BYTES + 1), "binary": b"\x81\x8d\xff"})
+    fill(work, {"long": b"x" * (trees.TEXT_BYTES + 1), "binary": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"})
     with pytest.raises(Rejected, match="limit of 5 MB"):
         inputs.read(work, "long", ())
     with pytest.raises(Rejected, match="not text"):

@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 from agentteam.execution import view
-from agentteam.execution.backends import python_access
 from agentteam.execution.launcher import launch
+from agentteam.inputs.installation import python_access
 
 
 async def coordinate(sandbox, dirs, command, timeout=60, die_after=None):

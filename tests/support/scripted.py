@@ -70,7 +70,8 @@ class ScriptedExecutor:
         ready = {name: Readiness(model=None, pays="nobody", free=it) for name, it in free.items()}
         return Preflight("scripted", (), ready, {})
 
-    async def attempt(self, step, root, stored, *_):
+    async def attempt(self, assignment):
+        step, root, stored = assignment.step, assignment.root, assignment.stored
         agent = step.member.agent if step.member else "run"
         self.calls.append(call := Call(agent, step, 1 + sum(each.agent == agent for each in self.calls)))
         await asyncio.sleep(0)

@@ -20,6 +20,7 @@ from pathlib import Path
 from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core.model import Step, WorkingCopy
+from agentteam.execution.attempt import Assignment
 from agentteam.execution.local import LocalExecutor
 from tests.support import sandboxes
 from tests.support.checkouts import checkout, fill, git
@@ -215,6 +216,6 @@ def run_check(folder, command, sandbox, config=None):
     copy = WorkingCopy(version=inputs.freeze("repo", "git", folder, root, "first"), keep=False)
     executor = LocalExecutor(config or Config(), dict(os.environ), sandboxes.sandbox(sandbox), None)
     step = Step(member=None, prompt=command, works_on=copy, timeout=200)
-    result = asyncio.run(executor.attempt(step, root, "stored", "scratch", lambda _: None))
+    result = asyncio.run(executor.attempt(Assignment(step, root)))
     assert not result.failure, result.failure
     return result.fields["passed"], (root / result.files["output.txt"]).read_text()

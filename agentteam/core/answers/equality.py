@@ -10,7 +10,8 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
-from agentteam.core.answers import choices, markup, mathematics, numbers
+from agentteam.core import answers
+from agentteam.core.answers import choices, mathematics, numbers
 from agentteam.core.answers.mathematics import Undecided
 
 _DECIMAL_COMMA = re.compile(r"(-?(?:\d+|[1-9]\d{0,2}(?:[. ]\d{3})+)),(\d+)( ?[%€])?")
@@ -74,7 +75,7 @@ _OPERATION = re.compile(
 
 @lru_cache(maxsize=4096)
 def mode_of(reference: str) -> Mode:
-    final = markup.bare(markup.finals(markup.sole_box(reference))[-1])
+    final = answers.bare(answers.finals(answers.sole_box(reference))[-1])
     if len(final) > MAX_SHORT:
         return "text"
     if _LETTERS.fullmatch(final):
@@ -126,11 +127,11 @@ def read(answer: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> 
     Mathematics is read here without math-verify, either as a plain number or as text.
     """
     text = as_text(answer)
-    finals = [markup.bare(final) for final in markup.finals(text)]
+    finals = [answers.bare(final) for final in answers.finals(text)]
     if mode == "text":
         return _common(map(_text, finals))
     if mode in ("math", None):
-        whole = finals[0] if len(set(finals)) == 1 else markup.bare(text)
+        whole = finals[0] if len(set(finals)) == 1 else answers.bare(text)
         if mode == "math":
             return _common(map(_plain_number, finals)) or _formula(whole)
         return _common(map(_any_number, finals)) or _common(map(_any_choice, finals)) or _any_text(whole)
@@ -138,7 +139,7 @@ def read(answer: Any, mode: Mode | None = None, options: Sequence[str] = ()) -> 
     found = _common(map(reader, finals))
     if found and "\\boxed" in text:
         return found
-    concluded = [reader(markup.bare(part)) for part in markup.conclusions(text)]
+    concluded = [reader(answers.bare(part)) for part in answers.conclusions(text)]
     return _common(filter(None, concluded)) if concluded and concluded[-1] else found
 
 
@@ -177,7 +178,7 @@ def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> M
 def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[str]) -> bool | None:
     chosen = mode_for(reference, mode, options)
     if chosen == "math":
-        reference = markup.sole_box(reference)  # a reference never hedges
+        reference = answers.sole_box(reference)  # a reference never hedges
     outcome = equal(answer, reference, chosen, options)
     if chosen == "text" and isinstance(answer, bool):
         return outcome or equal("yes" if answer else "no", reference, chosen)
@@ -185,19 +186,19 @@ def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[st
         return True
     if outcome is None and (mode, chosen) == ("auto", "number") and _is_mathematics(as_text(answer)):
         # A number may be given as 2^{10}, or at the end of its working. What fails here stays unreadable.
-        return equal(answer, markup.finals(reference)[-1], "math") or None
+        return equal(answer, answers.finals(reference)[-1], "math") or None
     return outcome
 
 
 def _same_when_respelled(answer: str, reference: str) -> bool:
-    if not (usual := usual_spelling(markup.bare(reference))):
+    if not (usual := usual_spelling(answers.bare(reference))):
         return False
-    return bool(equal(usual_spelling(markup.bare(answer)) or answer, usual, mode_of(usual)))
+    return bool(equal(usual_spelling(answers.bare(answer)) or answer, usual, mode_of(usual)))
 
 
 def _is_mathematics(text: str) -> bool:
     """Whether to compare it as mathematics. In a sentence like `3 cats in 5 houses`, math-verify would pick 5."""
-    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or is_formula(markup.bare(text))
+    return bool(re.search(r"\\boxed|\\[(\[]|\$[^$ ]+\$|(?i:final answer)", text)) or is_formula(answers.bare(text))
 
 
 def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[str] = ()) -> list[int | None]:

@@ -10,15 +10,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import TypeVar
 
-from agentteam.core.answers import markup, numbers
+from agentteam.core import answers, paths
+from agentteam.core.answers import numbers
 
 T = TypeVar("T")
 
 CPU_SECONDS = 5.0  # for one comparison; processor time, so that a busy or sleeping machine changes no score
-_WORKER = Path(__file__).with_name("math_worker.py")
+_WORKER = paths.shipped("sandbox") / "math_worker.py"
 _TURN = threading.Lock()
 _FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|sec|csc|cot)h?|log|ln|exp|pi|sqrt"
 _UNIT_WORDS = re.compile(rf"(?<=[\d)}}π])(?: (?!(?:{_FUNCTIONS}|and|or)\b)[a-z]{{3,}}(?:\^?[23²³])?)+$")
@@ -99,7 +99,7 @@ def _for_the_library(text: str) -> str | None:
 
     Return None for a hedge, because math-verify would pick one number out of it.
     """
-    finals = markup.finals(text)
+    finals = answers.finals(text)
     if any(map(_is_hedged, finals)) or "-\\boxed" in text or ("####" in text and len(finals) > 1):
         return None
     if "\\boxed" not in text:
@@ -112,7 +112,7 @@ def _for_the_library(text: str) -> str | None:
 
 
 def _is_hedged(text: str) -> bool:
-    text = markup.unstyled(text)
+    text = answers.unstyled(text)
     if stated := re.findall(r"(?i)final answer is \$[^$]+\$[^.]{0,100}", text):  # math-verify looks for these words
         text = stated[-1]
     if not _is_prose(text) and "\\boxed" not in text:

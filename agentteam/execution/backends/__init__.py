@@ -1,6 +1,64 @@
-"""Sandboxes. A back end wraps a command, and only `launcher` starts one."""
+"""What a sandbox back end is, and what it is asked to enforce. It wraps a command, and only the launcher starts one."""
 
-from agentteam.execution.backends.base import Sandbox
-from agentteam.inputs.installation import python, python_access
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-__all__ = ["Sandbox", "python", "python_access"]
+from agentteam.core.model import StepDirs
+from agentteam.execution.view import View
+
+Endpoint = tuple[str, int]
+Attach = Callable[[bytes], int]  # gives the descriptor from which the started process can read these bytes
+
+
+class Unavailable(Exception):
+    """This back end can't be used on this machine."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}")
+
+
+def _temporary_folder() -> str:
+    """Named here, made and removed by the supervisor. Short, since a Unix socket's path has about 100 bytes."""
+    return os.path.join(os.path.realpath("/tmp"), f"step-{os.urandom(8).hex()}")
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: tuple[str, ...]
+    env: Mapping[str, str]
+    stdin: bytes
+    tty: bool
+    dirs: StepDirs  # on the host
+    view: View
+    endpoints: tuple[Endpoint, ...] | None  # all that it may connect to, each on loopback; None is anything
+    open_files: int
+    on_terminal: Callable[[int], None] | None = None
+    temporary: str = field(default_factory=_temporary_folder)  # its TMPDIR, where it can't have a /tmp of its own
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """A process whose stdin is a socket to the launcher. It holds stderr open until all of the step is gone."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    name: ClassVar[str]
+    confines: ClassVar[bool] = True
+    # With namespaces, the process sends a listening socket for each endpoint and then a newline from its
+    # PID 1, and waits for one in return. Without, it ends the step when the socket closes.
+    namespaces: ClassVar[bool] = False
+
+    lacks: tuple[str, ...] = ()
+
+    def sandbox_dirs(self, dirs: StepDirs) -> StepDirs:
+        """The folders as the process sees them."""
+        return StepDirs(dirs.work.resolve(), dirs.home.resolve())
+
+    def wrap(self, job: Job, attach: Attach) -> Wrapped:
+        raise NotImplementedError

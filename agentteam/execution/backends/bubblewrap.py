@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentteam.core import paths
 from agentteam.core.model import StepDirs
-from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
+from agentteam.execution.backends import Attach, Job, Sandbox, Unavailable, Wrapped
 from agentteam.inputs.installation import python
 
 NATIVE = sys.platform == "linux"

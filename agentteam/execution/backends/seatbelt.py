@@ -5,8 +5,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
-from agentteam.execution.backends import supervised
-from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
+from agentteam.execution.backends import Attach, Job, Sandbox, Unavailable, Wrapped, supervised
 
 NATIVE = sys.platform == "darwin"
 PROGRAM = "/usr/bin/sandbox-exec"

@@ -17,9 +17,9 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.core.text import one_line
 from agentteam.execution import view
-from agentteam.execution.backends import Sandbox, bubblewrap, python, python_access, seatbelt, supervised
-from agentteam.execution.backends.base import Unavailable
+from agentteam.execution.backends import Sandbox, Unavailable, bubblewrap, seatbelt, supervised
 from agentteam.execution.launcher import launch
+from agentteam.inputs.installation import python, python_access
 
 # What each sets for the commands that it confines.
 _VARIABLES = {

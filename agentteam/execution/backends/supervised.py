@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agentteam.core import paths
-from agentteam.execution.backends.base import Attach, Job, Sandbox, Unavailable, Wrapped
+from agentteam.execution.backends import Attach, Job, Sandbox, Unavailable, Wrapped
 from agentteam.inputs.installation import python
 
 STDIN_FILE = ".agentteam-stdin"

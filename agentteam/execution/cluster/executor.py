@@ -8,22 +8,21 @@ import os
 import secrets
 import time
 import warnings
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from agentteam import inputs
-from agentteam.agents.spending import NO_BUDGET, Meter
 from agentteam.config import Config
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.loopback import is_loopback
-from agentteam.core.model import AttemptResult, Failure, Member, Step
+from agentteam.core.model import AttemptResult, Failure, Member
+from agentteam.core.paths import is_loopback
 from agentteam.core.text import one_line
 from agentteam.execution import unfinished
-from agentteam.execution.attempt import off_loop
+from agentteam.execution.attempt import Assignment, off_loop
 from agentteam.execution.cluster import transfer
 from agentteam.execution.cluster.transfer import MeterLink
 from agentteam.execution.cluster.worker import LOGS, JobUpdate, WorkerConfig
@@ -42,22 +41,14 @@ ELSEWHERE = "This file is on a worker. It can be read when the step has handed i
 
 
 class RemoteAttempt:
-    def __init__(
-        self,
-        worker: WorkerClient,
-        step: Step,
-        root: Path,
-        stored: str,
-        scratch: str,
-        on_activity: Callable[[str], None],
-        meter: Meter,
-    ) -> None:
-        self._worker, self._step, self._root, self._stored, self._on_activity = worker, step, root, stored, on_activity
-        self._scratch, self._ticket = root / scratch, secrets.token_hex(8)
+    def __init__(self, worker: WorkerClient, assignment: Assignment) -> None:
+        self._worker, self._step, self._on_activity = worker, assignment.step, assignment.on_activity
+        self._root, self._stored = assignment.root, assignment.stored
+        self._scratch, self._ticket = assignment.root / assignment.scratch, secrets.token_hex(8)
         self._unfinished = self._scratch / unfinished.ARCHIVE
         self._outcome: asyncio.Future[AttemptResult | Exception] = asyncio.get_running_loop().create_future()
         self._seat: Any = None  # the Dask future
-        self._meter = MeterLink(meter, self._answer)
+        self._meter = MeterLink(assignment.meter, self._answer)
 
     async def run(self) -> AttemptResult:
         """Carry out the attempt. WorkerLost is raised only if it is certain that nothing has started."""
@@ -180,20 +171,12 @@ class ClusterExecutor:
         preflight = await self._pool.preflight(replace(self._worker_config, members=tuple(members), images=images))
         return replace(preflight, lacks=(*preflight.lacks, self._warning)) if self._warning else preflight
 
-    async def attempt(
-        self,
-        step: Step,
-        root: Path,
-        stored: str,
-        scratch: str,
-        on_activity: Callable[[str], None],
-        meter: Meter = NO_BUDGET,
-    ) -> AttemptResult:
+    async def attempt(self, assignment: Assignment) -> AttemptResult:
         try:
             while True:
-                async with self._pool.slot(on_activity) as worker:
+                async with self._pool.slot(assignment.on_activity) as worker:
                     with contextlib.suppress(WorkerLost):  # nothing has started, so another worker can have it
-                        return await RemoteAttempt(worker, step, root, stored, scratch, on_activity, meter).run()
+                        return await RemoteAttempt(worker, assignment).run()
         except ClusterUnavailable as error:
             return AttemptResult(failure=Failure(kind="interrupted", message=str(error)), cost_usd=0)
 

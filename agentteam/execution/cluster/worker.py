@@ -26,7 +26,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import AttemptResult, Failure, Member, Step
 from agentteam.execution import unfinished
-from agentteam.execution.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, off_loop
+from agentteam.execution.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, Assignment, off_loop
 from agentteam.execution.cluster import transfer
 from agentteam.execution.cluster.transfer import MeterMessage, WorkerMeter
 from agentteam.execution.local import LocalExecutor, Preflight, open_local
@@ -157,7 +157,8 @@ class WorkerJob:
                 await off_loop(lambda: transfer.unpack(self._incoming, self._root, links_under="", limited=False))
                 self._incoming.unlink()
                 await off_loop(self._unpack_unfinished)
-            return await self._executor.attempt(self._step, self._root, self._stored, _SCRATCH, self._note, self.meter)
+            assignment = Assignment(self._step, self._root, self._stored, _SCRATCH, self._note, self.meter)
+            return await self._executor.attempt(assignment)
         except (OSError, UsageError) as error:
             return error
         except Exception:

@@ -3,13 +3,15 @@
 import ipaddress
 import os
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
-from agentteam.core.loopback import is_loopback
 from agentteam.core.model import Access
-from agentteam.execution.backends.base import Endpoint
+from agentteam.core.paths import is_loopback
+from agentteam.execution.backends import Endpoint
+
+Service = Callable[[bytes], Awaitable[bytes]]  # answers what a step posts to $AGENTTEAM_SERVICE
 
 LOOPBACK_NAMES = "localhost,127.0.0.1,::1"
 BAD_PROXY = "your proxy setting must look like http://HOST:PORT or https://HOST:PORT."

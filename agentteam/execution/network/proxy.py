@@ -14,9 +14,9 @@ from urllib.parse import SplitResult, unquote_to_bytes, urlsplit
 import h11
 
 from agentteam.execution import limits
-from agentteam.execution.backends.base import Endpoint
+from agentteam.execution.backends import Endpoint
 from agentteam.execution.network import hosts
-from agentteam.execution.network.network import Service
+from agentteam.execution.network.hosts import Service
 
 READ_BYTES = 65_536
 

@@ -44,7 +44,3 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
 def as_rule(pattern: str) -> str:
     """Turn `./dist`, as a shell completes it, into git's `/dist`."""
     return pattern[1:] if pattern.startswith("./") else pattern
-
-
-def is_under(path: str, folders: Sequence[str]) -> bool:
-    return any(folder in (".", path) or path.startswith(f"{folder}/") for folder in folders)

@@ -11,12 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.paths import within
 from agentteam.core.text import one_line, plural, printable
 from agentteam.inputs.files import credentials, trees
 from agentteam.inputs.files.trees import Entry
 from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import SUBMODULE, Checkout, Difference, GitObject
-from agentteam.inputs.git.selection import Selection, is_under, matcher
+from agentteam.inputs.git.selection import Selection, matcher
 
 _LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 
@@ -230,10 +231,10 @@ class Snapshot:
 
     def _counts(self, path: str) -> bool:
         """Whether a difference there is part of the change."""
-        return is_under(path, self.selection.paths or ["."]) and not (self._excludes(path) or _BYTECODE.search(path))
+        return within(path, *self.selection.paths or ["."]) and not (self._excludes(path) or _BYTECODE.search(path))
 
     def _overlaps(self, folder: str) -> bool:
-        return self._counts(folder) or any(is_under(path, [folder]) for path in self.selection.paths)
+        return self._counts(folder) or any(within(path, folder) for path in self.selection.paths)
 
     def _add_from_disk(self, path: str) -> None:
         full = os.path.join(self.checkout.top, path)

@@ -21,7 +21,7 @@ import pytest
 
 from agentteam.core import paths
 from agentteam.core.model import Access, Command, StepDirs
-from agentteam.execution.backends import python, python_access
+from agentteam.inputs.installation import python, python_access
 from tests.support.sandboxes import ALL, CONFINING, eventually, marked, sandbox
 from tests.support.tools import PATH, linux_only, require
 

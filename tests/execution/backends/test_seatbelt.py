@@ -9,8 +9,7 @@ import pytest
 
 from agentteam.core import paths
 from agentteam.core.model import StepDirs
-from agentteam.execution.backends import seatbelt
-from agentteam.execution.backends.base import Job
+from agentteam.execution.backends import Job, seatbelt
 from agentteam.execution.view import View
 from tests.support.sandboxes import CONFINING, new_dirs, run
 

@@ -9,8 +9,8 @@ import threading
 import pytest
 
 from agentteam.core.model import Access
-from agentteam.execution.backends import python, python_access
 from agentteam.execution.network import hosts, proxy
+from agentteam.inputs.installation import python, python_access
 from tests.support import proxies
 from tests.support.proxies import HOST
 from tests.support.sandboxes import ALL, CONFINING, new_dirs, run, start

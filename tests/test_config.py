@@ -25,7 +25,7 @@ def test_an_entry_for_a_built_in_changes_only_its_keys():
         ("mine: {command: [x]}", "'kind' is missing"),
         ("mine: {kind: command}", "needs a command"),
         ("claude: {temperature: 0.2}", "for agents of kind 'api'"),
-        ("codex: {base_url: localhost}", "no web address"),
+        ("codex: {base_url: localhost}", "not a web address"),
         ("codex: {mounts: [relative]}", "absolute path"),
         ("codex: {max_parallel: 0}", "greater than or equal to 1"),
     ],

@@ -13,7 +13,7 @@ _REGISTRY = (
     "agentteam.agents.codex:Codex",
     "agentteam.agents.gemini:Gemini",
     "agentteam.agents.command:CommandAgent",
-    "agentteam.agents.command:AcpAgent",
+    "agentteam.agents.acp_agent:AcpAgent",
     "agentteam.agents.api_agent:ApiAgent",
 )
 KINDS: dict[str, type[Agent]] = {kind.name: kind for kind in map(resolve_name, _REGISTRY)}
@@ -22,7 +22,7 @@ _REPEATS = tuple(prefix for cli in CLIS.values() for prefix in cli.reader.repeat
 
 
 def parse(line: str) -> list[Event]:
-    """The events in one line of any agent's transcript. A line that no kind of agent knows is plain text.
+    """Parse one line of any agent's transcript. A line that no kind of agent knows is plain text.
 
     Every kind is tried, since a stored step has its agent's name but not its kind.
     """

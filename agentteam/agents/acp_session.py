@@ -1,10 +1,8 @@
-"""The client's side of one session with one prompt."""
+"""The client's side of an ACP session with one prompt. It is imported only when needed, because `acp` loads slowly."""
 
 import asyncio
-import contextlib
 import json
 import logging
-import math
 import os
 from pathlib import Path
 from typing import Any, NoReturn, Self, cast
@@ -14,80 +12,9 @@ from acp import schema
 from pydantic import ValidationError
 
 from agentteam.agents import failures
-from agentteam.agents.events import MISSHAPEN, Event, Record, tool_output
+from agentteam.agents.events import MISSHAPEN, Record
 from agentteam.core.errors import did_you_mean
-from agentteam.core.model import Failure, FailureKind, Tokens
-
-# MERGED: What an agent says during its turn: events, its last words, and its usage.
-
-
-_KEPT = 1_000_000  # characters of its last words
-
-
-def events(record: Record) -> list[Event] | None:
-    """None for a line of another protocol."""
-    if "jsonrpc" not in record:
-        return None
-    try:
-        if record.get("error"):
-            return [Event("error", record["error"]["message"])]
-        return _of_update(record["params"]["update"]) if record.get("method") == "session/update" else []
-    except MISSHAPEN:
-        return []
-
-
-def _of_update(update: Record) -> list[Event]:
-    match update["sessionUpdate"]:
-        case "agent_message_chunk" if text := update["content"].get("text"):
-            return [Event("message", text, partial=True)]
-        case "agent_thought_chunk" if text := update["content"].get("text"):
-            return [Event("reasoning", text, partial=True)]
-        case "tool_call" | "tool_call_update" if update.get("status") in ("completed", "failed"):
-            parts = (each.get("content", {}).get("text") for each in update.get("content") or ())
-            text = "\n".join(filter(None, parts))
-            return [tool_output(text, failed=update["status"] == "failed")] if text.strip() else []
-        case "tool_call" | "tool_call_update" if update.get("title"):
-            return [Event("tool_call", update["title"], tool=update.get("kind") or "")]
-    return []
-
-
-class Turn:
-    def __init__(self) -> None:
-        self.reply = ""
-        self.tokens: Tokens | None = None
-        self.cost_usd: float | None = None
-
-    def take(self, record: Record) -> list[Event]:
-        found = events(record) or []
-        for event in found:
-            if event.kind in ("message", "tool_call"):
-                self.reply = (self.reply + event.text)[-_KEPT:] if event.kind == "message" else ""
-        with contextlib.suppress(*MISSHAPEN, OverflowError):
-            self._count(record)
-        return found
-
-    def _count(self, record: Record) -> None:
-        if usage := record.get("result", {}).get("usage"):
-            self.tokens = _tokens(usage)
-        update = record["params"]["update"]
-        if usage := update.get("_meta", {}).get("usage"):  # Qwen Code's, for each request
-            self.tokens = (self.tokens or Tokens()) + _tokens(usage)
-        cost = update["cost"]
-        if cost["currency"] == "USD" and 0 < cost["amount"] < math.inf:  # OpenCode gives 0 if it knows no price
-            self.cost_usd = float(cost["amount"])
-
-
-def _tokens(usage: Record) -> Tokens:
-    """Some agents count cached tokens as input, and some beside it. The total tells which."""
-    names = ("total", "input", "cachedRead", "cachedWrite", "output", "thought")
-    total, sent, read, written, output, thought = (max(int(usage.get(f"{name}Tokens") or 0), 0) for name in names)
-    if sent + read + written + output + thought <= total:
-        sent += read + written
-    return Tokens(input=sent, cached=read, output=max(output, total - sent))
-
-
-# MERGED: The client's side of one session with one prompt.
-
+from agentteam.core.model import Failure, FailureKind
 
 _AUTH_REQUIRED = acp.RequestError.auth_required().code
 _FIXES: dict[FailureKind, str] = {
@@ -102,7 +29,7 @@ logging.getLogger("acp").addHandler(logging.NullHandler())
 
 
 class _Permissions:
-    """All that the client offers. With no method for files, the library refuses those requests."""
+    """The requests that this client answers. The library refuses the others, such as reading and writing files."""
 
     async def create_terminal(self, **_: Any) -> NoReturn:
         raise acp.RequestError.method_not_found("terminal/create")  # by itself, the library would answer null
@@ -110,7 +37,7 @@ class _Permissions:
     async def request_permission(
         self, options: list[schema.PermissionOption], **_: Any
     ) -> schema.RequestPermissionResponse:
-        """Always granted: the sandbox is the limit."""
+        """Grant every permission, because the sandbox limits what the agent can do."""
         allowing = sorted((it for it in options if it.kind.startswith("allow")), key=lambda it: it.kind, reverse=True)
         if not allowing:
             return schema.RequestPermissionResponse(outcome=schema.DeniedOutcome(outcome="cancelled"))
@@ -118,7 +45,7 @@ class _Permissions:
         return schema.RequestPermissionResponse(outcome=chosen)
 
     async def session_update(self, **_: Any) -> None:
-        """Updates are read from the transcript's lines, as the screen reads them."""
+        """Do nothing: `acp_agent` reads the updates from the agent's output."""
 
 
 class _Transport:
@@ -158,7 +85,7 @@ class Session:
         os.close(self._reader)
 
     def receive(self, record: Record) -> bool:
-        """Take a line that the agent printed. Says whether it ends the session: an error does, and a stop reason."""
+        """Take a line that the agent printed. Return True for an error or a stop reason, which end the session."""
         if "jsonrpc" not in record:
             return False
         self._transport.incoming.put_nowait(record)
@@ -185,7 +112,7 @@ class Session:
             return None if stop == "end_turn" else self._failure(_STOPS.get(stop, "crash"), f"it stopped: {stop}")
         except acp.RequestError as error:
             message = f"{error} {json.dumps(error.data, ensure_ascii=False) if error.data else ''}"
-            # JSON-RPC's name for any failure, which from a vendor would mean an outage.
+            # JSON-RPC calls every failure "Internal error", which the classifier would take for a vendor's outage.
             cause = failures.classify(message.removeprefix("Internal error"))
             return self._failure("auth" if error.code == _AUTH_REQUIRED else cause.kind if cause else "crash", message)
         except ValidationError:
@@ -194,7 +121,7 @@ class Session:
             await self._transport.close()  # at the end of its input, an agent exits
 
     async def _choose(self, model: str, session: schema.NewSessionResponse) -> Failure | None:
-        """By the session's options, or by the protocol's earlier way. An agent's default never works in its place."""
+        """Set the model by a session option or the older `session/set_model`. Never fall back on the default model."""
         option = next((it for it in session.config_options or () if it.category == "model"), None)
         choices = _choices(option) if isinstance(option, schema.SessionConfigOptionSelect) else {}
         listed = _listed(self._models)
@@ -215,13 +142,13 @@ class Session:
 
 
 def _choices(option: schema.SessionConfigOptionSelect) -> dict[str, str]:
-    """Each value, under its name and under itself. They may come in groups."""
+    """Map each choice's name and value to its value. The choices may come in groups."""
     flat: list[Any] = [each for entry in option.options for each in getattr(entry, "options", [entry])]
     return {each.name: each.value for each in flat} | {each.value: each.value for each in flat}
 
 
 def _listed(models: Any) -> dict[str, str]:
-    """Each id, under its model's name and under itself."""
+    """Map each model's name and id to its id."""
     try:
         return {str(each[key]): each["modelId"] for key in ("name", "modelId") for each in models["availableModels"]}
     except MISSHAPEN:

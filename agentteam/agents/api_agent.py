@@ -1,4 +1,4 @@
-"""One attempt of an API agent, from the inbox to the promised files."""
+"""`kind: api`: a model behind an OpenAI-compatible chat endpoint, which answers a step with one reply."""
 
 import asyncio
 import contextlib
@@ -69,7 +69,7 @@ class ApiAgent(Agent):
 
     async def run(self, step: Step, context: Context) -> AgentResult:
         settings, work = self.settings, context.dirs.work
-        context.record_prompt(step.prompt)  # until there is a fuller one
+        context.record_prompt(step.prompt)  # replaced below, once the inbox has been inlined
         self.preflight(context.environ)
         try:
             prompt = await asyncio.to_thread(build, step, work)
@@ -98,7 +98,7 @@ class ApiAgent(Agent):
     async def _complete(
         self, key: str | None, step: Step, prompt: Prompt, context: Context
     ) -> tuple["Completion", float | None]:
-        """With its cost. Raises OverBudget."""
+        """Return the completion and its cost. Raises OverBudget."""
         from agentteam.agents.api_call import Completion, complete
 
         settings, request, completion = self.settings, _request(self.settings, step, prompt), Completion()
@@ -137,7 +137,7 @@ def _is_local(settings: AgentSettings) -> bool:
 
 
 def _is_free(settings: AgentSettings, fingerprint: str | None = None) -> bool:
-    """Any other local server may be a gateway to a paid one, as Ollama is for its cloud models."""
+    """Only Ollama's local models are known to be free. Another local server may relay to a paid one."""
     ollama = urlsplit(settings.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
     return ollama and _is_local(settings) and not (settings.model or "").endswith("cloud")
 

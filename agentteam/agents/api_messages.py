@@ -1,4 +1,4 @@
-"""From one reply to the promised files and fields, forgiving the form but never inventing a value."""
+"""The prompt for an agent without tools, with its inbox inlined, and the reading of its reply as files and fields."""
 
 import base64
 import json
@@ -9,28 +9,29 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from agentteam.agents import contract as backslashes
-from agentteam.agents import contract as fields
-from agentteam.agents.contract import BALLOT_RULE, result_schema
+from agentteam.agents.contract import BALLOT_RULE, RESULT_FILE, escape_backslashes, parse, restore_latex, result_schema
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import STANDARD, Contract, FieldType, Step, is_image
-from agentteam.core.text import decode, guess_encoding, well_formed
+from agentteam.core.text import guess_encoding, well_formed
 from agentteam.inputs.files import images
-
-# MERGED: The prompt for an agent without tools: the inbox inlined, and the contract as the shape of one reply.
-
 
 MAX_FILES = 2_000
 MAX_TEXT_BYTES = 1_000_000
 MAX_PICTURES = 20  # images and PDFs
 MAX_PICTURE_BYTES = 20_000_000  # together
 _SMALLER = "Attach less, or use an agent with tools, which opens only what it needs."
+_MAX_OBJECTS = 100  # places at which a JSON object is looked for
+_PROSE = (".md", ".txt")
+_THINKING = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
+_THINKING_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
+_STRING_OR_LAST_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[}\]])', re.DOTALL)
+_DECODER = json.JSONDecoder(strict=False, parse_float=str)  # a text field given as 2.50 stays 2.50
 
 Part = dict[str, Any]  # one piece of a chat message
 
 
 class NeedsTools(Exception):
-    """The step takes tools, or its inbox is past what may be inlined."""
+    """The step needs an agent with tools, or its inbox is too large to put in the prompt."""
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ class Prompt:
 
     @property
     def content(self) -> str | list[Part]:
-        """A plain string where that will do, because not every server takes parts."""
+        """A plain string if there is only text, because not every server takes parts."""
         return self.text if len(self.parts) == 1 else list(self.parts)
 
 
 def build(step: Step, work: Path) -> Prompt:
-    """Raises Unfit."""
+    """Raises NeedsTools."""
     edited = [step.works_on.version.entry] if step.works_on and step.works_on.keep else []
     files = (*edited, *step.contract.writes)
     for name in files:
@@ -135,23 +136,24 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _label_order(path: Path) -> tuple[int, str]:
-    """AA comes after Z."""
+    """Sort labels as A to Z and then AA, and other names alphabetically."""
     return (len(path.name) if re.fullmatch("[A-Z]{1,3}", path.name) else 0, path.name)
 
 
 def _text(path: Path) -> str | None:
+    """Read a text file, or as much of it as shows that it is past the limit. Return None for a binary file."""
     with path.open("rb") as file:
-        data = file.read(MAX_TEXT_BYTES)
+        encoding = guess_encoding(file.read(MAX_TEXT_BYTES))
     try:
-        # A file past the limit is cut, perhaps within a character, and only its kind matters.
-        text = decode(data) if len(data) < MAX_TEXT_BYTES else data.decode(guess_encoding(data), "ignore")
-    except UnicodeDecodeError:
+        with path.open(encoding=encoding) as file:
+            text = file.read(MAX_TEXT_BYTES)
+    except UnicodeError:
         return None
     return None if re.search("[\x00-\x06]", text) else text
 
 
 def _fenced(text: str) -> str:
-    """With a fence longer than any inside, so that one member's file can't pose as another's."""
+    """Use a longer code fence than any in the text, so that one member's file can't pose as another's."""
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
     return "\n".join([fence, text.rstrip("\n"), fence])
 
@@ -171,19 +173,8 @@ def _url(media_type: str, data: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-# MERGED: From one reply to the promised files and fields, forgiving the form but never inventing a value.
-
-
-_MAX_OBJECTS = 100  # places at which a JSON object is looked for
-_PROSE = (".md", ".txt")
-_THINKING = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
-_THINKING_ENDS = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
-_STRING_OR_LAST_COMMA = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")|,(?=\s*[}\]])', re.DOTALL)
-_DECODER = json.JSONDecoder(strict=False, parse_float=str)  # a text field given as 2.50 stays 2.50
-
-
 def unpack(reply: str, files: Sequence[str], contract: Contract) -> dict[str, str]:
-    """The text of each file, `result.json` included. Raises Rejected."""
+    """Return the text of each file, `result.json` included. No missing value is made up. Raises Rejected."""
     text = _without_thinking(reply.lstrip()).strip()
     if not text:
         raise Rejected("Your reply was empty.")
@@ -196,7 +187,7 @@ def unpack(reply: str, files: Sequence[str], contract: Contract) -> dict[str, st
         found[files[0]] = prose
     written = {name: _file(name, found.get(name)) for name in files}
     if contract.returns:
-        written[fields.RESULT_FILE] = _result(found, contract)
+        written[RESULT_FILE] = _result(found, contract)
     return written
 
 
@@ -213,7 +204,7 @@ def _without_thinking(reply: str) -> str:
 
 
 def _unfenced(text: str, name: str) -> str:
-    """Models fence a whole file. In prose, only a fence that says so is taken for a wrapper."""
+    """Remove a code fence around a whole file. A prose file keeps its fence, unless that is marked as Markdown."""
     match = re.fullmatch(r"(`{3,})(\w*)\n(.*)\n\1", text, re.DOTALL)
     if not match or f"\n{match[1]}" in match[3]:
         return text
@@ -225,9 +216,9 @@ def _key(name: str) -> str:
 
 
 def _from_json(text: str, names: Sequence[str], contract: Contract) -> tuple[dict[str, Any], str]:
-    """The values in the object that fits best (of equals the last), and the prose around it."""
+    """Return the values in the JSON object that has most of them (the last, in a tie), and the prose around it."""
     best: dict[str, Any] = {}
-    prose = "" if re.match(r'(```\w*\s*)?\{\s*"', text) else text  # broken JSON is no prose
+    prose = "" if re.match(r'(```\w*\s*)?\{\s*"', text) else text  # broken JSON must not be taken as prose
     for record, start, end in _objects(text):
         values = _values(record, names, contract)
         if values and len(values) >= len(best):
@@ -245,15 +236,15 @@ def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
             return
         start = opening.start()
         end = _closing(text, start)
-        mended = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or "", text[start:end])
+        repaired = _STRING_OR_LAST_COMMA.sub(lambda match: match[1] or "", text[start:end])
         try:
-            yield _DECODER.decode(backslashes.escaped(mended)), start, end
+            yield _DECODER.decode(escape_backslashes(repaired)), start, end
         except (ValueError, RecursionError):
             continue
 
 
 def _closing(text: str, start: int) -> int:
-    """Just past the brace that closes the one at `start`; the end of the text if there is none."""
+    """Return the position after the brace that closes the one at `start`, or else the end of the text."""
     depth = 0
     for token in re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL).finditer(text, start):
         depth += {"{": 1, "}": -1}.get(token[0], 0)
@@ -264,7 +255,7 @@ def _closing(text: str, start: int) -> int:
 
 def _values(record: dict[str, Any], names: Sequence[str], contract: Contract) -> dict[str, Any]:
     given = {_key(key): value for key, value in record.items()}
-    if isinstance(inner := given.get(_key(fields.RESULT_FILE)), dict):
+    if isinstance(inner := given.get(_key(RESULT_FILE)), dict):
         given = {_key(key): value for key, value in inner.items()} | given
     values = {name: record.get(name, given.get(_key(name))) for name in names}
     if any(label in record for label in contract.labels):  # a ballot without its field name
@@ -293,13 +284,13 @@ def _file(name: str, value: Any) -> str:
         raise Rejected(f'Your reply must be one JSON object, with the text of "{name}" in it.')
     if not str(value).strip():
         raise Rejected(f'"{name}" in your reply is empty. Write its whole text there.')
-    return well_formed(backslashes.restored(str(value))).rstrip("\n") + "\n"
+    return well_formed(restore_latex(str(value))).rstrip("\n") + "\n"
 
 
 def _result(found: dict[str, Any], contract: Contract) -> str:
     try:
-        checked = fields.parse(json.dumps({name: found.get(name) for name in contract.returns}), contract)
+        checked = parse(json.dumps({name: found.get(name) for name in contract.returns}), contract)
     except Rejected as error:
-        message = str(error).replace(fields.RESULT_FILE, "your reply")
+        message = str(error).replace(RESULT_FILE, "your reply")
         raise Rejected(message[0].upper() + message[1:]) from None
     return json.dumps(checked, ensure_ascii=False, indent=2) + "\n"

@@ -30,7 +30,7 @@ class NotReady(Exception):
 
 
 class CannotContinue(Exception):
-    """The agent can't take up the conversation that it was given, and has spent nothing on trying."""
+    """The agent can't continue the conversation that it was given, and has spent nothing on trying."""
 
 
 @dataclass(frozen=True)
@@ -111,26 +111,26 @@ class Context(Protocol):
     conversation: Conversation | None  # of an attempt that was cut short; the folders are as that one left them
 
     def briefing(self) -> str:
-        """The step's prompt with its inbox and contract, for an agent with tools."""
+        """Return the step's prompt with its inbox and contract, for an agent with tools."""
 
     def record_prompt(self, prompt: str) -> None: ...
 
     def record_reply(self, reply: str, secret: str) -> None:
-        """The transcript of an agent that spawns nothing. `secret` is masked in all that the attempt stores."""
+        """Store the transcript of an agent that starts no process, and mask `secret` in all that is stored."""
 
     def record_conversation(self, conversation: Conversation) -> None:
-        """If this attempt is cut short from now on, the next one gets its folders and this."""
+        """Save the conversation, so that the next attempt can continue it if this one is cut short."""
 
     def emit(self, event: Event) -> None: ...
 
     def gateway(self, route: Route) -> AbstractAsyncContextManager[GatewayAddress]:
-        """An address that a spawned process can call in place of the vendor's, without knowing the key."""
+        """Start a gateway, which a spawned process can call in place of the provider without knowing the key."""
 
     async def post_form(self, url: str, form: Mapping[str, str]) -> tuple[int, bytes]:
-        """The status and the body of the reply, from outside the sandbox. Raises ConnectionError."""
+        """Post a form from outside the sandbox, and return the reply's status and body. Raises ConnectionError."""
 
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
-        """Run a process in the sandbox. `on_line` gets its stdout, and returns True once all has been said."""
+        """Run a process in the sandbox. `on_line` gets each line of stdout, and returns True for the last one."""
 
 
 class Agent(ABC):
@@ -149,12 +149,12 @@ class Agent(ABC):
 
     @classmethod
     def built_in(cls) -> Mapping[str, Mapping[str, Any]]:
-        """The agents of this kind that exist without any configuration, with their settings."""
+        """Return the agents of this kind that exist without any configuration, with their settings."""
         return {}
 
     @classmethod
     def parse(cls, record: Record) -> list[Event] | None:
-        """The events in one line of a transcript. None if this kind of agent prints no such line."""
+        """Parse one line of a transcript. Return None if this kind of agent prints no such line."""
         return None
 
     @abstractmethod
@@ -167,9 +167,9 @@ class Agent(ABC):
 
     @property
     def is_free(self) -> bool:
-        """Its model runs on this machine."""
+        """Whether its calls cost nothing, because its model runs on this machine."""
         return False
 
     def list_price(self, tokens: Tokens) -> float | None:
-        """In dollars, for the model that the settings name."""
+        """Return what these tokens cost in dollars, with the model that the settings name."""
         return self.prices.cost(self.settings.model, tokens) if self.settings.model else None

@@ -93,7 +93,7 @@ class ClaudeReader(Reader):
                 self.conversation = str(record["session_id"])
             case {"type": "system", "subtype": "status", "status": "requesting"}:
                 self.asking = True
-            case {"type": "system", "subtype": "api_retry", "error_status": 401}:  # it would ask on with the same key
+            case {"type": "system", "subtype": "api_retry", "error_status": 401}:  # a retry can't succeed
                 self.failure = self.explain("auth", "the key or login was refused (401)")
                 self.finished = True
             case {"type": "stream_event", "event": {"type": "message_start", "message": message}}:
@@ -201,7 +201,7 @@ class Claude(Cli):
         return Command(tuple(argv), json.dumps(message).encode() + b"\n", files, access)
 
     def prepare_to_continue(self, home: Path) -> None:
-        """Take out the totals that the CLI has saved. It would count on from them, and they are booked already."""
+        """Remove the usage totals that the CLI has saved. They are charged already, and it would report them again."""
         for file in home.glob(".claude/projects/*/*.jsonl"):
             lines = file.read_bytes().splitlines(keepends=True)
             file.write_bytes(b"".join(line for line in lines if not line.startswith(b'{"type":"cost-state"')))

@@ -121,7 +121,7 @@ class Reader(ABC):
 
     @abstractmethod
     def usage(self) -> tuple[Tokens | None, float | None]:
-        """Tokens and dollars so far, as far as the records tell."""
+        """Return the tokens and dollars used so far, each None if the records don't say."""
 
     def feed(self, line: str) -> list[Event]:
         record = json_record(line)
@@ -159,12 +159,12 @@ class Reader(ABC):
             return (None, None) if self._prose else (Tokens(), 0.0)
         with contextlib.suppress(*MISSHAPEN):
             tokens, cost = self.usage()
-            if failed or (tokens and tokens.input):  # an answer from no tokens means that nobody counted
+            if failed or (tokens and tokens.input):  # a success with no input tokens means that usage wasn't reported
                 return tokens, None if cost is None else float(cost)
         return None, None
 
     def bad_end(self, end: ProcessEnd) -> Failure:
-        """The process ended without a closing record that explains it."""
+        """Explain the end of a process that printed no closing record."""
         if end.code is None and not self._prose:
             return self.explain("crash", "it was ended before it finished")
         if self._prose and not self.started:
@@ -356,7 +356,7 @@ class _CliRun:
             result = result.model_copy(update={"cost_usd": None, "served_model": served_model})
         if not (failure := result.failure):
             return result
-        # A request that the agent's shell made may have been refused too, and is no reason for the CLI's own end.
+        # Only a refusal that the CLI quotes explains its failure. The others may be of requests from its shell.
         if refused := next((what for what in gateway.refusals if what in failure.message), None):
             failure = self._explain_refusal(refused)
         elif gateway.error:
@@ -461,7 +461,7 @@ def bin_folder() -> Path:
 
 
 def version(file: Path) -> str | None:
-    """From the package, else from the folder that an installer named after it. Asking the CLI is slow."""
+    """Read a CLI's version from its package or from its folder's name, because running it is slow."""
     if package := installation.package_of(file):
         written = installation.manifest(package).get("version", "")
     else:

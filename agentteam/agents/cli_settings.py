@@ -72,7 +72,7 @@ class Layers:
         try:
             return self.text(name) and web_address(self.text(name))
         except ValueError:  # the error's own text could quote a password
-            raise CannotFollow(f"has something that is no web address in {self.source(name)}") from None
+            raise CannotFollow(f"has a value that is not a web address in {self.source(name)}") from None
 
     def key(self, name: str, headers: tuple[str, ...] = ()) -> Key | None:
         return Key(self.text(name), self.source(name), headers) if self.text(name) else None

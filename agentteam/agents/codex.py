@@ -114,7 +114,7 @@ class CodexReader(Reader):
             model, prices = self.served_model or self.model, self._prices
             cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
             return self._tokens, cost
-        # Only a completed turn has counts, so all that can be known of another is whether it was turned away.
+        # Only a completed turn has counts. A failed one is known to be free only if no model has answered.
         return (Tokens(), 0.0) if self.failure and not self._answered else (None, None)
 
     def _fail(self, message: str) -> None:
@@ -306,7 +306,7 @@ class Codex(Cli):
 
     @classmethod
     def program(cls, environ: Environ) -> Program:
-        """The native binary rather than npm's Node script in front of it, with the helpers that lie beside it."""
+        """Find the native binary behind npm's Node script, with the helper programs beside it."""
         file = cls.path(environ).resolve()
         if package := installation.package_of(file):
             machine = platform.machine().replace("arm64", "aarch64")

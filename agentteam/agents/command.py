@@ -1,25 +1,21 @@
-"""Any other program: persona and prompt on stdin, the step's folder as its working directory."""
+"""Running any program as an agent, with its prompt on stdin, and running a `run` phase's shell command."""
 
-import asyncio
 import os
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from agentteam.agents import acp_session, failures
+from agentteam.agents import failures
 from agentteam.agents.base import Agent, Capabilities, Context, Environ, NotReady, ProcessEnd, Readiness
-from agentteam.agents.events import Event, Record, json_record
+from agentteam.agents.events import Event
 from agentteam.agents.settings import AgentSettings
 from agentteam.core import paths
 from agentteam.core.model import Access, AgentResult, Command, Failure, Step
 from agentteam.inputs import installation, type_of
 
-# MERGED: Any other program: persona and prompt on stdin, the step's folder as its working directory.
-
-
-_KEPT = 1_000_000  # bytes of its output, as its last words
+PROGRAM = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+_KEPT = 1_000_000  # bytes at the end of its output, which are kept as its reply
 
 
 class CommandAgent(Agent):
@@ -42,7 +38,7 @@ class CommandAgent(Agent):
             kept.extend(line[-_KEPT:].rstrip("\r\n").encode(errors="replace") + b"\n")
             del kept[:-_KEPT]
             context.emit(Event("text", line))
-            return False  # only its exit tells
+            return False  # the attempt ends only when the program exits
 
         end = await context.spawn(self._command(step, context), on_line)
         output = kept.decode(errors="replace")
@@ -54,7 +50,7 @@ class CommandAgent(Agent):
         )
 
     def _command(self, step: Step, context: Context) -> Command:
-        """With the persona and the prompt as its stdin."""
+        """Build the command, with the persona and the prompt as its stdin."""
         settings, prompt = self.settings, context.briefing()
         context.record_prompt(prompt)
         argv, access = _resolve(settings, context.environ)
@@ -68,7 +64,7 @@ class CommandAgent(Agent):
         if end.code is None:
             return failures.explain("crash", program, "it was ended before it finished")
         last_words = failures.last_words(end.stderr) or failures.last_words(output)
-        # A traceback mentions all sorts of things, so only plain notices from a vendor are told apart.
+        # A traceback can mention anything, so only a vendor's notices of a quota or an overload are recognised.
         cause = failures.classify(last_words)
         kind = cause.kind if cause and cause.kind in ("quota", "overload") else "crash"
         message = f"it exited with status {end.code}" + (f": {last_words}" if last_words else "")
@@ -97,70 +93,15 @@ def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...]
 
 
 def _file(word: str) -> Path | None:
-    """The existing file that a word names. A relative path starts from the configuration's folder."""
+    """Return the existing file that a word names. A relative path starts from the configuration's folder."""
     path = os.path.join(paths.config_file().parent, os.path.expanduser(word))
     if not word or path.startswith(("/dev/", "/proc/", "/sys/")) or not os.path.isfile(path):
         return None
     return Path(path).resolve()
 
 
-# MERGED: `kind: acp`. It is found and sandboxed like a command agent, and works in its folder with its own tools.
-
-
-_STDIN = ".agentteam-acp"  # a named pipe in the step's home, which every sandbox shows
-
-
-class AcpAgent(CommandAgent):
-    name = "acp"
-    own_keys = ("cost_per_call",)
-    required_keys: ClassVar[Mapping[str, str]] = {"command": "[opencode, acp]"}
-
-    @classmethod
-    def parse(cls, record: Record) -> list[Event] | None:
-        return acp_session.events(record)
-
-    async def run(self, step: Step, context: Context) -> AgentResult:
-        from agentteam.agents.acp_session import Session  # the library is slow to import
-
-        settings, command, turn = self.settings, self._command(step, context), acp_session.Turn()
-        program = Path(settings.command[0]).name
-        script = f'exec "$@" < {shlex.quote(str(context.sandbox_dirs.home / _STDIN))}'
-
-        def on_line(line: str) -> bool:
-            record = json_record(line) or {}
-            for event in turn.take(record):
-                context.emit(event)
-            return session.receive(record)
-
-        async with Session(program, context.dirs.home / _STDIN) as session:
-            prompt, folder = command.stdin.decode(), context.sandbox_dirs.work
-            talk = asyncio.create_task(session.prompt(prompt, folder, settings.model))
-            try:
-                piped = replace(command, argv=("/bin/sh", "-c", script, "sh", *command.argv), stdin=b"")
-                end = await context.spawn(piped, on_line)
-                session.end_of_output()
-                failure = await talk
-            except ConnectionError:
-                failure = self._failure(end, "It gave no answer in the Agent Client Protocol")
-            finally:
-                talk.cancel()
-        return AgentResult(
-            failure=failure,
-            reply=turn.reply.strip(),
-            model=settings.model,
-            tokens=turn.tokens,
-            cost_usd=turn.cost_usd if settings.cost_per_call is None else settings.cost_per_call,
-        )
-
-
-# MERGED: A `run` phase's shell command, which stands where an agent would.
-
-
-PROGRAM = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
-
-
 class Shell(Agent):
-    """Runs the step's prompt. A bad exit status is the phase's result, and no failure."""
+    """Runs the step's prompt. Its exit status is the phase's result, so a non-zero one is not a failure."""
 
     name = "shell"
     capabilities = Capabilities(tools=True, redirectable=False)
@@ -168,7 +109,7 @@ class Shell(Agent):
     def __init__(
         self, echo: Callable[[str], None] = lambda _: None, on_terminal: Callable[[int], None] | None = None
     ) -> None:
-        """For a person who looks on: `echo` gets each line, or `on_terminal` a terminal in which the command runs."""
+        """To show the command to the user, `echo` gets each line, or `on_terminal` gets its terminal."""
         super().__init__(AgentSettings(kind=self.name))
         self._echo, self._on_terminal = echo, on_terminal
 
@@ -184,7 +125,7 @@ class Shell(Agent):
         context.record_prompt(step.prompt)
         in_tree = step.works_on and type_of(step.works_on.version).is_tree
         enter = f"cd {shlex.quote(step.works_on.version.entry)} || exit; " if step.works_on and in_tree else ""
-        script = f"exec 2>&1\n{enter}{step.prompt}\n"  # apart, or a syntax error would miss the output
+        script = f"exec 2>&1\n{enter}{step.prompt}\n"  # its own line, so that syntax errors are redirected too
         # The command travels in a file, since an argument's length is limited.
         argv = (PROGRAM, str(context.sandbox_dirs.home / "command.sh"))
         files, terminal = {"command.sh": os.fsencode(script)}, self._on_terminal

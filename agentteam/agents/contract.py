@@ -1,4 +1,4 @@
-"""The inbox listing and the output contract that end every prompt, and the way to read them back."""
+"""A step's output contract: how a prompt states it, and how the typed fields of `result.json` are checked."""
 
 import json
 import re
@@ -11,10 +11,27 @@ from agentteam.core.model import Contract, FieldType, Step
 from agentteam.core.text import one_line, well_formed
 from agentteam.inputs import listed_name
 
-# MERGED: LaTeX in JSON, written with single backslashes. `\sqrt` is no escape at all, and `\frac` reads as a form
-# MERGED: feed.
+RESULT_FILE = "result.json"
+OPTIONAL_TEXT = "optional text"  # is empty if the agent leaves it out
+_SCHEMAS: dict[str, dict[str, Any]] = {
+    "boolean": {"type": "boolean"},
+    "number": {"type": "number"},
+    "fraction": {"type": "number", "minimum": 0, "maximum": 1},
+    "text": {"type": "string"},
+    OPTIONAL_TEXT: {"type": "string"},
+}
+_LARGEST = 1e302  # a million such numbers can be added without overflow
+_ON_LABELS = ("ballot", "letter")  # these types refer to the lettered work in the inbox
+_VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
+BALLOT_RULE = (
+    "On a ballot you have 100 credits to share among the candidates. Negative credits count against a "
+    "candidate, and use up the budget too. Say in each comment what is right or wrong with that candidate."
+)
+_INBOX = "## Your inbox"
+_CONTRACT = "## What to hand back"
+_IMAGE_TOOL = '`edit-image [--from FILE] --to FILE "instruction"`'
 
-
+# Models write LaTeX in JSON with single backslashes. `\sqrt` is then invalid, and `\frac` starts with a form feed.
 _NO_ESCAPE = re.compile(r'(\\\\)|\\(?=[^"/bfnrtu]|u(?![0-9a-fA-F]{4}))')
 _LETTERS = {"\a": "a", "\b": "b", "\f": "f", "\v": "v", "\r": "r", "\t": "t", "\n": "n"}
 # Real text has line breaks and tabs too, so those count only before the rest of a known command.
@@ -27,31 +44,14 @@ _MEANT_AS_LATEX = re.compile(
 )
 
 
-def escaped(json_text: str) -> str:
-    """With every backslash doubled that starts no escape."""
+def escape_backslashes(json_text: str) -> str:
+    """Double every backslash that doesn't start a JSON escape."""
     return _NO_ESCAPE.sub(lambda match: match[1] or "\\\\", json_text)
 
 
-def restored(text: str) -> str:
-    """A decoded string, with a backslash again where a command was read as a control character."""
+def restore_latex(text: str) -> str:
+    """Put the backslash back where JSON decoding has turned the start of a LaTeX command into a control character."""
     return _MEANT_AS_LATEX.sub(lambda match: "\\" + _LETTERS[match[0]], text)
-
-
-# MERGED: The typed fields of `result.json`.
-
-
-RESULT_FILE = "result.json"
-OPTIONAL_TEXT = "optional text"  # is empty if the agent leaves it out
-_SCHEMAS: dict[str, dict[str, Any]] = {
-    "boolean": {"type": "boolean"},
-    "number": {"type": "number"},
-    "fraction": {"type": "number", "minimum": 0, "maximum": 1},
-    "text": {"type": "string"},
-    OPTIONAL_TEXT: {"type": "string"},
-}
-_LARGEST = 1e302  # a million of them still have a sum
-_ON_LABELS = ("ballot", "letter")  # they speak of the work in the inbox
-_VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
 
 
 def check_type(written: Any) -> FieldType:
@@ -78,11 +78,11 @@ def json_schema(returns: Mapping[str, FieldType], labels: Sequence[str] = ()) ->
 
 
 def parse(text: str, contract: Contract) -> dict[str, Any]:
-    """The promised fields and no others. Raises Rejected, naming what is wrong."""
+    """Return the contract's fields and no others. Raises Rejected, naming what is wrong."""
     fenced = re.fullmatch(r"```(?:json)?(.*)```", text.strip(), re.DOTALL)
     try:
         # Decimals are kept as written, so that a text field given as 2.50 doesn't turn into 2.5.
-        record = json.loads(escaped(fenced[1] if fenced else text), strict=False, parse_float=str)
+        record = json.loads(escape_backslashes(fenced[1] if fenced else text), strict=False, parse_float=str)
     except (ValueError, RecursionError) as error:
         raise Rejected(f"{RESULT_FILE} is not valid JSON: {error}.") from None
     found = _record(record, contract.returns, contract.labels, RESULT_FILE)
@@ -93,7 +93,7 @@ def parse(text: str, contract: Contract) -> dict[str, Any]:
 
 
 def result_schema(contract: Contract) -> dict[str, Any]:
-    """Of the whole file."""
+    """Return the JSON schema of the whole `result.json`."""
     schema = json_schema(contract.returns, contract.labels)
     for name, most in contract.longest.items():
         schema["properties"][name]["maxItems"] = most
@@ -180,7 +180,7 @@ def _text(value: Any) -> str | None:
         value = "\n".join(value)
     if isinstance(value, list | dict):
         return None
-    return well_formed(restored(value)) if isinstance(value, str) else json.dumps(value)
+    return well_formed(restore_latex(value)) if isinstance(value, str) else json.dumps(value)
 
 
 _READERS: dict[str, tuple[Any, str]] = {
@@ -192,20 +192,8 @@ _READERS: dict[str, tuple[Any, str]] = {
 }
 
 
-# MERGED: The inbox listing and the output contract that end every prompt, and the way to read them back.
-
-
-BALLOT_RULE = (
-    "On a ballot you have 100 credits to share among the candidates. Negative credits count against a "
-    "candidate, and use up the budget too. Say in each comment what is right or wrong with that candidate."
-)
-_INBOX = "## Your inbox"
-_CONTRACT = "## What to hand back"
-_IMAGE_TOOL = '`edit-image [--from FILE] --to FILE "instruction"`'
-
-
 def brief(step: Step, inbox: Sequence[str]) -> str:
-    """The whole prompt for an agent with a working directory. `inbox` lists paths; a folder's ends in a slash."""
+    """Build the prompt for an agent with a working directory. `inbox` lists paths; a folder's ends in a slash."""
     listing = [f"- `{path}`" for path in inbox] or ["It is empty."]
     if any("/B/" in item.path for item in step.items):
         listing.append("\nThe letters are assigned at random, and say nothing about author or quality.")
@@ -246,7 +234,7 @@ def _duties(step: Step) -> list[str]:
 
 @dataclass(frozen=True)
 class Briefing:
-    """What a prompt asks for, as a reader with nothing but the prompt can tell."""
+    """What a prompt asks for, parsed from its text. The rehearsal's mock model acts on this."""
 
     inbox: tuple[str, ...]
     edits: str | None

@@ -42,7 +42,7 @@ def tool_call(tool: str, arguments: Mapping[str, Any]) -> Event:
 
 
 def tool_output(text: str, *, failed: bool) -> Event:
-    """With the start and the end of the text."""
+    """Make an event of a tool's output, leaving out the middle of a long one."""
     lines, half = text.strip("\n").split("\n"), MAX_OUTPUT_LINES // 2
     if len(lines) > MAX_OUTPUT_LINES + 1:
         lines[half:-half] = [f"… {len(lines) - 2 * half:,} more lines"]
@@ -50,19 +50,19 @@ def tool_output(text: str, *, failed: bool) -> Event:
 
 
 def _number(written: str) -> int | float | None:
-    """None for one that no count, cost or time can be, and that sums, clocks and the store would fail on."""
+    """Parse a JSON number. Return None if it is too large for a count, cost or time, and could overflow later."""
     if not abs(value := float(written)) < 1e12:
         return None
     return int(written) if written.lstrip("-").isdecimal() else value
 
 
 def loads(text: str | bytes, to_object: Callable[[list[tuple[str, Any]]], Any] | None = None) -> Any:
-    """JSON from a vendor or an agent."""
+    """Parse JSON from a vendor or an agent."""
     return json.loads(text, parse_int=_number, parse_float=_number, parse_constant=_number, object_pairs_hook=to_object)
 
 
 def json_record(line: str) -> Record | None:
-    """The line's JSON object, if it is one that has a `type`, or a message of JSON-RPC."""
+    """Parse a line that is a JSON object with a `type`, or a JSON-RPC message. Return None for any other line."""
     try:
         record = loads(line) if line.lstrip().startswith("{") else {}
     except (ValueError, RecursionError):
@@ -77,7 +77,7 @@ class Activity:
         self._pieces = ""
 
     def after(self, event: Event) -> str:
-        """Empty if the line before still holds."""
+        """Return the new line, or an empty string if the event doesn't change it."""
         self._pieces = (self._pieces + event.text)[-200:] if event.partial else ""
         if event.partial:
             return one_line(self._pieces.strip().rpartition("\n")[2])

@@ -17,7 +17,7 @@ class Cause:
     fix: str = ""  # where the usual advice for its kind wouldn't help
 
 
-# Errors of the whole account, whatever their status. Neither a retry nor a wait mends them.
+# Errors of the whole account, whatever their status. Neither a retry nor a wait fixes them.
 _OF_THE_ACCOUNT: tuple[tuple[str, Cause], ...] = (
     (
         r"limit: 0(?!\.?\d)",  # its "Please retry in 2s" means nothing
@@ -95,12 +95,12 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
 
 def classify(message: str, status: int | None = None) -> Cause | None:
-    """By the words, then by the HTTP status. None if neither tells."""
+    """Classify a vendor's error by its message, and then by its HTTP status. Return None if neither is known."""
     message = message[:4000]
     if cause := next((cause for sign, cause in _OF_THE_ACCOUNT if re.search(sign, message, re.IGNORECASE)), None):
         return cause
     by_words = next((kind for kind, sign in _SIGNS if re.search(sign, message, re.IGNORECASE)), None)
-    if status and (status == 429 or status >= 500):  # passing by nature, whatever its text mentions
+    if status and (status == 429 or status >= 500):  # these are transient, whatever the message mentions
         return Cause("quota" if by_words == "quota" else "overload")
     if by_words:
         return Cause(by_words)
@@ -108,12 +108,12 @@ def classify(message: str, status: int | None = None) -> Cause | None:
 
 
 def never_connected(error: BaseException | None) -> bool:
-    """Of an HTTP library's exception, by name, since its classes differ between versions. Nothing was billed then."""
+    """Say whether an HTTP library's error means that nothing was sent. Names are stabler than its classes."""
     return type(error).__name__ in ("ConnectError", "ConnectTimeout", "ProxyError")
 
 
 def last_words(output: str, lines: int = 3) -> str:
-    """The end of what a program printed, without the frames of a Node stack."""
+    """Return the last lines that a program printed, without the frames of a Node stack."""
     said = [line.strip() for line in output.splitlines() if line.strip() and not re.match(r"\s+at ", line)]
     return " ".join(said[-lines:])[-300:]
 
@@ -135,7 +135,7 @@ def fell_silent(seconds: float) -> Failure:
 
 
 def reset_time(message: str, now: datetime) -> float | None:
-    """The time named in `|1767225600`, `try again in 2h 5m`, `resets 3pm (Europe/Rome)` and the like."""
+    """Parse the time in `|1767225600`, `try again in 2h 5m`, `resets 3pm (Europe/Rome)` and the like."""
     if stamp := re.search(r"\|(\d{10})\b", message):
         return float(stamp[1])
     lead = r"(?:resets?|retry|try again)"

@@ -354,7 +354,7 @@ class Gemini(Cli):
 
 
 def _sources(file: Path) -> Iterator[bytes]:
-    """The code of the installed CLI, which is bundled or has its core in a package of its own."""
+    """Yield the code of the installed CLI, which is bundled or has its core in a package of its own."""
     package = installation.package_of(file)
     packages = (
         [package, *(it for it in installation.dependencies(package) if it.name == "gemini-cli-core")] if package else []
@@ -375,7 +375,7 @@ def _suits_preload(file: Path) -> bool:
 
 @functools.cache
 def _oauth_client(file: Path) -> dict[str, str]:
-    """Google renews a login only for the client that it was given to."""
+    """Find the CLI's OAuth client, because Google renews a login only for the client that obtained it."""
     for source in _sources(file):
         found = dict(re.findall(rb"OAUTH_CLIENT_(ID|SECRET) =\s*[\"']([\w.-]+)", source))
         if len(found) == 2:
@@ -433,6 +433,6 @@ def _settings(request: CliRequest, model: str, sign_in: str) -> dict[str, Any]:
 
 
 def _bare(error: str) -> str:
-    """Without the brackets, and the advice for the interactive CLI that follows them."""
+    """Strip an error of its brackets, and of the advice after them, which is meant for the interactive CLI."""
     inside = re.match(r"(?s)\[API Error: (.*)\]", error)
     return inside[1] if inside else error

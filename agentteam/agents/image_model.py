@@ -1,4 +1,4 @@
-"""The image model behind `edit-image`: Nano Banana, through the Gemini API."""
+"""The image model behind `edit-image`: Nano Banana, through the Gemini API or Vertex AI."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def worst_usd(settings: ImageTool, prices: PriceList) -> float | None:
 
 
 def likely_usd(settings: ImageTool, prices: PriceList) -> float | None:
-    """Of a call whose answer was lost."""
+    """Estimate the cost of a call whose answer was lost."""
     return _drawing_cost(Tokens(input=1000, output=_USUAL_IMAGE_TOKENS), _USUAL_IMAGE_TOKENS, settings.model, prices)
 
 
@@ -154,7 +154,7 @@ async def draw(
 
 
 def _options(provider: Provider, http: httpx2.AsyncClient) -> types.HttpOptions:
-    """Spelled out in full, so that no stray variable of the SDK's sends the key elsewhere."""
+    """Set every option, so that none is taken from the SDK's environment variables."""
     from google.genai import types
 
     return types.HttpOptions(

@@ -1,4 +1,4 @@
-"""What the gateway has to know of a vendor's API. Each CLI's module has a subclass."""
+"""What the gateway knows of each vendor's API: which requests may pass, and where a reply states its usage."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from agentteam.agents.spending import BYTES_PER_TOKEN, LONGEST_INPUT, LONGEST_OU
 from agentteam.core.model import Charge, Tokens
 from agentteam.core.text import one_line, well_formed
 
-_SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is an image or sealed reasoning, and no text
+_SHORTEST_MEDIA = 4000  # bytes; a longer string without a space is taken for an image or encrypted reasoning
 _MEDIA_TOKENS = 1500
 _CLIENT_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch")  # the CLI runs these itself
 
@@ -44,7 +44,7 @@ class ModelRequest(ABC):
         self.reads_more = False  # the vendor may add to the input, as with a search on its side
         self.tokens: Tokens | None = None
         self.parts: dict[str, int] = {}  # further counts, under the price table's names
-        self.final = False  # the counts are the vendor's last word
+        self.final = False  # the vendor has sent its final counts
         self.failed = False  # the reply has reported an error
         self.written = 0  # characters of the reply
         request = loads(body, _without_repeats)
@@ -59,13 +59,13 @@ class ModelRequest(ABC):
 
     @classmethod
     def root(cls, base_url: str | None) -> str:
-        """The address to which the CLI would add its paths."""
+        """Return the address to which the CLI would add its paths."""
         return base_url or cls.url
 
     @staticmethod
     @abstractmethod
     def error(status: int, message: str) -> Record:
-        """The body of an error of the gateway's own. At a 400 with it, the CLI must give up without asking again."""
+        """Build the body of one of the gateway's own errors. With status 400, it must make the CLI stop retrying."""
 
     @abstractmethod
     def check(self, part: Record) -> None:
@@ -89,12 +89,12 @@ class ModelRequest(ABC):
             self.take(loads(data))
 
     def worst_usd(self) -> float | None:
-        """No token is shorter than a byte."""
+        """Return the most that the request can cost, counting a token for each of its bytes."""
         most = Tokens(input=LONGEST_INPUT if self.reads_more else self._size, output=self.longest_output)
         return self._prices.worst(self.model, most, terms=self.terms)
 
     def charge(self, cached: int = 0) -> Charge | None:
-        """As far as is known by now. Where the vendor has given no counts, `cached` tokens are taken to be cached."""
+        """Return the cost so far. Without the vendor's counts it is estimated, with `cached` tokens as cached."""
         tokens = self.tokens if self.tokens and (self.tokens.input or self.parts.get("web_searches")) else None
         if self.failed and not (tokens or self.written):
             return None
@@ -300,7 +300,7 @@ def _refuse_fields(part: Record, *names: str) -> None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
-    """Of a key that is given twice, the vendor might read the value that wasn't checked."""
+    """Refuse a key that is given twice, because the vendor might read the value that wasn't checked."""
     if len(record := dict(pairs)) < len(pairs):
         raise ValueError("a key is given twice")
     return record

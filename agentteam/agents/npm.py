@@ -20,7 +20,7 @@ OLDEST_NODE = 20
 
 
 def install(say: Callable[[str], None]) -> None:
-    """Does nothing if they are all there and start. Raises UsageError."""
+    """Install the CLIs, unless all of them are there and start. Raises UsageError."""
     folder = setup_folder()
     _check_node()
     try:
@@ -72,7 +72,7 @@ def _npm_install(folder: Path) -> None:
 
 
 def _unfit() -> list[type[Cli]]:
-    """Each is asked for its version in a scratch home, since even that makes a CLI write there."""
+    """List the CLIs that don't report the tested version. Each gets a scratch home, because it writes there."""
     with tempfile.TemporaryDirectory() as home:
         env = {"PATH": os.environ.get("PATH", ""), "HOME": home}
         # A version manager's shim for Node finds nothing without the real home.

@@ -18,7 +18,7 @@ Terms = Mapping[str, str]  # how a request was served, where that changes its pr
 
 
 def terms_of(record: Mapping[str, object]) -> dict[str, str]:
-    """What a reply, or its usage, says about how it was served. The vendors and the table use the same names."""
+    """Read from a reply or its usage how it was served. The vendors and the table use the same names."""
     names = ("service_tier", "speed", "inference_geo")
     return {name: value.lower() for name in names if isinstance(value := record.get(name), str)}
 
@@ -57,7 +57,7 @@ class PriceList:
     listing: Callable[[str], Listing | None] | None = None  # set for a cloud, which has its own names and prices
 
     def own(self, model: str) -> Price | None:
-        """What the configuration gives, under this very name or under the name without its date or provider."""
+        """Return the configured price for this exact name, or else for the name without its date or provider."""
         alike = (price for name, price in self.configured.items() if name.lower() == plain_name(model))
         return self.configured.get(model) or next(alike, None)
 
@@ -72,7 +72,7 @@ class PriceList:
         terms: Terms | None = None,
         **parts: int,
     ) -> float | None:
-        """US dollars, or None if the price is unknown.
+        """Return the cost in US dollars, or None if the price is unknown.
 
         `provider` (such as "google") or the API's `url` says whose list price applies; with neither, the model's name
         does. `parts` are further counts under genai-prices' names, such as `output_image_tokens`.
@@ -92,7 +92,7 @@ class PriceList:
         url: str | None = None,
         terms: Terms | None = None,
     ) -> float | None:
-        """The most that one request with these counts can cost: writing to a cache may be dearer than plain input."""
+        """Return the most that one request with these counts can cost, given that cache writes may cost extra."""
         plain, written = (
             self.cost(
                 model,
@@ -113,7 +113,7 @@ def is_alias(model: str) -> bool:
 
 
 def plain_name(model: str) -> str:
-    """A model's name without its provider, date or variant."""
+    """Strip a model's name of its provider, date and variant."""
     name = re.sub(r"^([a-z-]+\.)?(anthropic|openai)\.|-v\d(:0)?(?=$|\[)", "", model.lower().rpartition("/")[2])
     return re.sub(r"(-0)?(\[\w+\]|[-@]\d{8}|-\d{4}-\d\d-\d\d|-\d\d-\d{4}|-00\d|-latest|-customtools)*$", "", name)
 

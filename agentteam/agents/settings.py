@@ -15,7 +15,7 @@ from agentteam.core.model import Effort, Frozen
 def web_address(value: str) -> str:
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError(f"'{value}' is no web address. Write it like http://127.0.0.1:8099/v1.")
+        raise ValueError(f"'{value}' is not a web address. Write it like http://127.0.0.1:8099/v1.")
     return value.rstrip("/")
 
 
@@ -28,7 +28,7 @@ def _variable(value: str) -> str:
 
 def _host(value: str) -> str:
     if not re.fullmatch(r"((\*\.)?[\w.-]+|\[[0-9a-fA-F:]+\])(:\d{1,5})?", value):
-        raise ValueError(f"'{value}' is no host. Write example.com, example.com:8443 or *.example.com.")
+        raise ValueError(f"'{value}' is not a host name. Write example.com, example.com:8443 or *.example.com.")
     return value.lower()
 
 
@@ -48,7 +48,7 @@ def _size(value: Any) -> int:
     with suppress(ValidationError):
         if (size := TypeAdapter(ByteSize).validate_python(value)) >= 1_000_000:
             return int(size)
-    raise ValueError(f"'{value}' is no size of a megabyte or more. Write it like 500M or 8G.")
+    raise ValueError(f"'{value}' is not a size of a megabyte or more. Write it like 500M or 8G.")
 
 
 Size = Annotated[int, BeforeValidator(_size)]

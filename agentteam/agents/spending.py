@@ -1,4 +1,4 @@
-"""An attempt's paid requests: each gets leave from the run's budget, and is charged to it when it ends."""
+"""Checking the budget before each of an attempt's requests, and recording its cost afterwards."""
 
 import itertools
 import time
@@ -18,24 +18,24 @@ class OverBudget(Exception):
 
 
 class Meter(Protocol):
-    """One attempt's line to the budget. The attempt numbers its requests."""
+    """The run's budget, as one attempt sees it. The attempt numbers its requests."""
 
     @property
     def exhausted(self) -> bool:
-        """The budget is spent."""
+        """Whether the budget is spent."""
 
     async def reserve(self, number: int, worst_usd: float | None, estimate: Charge) -> bool:
-        """Wait for room. False if there is none. `estimate` is charged if nothing more is heard of the request."""
+        """Wait until the budget allows a request, or return False. `estimate` is charged if it is never settled."""
 
     def revise(self, number: int, estimate: Charge) -> None:
-        """Put a better estimate in the place of the one that was reserved with."""
+        """Replace a request's estimate with a better one."""
 
     def settle(self, number: int, charge: Charge | None) -> None:
-        """None for a request that was turned away or never sent. A charge needs no reservation."""
+        """Record a request's cost, with or without a reservation. None means that it was rejected or never sent."""
 
 
 class NoBudget:
-    """For an attempt outside any run."""
+    """The meter for an attempt outside any run."""
 
     exhausted = False
 
@@ -64,8 +64,8 @@ class Spending:
     ) -> AsyncIterator[Callable[[], None]]:
         """Send one request inside this block. Raises OverBudget instead, if it may not go.
 
-        `charge` says what the request costs as far as is known: it is asked before the block and after it.
-        The block gets a function that asks it again, and stores the answer in case this process is killed.
+        `charge` returns the request's cost as far as it is known, and is called before and after the block.
+        The block gets a function that stores the latest cost, in case this process is killed.
         """
         number, sent = next(self._numbers), False
         try:
@@ -80,7 +80,7 @@ class Spending:
             self._meter.settle(number, charge() if sent else None)
 
     def report(self, charge: Charge) -> None:
-        """Charge what a CLI says that it has spent without asking."""
+        """Charge what a CLI outside the gateway reports that it has spent."""
         self._meter.settle(next(self._numbers), charge)
 
     def check(self) -> None:
@@ -88,7 +88,7 @@ class Spending:
         self._stop_unless(not self._meter.exhausted)
 
     def seconds_waited(self) -> float:
-        """For how long requests have been held back. A step's time limits leave that out."""
+        """Return how long requests have waited for the budget. That doesn't count towards a step's time limits."""
         return self._waited + (time.monotonic() - self._since if self._waiting else 0)
 
     def _note_waiting(self, change: int) -> None:

@@ -1,4 +1,4 @@
-"""What a stored run shows: each arm's score and spending, and how the arms compare. The unit is the row."""
+"""Analysing a stored run: each arm's score and spending, and how the arms compare. Statistics count rows."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,9 +15,9 @@ from agentteam.store.reader import RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialKey, TrialRecord
 from agentteam.store.totals import Purpose, Usage
 
-# MERGED: Two arms on the rows that both have a score for, and what that shows, in plain words.
+FINISHED = ("done", "unmet", "failed")
 
-
+Scores = list[float]
 ScoreKind = Literal["boolean", "number", "rank"]
 RowScores = Mapping[str, float]  # a row's mean over its repetitions
 
@@ -76,7 +76,7 @@ def verdict(comparison: Comparison, kind: ScoreKind, without_failed: Comparison 
 
 
 def differ(first: Comparison, second: Comparison) -> bool:
-    """In which arm is ahead, or in whether that is significant."""
+    """Say whether two comparisons disagree on which arm is ahead, or on whether that is significant."""
 
     def outcome(comparison: Comparison) -> tuple[bool, bool, bool]:
         gap = comparison.difference or 0
@@ -102,20 +102,14 @@ def _finding(comparison: Comparison, kind: ScoreKind) -> str:
 
 
 def points(share: float) -> str:
-    """A share in hundredths, with a decimal only where there is one."""
+    """Format a share as percentage points, without a trailing ".0"."""
     hundredths = share * 100 * (1 + 1e-12)  # so that halves round up
     return f"{hundredths:.1g}" if abs(hundredths) < 0.1 else f"{hundredths:.1f}".removesuffix(".0")
 
 
-# MERGED: What `also_score` shows about a team: who was right, in which round, and whom the result followed.
-
-
-Scores = list[float]
-
-
 @dataclass(frozen=True)
 class Findings:
-    """Of one arm. Each list has a score per trial, but `members` and `personas` have one per step."""
+    """What `also_score` shows about one arm. `members` and `personas` have a score per step, the rest per trial."""
 
     # Phase -> a list per round. A trial that ended early keeps its last score, or only hard rows would be left.
     rounds: dict[str, list[Scores]] = field(default_factory=dict)
@@ -173,12 +167,6 @@ def _label(step_id: str, steps: Sequence[StepRecord], result: Sequence[str]) -> 
     return next((place.rpartition("/")[2] for place in places), None)
 
 
-# MERGED: What a stored run shows: each arm's score and spending, and how the arms compare. The unit is the row.
-
-
-FINISHED = ("done", "unmet", "failed")
-
-
 @dataclass(frozen=True)
 class ArmSummary:
     name: str
@@ -192,8 +180,8 @@ class ArmSummary:
     mean: float | None
     interval: Interval | None
     mean_without_failed: float | None
-    usage: Usage  # of solving; judges are counted apart
-    graded_usage: Usage  # what the correct answers are set against
+    usage: Usage  # without the judges, which are counted separately
+    graded_usage: Usage  # of the graded trials alone, for the cost of a correct answer
     calibration_error: float | None
     hle_calibration_error: float | None  # as HLE's script has it
     findings: Findings | None
@@ -261,7 +249,7 @@ def to_json(analysis: Analysis) -> dict[str, Any]:
 
 
 def score_of(trial: TrialRecord, kind: ScoreKind | None) -> float | None:
-    """A failed trial is wrong. On a scale of numbers or ranks there is no such value, so it has none."""
+    """With a yes-or-no score, a failed trial counts as wrong. With numbers or ranks, it has no score."""
     if trial.status == "failed":
         return 0.0 if kind == "boolean" else None
     return float(trial.score) if trial.score is not None and trial.status in FINISHED else None

@@ -1,4 +1,4 @@
-"""Freezing a run's tasks: the user's inputs, and a dataset's rows."""
+"""Turning the user's inputs and a dataset's rows into a run's stored tasks, and checking their reference answers."""
 
 import base64
 import binascii
@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentteam import inputs
 from agentteam.core import paths
 from agentteam.core.answers import choices, equality
-from agentteam.core.answers import choices as lists
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion
 from agentteam.core.seeds import shuffled
 from agentteam.core.text import one_line, plural
 from agentteam.engine import scoring
+from agentteam.experiments import datasets
 from agentteam.experiments.datasets.files import key
 from agentteam.language import lookup
 from agentteam.language.resolved import ResolvedWorkflow
@@ -27,11 +27,13 @@ from agentteam.language.schema import Match
 from agentteam.language.values import options_in
 from agentteam.store.records import Row
 
-# MERGED: An input of the type `options`, from a list in one cell or from several columns.
+MAX_TEXT = 1_000_000  # characters in one text input
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+_NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}
 
 
-def lettered(name: str, value: Any) -> str:
-    """`value` is a list, the text of one, or one option a line."""
+def _lettered(name: str, value: Any) -> str:
+    """Put a letter before each option. `value` is a list, the text of a list, or text with one option a line."""
     text = value if isinstance(value, str) else json.dumps(value, default=str)
     listed = choices.read_lists(text)
     if listed is None:
@@ -46,20 +48,20 @@ def lettered(name: str, value: Any) -> str:
     return choices.lettered([found.string[found.end() :] for found in own if found] if all(own) else listed)
 
 
-def columns(workflow: ResolvedWorkflow) -> dict[str, tuple[str, ...]]:
-    """The inputs that are made of several columns."""
+def _joined_columns(workflow: ResolvedWorkflow) -> dict[str, tuple[str, ...]]:
+    """Return the inputs that are made of several columns."""
     return {name: each for name, each in workflow.dataset.columns.items() if isinstance(each, tuple)}
 
 
-def gather(workflow: ResolvedWorkflow, values: Mapping[str, Any], row_id: str, seed: int) -> dict[str, Any]:
-    """A row's values, with those inputs as lists.
+def _with_options(workflow: ResolvedWorkflow, values: Mapping[str, Any], row_id: str, seed: int) -> dict[str, Any]:
+    """Return a row's values, with a list of options for each input that is made of several columns.
 
     If one of the columns is the reference, as in GPQA, its place would give it away. Then the options are shuffled,
     and the reference becomes its letter.
     """
     gathered = dict(values)
     references = {key(str(workflow.dataset.columns.get(name, name))): name for name in workflow.columns}
-    for name, order in columns(workflow).items():
+    for name, order in _joined_columns(workflow).items():
         if any(key(column) in references for column in order):
             order = tuple(shuffled(order, seed, "options", row_id))
         gathered[name] = [values[column] for column in order]
@@ -69,14 +71,7 @@ def gather(workflow: ResolvedWorkflow, values: Mapping[str, Any], row_id: str, s
     return gathered
 
 
-# MERGED: Whether a score's keys suit the dataset's references, and what the plan says about them.
-
-
-_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
-_NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}
-
-
-def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
+def _check_reference(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
     """Raises UsageError if right answers to this row would be scored as wrong."""
     if match.mode == "auto" and _SPREADSHEET_ERROR.fullmatch(cell := row.columns[match.column]):
         raise UsageError(
@@ -87,7 +82,7 @@ def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
     if options or modes != {"choice"} or len(row.inputs) < 2:
         return
     for name, version in row.inputs.items():
-        listed = lists.read_lists(version.text or "") or []
+        listed = choices.read_lists(version.text or "") or []
         if len(listed) > 1 and not re.match(r"\(?[Aa][).:]", listed[0]) and not (version.text or "").startswith("{"):
             raise UsageError(
                 f"the reference is a letter, but the list in '{name}' would reach the agents without letters. "
@@ -95,8 +90,8 @@ def check(match: Match, workflow: ResolvedWorkflow, row: Row) -> None:
             )
 
 
-def warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> Iterator[str]:
-    """About what may well be meant. Each is worded the same for every row."""
+def _reference_warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> Iterator[str]:
+    """Warn of a score's settings that look mistaken. No warning names its row, so that repeats can be dropped."""
     reference, column = row.columns[match.column], match.column
     if match.mode == "text" and re.search(r"\\(?!boxed|text)[A-Za-z]{2}|\^[{\d]", reference):
         yield f"References in '{column}' look like LaTeX, which 'as: text' matches letter for letter. Try 'as: math'."
@@ -107,7 +102,7 @@ def warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> Iterator[str
 
 
 def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
-    """The plan's line on what `as: auto` makes of the rows. Raises UsageError if it can't tell."""
+    """Say for the plan how `as: auto` will match the rows. Raises UsageError if the references are ambiguous."""
     match = workflow.score
     if not isinstance(match, Match) or match.mode != "auto":
         return []
@@ -138,16 +133,7 @@ def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
 
 
 def _is_list_of_text(reference: str) -> bool:
-    return bool(re.search("['\"]", reference) and lists.read_lists(reference))
-
-
-# MERGED: Freezing a run's tasks: the user's inputs, and a dataset's rows.
-
-
-if TYPE_CHECKING:
-    from agentteam.experiments import datasets
-
-MAX_TEXT = 1_000_000  # characters in one text input
+    return bool(re.search("['\"]", reference) and choices.read_lists(reference))
 
 
 @dataclass(frozen=True)
@@ -163,7 +149,7 @@ def missing_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any]) -> lis
 
 
 def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Path) -> dict[str, InputVersion]:
-    """The inputs that the user supplies directly. With a dataset, every row gets them."""
+    """Store the inputs that the user supplies directly. With a dataset, every row gets them."""
     given = {}
     for name, kind in workflow.inputs.items():
         if _is_blank(value := values.get(name)):
@@ -180,11 +166,9 @@ def open_dataset(
     given: Mapping[str, Any],
     seed: int,
     warn: Callable[[str], None] = lambda _: None,
-) -> Iterator["datasets.DatasetRow"]:
-    """The call itself checks the whole file."""
-    from agentteam.experiments import datasets
-
-    joined = columns(workflow)
+) -> Iterator[datasets.DatasetRow]:
+    """Check the whole dataset at once, and return an iterator over its rows."""
+    joined = _joined_columns(workflow)
     required = [name for name in missing_inputs(workflow, given) if name not in joined]
     required = list(dict.fromkeys([*required, *workflow.columns, *chain(*joined.values())]))
     optional = [name for name in workflow.inputs if name not in (*required, *given, *joined, *workflow.generated)]
@@ -208,7 +192,7 @@ def read(
     warn: Callable[[str], None],
 ) -> Iterator[Row]:
     for number, row in enumerate(open_dataset(workflow, source, given, seed, warn), 1):
-        values = gather(workflow, row.values, row.id, seed)
+        values = _with_options(workflow, row.values, row.id, seed)
         try:
             own = {
                 name: _freeze(workflow, name, _cell(workflow, name, value, source), root, f"inputs/{number}/{name}")
@@ -219,8 +203,8 @@ def read(
             columns |= {name + scoring.STORED: value for name, value in row.stored.items() if name in columns}
             frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
             if isinstance(match := workflow.score, Match):
-                check(match, workflow, frozen)
-                for warning in warnings(match, workflow, frozen):
+                _check_reference(match, workflow, frozen)
+                for warning in _reference_warnings(match, workflow, frozen):
                     warn(warning)
         except UsageError as error:
             raise UsageError(f"{row.where}: {error}") from None
@@ -269,7 +253,7 @@ def _freeze(
         value = inputs.Selection(value.resolve(), base or (None if edited else "HEAD"))
     if not declared.type.is_text:
         return inputs.freeze(name, declared.kind, value, root, folder)
-    text = lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
+    text = _lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
     if len(text) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")
     return inputs.text(name, text)

@@ -36,7 +36,7 @@ def accuracy_interval(row_means: Sequence[float], trials: int) -> Interval:
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
-    """Student's t interval. One value has none."""
+    """Student's t interval, or None for fewer than two values."""
     if len(values) < 2:
         return None
     reach = _t_critical(len(values) - 1) * stdev(values) / math.sqrt(len(values))
@@ -100,7 +100,7 @@ def _sampled(steps: Sequence[int], seen: int) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Each p-value, corrected for there being several."""
+    """Correct p-values for multiple comparisons, by Holm's method."""
     corrected, highest = [1.0] * len(p_values), 0.0
     for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
@@ -109,7 +109,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def rows_for_power(differences: Sequence[float], alpha: float = ALPHA) -> int | None:
-    """The rows that would show a difference like this one four times in five. None if there is none."""
+    """Estimate how many rows would detect a difference of this size with 80% power. None if there is no difference."""
     if len(differences) < 2 or math.isclose(gap := abs(fmean(differences)), 0, abs_tol=1e-12):
         return None
     z = NormalDist().inv_cdf(1 - alpha / 2)

@@ -1,4 +1,4 @@
-"""What other teams would have scored with the answers that a run has stored, and which one to use."""
+"""Working out what other teams would have scored, from the answers that a run's members gave alone."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,10 +18,10 @@ from agentteam.language.values import Reference, options_in
 from agentteam.store.reader import BriefStep, RunReader
 from agentteam.store.records import TrialRecord
 
-# MERGED: The answers that members gave alone in an experiment with `also_score`. Other teams are worked out from
-# MERGED: these.
+MAX_MEMBERS = 8  # only this many of the best are tried in teams, because the number of teams grows as its cube
+FOLDS = 5
 
-
+Names = tuple[str, ...]  # best first; a name that comes twice is two tries
 Method = Literal["solo", "cascade", "in-turn"]
 
 
@@ -41,14 +41,14 @@ class FirstAnswers:
     left_out: int = 0  # finished trials in which some member has no score
 
     def split_rows(self, *, by_vote: bool) -> set[str]:
-        """The rows on which the members' scores differ or, `by_vote`, their answers."""
+        """Return the rows on which the members' scores differ. With `by_vote`, different answers count too."""
         by_trial = zip(*(column for columns in self.tries.values() for column in columns), strict=True)
         outcomes = ({(it.score, it.vote if by_vote else None) for it in answers} for answers in by_trial)
         return {row for row, distinct in zip(self.rows, outcomes, strict=True) if len(distinct) > 1}
 
 
 def load(run: RunReader) -> FirstAnswers | None:
-    """None unless some trial has a score for every member, since teams are compared on the same rows."""
+    """Load the trials in which every member has a score, so that all teams are compared on the same rows."""
     if not (source := _source(run.workflow)):
         return None
     arm, field = source
@@ -80,7 +80,7 @@ def load(run: RunReader) -> FirstAnswers | None:
 
 
 def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
-    """The arm with the largest scored first phase. Members of a later phase may have seen each other's work."""
+    """Choose the arm with the largest scored first phase. In later phases, members may have seen each other's work."""
     scored = {reference.phase: reference for reference in workflow.also_score}
     sizes = {}
     for name, arm in workflow.arms.items():
@@ -97,7 +97,7 @@ def _answers(
     workflow: ResolvedWorkflow,
     options: Sequence[str],
 ) -> dict[str, FirstAnswer | None]:
-    """By seat, and None where there is no score. As with a trial, a failure is wrong, but an outage is not."""
+    """Return each seat's answer, or None if it has no score. A failed step is wrong, unless an outage caused it."""
     votes = equality.pool([step.fields.get(field) for step in steps], options=options)
 
     def answer(step: BriefStep, vote: int | None) -> FirstAnswer | None:
@@ -112,22 +112,13 @@ def _answers(
 
 
 def _team_method(workflow: ResolvedWorkflow, arm: Arm) -> Method | None:
-    """Work that is scored by tests, or by a field of its own, has no answer to vote on."""
+    """Choose how to combine the answers. Work that is scored by tests or by its own field can't be voted on."""
     if isinstance(workflow.score, Match):
         return "cascade"
     judge = arm.judge.phase(workflow.score.phase) if isinstance(workflow.score, Reference) else None
     if judge and judge.members:
         return "cascade"
     return "in-turn" if workflow.score_kind == "boolean" else None
-
-
-# MERGED: What other teams would have scored with the answers that a run has stored, and which one to use.
-
-
-MAX_MEMBERS = 8  # only the best so many are put into teams, whose number grows with the cube
-FOLDS = 5
-
-Names = tuple[str, ...]  # best first; a name that comes twice is two tries
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines and JSON, of which one is in memory at a time, and from YAML."""
+"""Reading rows from JSON Lines and JSON, one at a time, and from YAML."""
 
 import json
 import re
@@ -33,7 +33,7 @@ def json_records(file: DatasetFile) -> Iterator[FileRecord]:
 
 
 def count_json_lines(file: DatasetFile) -> int:
-    """The lines that are plainly a row each."""
+    """Count the lines that look like one whole row each, without parsing them."""
     with file.open_text() as stream:
         pieces = iter(lambda: stream.readline(_CHUNK), "")
         return sum(piece.startswith('{"') and piece.endswith("}\n") for piece in pieces)
@@ -57,12 +57,12 @@ def yaml_records(file: DatasetFile) -> Iterator[FileRecord]:
 
 
 def _as_written(scalar: str) -> str:
-    """`no`, `007` and `2.50` are not reinterpreted."""
+    """Keep a scalar as it is written, so that `no`, `007` and `2.50` don't become False, 7 and 2.5."""
     return Bare(scalar) if _JSON_WORD.fullmatch(scalar) else scalar
 
 
 def _unwrap(file: DatasetFile, whole: FileRecord) -> Iterator[FileRecord]:
-    """The rows inside a file that is one object, not a list."""
+    """Find the rows in a file that holds one object instead of a list."""
     cells = whole.cells
     lists = [cell for cell in cells.values() if isinstance(cell, list) and cell and _all(cell, dict)]
     has_columns = any(key(name) in file.wanted - {"id"} for name in cells)
@@ -117,7 +117,7 @@ class _Cursor:
         self.position = position
 
     def peek(self) -> str:
-        """The next character that matters, or nothing at the end of the file."""
+        """Skip spaces, commas and comments, and return the next character. It is empty at the end of the file."""
         while True:
             gap = _BETWEEN_ROWS.match(self.text, self.position)
             end = gap.end() if gap else self.position
@@ -161,5 +161,5 @@ class _Cursor:
         elif "escape" in error.msg:
             cause, fix = "a single backslash", "Write each backslash twice."
         else:
-            cause, fix = error.msg.removesuffix(" at").lower(), "Mend or remove the row."
+            cause, fix = error.msg.removesuffix(" at").lower(), "Fix or remove the row."
         return f"this row is not valid JSON: {cause}, on line {line} after '{one_line(before)}'. {fix}"

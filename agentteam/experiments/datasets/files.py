@@ -1,6 +1,5 @@
-"""A dataset's file: found on disk or through Hugging Face's cache, unpacked, and opened as text."""
+"""What the readers of all formats share: finding and opening a dataset's file, and reading its names and cells."""
 
-import codecs
 import gzip
 import io
 import json
@@ -11,15 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import IO, Any, Self, TextIO, cast
 
 from agentteam.core import paths
 from agentteam.core.errors import UsageError
 from agentteam.core.text import guess_encoding, one_line, well_formed
-
-# MERGED: A dataset's file: found on disk or through Hugging Face's cache, unpacked, and opened as text.
-
 
 MAX_ROWS = 1_000_000
 MAX_ROW_CHARACTERS = 250_000_000  # LiveCodeBench keeps all of a problem's tests in one line
@@ -50,7 +47,7 @@ class DatasetFile:
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        """Unpacked if it is gzipped. The name can't tell, since browsers unpack a download and keep its name."""
+        """Unpack the file if its content is gzip. Browsers can unpack a download and leave .gz in its name."""
         try:
             with self.path.open("rb") as stream:
                 yield cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if stream.peek().startswith(_GZIP) else stream
@@ -59,50 +56,41 @@ class DatasetFile:
 
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
-        """Line ends of every kind are read as plain ones."""
+        """Open the file as text, with every kind of line end read as a newline."""
         try:
             with self.open_bytes() as stream, io.TextIOWrapper(stream, self.encoding) as text:
                 yield text
         except UnicodeError:
+            with self.open_bytes() as stream, io.TextIOWrapper(stream, self.encoding, "replace") as text:
+                bad_line = next((number for number, line in enumerate(text, 1) if "\ufffd" in line), 1)
             problem = f"this line is not in the file's encoding, {self.encoding}. {_SAVE_AS_UTF8}"
-            raise self.error(self._first_bad_line(), problem) from None
+            raise self.error(bad_line, problem) from None
 
     @cached_property
     def encoding(self) -> str:
-        head = next(self._chunks(), b"")
-        if head.startswith(_OTHER_FORMATS):
-            raise self.error(1, f"this is not a text file, whatever its name says. {_SAVE_AS_UTF8}")
-        if head.startswith(b"version https://git-lfs"):
-            raise self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        # A file may be too large to hold, and its first accent may come late.
-        sample = next((chunk for chunk in self._chunks() if not chunk.isascii()), head)
-        return guess_encoding(sample)
+        return guess_encoding(self._sample)
 
     def encoding_note(self) -> str | None:
-        """An encoding other than UTF-8 is a guess, so it comes with a piece of text to check it by."""
+        """Name an encoding other than UTF-8, which is a guess, with a piece of text by which the user can check it."""
         if self.encoding.lower() in ("ascii", "utf-8", "utf-8-sig"):
             return None
         note = f"{PurePath(self.name).name} is read as {self.encoding}"
-        with self.open_text() as stream:
-            line = next((line for line in iter(lambda: stream.readline(_CHUNK), "") if not line.isascii()), "")
-        if not (first := re.search(r"[^\0-\x7f]", line)):
+        text = self._sample.decode(self.encoding, "replace")
+        if not (found := re.search(r"[^\r\n]{0,20}?[^\0-\x7f][^\r\n]{0,20}", text)):
             return f"{note}."
-        excerpt = one_line(line[max(0, first.start() - 20) : first.end() + 20])
-        return f"{note}. If '{excerpt}' looks wrong, save the file as UTF-8."
+        return f"{note}. If '{one_line(found[0])}' looks wrong, save the file as UTF-8."
 
-    def _first_bad_line(self) -> int:
-        decoder, line = codecs.getincrementaldecoder(self.encoding)(), 1
-        try:
-            for chunk in self._chunks():
-                line += decoder.decode(chunk).count("\n")
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-        return line
-
-    def _chunks(self) -> Iterator[bytes]:
+    @cached_property
+    def _sample(self) -> bytes:
+        """The first piece of the file that isn't plain ASCII. The whole file may be too large to hold."""
         with self.open_bytes() as stream:
-            while chunk := stream.read(_CHUNK):
-                yield chunk
+            head = stream.read(_CHUNK)
+            if head.startswith(_OTHER_FORMATS):
+                raise self.error(1, f"this is not a text file, whatever its name says. {_SAVE_AS_UTF8}")
+            if head.startswith(b"version https://git-lfs"):
+                raise self.error(1, "this is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            chunks = chain([head], iter(lambda: stream.read(_CHUNK), b""))
+            return next((chunk for chunk in chunks if not chunk.isascii()), head)
 
 
 def locate(source: str) -> Path:
@@ -149,9 +137,6 @@ def _download(source: str) -> Path:
     raise UsageError(problem)
 
 
-# MERGED: A row as every format's reader gives it, and how its column names and cells are read.
-
-
 @dataclass(frozen=True)
 class FileRecord:
     """A row as its file has it."""
@@ -178,7 +163,7 @@ class Shown(str):
 
 @lru_cache(maxsize=1024)
 def key(column: str) -> str:
-    """`Expected Answer` and `expected_answer` are one column."""
+    """Normalise a column's name, so that `Expected Answer` and `expected_answer` are the same column."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", column).strip("\ufeff").strip().casefold())
 
 

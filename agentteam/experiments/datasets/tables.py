@@ -24,10 +24,10 @@ def csv_records(file: DatasetFile) -> Iterator[FileRecord]:
 
 
 def count_csv_rows(file: DatasetFile) -> int:
-    """As far as the limit, and without looking into them."""
+    """Count the rows without checking them, and stop just past the limit."""
     lines, _, header_line = _csv_table(file)
     header, count = _header(lines, header_line), 0
-    with suppress(UsageError):  # reading the rows names it, among the file's other mistakes
+    with suppress(UsageError):  # the full check reports it later, with the file's other mistakes
         for _, cells in islice(lines, MAX_ROWS + 1):
             count += cells != header
     return count
@@ -38,7 +38,7 @@ def _header(lines: Lines, header_line: int) -> list[str]:
 
 
 def header_merit(file: DatasetFile, cells: list[str]) -> tuple[int, int]:
-    """The header is the line with the most wanted columns, and after that the most columns."""
+    """Rate a line as a header: first by the number of wanted columns in it, and then by the number of columns."""
     names = {key(cell) for cell in cells if 0 < len(cell) < 100}
     return len(names & file.wanted), len(names)
 
@@ -50,7 +50,7 @@ def records(file: DatasetFile, lines: Lines, header_line: int, separator: str | 
         raise file.error(header_line, f"two columns are called '{one_line(twice[0])}'. Rename one.")
     usual_width, last = 0, (0, "")
     for line, cells in lines:
-        if cells in (header, ["```"]):  # files joined end to end; a table copied from a chat
+        if cells in (header, ["```"]):  # left by joining files, or by copying a table from a chat
             continue
         usual_width = usual_width or len(cells)
         # One separator too many shifts the cells after it, even if only an empty one falls off the end.
@@ -64,14 +64,14 @@ def records(file: DatasetFile, lines: Lines, header_line: int, separator: str | 
         named = {name.strip(): cell for name, cell in zip(header, cells, strict=False) if name.strip()}
         yield FileRecord(f"{file.name}:{line}", named, f"{file.name}:{header_line}")
         last = line, cells[0].strip()
-    if _TOTAL.fullmatch(last[1]):  # it would be put to the agents, and paid for
+    if _TOTAL.fullmatch(last[1]):  # it would be sent to the agents as a task, and paid for
         raise file.error(
             last[0], f"the last row, '{last[1]}', looks like a sum. Remove it, or move it up if it is a task."
         )
 
 
 def _csv_table(file: DatasetFile) -> tuple[Lines, str, int]:
-    """The file's lines, its separator, and the number of the header's line."""
+    """Return the file's lines, its separator, and the number of the header's line."""
     csv.field_size_limit(MAX_CSV_ROW_CHARACTERS)
     separator, header_line = _find_header(file)
     return _lines(file, separator, quoted=separator != "\t" or _quotes_cells(file)), separator, header_line
@@ -93,7 +93,7 @@ def _find_header(file: DatasetFile) -> tuple[str, int]:
 
 
 def _quotes_cells(file: DatasetFile) -> bool:
-    """Scripts write TSV without quoting, so a quotation mark may be part of the text."""
+    """Say whether a TSV file quotes its cells. Scripts often don't, and then a quotation mark is part of the text."""
     try:
         for _ in _lines(file, "\t", quoted=True):
             pass
@@ -103,7 +103,7 @@ def _quotes_cells(file: DatasetFile) -> bool:
 
 
 def _lines(file: DatasetFile, separator: str, quoted: bool) -> Lines:
-    """Each row that isn't blank, with the line that it starts on."""
+    """Yield each row that isn't blank, with the line that it starts on."""
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     line, length = 1, 0
 
@@ -133,7 +133,7 @@ def _lines(file: DatasetFile, separator: str, quoted: bool) -> Lines:
 
 
 def parquet_records(file: DatasetFile) -> Iterator[FileRecord]:
-    """A few rows at a time, and only the columns that are used."""
+    """Read the used columns a page at a time. Smaller libraries than pyarrow hold a row group or 1,024 whole rows."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 

@@ -1,4 +1,4 @@
-"""Rows from an Excel workbook, as Excel shows them."""
+"""Reading rows from an Excel workbook, with each cell formatted as Excel shows it (ECMA-376, part 1, 18.8.31)."""
 
 import datetime
 import re
@@ -17,10 +17,8 @@ from agentteam.core.text import one_line, plural
 from agentteam.experiments.datasets import tables
 from agentteam.experiments.datasets.files import DatasetFile, FileRecord, Shown
 
-# MERGED: The text that Excel shows for a number, date or time, by the cell's format code (ECMA-376, part 1,
-# MERGED: 18.8.31).
-
-
+MAX_BYTES = 200_000_000  # unpacked; all of a workbook's text is held at once
+MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 1_048_576, 16_384  # Excel's own
 # Quoted text, an escaped character, a space or a filling, and what stands in brackets: a currency, colour or condition.
 _LITERAL = r'"[^"]*"|\\.|[_*].|\[[^\]]*\]'
 _SECTION = re.compile(rf"(?:{_LITERAL}|[^;])*")
@@ -32,7 +30,7 @@ _ROUNDING = Context(prec=1000, rounding=ROUND_HALF_UP)
 
 
 def number(value: float, code: str) -> str:
-    """A negative number has a minus sign, whether the format shows that by parentheses or by colour."""
+    """Apply a format code to a number. A negative one gets a minus sign, even if Excel uses parentheses or colour."""
     exact = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel keeps 15 digits
     tokens = _NUMBER_TOKEN.findall(_first_section(code))
     patterns = [token for token in tokens if token.lstrip(".")[:1] in ("0", "#", "?")]
@@ -53,7 +51,7 @@ def number(value: float, code: str) -> str:
 
 
 def moment(value: datetime.datetime | datetime.time | datetime.timedelta, code: str) -> str:
-    """A format that depends on the reader's locale gives ISO 8601. Months and days have their English names."""
+    """Apply a format code to a date or time, with English names. A code that depends on the locale gives ISO 8601."""
     if isinstance(value, datetime.time):
         when = datetime.datetime.combine(_DAY_ZERO, value)
     else:
@@ -83,7 +81,7 @@ def moment(value: datetime.datetime | datetime.time | datetime.timedelta, code: 
 
 
 def _first_section(code: str) -> str:
-    """The later ones are for negative numbers, zero and text."""
+    """Drop a format code's later sections, which are for negative numbers, zero and text."""
     return str(_SECTION.findall(code)[0])
 
 
@@ -114,15 +112,8 @@ def _fraction(size: Decimal, code: str) -> str:
     return f"{whole or ''} {rest}/{denominator}".strip() if rest else str(whole)
 
 
-# MERGED: Rows from an Excel workbook, as Excel shows them.
-
-
-MAX_BYTES = 200_000_000  # unpacked; all of a workbook's text is held at once
-MAX_SHEET_ROWS, MAX_SHEET_COLUMNS = 1_048_576, 16_384  # Excel's own
-
-
 def records(file: DatasetFile) -> Iterator[FileRecord]:
-    """From the visible sheet that has the most wanted columns. A row's number stands for its line."""
+    """Read the visible sheet that has the most of the wanted columns. Errors give a row's number as the line."""
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions that it would not save
@@ -170,7 +161,7 @@ def _without_hidden(file: DatasetFile, lines: tables.Lines, hidden: Collection[i
 
 
 def _survey(file: DatasetFile, stream: IO[bytes]) -> dict[str, set[int]]:
-    """The hidden rows of each sheet. It also enforces the limits, which openpyxl would meet only after a long time."""
+    """Find each sheet's hidden rows, and check the size limits before openpyxl spends a long time on the file."""
     archive = zipfile.ZipFile(stream)
     if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
         raise UsageError(f"{file.name} unpacks to more than the limit of {MAX_BYTES:,} bytes. Save it as CSV.")

@@ -171,3 +171,4 @@ def test_a_run_without_a_key_agent_never_loads_the_gateway(project, monkeypatch)
     _, imports = (run := project.spawn("run", "flow.yaml", "--set", "team=mine")).communicate()
     assert run.returncode == 0 and "agentteam.engine.limits" in imports
     assert not any(slow in imports for slow in ("aiohttp", "agentteam.execution.network.gateway", "genai_prices"))
+    assert not re.search(r"\| +(acp|openai|google|botocore|azure|dotenv|pyarrow)$", imports, re.MULTILINE)

@@ -21,18 +21,12 @@ from agentteam.core.model import Failure, Step
 from agentteam.core.text import one_line
 
 MAX_REPLY = 2_000_000  # characters, reasoning included: a local model can loop for ever
-# Parameters that a server may not know, and the words by which it then complains of them.
-_OPTIONAL = {
-    "response_format": "response_format|schema|grammar|structured",
-    "reasoning_effort": "reasoning|think|effort",
-    "stream_options": "stream_options|include_usage",
-    "stream": "stream",
-}
+_BASIC_PARAMETERS = ("model", "messages", "temperature")  # every server knows these
 
 
 @dataclass
 class Completion:
-    """What has come in so far."""
+    """The reply as far as it has arrived."""
 
     pieces: list[str] = field(default_factory=list)
     size: int = 0
@@ -88,7 +82,7 @@ async def complete(
     local: bool,
     emit: Callable[[Event], None],
 ) -> None:
-    """Fills `completion`, so that its caller knows what had come even if the call is cancelled."""
+    """Fill in `completion` as the reply arrives, so that the caller can charge for it even after a cancellation."""
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
     client = await asyncio.to_thread(_client, settings, key, local)
     doing, deadline = None, Countdown(step.timeout)
@@ -129,7 +123,7 @@ def _client(settings: AgentSettings, key: str | None, local: bool) -> openai.Asy
         base_url=settings.base_url,
         api_key=key or "none",
         default_headers=headers | {"Authorization": f"Bearer {key or 'none'}"},
-        max_retries=0,  # every attempt is the engine's to count
+        max_retries=0,  # the engine retries, and counts each attempt
         timeout=openai.Timeout(None, connect=30),
         http_client=openai.DefaultAsyncHttpxClient(trust_env=not local, follow_redirects=False, verify=uses_tls),
     )
@@ -162,22 +156,12 @@ async def _chunks(
 
 
 async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
-    """Leave out what the server rejects, and send again. A rejected request costs nothing."""
-    while True:
-        try:
-            return await client.chat.completions.with_raw_response.create(**request)
-        except openai.APIStatusError as error:
-            present = [name for name in _OPTIONAL if name in request]
-            named = [name for name in present if re.search(_OPTIONAL[name], _said(error), re.IGNORECASE)]
-            kind = _cause(error).kind
-            if error.status_code in (400, 422) and (kind == "refused" or (named and kind not in ("auth", "quota"))):
-                unwanted = named[:1] or [name for name in present if name != "stream"]
-            else:
-                unwanted = [name for name in named[:1] if name != "stream" and error.status_code == 500]
-            if not unwanted:
-                raise
-            unwanted += ["stream_options"] if "stream" in unwanted else []
-            request = {name: value for name, value in request.items() if name not in unwanted}
+    """If the server rejects the request, which costs nothing, send it once more with only the basic parameters."""
+    create = client.chat.completions.with_raw_response.create
+    try:
+        return await create(**request)
+    except (openai.BadRequestError, openai.UnprocessableEntityError):
+        return await create(**{name: request[name] for name in _BASIC_PARAMETERS if name in request})
 
 
 def _said(error: openai.APIError) -> str:
@@ -187,11 +171,6 @@ def _said(error: openai.APIError) -> str:
         return str(body or error.message)
     details = [str(body[name]) for name in ("code", "param") if isinstance(body.get(name), str)]
     return str(body.get("message") or body) + (f" ({', '.join(details)})" if details else "")
-
-
-def _cause(error: openai.APIError) -> failures.Cause:
-    code = getattr(error, "status_code", None) or _record(error.body).get("code")  # mid-stream, only a code
-    return failures.classify(_said(error), code if isinstance(code, int) else 500) or failures.Cause("crash")
 
 
 def _failure(error: openai.APIError, settings: AgentSettings) -> Failure:
@@ -204,7 +183,8 @@ def _failure(error: openai.APIError, settings: AgentSettings) -> Failure:
         "model": f"Check the base_url, and that the server has the model '{settings.model}'.",
         "quota": failures.WAIT_OR_PAY,
     }
-    cause = _cause(error)
+    code = getattr(error, "status_code", None) or _record(error.body).get("code")  # an error in a stream has no status
+    cause = failures.classify(_said(error), code if isinstance(code, int) else 500) or failures.Cause("crash")
     status = f" {error.status_code}" if isinstance(error, openai.APIStatusError) else ""
     fix = cause.fix or fixes.get(cause.kind, "")
     message = f"{server} answered{status}: {one_line(_said(error), 600).rstrip('.')}. {fix}"

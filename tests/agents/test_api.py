@@ -7,8 +7,7 @@ import time
 import pytest
 from PIL import Image
 
-from agentteam.agents import api_call
-from agentteam.agents import api_messages as api_prompt
+from agentteam.agents import api_call, api_messages
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from agentteam.core.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
@@ -107,7 +106,7 @@ def test_what_cannot_be_done_is_refused_unsent(tmp_path):
     with serve(lambda _: GOOD) as server:
         with pytest.raises(NotReady, match="only text") as caught:
             call(server.url, tmp_path, works_on=copy)
-        put(tmp_path, "big.txt", "\u20ac" * api_prompt.MAX_TEXT_BYTES)
+        put(tmp_path, "big.txt", "\u20ac" * api_messages.MAX_TEXT_BYTES)
         with pytest.raises(NotReady, match="1,000,000 bytes"):
             call(server.url, tmp_path)
     assert (caught.value.failure.kind, server.requests) == ("refused", [])
@@ -192,7 +191,8 @@ def test_parameters_that_the_server_lacks_are_left_out(tmp_path):
         return Raw(json.dumps({"choices": [whole]}))
 
     server, _, report = reply_with(old_server, tmp_path, effort="high")
-    assert (report.failure, report.tokens, len(server.requests)) == (None, None, 3)
+    assert (report.failure, report.tokens, len(server.requests)) == (None, None, 2)
+    assert server.requests[1].keys() == {"model", "messages"}
     assert json.loads((tmp_path / "result.json").read_text()) == {"answer": "42"}
 
 

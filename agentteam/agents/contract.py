@@ -20,6 +20,7 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     "text": {"type": "string"},
     OPTIONAL_TEXT: {"type": "string"},
 }
+_OTHER_NAMES = {"string": "text", "str": "text", "integer": "number", "int": "number", "float": "number"}
 _LARGEST = 1e302  # a million such numbers can be added without overflow
 _ON_LABELS = ("ballot", "letter")  # these types refer to the lettered work in the inbox
 _VOTE: dict[str, FieldType] = {"credits": "number", "comment": "text"}
@@ -56,15 +57,19 @@ def restore_latex(text: str) -> str:
 
 def check_type(written: Any) -> FieldType:
     """Raise ValueError unless `written` is a type that `returns` allows."""
+    if written in (["text"], ["number"]):
+        return list(written)
     if isinstance(written, list) and len(written) == 1 and isinstance(written[0], dict) and written[0]:
         if "letter" in written[0].values():
             raise ValueError("a letter can't stand in a list. Make it a field of its own.")
         return [{name: check_type(inner) for name, inner in written[0].items()}]
-    if isinstance(written, str) and (written in (*_SCHEMAS, *_ON_LABELS) or len(_choices(written)) > 1):
+    if isinstance(written, str) and (written in (*_SCHEMAS, *_ON_LABELS) or len(choices_of(written)) > 1):
         return written
+    name = str(written[0] if isinstance(written, list) and len(written) == 1 else written)
+    hint = did_you_mean(_OTHER_NAMES.get(name.lower(), name), [*_SCHEMAS, *_ON_LABELS])
     raise ValueError(
-        f"'{one_line(str(written), 40)}' is no field type. {did_you_mean(str(written), [*_SCHEMAS, *_ON_LABELS])} "
-        "A choice is written 'low | high', and a list of records '[{name: text}]'."
+        f"'{one_line(str(written), 40)}' is no field type. {hint} "
+        "A choice is written 'low | high', and a list '[text]', '[number]' or '[{name: text}]'."
     )
 
 
@@ -100,19 +105,20 @@ def result_schema(contract: Contract) -> dict[str, Any]:
     return schema
 
 
-def _choices(kind: str) -> list[str]:
+def choices_of(kind: str) -> list[str]:
     return [choice.strip() for choice in kind.split("|") if choice.strip()]
 
 
 def _schema(kind: FieldType, labels: Sequence[str]) -> dict[str, Any]:
     if isinstance(kind, list):
-        return {"type": "array", "items": json_schema(kind[0], labels)}
+        (item,) = kind
+        return {"type": "array", "items": _schema(item, labels) if isinstance(item, str) else json_schema(item, labels)}
     if kind == "ballot":
         return {
             **json_schema(dict.fromkeys(labels, "text")),
             "properties": dict.fromkeys(labels, json_schema(_VOTE)),
         }
-    return _SCHEMAS.get(kind) or {"type": "string", "enum": _choices(kind)}
+    return _SCHEMAS.get(kind) or {"type": "string", "enum": choices_of(kind)}
 
 
 def _record(value: Any, returns: Mapping[str, FieldType], labels: Sequence[str], where: str) -> dict[str, Any]:
@@ -128,14 +134,17 @@ def _value(value: Any, kind: FieldType, labels: Sequence[str], where: str) -> An
     if isinstance(kind, list):
         if not isinstance(value, list):
             raise Rejected(f"{where} must be a list.")
-        return [_record(each, kind[0], labels, f"entry {n} of {where}") for n, each in enumerate(value, 1)]
+        (item,), entries = kind, ((each, f"entry {number} of {where}") for number, each in enumerate(value, 1))
+        if isinstance(item, str):
+            return [_value(each, item, labels, place) for each, place in entries]
+        return [_record(each, item, labels, place) for each, place in entries]
     if kind == "ballot":
         return _ballot(value, labels, where)
-    read, wanted = _READERS.get(kind, (None, f"one of {', '.join(_choices(kind))}"))
+    read, wanted = _READERS.get(kind, (None, f"one of {', '.join(choices_of(kind))}"))
     if read:
         found = read(value)
     else:
-        found = next((each for each in _choices(kind) if each.lower() == str(value).strip().lower()), None)
+        found = next((each for each in choices_of(kind) if each.lower() == str(value).strip().lower()), None)
     if found is None:
         raise Rejected(f"{where} must be {wanted}, not {one_line(json.dumps(value), 60)}.")
     return found

@@ -25,7 +25,7 @@ def is_image(name: str) -> bool:
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 Tool = Literal["image", "web"]
-FieldType = str | list[dict[str, Any]]  # as written under `returns`
+FieldType = str | list[str | dict[str, Any]]  # as written under `returns`
 FailureKind = Literal[
     "startup",  # the program fell over before its first request
     "overload",  # rate limit or server error

@@ -33,7 +33,7 @@ async def grade(answer: Any, match: Match, workflow: ResolvedWorkflow, row: Row)
     except UsageError as error:  # A run stored by an earlier release may hold a reference that is refused now.
         raise mathematics.Undecided(str(error)) from None
     mode = "choice" if match.numbered_from is not None else match.mode
-    work = partial(equality.grade, answer, accepted, mode, options)
+    work = partial(equality.grade, answer, accepted, mode, options, match.tolerance)
     return await mathematics.in_background(work) if mode in ("auto", "math") else work()
 
 

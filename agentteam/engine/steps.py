@@ -68,7 +68,8 @@ def build(
             if focus == Focus() and open_edits:
                 own = _on([edit for edit in open_edits if edit.seat == task.seat], open_edits)
             at = context.at.model_copy(update={"member": number * max(1, len(phase.members)) + task.index})
-            if planned := _build(phase, context, task, own, at):
+            worded = phase.worded(task, context, json.loads(focus.item) if focus.item else None)
+            if planned := _build(phase, context, worded, own, at):
                 yield planned
 
 

@@ -68,7 +68,21 @@ def bind(document: Document, settings: Settings) -> tuple[Workflow, Document]:
     if not section(document):
         raise document.error((), "this is no workflow: it needs 'phases'. `agentteam init explore` writes an example.")
     noted = replace(document, notes={})
-    return noted.validate(Workflow, _fill(document.data, (), settings, noted)), noted
+    workflow = noted.validate(Workflow, _fill(document.data, (), settings, noted))
+    if workflow.experiment and len(workflow.experiment.scores) > 1:
+        workflow = workflow.model_copy(update={"experiment": _with_one_score(workflow.experiment, settings)})
+    return workflow, noted
+
+
+def _with_one_score(design: Experiment, settings: Settings) -> Experiment:
+    """Of several scores, keep the first that doesn't depend on a judge which is switched off."""
+    judge = Pipeline(phases=design.judge, settings={name: setting.as_text for name, setting in settings.items()})
+    off = _phases(judge).keys() - {phase.name for phase in judge.active_phases()}
+    scored = {score: score.field if isinstance(score, Match) else score for score in design.scores}
+    usable = [score for score, field in scored.items() if not (isinstance(field, Reference) and field.phase in off)]
+    return design.model_copy(
+        update={"scores": tuple(usable or design.scores), "judge": design.judge * bool(judge.active_phases())}
+    )
 
 
 def _fill(value: Any, place: Place, settings: Settings, document: Document) -> Any:
@@ -93,7 +107,7 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
     if name := whole_name(value):
         return setting(name)
     if isinstance(value, str) and not {"until", "stop_if", "when", "where"}.isdisjoint(place[-2:]):
-        return re.sub(r"(?<=>=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
+        return re.sub(r"(?<=[>=]=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
     return value
 
 
@@ -265,7 +279,8 @@ def _scoring_keys(design: Experiment, arms: Sequence[str], columns: Sequence[str
     """The scoring keys that the resolved workflow keeps. By default each arm is compared with the first."""
     pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
     matched = [design.score.column] if isinstance(design.score, Match) else []
-    return design.model_dump(include={"dataset", "score", "also_score", "ranker"}, by_alias=True) | {
+    return design.model_dump(include={"dataset", "also_score", "ranker"}, by_alias=True) | {
+        "score": next(iter(design.model_dump(include={"scores"}, by_alias=True)["score"]), None),
         "experiment": True,
         "compare": [pair for pair in pairs if set(pair) <= set(arms)],
         "columns": list(dict.fromkeys([*columns, *matched])),

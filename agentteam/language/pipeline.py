@@ -13,6 +13,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
+from agentteam.agents import contract
 from agentteam.config import Config
 from agentteam.core.errors import did_you_mean
 from agentteam.core.model import EMPTY, UNCHANGED, Address, FieldType, Frozen, Member, StepOutput, Tool
@@ -351,10 +352,15 @@ class Scope:
         hint = did_you_mean(reference.field, fields)
         return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
 
-    def check_template(self, text: str) -> Iterator[str]:
+    def check_template(self, text: str, listed: FieldType | None = None) -> Iterator[str]:
+        """`listed` is the type of the list that the phase goes through, if any."""
         inputs, settings = self.pipeline.inputs, self.pipeline.settings
         for name in values.names(text):
-            if name in inputs and not inputs[name].type.is_text:
+            if name == values.ITEM and isinstance(listed, list) and name not in (*inputs, *settings):
+                fields = listed[0] if isinstance(listed[0], dict) else {}
+                for field in (each for each in values.item_fields(text) if each not in fields):
+                    yield f"the list's entries have no field '{field}'. {did_you_mean(field, fields)}"
+            elif name in inputs and not inputs[name].type.is_text:
                 yield f"'${name}' is no text. List {name} under 'reads' instead."
             elif name not in inputs and name not in settings:
                 if self.judging:
@@ -373,10 +379,20 @@ class Scope:
             kind, problem = self.field(condition, phases, what)
             if kind is None:
                 yield (key, index), problem
+            elif condition.equals is not None:
+                yield from (((key, index), problem) for problem in _check_word(condition, kind))
             elif kind not in (("boolean",) if condition.at_least is None else ("number", "fraction")):
-                yield (key, index), f"'{condition}' can't hold. Name a boolean, or compare a number with '>='."
+                yield (key, index), f"'{condition}' can't hold. Name a boolean, or compare with '>=' or '=='."
             elif kind == "fraction" and (condition.at_least or 0) > 1:
                 yield (key, index), f"'{condition}' can never hold. Write a fraction from 0 to 1, like 0.8."
+
+
+def _check_word(condition: Condition, kind: FieldType) -> Iterator[str]:
+    word, choices = str(condition.equals), contract.choices_of(kind) if isinstance(kind, str) else []
+    if len(choices) > 1 and word.casefold() not in map(str.casefold, choices):
+        yield f"'{condition}' can never hold, as '{word}' is none of the choices. {did_you_mean(word, choices)}"
+    elif len(choices) < 2 and kind not in ("text", contract.OPTIONAL_TEXT):
+        yield f"'{condition}' can't hold. '==' compares a choice or a text. Name a boolean alone, or use '>='."
 
 
 @dataclass(frozen=True)

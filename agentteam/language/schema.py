@@ -96,6 +96,7 @@ class Match(Frozen):
     any_of: str | None = None
     mode: ModeOrAuto = Field("auto", alias="as")
     numbered_from: Literal[0, 1] | None = None
+    tolerance: float | None = Field(None, ge=0, lt=1)  # Numbers match within this share of the reference.
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -103,6 +104,8 @@ class Match(Frozen):
             raise ValueError("name the reference's column with 'equals', or with 'any_of' if it lists several.")
         if self.numbered_from is not None and self.mode not in ("auto", "choice"):
             raise ValueError("'numbered_from' counts options. Add 'as: choice'.")
+        if self.tolerance and self.mode in ("text", "choice"):
+            raise ValueError(f"'tolerance' compares numbers, and has no meaning with 'as: {self.mode}'. Remove one.")
         return self
 
     @property
@@ -127,10 +130,14 @@ class Experiment(Frozen):
     arms: dict[str, Annotated[dict[str, Any], empty_if_null({})]] = {}
     prepare: Blocks = ()
     judge: Blocks = ()
-    score: Score | None = None
+    scores: Annotated[tuple[Score, ...], Many] = Field((), alias="score")  # alternatives, of which the first is used
     also_score: Annotated[tuple[FieldName, ...], Many] = ()
     ranker: Members = Field((), max_length=1)
     compare: tuple[tuple[ArmName, ArmName], ...] | None = None
+
+    @property
+    def score(self) -> Score | None:
+        return self.scores[0] if self.scores else None
 
 
 class Workflow(Frozen):

@@ -94,6 +94,8 @@ class TrialState:
 def meets(output: StepOutput, condition: Condition) -> bool:
     """Whether one step's field has the value that the condition tests for. A `not` in the condition is not applied."""
     value = output.field(condition.field)
+    if condition.equals is not None:
+        return isinstance(value, str) and value.strip().casefold() == condition.equals.casefold()
     return value is not None and bool(value if condition.at_least is None else value >= condition.at_least)
 
 

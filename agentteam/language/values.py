@@ -20,11 +20,16 @@ from agentteam.core.text import one_line
 from agentteam.inputs import TYPES, InputType
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_MENTION = re.compile(rf"\$(?:\$|({_NAME}))")
+_MENTION = re.compile(rf"\$(?:\$|({_NAME})(\.{_NAME})?)")
+ITEM = "item"  # Under `for_each`, `$item` is the list's entry, and `$item.FIELD` one of its fields.
 
 
 def names(template: str) -> list[str]:
-    return [name for name in _MENTION.findall(template) if name]
+    return [name for name, _ in _MENTION.findall(template) if name]
+
+
+def item_fields(template: str) -> list[str]:
+    return [field[1:] for name, field in _MENTION.findall(template) if name == ITEM and field]
 
 
 def braced_names(template: str) -> list[str]:
@@ -39,7 +44,19 @@ def whole_name(value: Any) -> str | None:
 
 
 def render(template: str, values: Mapping[str, Any]) -> str:
-    return _MENTION.sub(lambda match: _as_text(values[match[1]]) if match[1] else "$", template)
+    def fill(match: re.Match[str]) -> str:
+        if not match[1]:
+            return "$"
+        whole = match[0][1:]
+        return _as_text(values[whole]) if whole in values else _as_text(values[match[1]]) + (match[2] or "")
+
+    return _MENTION.sub(fill, template)
+
+
+def of_item(item: object) -> dict[str, Any]:
+    """The values of `$item` and `$item.FIELD` for one entry of a list."""
+    fields = item if isinstance(item, dict) else {}
+    return {ITEM: item} | {f"{ITEM}.{name}": value for name, value in fields.items()}
 
 
 def is_blank(template: str, values: Mapping[str, Any]) -> bool:
@@ -90,11 +107,15 @@ class Reference(Frozen):
 
 
 class Condition(Reference):
-    at_least: float | None = None  # If this is None, the field must be true.
+    """Without `at_least` or `equals`, the field must be true."""
+
+    at_least: float | None = None
+    equals: str | None = None
     negated: bool = False
 
     def __str__(self) -> str:
         compared = "" if self.at_least is None else f" >= {self.at_least}"
+        compared += "" if self.equals is None else f" == {self.equals}"
         return f"{'not ' * self.negated}{super().__str__()}{compared}"
 
 
@@ -154,13 +175,15 @@ def _reference(written: Any) -> Reference:
 
 
 def _condition(written: Any) -> Condition:
-    match = re.fullmatch(rf"(not\s+)?({NAME})\.({NAME})(?:\s*>=\s*(-?\d*\.?\d+(?:e[+-]?\d+)?))?", str(written).strip())
+    comparison = r"\s*(?:>=\s*(-?\d*\.?\d+(?:e[+-]?\d+)?)|==\s*(\S.*))?"
+    match = re.fullmatch(rf"(not\s+)?({NAME})\.({NAME}){comparison}", str(written).strip())
     if not match:
         raise ValueError(
-            f"'{one_line(str(written), 60)}' must be 'phase.field' or 'phase.field >= number', perhaps after 'not'."
+            f"'{one_line(str(written), 60)}' must be 'phase.field', 'phase.field >= number' or "
+            "'phase.field == word', perhaps after 'not'."
         )
-    least = float(match[4]) if match[4] else None
-    return Condition(phase=match[2], field=match[3], at_least=least, negated=bool(match[1]))
+    least, word = float(match[4]) if match[4] else None, match[5] and match[5].strip("'\"")
+    return Condition(phase=match[2], field=match[3], at_least=least, equals=word, negated=bool(match[1]))
 
 
 def _collection(written: Any) -> Collection:

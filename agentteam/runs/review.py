@@ -247,7 +247,10 @@ def _subject(selection: Selection) -> str:
 def _returns_findings(name: str, pipeline: Pipeline) -> bool:
     phase = pipeline.phase(name)
     records = phase.fields(pipeline).get("findings") if phase and phase.most_steps(pipeline) == 1 else None
-    if not isinstance(records, list) or not records[0].keys() >= FINDING_FIELDS.keys():
+    if (
+        not (isinstance(records, list) and isinstance(records[0], dict))
+        or not records[0].keys() >= FINDING_FIELDS.keys()
+    ):
         return False
     severities = {choice.strip() for choice in str(records[0]["severity"]).split("|")}
     others = all(records[0][key] == kind for key, kind in FINDING_FIELDS.items() if key != "severity")

@@ -88,7 +88,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, old, new, line, said):
     ("block", "said"),
     [
         ("{repeat: 2, until: a.sure >= 85, phases: [A]}", "can never hold"),
-        ("{repeat: 2, until: a.sure, phases: [A]}", "compare a number"),
+        ("{repeat: 2, until: a.sure, phases: [A]}", "compare with '>='"),
         ("{repeat: 2, until: b.sure >= 1, phases: [A]}", "no phase of this repeat"),
         ("{repeat: {min: 3, max: 2}, phases: [A]}", "can't fit"),
         ("{repeat: 2, phases: [{repeat: 2, phases: [A]}]}", "can't be nested"),

@@ -153,10 +153,14 @@ def equal(answer: Any, other: Any, mode: Mode | None = None, options: Sequence[s
     return mathematics.equal(as_text(answer), as_text(other))
 
 
-def grade(answer: Any, accepted: Sequence[str], mode: ModeOrAuto, options: Sequence[str] = ()) -> Grade:
+def grade(
+    answer: Any, accepted: Sequence[str], mode: ModeOrAuto, options: Sequence[str] = (), tolerance: float | None = None
+) -> Grade:
     """Raises Undecided if no reference matches, and the comparison with one was cut off."""
     outcomes, undecided = set(), None
     for reference in accepted:
+        if tolerance and _is_close(answer, reference, mode_for(reference, mode, options), Fraction(str(tolerance))):
+            return "right"
         try:
             outcomes.add(_matches(answer, reference, mode, options))
         except Undecided as error:
@@ -166,6 +170,19 @@ def grade(answer: Any, accepted: Sequence[str], mode: ModeOrAuto, options: Seque
     if undecided:
         raise undecided
     return "wrong" if False in outcomes or not as_text(answer).strip() else "unreadable"
+
+
+def _is_close(answer: Any, reference: str, mode: Mode, tolerance: Fraction) -> bool:
+    """Whether both are numbers that differ by at most that share of the reference. One may be a percentage."""
+    given, wanted = read(answer, mode), read(reference, mode)
+    if not (given and wanted and isinstance(given.value, Fraction) and isinstance(wanted.value, Fraction)):
+        return False
+    exact = [
+        each
+        for each in (wanted.value, wanted.value * 100, wanted.value / 100)
+        if Reading(each, given.label).equals(wanted)
+    ]
+    return any(abs(given.value - each) <= tolerance * abs(each) for each in exact)
 
 
 def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> Mode:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Tag, model_validator
@@ -15,7 +15,7 @@ from agentteam.language.lookup import PLAIN
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.language.pipeline import PhaseContext, Pipeline, Problem, Scope, TeamRequest
 from agentteam.language.state import Task
-from agentteam.language.values import Many, Members, empty_if_null, names, render
+from agentteam.language.values import ITEM, Many, Members, empty_if_null, names, of_item, render
 
 Team = Annotated[
     Annotated[Members, Tag("(Members)")] | Annotated[TeamRequest, Tag("(TeamRequest)")],
@@ -95,8 +95,10 @@ class AskPhase(SandboxedPhase):
 
     def check(self, scope: Scope) -> Iterator[Problem]:
         yield from self._check_team(scope)
+        source = self.for_each and scope.before.get(self.for_each.phase)
+        listed = source.fields(scope.pipeline).get(self.for_each.field or "") if source and self.for_each else None
         for key, text in (("prompt", self.prompt), ("system", self.system)):
-            yield from ((key, problem) for problem in scope.check_template(text))
+            yield from ((key, problem) for problem in scope.check_template(text, listed))
         yield from super().check(scope)
         for index, name in enumerate(self.personas):
             try:
@@ -124,20 +126,15 @@ class AskPhase(SandboxedPhase):
         team, personas = (
             context.broker(self.ask, self.personas) if isinstance(self.ask, TeamRequest) else (self.ask, ())
         )
-        prompt, system = render(self.prompt, context.values), render(self.system, context.values)
+        seated = assign(self, team, context.seed, context.at, personas)
         return [
-            Task(
-                prompt,
-                each.index,
-                each.member,
-                each.seat,
-                each.persona,
-                system="\n\n".join(filter(None, (context.pipeline.personas.get(each.persona), system.strip()))),
-                tools=self.tools,
-                effort=self.effort,
-            )
-            for each in assign(self, team, context.seed, context.at, personas)
+            Task("", it.index, it.member, it.seat, it.persona, tools=self.tools, effort=self.effort) for it in seated
         ]
+
+    def worded(self, task: Task, context: PhaseContext, item: object) -> Task:
+        values = context.values if ITEM in context.values else {**of_item(item), **context.values}
+        system = (context.pipeline.personas.get(task.persona or ""), render(self.system, values).strip())
+        return replace(task, prompt=render(self.prompt, values), system="\n\n".join(filter(None, system)))
 
 
 @dataclass(frozen=True)

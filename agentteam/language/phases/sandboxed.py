@@ -80,6 +80,10 @@ class SandboxedPhase(Phase):
         """Whether it restores or spoils files of its working copy before it starts."""
         return False
 
+    def worded(self, task: Task, context: PhaseContext, item: object) -> Task:
+        """The task with its prompt filled in. `item` is the step's entry of the list under `for_each`, if any."""
+        return task
+
     def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
         """The working copy with the files to restore or spoil. None if there are none, and so no step is needed."""
         return copy
@@ -135,7 +139,7 @@ class SandboxedPhase(Phase):
             listed = Reference(phase=source.phase, field=source.field)
             kind, problem = scope.field(listed, sandboxed_before(scope), "earlier ask or run phase")
             if not isinstance(kind, list):
-                yield "for_each", f"'{source}' is no list of records, like [{{name: text}}]." if kind else problem
+                yield "for_each", f"'{source}' is no list, like [text] or [{{name: text}}]." if kind else problem
             if not self.max:
                 yield "for_each", "the list needs a limit, so that the most calls are known. Add 'max: N'."
             if self.where:

@@ -14,7 +14,11 @@ _HOMES = {"Run": "runs.document", "UsageError": "core.errors", "create_consortiu
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that the command line starts quickly."""
+    """Import a public name when it is first used, so that the command line starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'agentteam' has no attribute '{name}'")
     return getattr(import_module(f"agentteam.{_HOMES.get(name, 'runs.api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

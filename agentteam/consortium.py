@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Unpack
 
 from agentteam.runs import api, startup
@@ -11,7 +10,7 @@ from agentteam.runs.ask.question import Answer, Question
 from agentteam.runs.ask.teams import Team
 from agentteam.runs.request import RunRequest
 
-Files = Sequence[str | os.PathLike[str]]
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 class Unfinished(RuntimeError):
@@ -32,8 +31,8 @@ class Consortium:
         return api.block_on(self.aorchestrate(prompt, files=files))
 
     async def aorchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
-        paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
-        with Question(prompt, self.team, paths).request() as request:
+        api.require(isinstance(prompt, str), "prompt", prompt, "the question as text")
+        with Question(prompt, self.team, api.as_paths("files", files)).request() as request:
             async with startup.new(api.with_flags(request, self.flags)) as handle:
                 await handle.start()
                 await handle.wait()
@@ -61,6 +60,9 @@ def create_consortium(
     `minimum_iterations` is another name for `min_iterations`.
     """
     api.with_flags(RunRequest("consortium"), flags)  # fail now if a flag is wrong
+    api.require(
+        isinstance(models, str | list | tuple | Mapping), "models", models, 'a list, such as ["claude", "codex"]'
+    )
     team = Team(method="consortium").but(
         members=[f"{name}:{count}" for name, count in models.items()] if isinstance(models, Mapping) else models,
         arbiter=arbiter,

@@ -9,6 +9,8 @@ settings:
   first: [claude, codex]
   then: [gemini]
   system: ""
+  tools: []  # [web] lets the agents search
+  effort: null
 
 phases:
   - name: first
@@ -16,6 +18,8 @@ phases:
     need: 0
     reads: [attachments]
     system: $system
+    tools: $tools
+    effort: $effort
     prompt: &prompt |
       Answer this question. Any attachments in your inbox belong to it.
 
@@ -40,6 +44,8 @@ phases:
     need: 0
     reads: [attachments]
     system: $system
+    tools: $tools
+    effort: $effort
     prompt: *prompt
     writes: [answer.md]
     returns: {answer: text}

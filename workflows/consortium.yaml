@@ -12,6 +12,8 @@ settings:
   min_rounds: 1
   rounds: 3
   system: ""
+  tools: []  # [web] lets the agents search
+  effort: null
 
 phases:
   - repeat: {min: $min_rounds, max: $rounds}
@@ -23,6 +25,8 @@ phases:
         personas: $personas
         reads: [attachments, arbitrate]
         system: $system
+        tools: $tools
+        effort: $effort
         prompt: |
           Answer this question. Any attachments in your inbox belong to it.
 
@@ -43,6 +47,8 @@ phases:
         ask: $arbiter
         reads: [attachments, respond]
         system: $system
+        tools: $tools
+        effort: $effort
         prompt: |
           You are the arbiter of several independent responses to this question. Any attachments in your inbox belong
           to it.

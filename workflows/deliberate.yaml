@@ -13,6 +13,8 @@ settings:
   rule: quadratic
   forget: 0.8
   system: ""
+  tools: []  # [web] lets the agents search
+  effort: null
 
 phases:
   - repeat: {min: $min_rounds, max: $rounds}
@@ -24,6 +26,8 @@ phases:
         personas: $personas
         reads: [attachments, elect]
         system: $system
+        tools: $tools
+        effort: $effort
         prompt: |
           Answer this question. Any attachments in your inbox belong to it.
 
@@ -46,6 +50,8 @@ phases:
         reads: [propose, attachments]
         hide_own: true
         system: $system
+        tools: $tools
+        effort: $effort
         prompt: |
           Score the proposals in your inbox as answers to this question. Any attachments belong to the question.
 

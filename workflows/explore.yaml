@@ -9,6 +9,8 @@ settings:
   personas: [plain, contrarian, professor]
   solver: claude
   system: ""
+  tools: []  # [web] lets the agents search
+  effort: null
 
 phases:
   - name: explore
@@ -17,6 +19,8 @@ phases:
     personas: $personas
     reads: [attachments]
     system: $system
+    tools: $tools
+    effort: $effort
     prompt: |
       Analyse this question. Any attachments in your inbox belong to it. Someone else gives the final answer, with your
       analysis to hand but no way to ask you anything.
@@ -35,6 +39,8 @@ phases:
     ask: $solver
     reads: [attachments, explore]
     system: $system
+    tools: $tools
+    effort: $effort
     prompt: |
       Answer this question. Any attachments in your inbox belong to it.
 

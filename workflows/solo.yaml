@@ -8,12 +8,16 @@ inputs:
 settings:
   solver: claude
   system: ""
+  tools: []  # [web] lets the agents search
+  effort: null
 
 phases:
   - name: solve
     ask: $solver
     reads: [attachments]
     system: $system
+    tools: $tools
+    effort: $effort
     prompt: |
       Answer this question. Any attachments in your inbox belong to it.
 

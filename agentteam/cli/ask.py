@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.flags import OUTPUT, TEAM, CommandGroup, Json, RunFlags, Subcommand, with_flags
+from agentteam.cli.flags import OUTPUT, TEAM, CommandGroup, Effort, Json, RunFlags, Subcommand, with_flags
 from agentteam.cli.streams import print_json, read_text
 from agentteam.core.errors import UsageError
 
@@ -53,6 +53,7 @@ Most = Annotated[
     int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.", rich_help_panel=TEAM)
 ]
 System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")]
+Web = Annotated[bool | None, typer.Option("--web/--no-web", help="Let everyone search the web.", show_default=False)]
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 
@@ -70,14 +71,23 @@ def ask(
     min_iterations: Least = None,
     max_iterations: Most = None,
     system: System = None,
+    web: Web = None,
+    effort: Effort = None,
     files: Annotated[
         list[Path] | None, typer.Option("--file", "-f", metavar="PATH", help="Attach a file, folder or image.")
     ] = None,
     follow_up: Annotated[bool, typer.Option("--continue", "-c", help="Follow up on the last answer.")] = False,
+    from_run: Annotated[str | None, typer.Option("--from", metavar="RUN", help="Follow up on that run.")] = None,
     stdin: Annotated[bool, typer.Option(help="Add text that is piped in to the question.")] = True,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save all rounds as JSON.", rich_help_panel=OUTPUT),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Save the answer; in a .json file, all rounds.",
+            rich_help_panel=OUTPUT,
+        ),
     ] = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Also print the verdict's fields and each response.", rich_help_panel=OUTPUT)
@@ -93,9 +103,9 @@ def ask(
     from agentteam.runs.ask.question import choose_team, refuse_run_id
     from agentteam.views.terminal import say
 
-    if follow_up:
+    if follow_up and from_run is None:
         refuse_run_id(prompt)
-    earlier = _earlier(follow_up, flags.rehearse)
+    earlier = _earlier(follow_up, from_run, flags.rehearse)
     changes = {
         "members": model,
         "method": method,
@@ -104,30 +114,33 @@ def ask(
         "min_iterations": min_iterations,
         "max_iterations": max_iterations,
         "system": system,
+        "web": web,
+        "effort": effort,
     }
     chosen, remarks = choose_team(earlier.team, team, changes, rehearsal=flags.rehearse)
     target = output and _writable(output, files or [], overwrite=flags.yes)
     text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
-    if not (question.files or follow_up) and text == prompt != "":
+    if not (question.files or question.follows) and text == prompt != "":
         _hint_at_checkout()
-    with question.request(output=target, raw=raw) as request:
+    is_text = output is not None and output.suffix.lower() != ".json"
+    with question.request(output=target, output_is_text=is_text, raw=raw) as request:
         for remark in remarks:
             say(remark)
         run_command.start(request, flags)
 
 
-def _earlier(follow_up: bool, rehearsal: bool) -> "Question":
-    from agentteam.runs.ask.question import Question, latest
+def _earlier(latest: bool, run_id: str | None, rehearsal: bool) -> "Question":
+    from agentteam.runs.ask.question import Question, follow_up
     from agentteam.runs.ask.teams import Team
     from agentteam.store import Store
     from agentteam.views.terminal import say
 
-    if not follow_up:
+    if not latest and run_id is None:
         return Question("", Team())
     with Store() as store:
-        run_id, earlier = latest(store, rehearsal=rehearsal)
-    say(f"Following up on run {run_id}.")
+        earlier = follow_up(store, run_id, rehearsal=rehearsal)
+    say(f"Following up on run {earlier.follows}.")
     return earlier
 
 
@@ -165,14 +178,13 @@ def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
 
 
 def _holds_other_content(path: Path) -> bool:
-    import json
+    from agentteam.runs.ask.question import is_earlier_answer
+    from agentteam.store import Store
 
     if not path.is_file() or not path.stat().st_size:
         return False
-    try:
-        return "run" not in json.loads(path.read_bytes())["metadata"]
-    except (OSError, ValueError, LookupError, TypeError):
-        return True
+    with Store() as store:
+        return not is_earlier_answer(store, path)
 
 
 teams_app = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_command=True)
@@ -199,6 +211,8 @@ def save(
     min_iterations: Least = None,
     max_iterations: Most = None,
     system: System = None,
+    web: Web = None,
+    effort: Effort = None,
 ) -> None:
     """Save a team, for `ask --team NAME` and `llm -m NAME`.
 
@@ -216,6 +230,8 @@ def save(
         min_iterations=min_iterations,
         max_iterations=max_iterations,
         system=system,
+        web=web,
+        effort=effort,
     )
     verb = "Replaced" if name in teams.names() else "Saved"
     teams.save(name, team, config.load())
@@ -230,7 +246,6 @@ def list_teams(as_json: Json = False) -> None:
 
     $ agentteam teams list --json
     """
-    from agentteam.core.errors import UsageError
     from agentteam.runs.ask import teams
     from agentteam.views.terminal import emit, say
 

@@ -21,11 +21,13 @@ from agentteam.config import BUILT_IN, AgentConfig, Config
 from agentteam.core.errors import UsageError
 from agentteam.core.model import AttemptResult, Contract, Failure, Member, Step, Tokens
 from agentteam.core.paths import is_loopback
-from agentteam.core.text import dollars, duration
+from agentteam.core.text import dollars, duration, plural
 from agentteam.execution.attempt import Assignment
 from agentteam.execution.backends import Sandbox, selftest, supervised
 from agentteam.execution.local import SECRET_NAME, LocalExecutor
 from agentteam.rehearsal import StandIn, redirect
+from agentteam.store import Store
+from agentteam.views import listing
 
 Cause = Literal["auth", "model", "quota", "outage", "network", "sandbox", "other"]
 # These match a key that was pasted in place of a variable's name, and a URL's user, password and query.
@@ -47,6 +49,16 @@ def redact(text: str, config: Config | None) -> str:
     masked = _SECRET_FORMS.sub("[masked]", inputs.mask(text.encode(errors="replace"), secrets).decode(errors="replace"))
     home = os.path.expanduser("~").rstrip("/")
     return re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", masked) if home else masked
+
+
+def store_size() -> Finding:
+    try:
+        with Store(only_reading=True) as store:
+            count, space = store.listing(most=1).count, store.size_bytes()
+    except UsageError as error:
+        return Finding("fault", str(error), "Store")
+    hint = " `agentteam runs --prune 30d` deletes the files of older runs." * bool(count)
+    return Finding("ok", f"{plural(count, 'run')}, {listing.size(space)}.{hint}", "Store")
 
 
 class Examination:

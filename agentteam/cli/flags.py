@@ -77,6 +77,10 @@ class CommandGroup(_Layout, TyperGroup):
 
 RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
+Effort = Annotated[
+    str | None,
+    typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An input or a setting. May be repeated.")
 ]
@@ -168,11 +172,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-def assignments(written: list[str] | None) -> dict[str, str]:
+def assignments(written: list[str] | None, flag: str = "--set", form: str = "NAME=VALUE") -> dict[str, str]:
     values = {}
     for each in written or ():
         name, equals, value = each.partition("=")
         if not equals or not name.strip():
-            raise UsageError(f"--set {each[:60]} lacks a name or a value. Write --set NAME=VALUE.")
+            raise UsageError(f"{flag} {each[:60]} lacks a name or a value. Write {flag} {form}.")
         values[name.strip()] = value
     return values

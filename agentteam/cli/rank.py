@@ -50,6 +50,7 @@ def rank(
 
 
 def _check(run: "RunReader") -> None:
+    run.refuse_if_pruned()
     if run.workflow.score_kind != "rank" or not run.workflow.experiment:
         raise UsageError(f"Run {run.id} is no experiment with 'score: rank'. `agentteam runs` lists the others.")
     if run.workflow.ranker:

@@ -67,7 +67,8 @@ def refine(
         values |= {"refiner": teams.spell(chosen.arbiter or chosen.members[:1])} if panel else {}
     workflow = lookup.built_in_workflows()["refine-panel" if panel else "refine"]
     delivery = _destination(original, output, force)
-    run_command.start(RunRequest(str(workflow), values, command="refine", delivery=delivery), flags)
+    title = f"{original.name}: {brief}" if brief else original.name
+    run_command.start(RunRequest(str(workflow), values, command="refine", delivery=delivery, title=title), flags)
 
 
 def _destination(original: Path, output: Path | None, force: bool) -> dict[str, str | None]:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import OUTPUT, TEAM, RunFlags, with_flags
+from agentteam.cli.flags import OUTPUT, TEAM, Effort, RunFlags, with_flags
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
 
@@ -19,10 +19,6 @@ Exclude = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated.")
 ]
 NoHistory = Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")]
-Effort = Annotated[
-    str | None,
-    typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
-]
 OwnWorkflow = Annotated[str | None, typer.Option(metavar="FILE", help="Your changed copy of the built-in workflow.")]
 
 

@@ -18,6 +18,15 @@ def run(
         str | None,
         typer.Option(metavar="FILE", help="The rows: a file, or an hf:// address.", rich_help_panel=EXPERIMENT),
     ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--column",
+            metavar="OURS=THEIRS",
+            help="The dataset's name for a column, as in question=Prompt. May be repeated.",
+            rich_help_panel=EXPERIMENT,
+        ),
+    ] = None,
     sample: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Use this many rows, chosen by the seed.", rich_help_panel=EXPERIMENT),
@@ -38,7 +47,8 @@ def run(
     from agentteam.cli import run_command
     from agentteam.runs.request import RunRequest
 
-    run_command.start(RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats), flags)
+    request = RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats)
+    run_command.start(request.with_flags(columns=assignments(columns, "--column", "OURS=THEIRS")), flags)
 
 
 @with_flags

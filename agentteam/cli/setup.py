@@ -77,6 +77,7 @@ def doctor(
     report = _Report(as_json)
     report.say(f"Configuration: {paths.config_file()}{'' if paths.config_file().exists() else ' (none)'}")
     report.say(f"Data: {paths.data_folder()}")
+    report.add(diagnostics.store_size())
     try:
         report.config = config.load()
     except UsageError as error:

@@ -2,11 +2,14 @@
 
 import io
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import date, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -17,94 +20,200 @@ from agentteam.cli.streams import print_json
 from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
-    from agentteam.store import Store
-    from agentteam.store.records import RunRecord
+    from agentteam.store import RunReader, Store
+    from agentteam.store.catalog import ListedRun
+    from agentteam.store.records import StepRecord
+
+MOST_LISTED = 50
+_DAY = 86400
+_UNITS = {"s": 1, "min": 60, "h": 3600, "d": _DAY, "w": 7 * _DAY, "mo": 30 * _DAY, "y": 365 * _DAY}
+_AGES = "an age such as 12h, 30d, 2w, 6mo or 1y"
 
 
 def runs(
+    search: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only runs with these words in the question or the answer.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="Only runs since then: 7d, yesterday, 2026-03 or 2026-03-15.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help=f"List more than the latest {MOST_LISTED}.")] = False,
+    prune: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Delete the files of finished runs older than this, such as 30d.")
+    ] = None,
     delete: Annotated[list[str] | None, typer.Option(metavar="RUN", help="Delete this run. May be repeated.")] = None,
     older_than: Annotated[
         float | None, typer.Option("--delete-older-than", min=0, metavar="DAYS", help="Delete every older run.")
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Prune or delete without asking.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List the stored runs, or delete some.
+    """List or search the stored runs, with their total cost and size. Or prune or delete some.
 
-    $ agentteam runs
-    $ agentteam runs --delete-older-than 30
+    $ agentteam runs --search "dns timeout" --since 2w
+    $ agentteam runs --prune 30d
     """
     from agentteam.store import Store
     from agentteam.views import listing
     from agentteam.views.terminal import say
 
-    with Store(only_reading=not delete and older_than is None) as store:
-        if delete or older_than is not None:
-            _delete(store, delete or [], older_than, yes)
-            return
-        records = [run.record() for run in store.runs()]
+    deleting, narrowed = bool(delete) or older_than is not None, search is not None or since is not None
+    if deleting + (prune is not None) + narrowed > 1:
+        raise UsageError("Searching, pruning and deleting can't be combined. Do one at a time.")
+    with Store(only_reading=not deleting and prune is None) as store:
+        if prune is not None:
+            return _prune(store, prune, yes)
+        if deleting:
+            return _delete(store, delete or [], older_than, yes)
+        most = None if every or as_json else MOST_LISTED
+        found = store.listing(search=search, since=0 if since is None else _moment(since), most=most)
     if as_json:
-        keys = ("workflow", "title", "status", "rehearsal", "created_at", "cost_usd")
-        listed = [{"run": each.id} | {key: getattr(each, key) for key in keys} | _origin(each) for each in records]
-        print_json(listed)
-    elif records:
-        listing.runs(records)
+        return print_json(list(map(_as_json, found.runs)))
+    if found.runs:
+        listing.runs(found.runs)
     else:
-        say("There are no runs yet. Try: agentteam run hle.yaml --rehearse")
+        say(
+            "No run fits."
+            if narrowed
+            else 'There are no runs yet. Try: agentteam ask "Why is the sky blue?" --rehearse'
+        )
+    if found.runs or found.deleted:
+        listing.totals(found)
+    return None
 
 
-def _origin(record: "RunRecord") -> dict[str, str | None]:
-    from agentteam.runs.repository import Origin
+def _age(written: str) -> float | None:
+    """Return the seconds in an age like `30d`. A bare `m` is none, since it may mean minutes or months."""
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)", written.strip().lower())
+    words = {"hour": "h", "day": "d", "week": "w", "month": "mo", "year": "y"}
+    unit = found and _UNITS.get(words.get(found[2].removesuffix("s"), found[2]))
+    return float(found[1]) * unit if found and unit else None
 
-    origin = Origin.of(record)
-    return {"repository": str(origin.top) if origin else None, "branch": origin.branch if origin else None}
+
+def _moment(written: str) -> float:
+    """Read `--since`. A day or a month begins at local midnight."""
+    if (age := _age(written)) is not None:
+        return time.time() - age
+    days = {"today": date.today(), "yesterday": date.today() - timedelta(1)}
+    text = str(days.get(written.strip().lower(), written)).strip()
+    try:
+        return datetime.fromisoformat(f"{text}-01" if re.fullmatch(r"\d{4}-\d\d", text) else text).timestamp()
+    except (ValueError, OverflowError):
+        dates = "today, yesterday, a month such as 2026-03, or a day such as 2026-03-15"
+        raise UsageError(f"--since can't read '{written[:60]}'. Give {_AGES}; or {dates}.") from None
+
+
+def _as_json(run: "ListedRun") -> dict[str, object]:
+    from agentteam.runs.delivery import unquoted
+
+    return {
+        "run": run.id,
+        "workflow": run.workflow,
+        "title": run.title,
+        "status": run.status,
+        "rehearsal": bool(run.rehearsal),
+        "created_at": run.created_at,
+        "cost_usd": None if run.open_calls else run.known_cost_usd,
+        "repository": run.repository and str(unquoted(run.repository)),
+        "branch": run.branch,
+        "size_bytes": run.size_bytes,
+        "pruned": bool(run.pruned),
+    }
+
+
+def _prune(store: "Store", written: str, yes: bool) -> None:
+    from agentteam.core.text import plural
+    from agentteam.views import listing
+    from agentteam.views.terminal import say
+
+    if (age := _age(written)) is None:
+        raise UsageError(f"--prune can't read '{written[:60]}'. Give {_AGES}.")
+    old = [
+        it
+        for it in _older_than(store, age)
+        if it.status in ("done", "unmet", "failed") and store.find(it.id).folder.exists()
+    ]
+    space = listing.size(sum(it.size_bytes for it in old))
+    question = (
+        f"Delete the files of {plural(len(old), 'run')} ({space}), with any patch or image that you haven't saved?"
+    )
+    _remove(store, old, None if yes else question, keep_records=True)
+    say(f"Pruned {plural(len(old), 'run')}, which freed {space}." if old else "No finished run that old has files.")
 
 
 def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:
-    from agentteam import inputs
     from agentteam.core.text import plural
-    from agentteam.store.writer import RunWriter
-    from agentteam.views import listing
     from agentteam.views.terminal import say
 
     if "" in prefixes:
         raise UsageError("--delete needs a run's id. `agentteam runs` lists them.")
-    doomed = {run.id: run for run in map(store.find, prefixes)}
-    for run in store.runs() if days is not None else ():
-        record = run.record()
-        if record.status != "running" and (record.ended_at or record.resumed_at) < time.time() - (days or 0) * 86400:
-            doomed[run.id] = run
-    if doomed and not yes:
-        listing.runs([run.record() for run in doomed.values()])
-        if not sys.stdin.isatty() or not typer.confirm("Delete these, with all their files?", err=True):
-            raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
-    for run in doomed.values():
-        run.folder.mkdir(exist_ok=True)  # someone may have removed it by hand
-        with RunWriter(run) as writer:  # which refuses a live run
-            writer.erase()
-        inputs.remove(run.folder)
+    ids = {run.id for run in map(store.find, prefixes)}
+    ids |= {it.id for it in (() if days is None else _older_than(store, days * _DAY))}
+    doomed = [it for it in store.listing().runs if it.id in ids]
+    question = f"Delete {plural(len(doomed), 'run')}, with all files and records?"
+    _remove(store, doomed, None if yes else question, keep_records=False)
     say(f"Deleted {plural(len(doomed), 'run')}.")
+
+
+def _older_than(store: "Store", seconds: float) -> Iterator["ListedRun"]:
+    """Yield the runs on which no work has been done for that long."""
+    limit = time.time() - seconds
+    for listed in store.listing().runs:
+        if listed.created_at < limit and listed.status != "running":
+            record = store.find(listed.id).record()
+            if (record.ended_at or record.resumed_at) < limit:
+                yield listed
+
+
+def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, keep_records: bool) -> None:
+    from agentteam import inputs
+    from agentteam.inputs.git.history import forget_unused_packs
+    from agentteam.store.writer import RunWriter
+    from agentteam.views import listing
+
+    if chosen and question:
+        listing.runs(chosen)
+        if not (sys.stdin and sys.stdin.isatty() and typer.confirm(question, err=True)):
+            raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
+    for run in (store.find(it.id) for it in chosen):
+        run.folder.mkdir(exist_ok=True)  # it holds the lock, but may have been pruned or removed by hand
+        with RunWriter(run) as writer:  # this refuses a live run
+            if keep_records:
+                writer.prune()
+            else:
+                writer.erase()
+            inputs.remove(run.folder)
+    forget_unused_packs()
 
 
 def show(
     run_id: RunId = None,
-    row: Annotated[str | None, typer.Option(metavar="ID", help="In an experiment, this row's steps.")] = None,
+    row: Annotated[
+        str | None, typer.Option(metavar="ID", help="In an experiment, this row's question, answers and steps.")
+    ] = None,
+    step: Annotated[str | None, typer.Option(metavar="ID", help="This step's prompt and reply.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show a run: its steps or trials, and its result.
+    """Show what a run was asked, its steps or trials, and its result.
 
     $ agentteam show
     $ agentteam show --row 17
+    $ agentteam show --step 3fa9c1
     """
     from agentteam.runs import document
     from agentteam.store import Store
     from agentteam.views import listing, outcome, team_table
-    from agentteam.views.terminal import console
+    from agentteam.views.terminal import console, say
 
+    if step is not None and as_json:
+        raise UsageError("--step prints text. Leave out --json, or leave out --step to get every step as JSON.")
     with Store(only_reading=True) as store:
         run = store.find(run_id)
         if as_json:
             sys.stdout.writelines(document.stream(run))
+            return
+        if step is not None:
+            listing.step_in_full(run, _step(run, step))
             return
         if row is not None and not run.trials(row):
             some = [trial.row for trial in run.trials()[:60]]
@@ -113,16 +222,56 @@ def show(
         if run.workflow.experiment and row is None:
             listing.trials(run)
         else:
+            with suppress(UsageError):  # the verdict says that the run is damaged
+                for asked in (each for each in run.rows() if row in (None, each.id)):
+                    listing.task(run, asked)
             for trial in run.trials(row):
                 listing.steps(run, trial)
+            say(f"For a step's prompt and reply: agentteam show {run.id} --step STEP\n", "dim")
         if row is None:
             team_table.show_influence(run, console())
-            outcome.result(run)
+            _show_result(run)
         outcome.verdict(run)
+
+
+def _step(run: "RunReader", prefix: str) -> "StepRecord":
+    found = run.steps_starting_with(prefix)
+    if len(found) > 1:
+        raise UsageError(f"'{prefix}' fits {', '.join(step.id for step in found)}. Give more of the id.")
+    if not found:
+        command = f"agentteam show {run.id}" + " --row ROW" * run.workflow.experiment
+        raise UsageError(f"Run {run.id} has no step '{prefix[:60]}'. `{command}` lists the ids of its steps.")
+    return found[0]
+
+
+def _show_result(run: "RunReader") -> None:
+    from agentteam.runs.build import BuildResult
+    from agentteam.runs.delivery import Delivery
+    from agentteam.runs.review import ReviewResult
+    from agentteam.views import answer, build, outcome, review
+    from agentteam.views.terminal import emit, emit_markdown
+
+    command = run.record().command
+    if command == "ask":
+        answer.present(run, Delivery(), quiet=False)
+    elif command == "review" and not run.damage_notice() and (result := ReviewResult.of(run)):
+        outcome.findings(result, review.text(result))
+    elif command == "build" and not run.damage_notice():
+        built = BuildResult.of(run)
+        if built.plan:
+            emit_markdown(built.plan)
+            emit("")
+        for line, _ in build.account(built):
+            emit(line)
+    else:
+        outcome.result(run)
 
 
 def report(
     run_id: RunId = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Give the scores by a column of the dataset.")
+    ] = None,
     csv: Annotated[
         Path | None, typer.Option("--csv", metavar="FILE", help="Write one line per trial. '-' is standard output.")
     ] = None,
@@ -132,23 +281,28 @@ def report(
 ) -> None:
     """Show a run's scores, costs and verdicts, or export them.
 
-    $ agentteam report
+    $ agentteam report --by topic
     $ agentteam report --html report.html --csv trials.csv
     """
+    from agentteam.experiments.breakdown import by_column
     from agentteam.store import Store
-    from agentteam.views import summary, terminal
+    from agentteam.views import sections, summary, terminal
     from agentteam.views.exports import CSV_SIGNATURE, report_json, write_csv
     from agentteam.views.html import SIGNATURE, write
 
-    # Without a byte order mark, Excel reads UTF-8 as the local code page.
-    formats = [(csv, CSV_SIGNATURE, write_csv, "utf-8-sig"), (html, SIGNATURE, write, "utf-8")]
-    exports = [(path, signature, writer, encoding) for path, signature, writer, encoding in formats if path]
-    targets = [str(path) if str(path) == "-" else os.path.realpath(path) for path, *_ in exports] + ["-"] * as_json
+    targets = [str(it) if str(it) == "-" else os.path.realpath(it) for it in (csv, html) if it] + ["-"] * as_json
     if len(set(targets)) < len(targets):
         raise UsageError("Two of --csv, --html and --json would go to the same place. Give each a file of its own.")
     with Store(only_reading=True) as store:
         stored = store.find(run_id)
         store.database.execute("BEGIN")  # read one consistent state, even if the run is still going
+        groups = None if by is None else by_column(stored, by)
+        grouped = None if groups is None else sections.by_column(stored, by or "", groups)
+        formats: list[tuple[Path | None, str, Callable[[RunReader, TextIO], None], str]] = [
+            (csv, CSV_SIGNATURE, write_csv, "utf-8-sig"),  # without a byte order mark, Excel assumes a code page
+            (html, SIGNATURE, partial(write, grouped=grouped), "utf-8"),
+        ]
+        exports = [(path, signature, writer, encoding) for path, signature, writer, encoding in formats if path]
         for path, signature, *_ in exports:
             _check(path, signature, yes)
         for path, _, writer, encoding in exports:
@@ -161,7 +315,9 @@ def report(
                 writer(stored, stream)
             terminal.say(f"{done} {path}")
         if as_json:
-            print_json(report_json(stored))
+            print_json(report_json(stored, groups))
+        elif grouped and not html and "-" not in targets:
+            summary.show_table(stored, grouped, terminal.console())
         elif not exports:
             summary.show(stored, terminal.console(), in_full=True)
 

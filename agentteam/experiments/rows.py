@@ -141,6 +141,8 @@ class RowSource:
     location: str  # a path or an hf:// address
     trusted: bool  # the user chose this file, so its rows may name any of the user's files
     sample: int | None
+    named: tuple[str, ...] = ()  # our names for the columns that the user has mapped, which must then exist
+    folder: Path | None = None  # where its paths start, if not in its own folder
 
 
 def missing_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any]) -> list[str]:
@@ -177,6 +179,7 @@ def open_dataset(
         columns={name: each for name, each in workflow.dataset.columns.items() if isinstance(each, str)},
         required=required,
         optional=optional,
+        named=[name for name in source.named if name not in joined],
         sample=source.sample,
         seed=seed,
         warn=warn,
@@ -201,7 +204,7 @@ def read(
             }
             columns = {name: _text(name, values[name]) for name in workflow.columns}
             columns |= {name + scoring.STORED: value for name, value in row.stored.items() if name in columns}
-            frozen = Row(id=row.id, inputs={**given, **own}, columns=columns)
+            frozen = Row(id=row.id, inputs={**given, **own}, columns=columns, other_columns=row.others)
             if isinstance(match := workflow.score, Match):
                 _check_reference(match, workflow, frozen)
                 for warning in _reference_warnings(match, workflow, frozen):
@@ -230,7 +233,7 @@ def _cell(workflow: ResolvedWorkflow, name: str, value: str | bytes, source: Row
         raise UsageError(
             f"'{name}' is '{one_line(value, 60)}', which can't be fetched. Use a data URI, or local files."
         )
-    folder, path = Path(source.location).parent, value.strip().replace("\\", "/")
+    folder, path = source.folder or Path(source.location).parent, value.strip().replace("\\", "/")
     return folder / paths.expand(path) if source.trusted else lookup.own_file(folder, path)
 
 

@@ -18,7 +18,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import plural, slug
 from agentteam.inputs.files.writing import copy_whole, replacing, write_whole
-from agentteam.runs.ask.question import Answer, Question
+from agentteam.runs.ask.question import Answer
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
@@ -52,6 +52,7 @@ def deliver(run: RunReader, copy_to: str | None = None) -> Delivery:
 
 def latest_patch(run: RunReader) -> Path | None:
     """Of a build, however it ended."""
+    run.refuse_if_pruned()
     patch = next((run.folder / path for path in run.trials()[0].files.values()), None)
     return patch if patch and patch.stat().st_size else None
 
@@ -137,7 +138,7 @@ def _save_answer(run: RunReader, delivery: Delivery) -> None:
         if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
             return  # a finished run is being delivered again, and the file may be another run's by now
         with replacing(target) as file:
-            file.write(json.dumps(answer.document(Question.of(run).prompt), indent=2).encode() + b"\n")
+            file.write(answer.as_file())
     except OSError as error:
         raise UsageError(f"Can't write {target}: {error.strerror}. See `agentteam show {run.id}`.") from None
 

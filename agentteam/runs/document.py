@@ -1,13 +1,16 @@
 """A run as `--json` and the Python API give it. Paths are absolute."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from agentteam import inputs
+from agentteam.core.errors import UsageError
 from agentteam.core.model import FailureKind, Frozen, Tokens
 from agentteam.experiments import analysis
+from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.store import RunReader
 from agentteam.store.records import RunStatus, ScoreValue, Stage, StepRecord, TrialRecord
 
@@ -26,6 +29,7 @@ class RunStep(Frozen):
     error_kind: FailureKind | None
     attempts: int
     inbox: dict[str, str]
+    item: Any
     files: dict[str, Path]
     fields: dict[str, Any]
     changed: bool | None
@@ -52,6 +56,7 @@ class RunTrial(Frozen):
     error: str | None
     score: ScoreValue
     notes: tuple[str, ...]
+    inputs: dict[str, str | Path]
     result: RunResult
     steps: tuple[RunStep, ...]
 
@@ -80,7 +85,7 @@ def build(run: RunReader) -> Run:
 
 
 def stream(run: RunReader) -> Iterator[str]:
-    """The JSON text, a trial at a time, so that a large run never stands in memory whole."""
+    """Yield the JSON text a trial at a time, so that a large run is never in memory as a whole."""
     yield json.dumps(_head(run).model_dump(mode="json", exclude={"trials"})).removesuffix("}") + ', "trials": ['
     for index, trial in enumerate(_trials(run)):
         yield ("," if index else "") + "\n" + json.dumps(trial.model_dump(mode="json"))
@@ -111,7 +116,11 @@ def _head(run: RunReader) -> Run:
 
 def _trials(run: RunReader) -> Iterator[RunTrial]:
     live = run.record().status == "running"
+    rows, row, given = _inputs(run), "", dict[str, str | Path]()
     for trial in run.trials():
+        if trial.row != row:  # trials and rows are stored in the same order
+            row, given = next((each for each in rows if each[0] == trial.row), (trial.row, {}))
+        steps = run.steps(trial)
         yield RunTrial(
             row=trial.row,
             arm=trial.arm,
@@ -120,12 +129,42 @@ def _trials(run: RunReader) -> Iterator[RunTrial]:
             error=trial.error,
             score=trial.score,
             notes=trial.notes,
+            inputs=given,
             result=RunResult(files=_absolute(run, trial.files), fields=trial.fields),
-            steps=tuple(_step(run, trial, step, live) for step in run.steps(trial)),
+            steps=tuple(_step(run, trial, step, item_of(run, step, steps), live) for step in steps),
         )
 
 
-def _step(run: RunReader, trial: TrialRecord, step: StepRecord, live: bool) -> RunStep:
+def _inputs(run: RunReader) -> Iterator[tuple[str, dict[str, str | Path]]]:
+    with suppress(UsageError):  # the rest of a damaged run can still be read
+        for row in run.rows():
+            yield (
+                row.id,
+                {name: run.folder / it.path if it.folder else it.text or "" for name, it in row.inputs.items()},
+            )
+
+
+def item_of(run: RunReader, step: StepRecord, steps: Sequence[StepRecord]) -> Any:
+    """Return the record of a list that a `for_each` step had, or None. `steps` are those of its trial."""
+    for place, source_id in step.inbox.items():
+        listing, _, number = place.rpartition("/")
+        source = next((each for each in steps if each.id == source_id), None) if number.isdigit() else None
+        if source and (field := _listed_field(run, step)):
+            # The records of all the members who made a list are numbered as one list.
+            makers = (each for each in steps if (each.phase, each.round, each.status) == (listing, source.round, "ok"))
+            records = [record for maker in makers for record in maker.fields.get(field, ())]
+            return next(iter(records[int(number) - 1 :]), None)
+    return None
+
+
+def _listed_field(run: RunReader, step: StepRecord) -> str | None:
+    arm = run.workflow.arms.get(step.arm)
+    pipeline = run.workflow.prepare if arm is None else arm.judge if step.stage == "judge" else arm.method
+    phase = pipeline.phase(step.phase)
+    return phase.for_each.field if isinstance(phase, SandboxedPhase) and phase.for_each else None
+
+
+def _step(run: RunReader, trial: TrialRecord, step: StepRecord, item: Any, live: bool) -> RunStep:
     return RunStep(
         id=step.id,
         stage=step.stage,
@@ -140,6 +179,7 @@ def _step(run: RunReader, trial: TrialRecord, step: StepRecord, live: bool) -> R
         error_kind=step.failure.kind if step.failure else None,
         attempts=step.attempts,
         inbox=step.inbox,
+        item=item,
         files=_absolute(run, stored_files(step)),
         fields=step.fields,
         changed=step.changed,
@@ -159,7 +199,7 @@ def _status(stored: str, live: bool) -> str:
 
 
 def stored_files(step: StepRecord) -> dict[str, str]:
-    """What the step wrote and what it edited: names, and paths relative to the run's folder."""
+    """Return what the step wrote and what it edited, by name, as paths relative to the run's folder."""
     return step.files | (inputs.delivered(step.version) if step.version else {})
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import sqlite3
-import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -151,7 +150,7 @@ class RunHandle:
             self._sweep()
             self._writer.release_unfinished()
             status = _status(self.reader, paused=bool(pause_reason))
-            self._writer.update(status=status, reason=pause_reason if status == "paused" else "", ended_at=time.time())
+            self._writer.end(status, pause_reason if status == "paused" else "")
 
 
 def _status(run: RunReader, *, paused: bool) -> RunStatus:

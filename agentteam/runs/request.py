@@ -1,6 +1,7 @@
 """What the user asks for, and how it becomes a resolved workflow and a source of rows."""
 
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from pydantic import ValidationError
 from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import paths
-from agentteam.core.errors import Rejected, UsageError
+from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.experiments import rows
 from agentteam.inputs.files import credentials, images, trees
 from agentteam.inputs.git import repository_settings
@@ -37,6 +38,8 @@ class RunRequest:
     arms: Sequence[str] = ()
     repeats: int = 1
     seed: int | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)  # the dataset's name for each of these columns
+    dataset_folder: Path | None = None  # where the paths in the dataset start, if not in the dataset's own folder
     rehearse: bool = False
     options: Options = field(default_factory=lambda: Options(budget_is_default=True))
     command: str = "run"  # which decides how the result is delivered and shown, also after a resume
@@ -70,12 +73,30 @@ def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, ro
         example = "TEXT" if resolved.inputs[lacking].type.is_text else "PATH"
         raise UsageError(f"The input '{lacking}' is missing or empty. Give it with --set {lacking}={example}.")
     if single:
-        if request.sample or request.repeats > 1:
-            raise UsageError("--sample and --repeats need a dataset. Add --dataset FILE, or leave them out.")
+        if request.sample or request.repeats > 1 or request.columns:
+            raise UsageError("--sample, --repeats and --column need a dataset. Add --dataset FILE, or leave them out.")
         return loader.resolve(request.arms, experiment=False), None
-    source = _source(request, resolved)
-    dataset = resolved.dataset.model_copy(update={"source": source.location, "sample": source.sample})
+    named = _named_columns(request, resolved)
+    source = replace(_source(request, resolved), named=tuple(named), folder=request.dataset_folder)
+    columns = resolved.dataset.columns | named
+    dataset = resolved.dataset.model_copy(
+        update={"source": source.location, "sample": source.sample, "columns": columns}
+    )
     return resolved.model_copy(update={"experiment": True, "dataset": dataset, "repeats": request.repeats}), source
+
+
+def _named_columns(request: RunRequest, resolved: ResolvedWorkflow) -> dict[str, str | tuple[str, ...]]:
+    """Check `--column`. An input of the type `options` may be made of several columns, with commas between them."""
+    known, named = ["id", *resolved.inputs, *resolved.columns], dict[str, str | tuple[str, ...]]()
+    for ours, theirs in request.columns.items():
+        if ours not in known:
+            swapped = f"The workflow's name comes first: --column '{theirs}={ours}'." if theirs in known else ""
+            raise UsageError(
+                f"{resolved.name} has no use for a column '{ours}'. {swapped or did_you_mean(ours, known)}"
+            )
+        several = ours in resolved.inputs and resolved.inputs[ours].is_options and "," in theirs
+        named[ours] = tuple(map(str.strip, theirs.split(","))) if several else theirs
+    return named
 
 
 def _source(request: RunRequest, resolved: ResolvedWorkflow) -> rows.RowSource:
@@ -138,6 +159,13 @@ def attached(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
     if not sources:
         yield None
         return
+    for source in sources:
+        # Path has reduced the two slashes of an address to one.
+        if re.match(r"[a-z][a-z0-9+]+:/|www\.", str(source), re.IGNORECASE) and not os.path.lexists(source):
+            raise UsageError(
+                f"Can't attach {str(source).replace(':/', '://', 1)}: that is a URL, and only files and folders can be "
+                "attached. Download it first, or put the URL in the question and add --web."
+            )
     with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
         folder = Path(scratch, "attachments")
         folder.mkdir()

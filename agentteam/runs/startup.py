@@ -1,5 +1,6 @@
 """The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing."""
 
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -109,7 +110,7 @@ async def new(
             record = RunRecord(
                 id=writer.run.id,
                 workflow=workflow.name,
-                title=Path(source.location).name if source else one_line(request.title, 100) or title,
+                title=_title(request, source.location if source else None, title),
                 seed=seed,
                 rehearsal=request.rehearse,
                 command=request.command,
@@ -194,6 +195,12 @@ def _with_default_budget(options: Options, config: Config, most_calls: int, spen
 def _describe_inputs(run: RunReader) -> list[str]:
     given = next(run.rows()).inputs.values()
     return [line for it in given if it.folder for line in inputs.type_of(it).describe(run.folder / it.path)]
+
+
+def _title(request: RunRequest, dataset: str | None, text: str) -> str:
+    """The command's own title, or else the dataset's name, the task's text, or the name of a file that it was given."""
+    files = (Path(it).name for it in request.values.values() if isinstance(it, str | Path) and os.path.exists(it))
+    return one_line(request.title or (Path(dataset).name if dataset else text or next(files, "")), 100)
 
 
 def _with_sandbox(record: RunRecord, found: Preflight) -> RunRecord:

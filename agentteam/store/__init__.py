@@ -6,13 +6,15 @@ import random
 import secrets
 import sqlite3
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Self
 
 from agentteam.core import paths
 from agentteam.core.errors import UsageError
-from agentteam.store import locking
+from agentteam.core.text import well_formed
+from agentteam.store import catalog, locking
 from agentteam.store.migrations import MIGRATIONS, migrate, version
 from agentteam.store.reader import RunReader
 
@@ -25,6 +27,7 @@ UPGRADE_NOTICE = (
 )
 _TRIES_BEFORE_NOTICE = 5
 _PRINTING_SECONDS = 3
+_LATEST_FIRST = "SELECT id FROM runs ORDER BY created_at DESC"
 
 
 class Store:
@@ -58,18 +61,48 @@ class Store:
             fix = "If it is damaged, restore it from a backup, or set AGENTTEAM_HOME to another folder."
             raise UsageError(f"Can't use the store {self._path}: {error}. {fix}") from None
 
-    def runs(self) -> list[RunReader]:
-        """Return all runs, the latest first."""
-        return [self._open(row["id"]) for row in self.database.execute("SELECT id FROM runs ORDER BY created_at DESC")]
+    def runs(self) -> Iterator[RunReader]:
+        """Yield all runs, the latest first."""
+        return (self._open(id) for (id,) in self.database.execute(_LATEST_FIRST).fetchall())
+
+    def listing(self, *, search: str | None = None, since: float = 0, most: int | None = None) -> catalog.Listing:
+        """List the runs with their totals. If the store is read-only or busy, a copy of it takes the new entries."""
+        self.database.execute(f"PRAGMA busy_timeout = {locking.PATIENCE_MILLISECONDS}")
+        try:
+            catalog.catch_up(self.database, self.folder)
+        except sqlite3.OperationalError:
+            with closing(_temporary_copy(self.database)) as copy:
+                copy.row_factory = sqlite3.Row
+                catalog.catch_up(copy, self.folder)
+                return catalog.listing(copy, self.folder, search, since, most)
+        return catalog.listing(self.database, self.folder, search, since, most)
+
+    def size_bytes(self) -> int:
+        """The space that the database and all runs take."""
+        return self.listing(most=1).size_bytes + self._path.stat().st_size
+
+    def delivered_to(self, path: str) -> Iterator[RunReader]:
+        """Yield the runs of `ask` whose output went to this file, the latest first."""
+        query = "SELECT id FROM runs WHERE command = 'ask' AND json_extract(delivery, '$.output') = ?"
+        found = self.database.execute(f"{query} ORDER BY created_at DESC", (well_formed(path),)).fetchall()
+        return (self._open(id) for (id,) in found)
+
+    def starting_with(self, prefix: str) -> list[RunReader]:
+        """Return a few of the runs whose id starts with `prefix`."""
+        query = "SELECT id FROM runs WHERE id >= ?1 AND id < ?1 || char(1114111) LIMIT 5"
+        return [self._open(id) for (id,) in self.database.execute(query, (well_formed(prefix),)).fetchall()]
 
     def find(self, prefix: str | None = None) -> RunReader:
         """Return the run whose id starts with `prefix`, or the latest if there is no prefix."""
-        found = [run for run in self.runs() if run.id.startswith(prefix or "")]
+        if prefix:
+            found = self.starting_with(prefix)
+        else:
+            found = [self._open(id) for (id,) in self.database.execute(f"{_LATEST_FIRST} LIMIT 1").fetchall()]
         if not found:
             cause = f"No run's id starts with '{prefix}'" if prefix else f"There are no runs in {self.folder} yet"
             raise UsageError(f"{cause}. `agentteam runs` lists them, and `agentteam run` starts one.")
-        if prefix and len(found) > 1:
-            raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found[:5])}. Give more of the id.")
+        if len(found) > 1:
+            raise UsageError(f"'{prefix}' fits {', '.join(run.id for run in found)}. Give more of the id.")
         return found[0]
 
     def reserve(self, run_id: str | None = None) -> RunReader:
@@ -122,12 +155,18 @@ def _try_upgrade(path: Path) -> bool:
 
 
 def _upgraded_copy(path: Path) -> sqlite3.Connection:
-    """Return a temporary, upgraded copy of an older store that must stay as it is. Closing it deletes it."""
-    copy = sqlite3.connect("", check_same_thread=False)
+    """Return a temporary, upgraded copy of an older store that must stay as it is."""
     with closing(_connect(path, BUSY_SECONDS)) as database:
-        database.backup(copy)
+        copy = _temporary_copy(database)
     migrate(copy, path)
     copy.execute("PRAGMA query_only = ON")
+    return copy
+
+
+def _temporary_copy(database: sqlite3.Connection) -> sqlite3.Connection:
+    """Closing the copy deletes it."""
+    copy = sqlite3.connect("", check_same_thread=False)
+    database.backup(copy)
     return copy
 
 

@@ -50,7 +50,16 @@ MIGRATIONS = (
     ALTER TABLE attempts ADD COLUMN estimated_cost_usd REAL NOT NULL DEFAULT 0;
     ALTER TABLE attempts ADD COLUMN continued INTEGER
     """,
-    "ALTER TABLE runs ADD COLUMN login_cost_usd REAL NOT NULL DEFAULT 0",
+    """
+    ALTER TABLE runs ADD COLUMN login_cost_usd REAL NOT NULL DEFAULT 0;
+    CREATE INDEX runs_by_age ON runs (created_at, id);
+    CREATE TABLE catalog (serial INTEGER PRIMARY KEY, run TEXT UNIQUE NOT NULL, size_bytes INTEGER);
+    CREATE VIRTUAL TABLE search USING fts5 (words);
+    CREATE TABLE pruned_runs (run TEXT PRIMARY KEY, rows TEXT, answer TEXT);
+    CREATE TABLE deleted_runs (
+        created_at REAL, known_cost_usd REAL, estimated_cost_usd REAL, open_calls INTEGER, login_cost_usd REAL
+    )
+    """,
 )
 
 

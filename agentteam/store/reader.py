@@ -5,6 +5,7 @@ import os
 import sqlite3
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -103,9 +104,38 @@ class RunReader:
                 yield Row.model_validate_json(lines.readline())  # an empty file is damaged, and fails here
                 yield from map(Row.model_validate_json, lines)
         except FileNotFoundError:
-            raise self.damaged(f"{path} is missing") from None
+            if not self.is_pruned:
+                raise self.damaged(f"{path} is missing") from None
+            yield from map(Row.model_validate_json, self._kept("rows").split("\n"))
         except ValueError:
             raise self.damaged(f"{path} is cut short or overwritten") from None
+
+    @property
+    def is_pruned(self) -> bool:
+        """Whether `runs --prune` has deleted its folder. Its records, its rows and its answer are kept."""
+        return self.database.execute("SELECT 1 FROM pruned_runs WHERE run = ?", (self.id,)).fetchone() is not None
+
+    @property
+    def kept_answer(self) -> str:
+        """The text of a pruned run's result. It is empty for an experiment, and for a run that isn't pruned."""
+        return self._kept("answer")
+
+    def _kept(self, column: str) -> str:
+        found = self.database.execute(f"SELECT {column} FROM pruned_runs WHERE run = ?", (self.id,)).fetchone()
+        return found[0] if found else ""
+
+    def text(self, path: str, most_bytes: int) -> str | None:
+        """Return the start of one of the run's files, or None if that is missing or is not text."""
+        if not os.path.isfile(file := self.folder / path) or file.is_symlink():
+            return None
+        with suppress(OSError), file.open("rb") as stream:
+            data = stream.read(most_bytes)
+            return None if b"\0" in data else data.decode("utf-8", "replace")
+        return None
+
+    def refuse_if_pruned(self) -> None:
+        if self.is_pruned:
+            raise UsageError(f"Run {self.id} was pruned, so its files are gone. `agentteam show` has what is left.")
 
     def damaged(self, cause: str) -> UsageError:
         return UsageError(f"Run {self.id} is damaged: {cause}. Restore that from a backup, or start a new run.")
@@ -138,6 +168,16 @@ class RunReader:
     def step(self, step_id: str) -> StepRecord | None:
         row = self.database.execute("SELECT * FROM steps WHERE run = ? AND id = ?", (self.id, step_id)).fetchone()
         return StepRecord.load(row) if row else None
+
+    def steps_starting_with(self, prefix: str) -> list[StepRecord]:
+        """Return a few of the steps whose id starts with `prefix`."""
+        query = "SELECT * FROM steps WHERE run = ?1 AND id >= ?2 AND id < ?2 || char(1114111) LIMIT 5"
+        return list(map(StepRecord.load, self.database.execute(query, (self.id, well_formed(prefix)))))
+
+    def last_attempt(self, step_id: str) -> AttemptRecord | None:
+        query = "SELECT * FROM attempts WHERE run = ? AND step = ? ORDER BY serial DESC LIMIT 1"
+        row = self.database.execute(query, (self.id, step_id)).fetchone()
+        return AttemptRecord.load(row) if row else None
 
     def failures(self, step_id: str) -> list[Failure]:
         """Return the failures of a step's attempts, in order."""
@@ -221,6 +261,7 @@ class RunReader:
 
     def check_files(self, *, finished_rows: bool) -> None:
         """Raise UsageError if a stored file is gone. Finished rows are checked only if `finished_rows` is true."""
+        self.refuse_if_pruned()
         trials, seen = self.trials(), 0
         wanted = {trial.row for trial in trials if finished_rows or trial.status in ("pending", "running")}
         for row in self.rows():

@@ -131,6 +131,7 @@ class Row(Frozen):
     id: str
     inputs: dict[str, InputVersion]
     columns: dict[str, str] = {}  # what only judges and scores may see, such as the reference
+    other_columns: dict[str, str] = {}  # the rest of the dataset's row, which only reports use
 
 
 class TrialRecord(Record):

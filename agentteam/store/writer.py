@@ -8,16 +8,27 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, Self
 
+from agentteam.core.errors import UsageError
 from agentteam.core.model import Address, Tokens
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.store import locking
+from agentteam.store import catalog, locking
 from agentteam.store.reader import SCRATCH, STOP_REQUESTS, WAITING_FOR_STORE, RunReader
-from agentteam.store.records import ChosenTeam, Record, RequestRecord, RunRecord, StepRecord, TrialRecord
+from agentteam.store.records import (
+    ChosenTeam,
+    Record,
+    RequestRecord,
+    Row,
+    RunRecord,
+    RunStatus,
+    StepRecord,
+    TrialRecord,
+)
 
 _SAVE_TOTALS = """UPDATE runs SET calls = :calls, open_calls = :open_calls, known_cost_usd = :known_cost_usd,
                   estimated_cost_usd = :estimated_cost_usd, login_cost_usd = :login_cost_usd, tokens = :tokens
                   WHERE id = :id"""
-_TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups")
+_TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups", "pruned_runs")
+_KEPT_CHARACTERS = 30_000  # of each reference of a pruned run, since one may hold megabytes of tests
 _RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
 
 
@@ -27,6 +38,8 @@ class RunWriter:
     def __init__(self, run: RunReader) -> None:
         self.run = run
         self._database = run.database
+        if not run.folder.exists():
+            run.refuse_if_pruned()
         self._lock = locking.acquire(run.folder)
         self._followed = self._gave_up = False
         self._database.execute(f"PRAGMA busy_timeout = {locking.PATIENCE_MILLISECONDS}")
@@ -181,16 +194,51 @@ class RunWriter:
         self.stop_requests()
         with contextlib.suppress(OSError):
             (self.run.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
-        self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
+        self._update_entry(None, status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
         self._followed = True  # from now on, the screen or the progress lines show why the run waits
+
+    def end(self, status: RunStatus, reason: str) -> None:
+        ended_at = time.time()
+        self._update_entry(catalog.own_size(self.run.folder), status=status, reason=reason, ended_at=ended_at)
+
+    def _update_entry(self, size_bytes: int | None, **changes: Any) -> None:
+        """Update the run's record together with its entry in the catalog."""
+        self.record = self.record.model_copy(update=changes)
+        with self._transaction():
+            self.record.save(self._database)
+            catalog.enter(self.run, size_bytes)
 
     def free_reserve(self) -> None:
         """Delete the spare file, so that a full disk has room for the records of the attempts under way."""
         (self.run.folder / _RESERVE_FILE).unlink(missing_ok=True)
 
-    def erase(self) -> None:
-        """Delete the run's records. The caller removes its folder."""
+    def prune(self) -> None:
+        """Move the rows and the answer into the database, and mark the run as pruned. The caller removes its folder."""
+        rows, answer = [], ""
+        try:
+            for row in self.run.rows():
+                columns = {name: text[:_KEPT_CHARACTERS] for name, text in row.columns.items()}
+                rows.append(row.model_copy(update={"columns": columns}))
+        except UsageError:  # the folder was damaged, or deleted by hand
+            rows = [Row(id=row, inputs={}) for row in dict.fromkeys(trial.row for trial in self.run.trials())]
+        if len(trials := self.run.trials()) == 1:
+            answer = self.run.text(next(iter(trials[0].files.values()), ""), catalog.MAX_INDEXED) or ""
         with self._transaction():
+            lines = "\n".join(row.model_dump_json(exclude_defaults=True) for row in rows)
+            self._database.execute("INSERT OR IGNORE INTO pruned_runs VALUES (?, ?, ?)", (self.run.id, lines, answer))
+            self._database.execute("UPDATE catalog SET size_bytes = 0 WHERE run = ?", (self.run.id,))
+
+    def erase(self) -> None:
+        """Delete the run's records, except for what it cost. The caller removes its folder."""
+        self.release_unfinished()  # this charges the requests that were open when it was killed
+        with self._transaction():
+            self._database.execute(
+                """INSERT INTO deleted_runs
+                   SELECT created_at, known_cost_usd, estimated_cost_usd, open_calls, login_cost_usd
+                   FROM runs WHERE id = ? AND NOT rehearsal""",
+                (self.run.id,),
+            )
+            catalog.remove(self.run)
             self._database.execute("DELETE FROM runs WHERE id = ?", (self.run.id,))
             for table in _TABLES:
                 self._database.execute(f"DELETE FROM {table} WHERE run = ?", (self.run.id,))

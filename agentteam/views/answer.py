@@ -9,7 +9,7 @@ from agentteam.language.lookup import PLAIN
 from agentteam.runs.ask.question import Answer, Round
 from agentteam.runs.delivery import Delivery
 from agentteam.store import RunReader
-from agentteam.views.terminal import emit, label_rehearsal, say
+from agentteam.views.terminal import emit, emit_markdown, label_rehearsal, say_wrapped
 
 MAX_LISTED = 20
 
@@ -20,16 +20,19 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
         return
     if answer.record.rehearsal:
         label_rehearsal(sys.stdout)
-    emit(_raw(answer) if answer.record.delivery.get("raw") else answer.text)
-    say("\n" + "\n".join(dissent(answer)))
+    if answer.record.delivery.get("raw"):
+        emit(_raw(answer))
+    else:
+        emit_markdown(answer.text)
+    say_wrapped("\n" + "\n".join(dissent(answer, with_paths=not run.is_pruned)))
     if caution := warning(answer):
-        say(caution, "yellow")
+        say_wrapped(caution, "yellow")
 
 
-def dissent(answer: Answer) -> list[str]:
+def dissent(answer: Answer, *, with_paths: bool = True) -> list[str]:
     """Return the lines that describe the agreement and the dissent. The answer must have at least one round."""
     last = answer.rounds[-1]
-    lines = [*_dissenters(answer, last), *_objections(last)]
+    lines = [*_dissenters(answer, last, with_paths), *_objections(last)]
     for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
         if remark := last.remark(field):
             lines.append(f"{field.capitalize()}, according to {last.name(last.decision)}: {one_line(remark, 2000)}")
@@ -67,13 +70,14 @@ def _verdict(answer: Answer, last: Round) -> Iterator[str]:
     yield f"{how} by {last.name(last.author)}{confidence}" + (", alone." if alone else f".{lost} {same}")
 
 
-def _dissenters(answer: Answer, last: Round) -> Iterator[str]:
+def _dissenters(answer: Answer, last: Round, with_paths: bool) -> Iterator[str]:
     dissenters = last.dissenters
     for step in dissenters[:MAX_LISTED]:
         persona = f" ({step.persona})" if step.persona not in (None, PLAIN) else ""
         yield f"{last.name(step)}{persona} answered otherwise: {one_line(str(step.fields.get('answer', '')), 300)}"
-        yield f"  Why: {_ending(answer.read(step))}"
-        yield from (f"  In full: {answer.run.folder / path}" for path in step.files.values())
+        if reasons := answer.read(step):
+            yield f"  Why: {_ending(reasons)}"
+        yield from (f"  In full: {answer.run.folder / path}" for path in step.files.values() if with_paths)
     if len(dissenters) > MAX_LISTED:
         yield f"{len(dissenters) - MAX_LISTED:,} more answered otherwise. --raw shows them all."
 

@@ -3,11 +3,13 @@
 import csv
 import json
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any, TextIO
 
 from agentteam.core.text import printable
 from agentteam.experiments.analysis import ArmSummary, analyse, key_of, score_of, to_json, verdict
+from agentteam.experiments.breakdown import Group, dataset_cells, member_answers
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
@@ -15,7 +17,7 @@ from agentteam.store.totals import Usage
 from agentteam.views import sections, team_table
 
 
-def report_json(run: RunReader) -> dict[str, Any]:
+def report_json(run: RunReader, groups: Sequence[Group] | None = None) -> dict[str, Any]:
     analysis = analyse(run)
     record, basics = analysis.record, to_json(analysis)
     comparisons = [
@@ -42,7 +44,15 @@ def report_json(run: RunReader) -> dict[str, Any]:
         "unreadable": sections.unreadable_answers(run),
         "judges": _usage(analysis.overhead.get("judge", Usage())),
         "warnings": sections.warnings(analysis, run.workflow),
+        **({} if groups is None else {"by": list(map(_group, groups))}),
     }
+
+
+def _group(group: Group) -> dict[str, Any]:
+    def means(scores: Mapping[str, list[float]]) -> dict[str, Any]:
+        return {name: {"graded": len(each), "mean": fmean(each)} for name, each in scores.items()}
+
+    return {"value": group.value, "rows": group.rows, "arms": means(group.arms), "members": means(group.members)}
 
 
 def _arm(arm: ArmSummary) -> dict[str, Any]:
@@ -80,19 +90,39 @@ _FORMULA = re.compile(r"""(^|[;\t\n])(?=[ "]*[=+\-@\uff1d\uff0b\uff0d\uff20])"""
 
 
 def write_csv(run: RunReader, stream: TextIO) -> None:
+    """Write each trial with its result, its members' answers and its row of the dataset, so that no join is needed."""
     trials, kind, rehearsal = run.trials(), run.workflow.score_kind, run.record().rehearsal
-    spent = {(purpose, key): usage for purpose, key, usage in totals.usage(run)}
-    fields = list(dict.fromkeys(name for trial in trials for name in trial.fields))
+    spent, answers = {(purpose, key): usage for purpose, key, usage in totals.usage(run)}, member_answers(run)
+    fields = _all_names(trial.fields for trial in trials)
+    seats = _all_names(answers.values())
+    columns = _all_names(dataset_cells(run, row) for row in run.rows())
+    header = [*_COLUMNS, *(f"result.{name}" for name in fields)]
+    header += [f"{seat}.{what}" for seat in seats for what in ("answer", "score")]
+    header += [f"dataset.{name}" if name in header else name for name in columns]
     writer = csv.writer(stream)
-    writer.writerow([*_COLUMNS, *(_cell(f"result.{name}") for name in fields)])
+    writer.writerow(map(_cell, header))
+    rows, row = run.rows(), None
     for trial in trials:
+        if row is None or row.id != trial.row:  # trials and rows are stored in the same order
+            row = next((each for each in rows if each.id == trial.row), None)
         usage, judging = (spent.get((purpose, key_of(trial)), Usage()) for purpose in ("solve", "judge"))
-        score = score_of(trial, kind)
         tokens = (None, None) if usage.tokens is None else (usage.input_tokens, usage.output_tokens)
         cells = [run.id, rehearsal, trial.row, trial.arm, trial.repetition, trial.status]
-        cells += [int(score) if score is not None and score.is_integer() else score, trial.error]
+        cells += [_score(score_of(trial, kind)), trial.error]
         cells += [usage.calls, usage.cost_usd, *tokens, round(usage.seconds, 3), judging.cost_usd]
-        writer.writerow(map(_cell, [*cells, *map(trial.fields.get, fields)]))
+        cells += map(trial.fields.get, fields)
+        for member in map(answers.get(key_of(trial), {}).get, seats):
+            cells += [member.answer, _score(member.score)] if member else [None, None]
+        cells += map((dataset_cells(run, row) if row else {}).get, columns)
+        writer.writerow(map(_cell, cells))
+
+
+def _all_names(records: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record))
+
+
+def _score(score: float | None) -> float | None:
+    return int(score) if score is not None and score.is_integer() else score
 
 
 def _cell(value: Any) -> str:

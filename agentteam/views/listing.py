@@ -1,88 +1,182 @@
-"""What the store holds, as tables for the terminal: the runs, one run's trials and steps, and the agents' records."""
+"""What the store holds, for the terminal: the runs, what one was asked, its trials and steps, and agents' records."""
 
+import json
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from agentteam.config import Config
 from agentteam.core.model import Member
-from agentteam.core.text import dollars, duration, one_line, printable
-from agentteam.runs.repository import Origin
+from agentteam.core.text import dollars, duration, one_line, plural, printable
+from agentteam.execution.attempt import PROMPT_FILE, SYSTEM_FILE
+from agentteam.experiments import breakdown
+from agentteam.runs import document
+from agentteam.runs.ask.question import COMMAND, Question
+from agentteam.runs.delivery import unquoted
 from agentteam.store import RunReader, Store, agent_stats
-from agentteam.store.records import RunRecord, StepRecord, TrialRecord
+from agentteam.store.catalog import ListedRun, Listing
+from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
 from agentteam.views import outcome
-from agentteam.views.terminal import console, emit, label_rehearsal
+from agentteam.views.terminal import (
+    MAX_PRINTED_BYTES,
+    console,
+    emit,
+    emit_markdown,
+    is_markdown,
+    label_rehearsal,
+    wrapped,
+)
 
-_FLEXIBLE = ("task", "detail", "description")
+_FLEXIBLE = ("detail", "description")
+_MOST_OF_AN_INPUT = 4000  # characters
+_ROOM_FOR_SIZES = 100  # columns; a narrower terminal needs the room for the task
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Print a table. In a terminal only the column of free text wraps, and in a pipe nothing does."""
-    out, grid = console(), Table(box=None, pad_edge=False, header_style="bold")
+    """Print a table without its empty columns. In a terminal only free text wraps, and in a pipe nothing does."""
+    out, grid, rows = console(), Table(box=None, pad_edge=False, header_style="bold"), list(rows)
     if not out.is_terminal:
         out.width = 1000
-    for name in header:
-        grid.add_column(name, no_wrap=name not in _FLEXIBLE)
+    filled = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    for name in (header[index] for index in filled):
+        grid.add_column(name, no_wrap=name not in _FLEXIBLE, overflow="fold" if name in _FLEXIBLE else "ellipsis")
     for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
+        grid.add_row(*(Text(printable(row[index])) for index in filled))
     out.print(grid)
 
 
-def runs(records: Sequence[RunRecord]) -> None:
-    def row(record: RunRecord) -> list[str]:
-        cost = "rehearsal" if record.rehearsal else record.cost_text
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(record.created_at))
-        origin = Origin.of(record)
-        where = f"{one_line(origin.top.name, 24)} ({one_line(origin.branch, 24)}): " if origin else ""
-        task = where + one_line(record.title, 40)
-        return [record.id, started, one_line(record.workflow, 24), record.status, cost, task]
+def runs(found: Sequence[ListedRun]) -> None:
+    """Print a line for each run. A Rich table would take seconds for thousands of them."""
+    width = console().width if sys.stdout.isatty() else None
 
-    table(["run", "started", "workflow", "status", "cost", "task"], map(row, records))
+    def cells(run: ListedRun) -> list[str]:
+        cost = dollars(run.known_cost_usd, complete=not run.open_calls, estimated=run.estimated_cost_usd)
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at))
+        where = (
+            f"{one_line(unquoted(run.repository).name, 24)} ({one_line(run.branch or '', 24)}): "
+            if run.repository
+            else ""
+        )
+        facts = [run.id, started, one_line(run.workflow, 24), run.status, "rehearsal" if run.rehearsal else cost]
+        return [*facts, "pruned" if run.pruned else size(run.size_bytes), where + printable(run.title)]
+
+    lines = [["run", "started", "workflow", "status", "cost", "size", "task"], *map(cells, found)]
+    widths = [max(len(line[index]) for line in lines) for index in range(5 if width and width < _ROOM_FOR_SIZES else 6)]
+    texts = ("  ".join([*map(str.ljust, line, widths), line[-1]]) for line in lines)
+    emit("\n".join(set_cell_size(it, width - 1) + "…" if width and cell_len(it) > width else it for it in texts))
 
 
-def trials(run: RunReader) -> None:
-    def row(trial: TrialRecord) -> list[str]:
-        score = "" if trial.score is None else {"True": "yes", "False": "no"}.get(str(trial.score), f"{trial.score:g}")
-        arm = trial.arm + (f" #{trial.repetition}" if run.workflow.repeats > 1 else "")
-        return [one_line(trial.row, 30), arm, trial.status, score, one_line(trial.error or " ".join(trial.notes), 300)]
+def totals(found: Listing) -> None:
+    if (more := found.count - len(found.runs)) > 0:
+        emit(f"... and {more:,} older. Narrow the list with --search or --since, or add --all.")
+    parts = [f"{dollars(found.on_logins_usd)} on logins, which isn't billed"] * bool(found.on_logins_usd)
+    parts += [plural(found.deleted, "deleted run")] * bool(found.deleted)
+    including = f" (with {' and '.join(parts)})" if parts else ""
+    line = f"{plural(found.count, 'run')}: cost {found.spent.cost_text}{including}, {size(found.size_bytes)} of files"
+    emit(wrapped(line, sys.stdout))
 
-    table(["row", "arm", "status", "score", "detail"], map(row, run.trials()))
-    emit(f"\nFor a row's steps: agentteam show {run.id} --row ROW\n")
 
-
-def steps(run: RunReader, trial: TrialRecord) -> None:
-    def row(step: StepRecord) -> list[str]:
-        cost = step.cost_text if step.agent else ""
-        return [step.phase, str(step.round), step.who, step.status, duration(step.seconds), cost, _detail(step)]
-
-    if run.workflow.experiment or len(run.workflow.arms) > 1:
-        emit(f"Row {one_line(trial.row)}, arm {trial.arm}: {trial.status}")
-    found = run.steps(trial)
-    table(["phase", "round", "who", "status", "time", "cost", "detail"], map(row, found))
-    models = (f"{step.member_name} ran {step.model}" for step in found if (step.model or "") not in step.member_name)
-    if legend := ", ".join(dict.fromkeys(models)):
-        emit(f"Models: {one_line(legend, 1000)}")
-    for remark in outcome.remarks(run, trial) if run.workflow.experiment else ():
-        emit(remark)
-    emit("")
+def size(count: float) -> str:
+    for unit, amount in (("GB", 1e9), ("MB", 1e6)):
+        if count >= 0.9995 * amount:
+            return f"{count / amount:,.1f} {unit}"
+    return f"{count / 1e3:.0f} kB"
 
 
 def heading(run: RunReader) -> None:
     record = run.record()
-    emit(f"Run {run.id}: {record.workflow}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
+    subject = f" on {record.title}" if run.workflow.experiment else ""
+    emit(f"Run {run.id}: {record.workflow}{subject}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
     if record.rehearsal:
         label_rehearsal(sys.stdout)
     emit("")
 
 
-def _detail(step: StepRecord) -> str:
+def task(run: RunReader, row: Row) -> None:
+    """Print what was asked and, in an experiment, the reference."""
+    record = run.record()
+    if record.command == COMMAND:
+        asked = Question.of(run)
+        texts = {"question": asked.prompt, "follows up on": asked.follows}
+        texts["attachments"] = ", ".join(asked.attachment_names(run))
+    else:
+        texts = breakdown.dataset_cells(run, row.model_copy(update={"columns": {}}))
+        texts.pop("precheck", None)  # a build's check, as it ran before any change
+        if not any(version.text for version in row.inputs.values()) and not run.workflow.experiment:
+            texts = {"subject": record.title} | texts
+        texts |= {f"reference ({name})": text for name, text in breakdown.references(row).items()}
+    for name, text in texts.items():
+        if len(text) > _MOST_OF_AN_INPUT:
+            text = f"{text[:_MOST_OF_AN_INPUT]}… ({len(text) - _MOST_OF_AN_INPUT:,} more characters)"
+        if text := text.strip("\n"):
+            body = "\n" + textwrap.indent(text, "  ") if "\n" in text else f" {text}"
+            emit(wrapped(f"{name}:{body}", sys.stdout))
+    emit("")
+
+
+def trials(run: RunReader) -> None:
+    def row(trial: TrialRecord) -> list[str]:
+        arm = trial.arm + (f" #{trial.repetition}" if run.workflow.repeats > 1 else "")
+        detail = one_line(trial.error or " ".join(trial.notes), 300)
+        answer = one_line(str(trial.fields.get("answer", "")), 20)
+        return [one_line(trial.row, 30), arm, trial.status, _score(trial.score), answer, detail]
+
+    table(["row", "arm", "status", "score", "answer", "detail"], map(row, run.trials()))
+    emit(f"\nFor a row's question, answers and steps: agentteam show {run.id} --row ROW\n")
+
+
+def _score(score: ScoreValue) -> str:
+    return "" if score is None else {"True": "yes", "False": "no"}.get(str(score), f"{score:g}")
+
+
+def steps(run: RunReader, trial: TrialRecord) -> None:
+    """Print a trial's steps and, in an experiment, its result."""
+    found, experiment = run.steps(trial), run.workflow.experiment
+    in_rounds = {step.phase for step in found if step.round > 1}
+
+    def row(step: StepRecord) -> list[str]:
+        phase = f"{step.phase} {step.round}" if step.phase in in_rounds else step.phase
+        detail = _detail(step, document.item_of(run, step, found), trial.also_scores.get(step.id))
+        return [
+            step.id[:6],
+            phase,
+            step.who,
+            step.status,
+            duration(step.seconds),
+            step.cost_text * bool(step.agent),
+            detail,
+        ]
+
+    if experiment or len(run.workflow.arms) > 1:
+        repetition = f", repetition {trial.repetition}" if run.workflow.repeats > 1 else ""
+        score = "" if trial.score is None else f", score {_score(trial.score)}"
+        emit(f"Row {one_line(trial.row)}, arm {trial.arm}{repetition}: {trial.status}{score}")
+    table(["step", "phase", "who", "status", "time", "cost", "detail"], map(row, found))
+    models = (f"{step.member_name} ran {step.model}" for step in found if (step.model or "") not in step.member_name)
+    if legend := ", ".join(dict.fromkeys(models)):
+        emit(wrapped(f"Models: {one_line(legend, 1000)}", sys.stdout))
+    for remark in outcome.remarks(run, trial) if experiment else ():
+        emit(remark)
+    emit("")
+    if experiment and (trial.files or trial.fields):
+        outcome.print_result(run, trial)
+        emit("")
+
+
+def _detail(step: StepRecord, item: Any, score: ScoreValue) -> str:
+    answer = step.fields.get("answer")
     parts = [
+        item is not None and f"for {one_line(_record(item), 100)}",
+        answer is not None and f"answer: {one_line(str(answer), 60)}",
+        score is not None and f"score {_score(score)}",
         step.attempts > 1 and f"{step.attempts} attempts",
         step.changed is not None and ("edited" if step.changed else "unchanged"),
         step.outcome[1],
@@ -90,6 +184,36 @@ def _detail(step: StepRecord) -> str:
         step.failure and one_line(step.failure.message),
     ]
     return "; ".join(str(part) for part in parts if part)
+
+
+def _record(item: Any) -> str:
+    return ", ".join(map(str, item.values())) if isinstance(item, dict) else str(item)
+
+
+def step_in_full(run: RunReader, step: StepRecord) -> None:
+    """Print what a step was told in its latest attempt, what it replied, and what it handed back."""
+    attempt = run.last_attempt(step.id)
+    where = f"row {one_line(step.row, 40)}, {step.arm or 'all arms'}, " if run.workflow.experiment else ""
+    tries = f", attempt {step.attempts}" if step.attempts > 1 else ""
+    emit(f"Step {step.id}: {where}{step.phase}, round {step.round}, {step.who}{tries}, {step.status}")
+    if run.record().rehearsal:
+        label_rehearsal(sys.stdout)
+
+    def stored(path: str) -> str | None:
+        return run.text(path, MAX_PRINTED_BYTES)
+
+    parts = [
+        ("system prompt", step.folder and stored(f"{step.folder}/{SYSTEM_FILE}")),
+        ("prompt", (attempt and attempt.prompt) or (step.folder and stored(f"{step.folder}/{PROMPT_FILE}"))),
+        ("reply", attempt and attempt.reply),
+        ("failure", step.failure and step.failure.message),
+        *((name, stored(path) or str(run.folder / path)) for name, path in step.files.items() if not run.is_pruned),
+        ("fields", step.fields and json.dumps(step.fields, ensure_ascii=False, indent=2)),
+    ]
+    for name, text in parts:
+        if isinstance(text, str) and text.strip():
+            console().print(f"\n--- {printable(name)}", style="bold", soft_wrap=True)
+            (emit_markdown if is_markdown(name) else emit)(text)
 
 
 _NOTE = (

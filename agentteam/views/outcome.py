@@ -4,18 +4,26 @@ import json
 import sys
 import textwrap
 
-from agentteam.core.text import duration, one_line, plural
+from agentteam.core.text import duration, one_line, plural, printable
 from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.runs import approvals
 from agentteam.runs.delivery import Delivery
+from agentteam.runs.review import ReviewResult
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.views import summary
-from agentteam.views.terminal import console, emit, label_rehearsal, say, text_of
+from agentteam.views.terminal import (
+    console,
+    emit,
+    emit_markdown,
+    is_markdown,
+    label_rehearsal,
+    print_markdown,
+    say,
+    text_of,
+)
 
 MAX_LINES = 300  # the most that is shown of each file before an approval
-
-
 MAX_LISTED = 10
 _LIMITS = {"--max-calls": "N", "--budget": "USD"}
 
@@ -36,20 +44,37 @@ def result(run: RunReader) -> None:
     for trial in trials:
         if len(run.workflow.arms) > 1:
             emit(f"== {trial.arm} ==")
-        _print_trial(run, trial)
+        print_result(run, trial)
 
 
-def _print_trial(run: RunReader, trial: TrialRecord) -> None:
+def print_result(run: RunReader, trial: TrialRecord) -> None:
     paths = [run.folder / path for path in trial.files.values()]
     # A patch is given by its path, since printing it would alter control characters and line ends.
-    if paths and paths[0].suffix != ".patch" and (text := text_of(paths[0])) is not None:
-        emit(text)
-        say(f"The result is {paths[0]}")
+    if paths and paths[0].suffix != ".patch" and (text := run.kept_answer or text_of(paths[0])) is not None:
+        (emit_markdown if is_markdown(paths[0].name) else emit)(text)
+        if not run.is_pruned:
+            say(f"The result is {paths[0]}")
         paths = paths[1:]
-    for path in paths:
+    for path in () if run.is_pruned else paths:
         emit(str(path))
     for name, value in trial.fields.items():
         emit(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+
+
+def findings(review: ReviewResult, plain: str) -> None:
+    """Print a review on stdout: as Markdown at a terminal, and otherwise as the `plain` text."""
+    if not sys.stdout.isatty():
+        emit(plain)
+        return
+    out = console()
+    out.print(printable(review.headline), style="bold")
+    for finding in review.findings:
+        out.print(f"\n{printable(finding.place)}: {finding.severity}", style="cyan", soft_wrap=True)
+        out.print(printable(finding.title), style="bold")
+        emit_markdown(finding.detail)
+    if review.summary:
+        emit("")
+        emit_markdown(review.summary)
 
 
 def verdict(run: RunReader) -> None:
@@ -69,10 +94,10 @@ def verdict(run: RunReader) -> None:
     took = f", {duration(record.ended_at - record.resumed_at)}" if record.ended_at else ""
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
     style = {"done": "green", "failed": "red"}.get(record.status, "yellow")
-    say(
-        f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. Files: {run.folder}",
-        style,
-    )
+    files = "Its files were pruned." if run.is_pruned else f"Files: {run.folder}"
+    say(f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. {files}", style)
+    if run.is_pruned:
+        return
     if count := run.started_over(since=record.resumed_at):
         say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
@@ -106,7 +131,9 @@ def approval(run: RunReader, step: StepRecord) -> None:
             continue
         lines = (text_of(run.folder / path) or "").splitlines()
         say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
-        say(textwrap.indent("\n".join(lines[:MAX_LINES]), "  ") or "  It can't be shown here. Open it.")
+        text = "\n".join(lines[:MAX_LINES])
+        if not (text and is_markdown(name) and print_markdown(text, stderr=True)):
+            say(textwrap.indent(text, "  ") or "  It can't be shown here. Open it.")
         if len(lines) > MAX_LINES:
             say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
     arm = "" if blind else f", {step.arm or 'all arms'}"

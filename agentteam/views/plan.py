@@ -10,8 +10,10 @@ from agentteam.execution.limits import DefaultLimits, size
 from agentteam.language import calls
 from agentteam.language.pipeline import Phase, Pipeline, Repeat
 from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.runs import estimate
 from agentteam.runs.plan import Plan
-from agentteam.views.terminal import label_rehearsal, say
+from agentteam.store import Store
+from agentteam.views.terminal import label_rehearsal, say, say_wrapped
 
 
 def show_plan(plan: Plan) -> None:
@@ -24,38 +26,54 @@ def show_plan(plan: Plan) -> None:
         label_rehearsal(sys.stderr)
     for name, ready in plan.preflight.ready.items():
         payer = "nobody" if record.rehearsal else ready.pays
-        say(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
+        say_wrapped(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
         usual = (
             ""
             if options.budget is None or options.budget_is_default or ready.free
             else "the budget is checked before each attempt"
         )
         if (guarantee := ready.guarantee or usual) and not record.rehearsal:
-            say(f"    {guarantee}")
+            say_wrapped(f"    {guarantee}")
     if not record.rehearsal and (changes := _gateway(plan)):
-        say(f"  gateway: {changes}")
+        say_wrapped(f"  gateway: {changes}")
     for remark in plan.remarks:
-        say(f"  {remark}")
+        say_wrapped(f"  {remark}")
     if options.scheduler:
-        say(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
-    say(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")
+        say_wrapped(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
+    say_wrapped(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")
     if step_limits := _step_limits(plan):
-        say(f"  each step: at most {step_limits}")
+        say_wrapped(f"  each step: at most {step_limits}")
     if tools := _tools(workflow):
-        say(f"  tools: {tools}")
+        say_wrapped(f"  tools: {tools}")
     if plan.calls:
-        say(f"  calls: {worst_case(plan.calls)}")
+        say_wrapped(f"  calls: {worst_case(plan.calls)}")
+    if plan.paid_calls and not record.rehearsal and (workflow.experiment or plan.needs_consent):
+        say_wrapped(f"  estimate: {_estimate(plan)}")
     if left := plan.remaining:
-        say(f"  so far: {plural(record.calls, 'call')}, cost {record.cost_text}")
+        say_wrapped(f"  so far: {plural(record.calls, 'call')}, cost {record.cost_text}")
         price = f", about {dollars(left.cost_usd)} at the mean of the finished steps" if left.cost_usd else ""
-        say(f"  still to do: at most {plural(left.calls, 'call')}{price}")
+        say_wrapped(f"  still to do: at most {plural(left.calls, 'call')}{price}")
     usual = " on keys, by default (--budget changes it)" if options.budget_is_default else ""
     limits = [] if options.budget is None else [dollars(options.budget) + usual]
     limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
     if limits or plan.needs_consent:
-        say(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
+        say_wrapped(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
     for warning in (*plan.preflight.lacks, *plan.warnings):
-        say(f"  warning: {warning}", "yellow")
+        say_wrapped(f"  warning: {warning}", "yellow")
+
+
+def _estimate(plan: Plan) -> str:
+    with Store() as store:
+        found = estimate.of(plan, store.database)
+    unpriced = ", ".join(found.unpriced)
+    if not found.bases:
+        return f"none, since {unpriced} has neither a known price nor a record"
+    amounts = " to ".join(dict.fromkeys(map(dollars, (found.low, found.high))))
+    bases = " and ".join(f"{basis} ({', '.join(members)})" for basis, members in found.bases.items())
+    without = [f"{unpriced}, whose price is unknown"] * bool(unpriced)
+    without += ["the image tool"] * any(tool == "image" for tool, _ in plan.workflow.tools())
+    logins = "; calls on a login aren't billed" * any(ready.login for ready in plan.preflight.ready.values())
+    return f"{amounts}, from {bases}{''.join(f', plus {each}' for each in without)}{logins}"
 
 
 def worst_case(count: calls.Calls) -> str:

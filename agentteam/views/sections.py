@@ -7,6 +7,7 @@ from statistics import fmean
 from agentteam.core.text import dollars, duration, one_line, plural
 from agentteam.engine import scoring
 from agentteam.experiments.analysis import Analysis, ArmSummary, Comparison, ScoreKind, Scores, differ, points, verdict
+from agentteam.experiments.breakdown import Group
 from agentteam.experiments.statistics import Interval
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
@@ -248,17 +249,35 @@ def _calibration(analysis: Analysis) -> Table:
 def _cross(
     title: str, corner: str, columns: Mapping[str, Mapping[str, Scores]], kind: ScoreKind | None, note: str = ""
 ) -> Table:
-    def cell(values: Scores | None) -> str:
-        if not values:
-            return NOTHING
-        return f"{score(fmean(values), kind)} of {len(values):,}"
-
     columns = {name: column for name, column in columns.items() if column}
     order = list(_SUPPORT.values())
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
     names.sort(key=lambda name: (order.index(name), "") if name in order else (0, "" if corner == "Round" else name))
-    rows = [[name.removeprefix(f"{corner} "), *(cell(it.get(name)) for it in columns.values())] for name in names]
+    rows = [
+        [name.removeprefix(f"{corner} "), *(_mean_of(it.get(name), kind) for it in columns.values())] for name in names
+    ]
     return Table(title, [corner, *columns], rows, note)
+
+
+def _mean_of(values: Scores | None, kind: ScoreKind | None) -> str:
+    return f"{score(fmean(values), kind)} of {len(values):,}" if values else NOTHING
+
+
+def by_column(run: RunReader, column: str, groups: Sequence[Group]) -> Table:
+    """Return the table of `report --by`, with a column for each arm and for each member whose answers are scored."""
+    kind, arms = run.workflow.score_kind, list(run.workflow.arms)
+    members = list(dict.fromkeys(name for group in groups for name in group.members))
+    rows = [
+        [
+            one_line(group.value, 60) or "(empty)",
+            *(_mean_of(group.members.get(name), kind) for name in members),
+            *(_mean_of(group.arms.get(name), kind) for name in arms),
+        ]
+        for group in groups
+    ]
+    title = titled(f"{mean_name(kind)} by {one_line(column, 60)}", run.record().rehearsal)
+    note = "Each figure is a mean over that many rows. With few rows, a gap may be chance."
+    return Table(title, [column, *members, *arms], rows, note)
 
 
 def _minority(analysis: Analysis) -> str:

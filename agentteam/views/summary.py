@@ -41,6 +41,16 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
             _print_verdict(advice, console)
 
 
+def show_table(run: RunReader, table: sections.Table, console: Console) -> None:
+    """Print one table, with the warnings that bear on its figures."""
+    analysis = analyse(run)
+    if analysis.record.rehearsal:
+        label_rehearsal(console.file)
+    _print(table, console)
+    for warning in sections.warnings(analysis, run.workflow):
+        console.print(Text(one_line(warning, 400), style="yellow"))
+
+
 def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
     console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
     for line in verdict.evidence:

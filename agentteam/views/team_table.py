@@ -35,9 +35,13 @@ def name(team: TeamScore) -> str:
     return ", ".join(_written(team))
 
 
-def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
-    """Return the table of teams. Several tries of one member are always listed, as the control for mixed teams."""
+def listed(found: TeamAnalysis) -> list[TeamScore]:
+    """The teams that are shown. Several tries of one member are always among them, as the control for mixed teams."""
     unlisted = [team for team in found.teams if len(set(team.members)) > 1][MAX_LISTED:]
+    return [team for team in found.teams if team not in unlisted or team == found.advice.team]
+
+
+def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
     rows = [
         [
             name(team),
@@ -46,8 +50,7 @@ def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
             f"{team.calls:.2f}",
             sections.UNKNOWN if team.cost_usd is None else dollars(team.cost_usd),
         ]
-        for team in found.teams
-        if team not in unlisted or team == found.advice.team
+        for team in listed(found)
     ]
     headers = ["Team", "Method", sections.mean_name(analysis.kind), "Calls per row", "Cost per row"]
     note = " ".join(_notes(found, analysis, len(found.teams) - len(rows)))

@@ -4,11 +4,13 @@ import contextlib
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 from typing import IO
 from weakref import WeakSet
 
 from rich.console import Console
+from rich.segment import SegmentLines
 from rich.text import Text
 
 from agentteam.core.text import decode, printable
@@ -30,6 +32,23 @@ def say(message: str, style: str = "") -> None:
         console(stderr=True).print(Text(message, style), soft_wrap=True)
     else:
         print(message, file=sys.stderr, flush=True)
+
+
+def say_wrapped(text: str, style: str = "") -> None:
+    """Print prose on stderr. A terminal would break a long line in mid-word, so break it between words first."""
+    say(wrapped(text, sys.stderr), style)
+
+
+def wrapped(text: str, stream: IO[str]) -> str:
+    """Wrap each line with a hanging indent, if the stream is a terminal. A long word, such as a path, stays whole."""
+    if not stream.isatty():
+        return text
+    wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
+    lines = []
+    for line in printable(text).split("\n"):
+        wrapper.subsequent_indent = " " * min(len(line) - len(line.lstrip()) + 2, 20)
+        lines.append(wrapper.fill(line))
+    return "\n".join(lines)
 
 
 def without_commands(text: str) -> str:
@@ -57,6 +76,29 @@ def _same_place(first: IO[str], second: IO[str]) -> bool:
 def emit(text: str) -> None:
     """Print part of the result on stdout."""
     print(printable(text).rstrip("\n"), flush=True)
+
+
+def emit_markdown(text: str) -> None:
+    """Print part of the result on stdout: laid out at a terminal, and otherwise as it is."""
+    if not print_markdown(text, stderr=False):
+        emit(text)
+
+
+def print_markdown(text: str, *, stderr: bool) -> bool:
+    """Lay the text out, if the stream is a terminal. Return whether it was printed."""
+    if not (sys.stderr if stderr else sys.stdout).isatty():
+        return False
+    from agentteam.views import markdown
+
+    if len(text) > markdown.MAX_CHARACTERS:
+        return False
+    out = console(stderr=stderr)
+    out.print(SegmentLines(markdown.to_lines(text, out.width), new_lines=True), end="", crop=False)
+    return True
+
+
+def is_markdown(name: str) -> bool:
+    return name.lower().endswith((".md", ".markdown"))
 
 
 def text_of(path: Path) -> str | None:

@@ -10,6 +10,7 @@ from PIL import Image
 from tests.support.checkouts import checkout
 from tests.support.panel import REFUSAL, panel
 from tests.support.project import steps
+from tests.support.scripted import done
 from tests.support.tools import require
 
 TRIO = ("-m", "m/ann", "-m", "m/bob", "-m", "m/cyd")
@@ -149,6 +150,36 @@ def test_a_follow_up_keeps_team_attachments_and_conversation(project, command):
     assert said == ["Third?", "First?", "Reasons for take 1", "Second?", "Reasons for take 2", "green"]
 
 
+def test_a_follow_up_may_name_its_run_and_is_titled_by_its_own_words(project, command):
+    with panel(project) as calls:
+        first = json.loads(command("ask", "First?", "-m", "m/ann", "--json").out)["run"]
+        command("ask", "Other?", "-m", "m/bob")
+        made_up = json.loads(command("ask", "Mock?", "-m", "m/bob", "--rehearse", "--json").out)["run"]
+        assert "is a rehearsal" in command("ask", "--from", made_up, "And then?", code=2).err
+        command("ask", "--from", first[:4], "And then?")
+    assert (calls[-1].model, "First?" in calls[-1].prompt, "Other?" in calls[-1].prompt) == ("ann", True, False)
+    assert json.loads(command("runs", "--json").out)[0]["title"] == "And then?"
+    assert f"question: And then?\nfollows up on: {first}\n" in command("show").out
+
+
+@pytest.mark.parametrize("method", ["explore", "consortium", "deliberate", "cascade", "solo"])
+def test_web_and_effort_reach_every_step_and_a_follow_up(scripted, method):
+    def reply(call):
+        votes = {label: {"credits": 1, "comment": ""} for label in call.step.contract.labels}
+        return done(votes=votes) if votes else done(answer=str(call.number), confidence=1)
+
+    def given(*arguments):
+        scripted.calls.clear()
+        scripted.cli("ask", *arguments, code=None)
+        return {(call.step.tools, call.step.effort) for call in scripted.calls}
+
+    scripted.agent("ann", reply)
+    team = ("-m", "ann" if method == "solo" else "ann:3", "--method", method)
+    assert given("x?", *team) == {((), None)}
+    assert given("x?", *team, "--web", "--effort", "high") == given("-c", "y?") == {(("web",), "high")}
+    assert given("-c", "z?", "--no-web") == {((), "high")}
+
+
 def test_files_folders_and_images_are_attached(project, command):
     repo = checkout(project.folder / "repo", {".gitignore": ".env\n", "src/a.py": "print(1)\n"})
     (repo / "src/.env").write_text("KEY=private")
@@ -194,6 +225,10 @@ def test_a_saved_team(project, command):
         (["ask", "x?", *TRIO, *CONSORTIUM, "--min-iterations", 3, "--max-iterations", 2], "can't fit"),
         (["ask", "x?", *TRIO, *CONSORTIUM, "--max-iterations", 0], "--max-iterations"),
         (["ask", "x?", *TRIO, "--file", "missing.txt"], "missing.txt"),
+        (["ask", "x?", *TRIO, "--file", "https://example.com/a.pdf"], "https://example.com/a.pdf: that is a URL"),
+        (["ask", "x?", *TRIO, "--web"], "can't search"),
+        (["ask", "x?", *TRIO, "--effort", "huge"], "--effort"),
+        (["ask", "x?", *TRIO, "--from", "abcd"], "No run's id"),
         (["ask", "x?", *TRIO, "--output", "no/such.json"], "--output"),
         (["ask", "x?", *TRIO, "--output", "a.json", "--file", "./a.json"], "would replace"),
         (["ask", "x?", *TRIO, "--continue"], "no earlier answer"),
@@ -222,12 +257,12 @@ def test_without_members_the_ready_clis_are_asked(project, command):
 
 def test_piped_text_joins_the_question_and_an_answer_stays_text(project):
     with panel(project, lambda call: call.reply("\x1b[2J[red]")) as calls:
-        done = project.cli("ask", "Sum these.", "-m", "m/ann", stdin="\ufeff1\r\n2\r\n")
+        ended = project.cli("ask", "Sum these.", "-m", "m/ann", stdin="\ufeff1\r\n2\r\n")
         project.cli("ask", "Sum these.", "-m", "m/ann", "--no-stdin", "--max-calls", 1, stdin="3", code=4)
     assert "<question>\nSum these.\n\n1\n2\n</question>" in calls[0].prompt
     assert "<question>\nSum these.\n</question>" in calls[2].prompt
-    assert done.stdout == "Reasons for \\x1b[2J[red].\n"
-    assert "\x1b" not in done.stderr
+    assert ended.stdout == "Reasons for \\x1b[2J[red].\n"
+    assert "\x1b" not in ended.stderr
 
 
 def test_a_resumed_run_keeps_the_team_that_the_broker_chose(project, command):
@@ -300,7 +335,12 @@ def test_the_output_replaces_an_earlier_answer_but_another_file_only_with_yes(pr
         assert not calls and mine.read_text() == '{"mine": true}'
         command("ask", "First?", *TRIO, "-o", mine, "--yes")
         command("ask", "Second?", *TRIO, "-o", mine)
-    assert "Second?" in mine.read_text()
+        for _ in range(2):
+            command("ask", "x?", *TRIO, "-o", "answer.md")
+            assert Path("answer.md").read_text() == "Reasons for x = 41.\n"
+        Path("answer.md").write_text("Reasons for x = 41.\nMy own note.\n")
+        assert "no earlier answer" in command("ask", "x?", *TRIO, "-o", "answer.md", code=2).err
+    assert json.loads(mine.read_text())["original_prompt"] == "Second?"
 
 
 @pytest.mark.parametrize("in_git", [False, True])
@@ -310,6 +350,6 @@ def test_an_attached_folder_leaves_out_its_credentials_and_a_named_one_is_sent(p
         checkout(project.folder / "app", {".env.test": "tracked\n"})
     for name, text in {"app/main.py": "code", "app/.env": "secret", ".env.local": "named"}.items():
         project.write(name, f"{text}\n")
-    done = project.cli("ask", "Why?", "-m", "ann", "--method", "solo", "-f", "app", "-f", ".env.local")
-    assert done.stdout.split() == ["code", "named", *["tracked"] * in_git]
-    assert "as untracked credentials: .env." in done.stderr
+    ended = project.cli("ask", "Why?", "-m", "ann", "--method", "solo", "-f", "app", "-f", ".env.local")
+    assert ended.stdout.split() == ["code", "named", *["tracked"] * in_git]
+    assert "as untracked credentials: .env." in ended.stderr

@@ -1,8 +1,11 @@
 import asyncio
 
+import pandas
 import pytest
+from PIL import Image
 
 import agentteam
+from tests.support.panel import panel
 
 
 @pytest.fixture
@@ -38,3 +41,72 @@ def test_bad_usage_raises(workflow):
 def test_a_number_out_of_range_starts_nothing(flags):
     with pytest.raises(agentteam.UsageError, match="whole number"):
         agentteam.run("hle", **flags)
+
+
+ROWS = [{"id": "a", "Prompt": "6 x 7?", "answer": 42, "level": 1}, {"id": "b", "Prompt": "One?", "answer": 1}]
+
+
+@pytest.mark.parametrize("dataset", [ROWS, iter(ROWS), pandas.DataFrame(ROWS).set_index("id")], ids=type)
+def test_rows_may_be_in_memory(project, dataset):
+    with panel(project):
+        run = agentteam.run("compare", {"members": ["m/ann"]}, dataset=dataset, columns={"question": "Prompt"})
+    assert [(it.row, it.inputs["question"], it.score) for it in run.trials] == [
+        ("a", "6 x 7?", True),
+        ("b", "One?", False),
+    ]
+
+
+def test_a_row_in_memory_may_hold_a_picture_or_a_path_from_here(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    (picture := Image.new("RGB", (4, 4))).save("a.png")
+    project.write(
+        "w.yaml", "{inputs: {image: image}, phases: [{name: a, ask: m/ann, reads: [image], returns: {answer: text}}]}"
+    )
+    with panel(project) as calls:
+        agentteam.run("w.yaml", dataset=[{"image": picture}, {"image": "a.png"}])
+    assert ["<picture>" in call.prompt for call in calls] == [True, True]
+
+
+def test_attachments_may_be_a_file_a_list_or_a_folder(project):
+    one, two = project.write("in/one.txt", "Alpha."), project.write("two.txt", "Beta.")
+    with panel(project) as calls:
+        for attachments in (one, [str(one), two], one.parent):
+            agentteam.run("solo", {"question": "x?", "solver": "m/ann", "attachments": attachments})
+    assert [("Alpha." in it.prompt, "Beta." in it.prompt) for it in calls] == [
+        (True, False),
+        (True, True),
+        (True, False),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: agentteam.run(None), "workflow can't be None"),
+        (lambda: agentteam.run("solo", "Why?"), "a dictionary"),
+        (lambda: agentteam.run("solo", {"question": ["a", "b"]}), "Give text"),
+        (lambda: agentteam.run("solo", {"question": "x", "solver": object()}), "solver can't be"),
+        (lambda: agentteam.run("solo", {"question": "x", "attachments": 3}), "list of paths"),
+        (lambda: agentteam.run("solo", {"question": "x"}, rehearse="no"), "True or False"),
+        (lambda: agentteam.run("compare", dataset={"question": "x"}), "a data frame"),
+        (lambda: agentteam.run("compare", dataset=["x"]), "Row 1 of the dataset"),
+        (
+            lambda: agentteam.run(
+                "compare", {"members": "m/a"}, dataset=[ROWS[0], {"id": 1}], columns={"question": "Prompt"}
+            ),
+            "dataset, row 2",
+        ),
+        (lambda: agentteam.run("compare", sample="3"), "whole number"),
+        (lambda: agentteam.load(5), "run's id"),
+        (lambda: agentteam.create_consortium(5), "models can't be"),
+        (lambda: agentteam.create_consortium(["m/a"]).orchestrate(None), "prompt can't be"),
+    ],
+)
+def test_a_wrong_type_is_bad_usage(project, call, words):
+    with panel(project) as calls, pytest.raises(agentteam.UsageError, match=words):
+        call()
+    assert not calls
+
+
+def test_dir_shows_the_public_names():
+    assert dir(agentteam) == ["Run", "UsageError", "arun", "create_consortium", "load", "run"]

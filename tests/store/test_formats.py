@@ -47,6 +47,9 @@ def test_a_paused_run_opens_reports_and_goes_on(project, version):
     stored = restore(version)
     assert within(stored, project.json("show"))
     project.cli("report", "--html", "report.html")
+    question = next(iter(project.json("show")["trials"][0]["inputs"].values()))
+    [listed] = project.json("runs", "--search", question)
+    assert listed["run"] == stored["run"] and listed["size_bytes"] > 0
     for name, script in AGENTS.items():
         project.agent(name, script, cost_per_call=0.5)
     resumed = project.json("resume", "--max-calls", 100)
@@ -87,6 +90,7 @@ def test_an_older_store_that_is_read_only_is_read_and_left_alone(command, monkey
     before = layout()
     monkeypatch.setattr("agentteam.store._is_writable", lambda _: False)  # root may write to any file
     assert within(stored, json.loads(command("show", "--json").out))
+    assert stored["run"] in command("runs", "--search", stored["workflow"]).out
     with Store() as store, pytest.raises(sqlite3.OperationalError, match="readonly"):
         store.database.execute("DELETE FROM runs")
     assert layout() == before

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 
 import pytest
 from PIL import Image
@@ -9,10 +10,12 @@ from PIL import Image
 from agentteam.core.model import Failure, InputVersion, Member
 from agentteam.engine import scoring
 from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.store import Store
 from agentteam.views import html
 from agentteam.views.html import trials
 from tests.support.browser import chromium
-from tests.support.recorded import published, recording
+from tests.support.panel import panel
+from tests.support.recorded import compared, published, recording
 
 MARKUP = "</template></script></pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>\"&amp;"
 
@@ -79,6 +82,73 @@ def test_markup_from_agents_and_datasets_stays_text(visit, monkeypatch, pack_abo
     assert tab.texts(".results .warning") == tab.texts(".inputs pre") == [MARKUP]
     assert tab.js("document.querySelectorAll('img[src], script:not([type])').length") == 1  # the page's own script
     assert tab.js("window.ran") is None
+
+
+ANSWER = r"""# Result
+
+It is $\frac{1}{2}$, for $5 or $10.
+
+| a | b |
+|---|---|
+| 1 | 2 |
+
+```python
+return "<b>"
+```
+
+[link](https://example.com) <https://example.com> ![picture](https://example.com/a.png) [js](javascript:window.ran=1)
+$\href{https://example.com}{x} \style{position:fixed}{y} \text{</math><img src=x onerror="window.ran=1">}$
+$\text{&#x3c;script&#x3e;window.ran=1&#x3c;/script&#x3e;}$ &#x202e;
+
+```"><img/src=x>
+x
+```
+"""
+
+
+def test_an_ask_page_can_be_sent_on_and_its_markdown_does_nothing(project, command, visit):
+    def script(call):
+        text = {name: f"{ANSWER}\n{MARKUP}\x1b[2J" for name in call.fields if name == "answer.md"}
+        return call.reply("1/3" if call.model == "bob" else "1/2", **text)
+
+    project.write("notes.txt", "Private content.")
+    with panel(project, script):
+        command("ask", "Before?", "-m", "m/ann", "-m", "m/bob", "-f", "notes.txt")
+        command("ask", "-c", f"What is $x^2$? {MARKUP}")
+    tab = visit(Store().find())
+    assert tab.texts("#question pre")[0].endswith(MARKUP) and tab.texts("#question .note") == ["Attached: notes.txt"]
+    assert tab.texts("#question summary") == ["Earlier: Before?"]
+    assert sorted(tab.texts(".facts dd")[0].split(", ")) == ["m/ann", "m/bob"]
+    assert "answered otherwise: 1/3" in tab.texts("#dissent")[0]
+    assert (tab.texts("#answer h1"), tab.texts("#answer td"), tab.texts("#answer .code-k")) == (
+        ["Result"],
+        ["1", "2"],
+        ["return"],
+    )
+    top, bottom = tab.js("[...document.querySelectorAll('#answer mfrac mn')].map(it => it.getBoundingClientRect().y)")
+    assert top < bottom
+    text = tab.texts("#answer")[0]
+    assert all(
+        it in text for it in ("for $5 or $10", "[link](https://example.com)", "</script>", "\\x1b[2J", "\\u202e")
+    )
+    assert tab.js("document.querySelectorAll('body :is([href], [src], [onerror], math [style], script)').length") == 1
+    assert tab.js("window.ran") is None
+    page = tab.js("document.documentElement.outerHTML")
+    assert "Private content." not in page and str(Store().folder) not in page
+
+
+def test_a_comparison_has_a_column_for_each_member_and_names_every_dot(visit):
+    names = ["claude", "codex", "gemini/gemini-3.1-pro-preview", "other", "twin"]
+    tab = visit(compared(dict(zip(names, (["42", "42"], ["42", "7"], ["42", "8"], *[["42", "42"]] * 2), strict=True))))
+    assert tab.texts("#grid th") == ["Row", "Task", "Reference", *names, "majority"]
+    tab.click("[value=disagrees]")
+    assert squeezed(tab.texts("#grid td"))[:6] == ["q1", "What is it?", "42", "✓ 42", "✗ 7", "✗ 8"]
+    assert tab.texts(".chart h3") == ["Teams: accuracy against cost"]
+    labels = tab.js("[...document.querySelectorAll('.chart .value')].map(it => it.getBoundingClientRect().toJSON())")
+    assert len(labels) == tab.js("document.querySelectorAll('circle').length") == 15
+    for a, b in itertools.combinations(labels, 2):
+        assert a["right"] <= b["left"] or b["right"] <= a["left"] or abs(a["y"] - b["y"]) >= 14
+    assert visit(compared({"alone": ["42"]})).texts(".chart") == []
 
 
 def test_a_deliberation_shows_who_voted_for_whom_and_how_sure_they_were(visit):

@@ -1,6 +1,7 @@
 """Reading a dataset in any format: check the whole file, choose the sample, and yield one row at a time."""
 
 import heapq
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,11 @@ from agentteam.core import seeds
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line
 from agentteam.experiments.datasets import documents, tables, workbooks
-from agentteam.experiments.datasets.files import DatasetFile, FileRecord, Shown, is_empty, key, locate, value_of
+from agentteam.experiments.datasets.files import UNREAD, DatasetFile, FileRecord, Shown, is_empty, key, locate, value_of
 
 MAX_ID_CHARACTERS = 200
 MAX_PROBLEMS = 10
+MAX_OTHER_CHARACTERS = 30_000  # the most that is kept of a cell which no step uses
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class DatasetRow:
     values: dict[str, str | bytes]  # bytes only from a binary column of Parquet
     where: str  # "file:line"
     stored: dict[str, str] = field(default_factory=dict)  # where a workbook holds another value than it shows
+    others: dict[str, str] = field(default_factory=dict)  # the text in the columns that weren't asked for
 
 
 def read(
@@ -54,15 +57,17 @@ def read(
     optional: Collection[str],
     sample: int | None,
     seed: int,
+    named: Collection[str] = (),
     warn: Callable[[str], None] = lambda _: None,
 ) -> Iterator[DatasetRow]:
     """Return the rows in file order. This call checks the whole file, and raises UsageError for its mistakes.
 
     `warn` may be called more than once with the same message.
+    The `named` columns must exist under the name that `columns` gives them.
     """
     if sample is not None and sample < 1:
         raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
-    names = _Names(columns, ["id", *required, *optional])
+    names = _Names(columns, ["id", *required, *optional], named)
     file = DatasetFile(locate(source), source, names.keys, warn)
     reader = _FORMATS.get(file.suffix)
     if reader is None:
@@ -91,7 +96,8 @@ def read(
                 cells = names.pick(record) | {"id": id}
                 used = (name for name in (*required, *optional) if not is_empty(cells.get(name)))
                 stored = {name: it.stored for name, it in cells.items() if isinstance(it, Shown) and it != it.stored}
-                yield DatasetRow(id, {name: value_of(cells[name]) for name in used}, record.where, stored)
+                values = {name: value_of(cells[name]) for name in used}
+                yield DatasetRow(id, values, record.where, stored, dict(names.others(record)))
 
     return rows()
 
@@ -99,9 +105,9 @@ def read(
 class _Names:
     """Maps each name that the workflow uses to a column of the file. The first row that has such a column decides."""
 
-    def __init__(self, columns: Mapping[str, str], names: list[str]) -> None:
-        self.columns = columns
-        self.options = {name: [key(columns.get(name, name)), key(name)] for name in names}
+    def __init__(self, columns: Mapping[str, str], names: list[str], named: Collection[str]) -> None:
+        self.columns, self.named = columns, [name for name in named if name in names]
+        self.options = {name: [key(columns.get(name, name))] + [key(name)] * (name not in named) for name in names}
         self.keys = frozenset(each for options in self.options.values() for each in options)
         self.settled: dict[str, str] = {}
 
@@ -117,6 +123,14 @@ class _Names:
             if present := [each for each in options if each in cells]:
                 self.settled.setdefault(name, present[0])
         return {name: cells[found] for name, found in self.settled.items() if found in cells}
+
+    def others(self, record: FileRecord) -> Iterator[tuple[str, str]]:
+        """Yield the unused columns that hold text, so that reports can show them."""
+        for column, cell in record.cells.items():
+            if key(column) not in self.settled.values() and cell is not UNREAD and not isinstance(cell, bytes):
+                text = "" if is_empty(cell) else str(value_of(cell))
+                if not re.match(r"data:[\w/+.-]*;base64,", text):
+                    yield one_line(column), text[:MAX_OTHER_CHARACTERS]
 
     def written(self, name: str) -> str:
         return self.settled.get(name) or self.columns.get(name, name)
@@ -151,7 +165,7 @@ def _check(records: Iterator[FileRecord], names: _Names, required: list[str], fi
                 break
     except UsageError as error:
         problems.append(str(error))
-    if first and (missing := [name for name in required if name not in names.settled]):
+    if first and (missing := [name for name in dict.fromkeys([*required, *names.named]) if name not in names.settled]):
         problems = [_missing_column(name, names, first) for name in missing]
     if seen and without_id:
         problems.append(f"{without_id}: this row has no id, though others do. Give every row one, or none.")
@@ -173,6 +187,6 @@ def _missing_column(name: str, names: _Names, first: FileRecord) -> str:
     present = [one_line(column, 40) for column in list(first.cells)[:30]]
     return (
         f"{first.header or first.where}: there is no column '{names.written(name)}'. "
-        f"{did_you_mean(names.written(name), present)} Rename the column, or map it in the workflow: "
-        f"'columns: {{{name}: ITS NAME}}' under 'dataset'."
+        f"{did_you_mean(names.written(name), present)} Say which column holds it with --column {name}=NAME, "
+        f"or with 'columns: {{{name}: NAME}}' under the workflow's 'dataset'."
     )

@@ -146,6 +146,9 @@ class FileRecord:
     header: str = ""  # where those names stand, if not in the row itself
 
 
+UNREAD = object()  # stands for a cell that was too large to read, and that nothing uses
+
+
 class Bare(str):
     """A number or boolean, spelled as in its file."""
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,11 +10,12 @@ from typing import Any, Literal
 
 from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line
-from agentteam.experiments.datasets.files import MAX_ROWS, Bare, DatasetFile, FileRecord, key
+from agentteam.experiments.datasets.files import MAX_ROWS, UNREAD, Bare, DatasetFile, FileRecord, key
 
 MAX_CSV_ROW_CHARACTERS = 50_000_000  # the csv module takes four bytes for each, and more while it reads
 HEADER_WITHIN = 30  # rows
 _BATCH = 8  # rows of Parquet, each of which may hold an image
+_SMALL_CELL = 5000  # bytes, on average
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 Lines = Iterator[tuple[int, list[str]]]
 
@@ -133,7 +135,7 @@ def _lines(file: DatasetFile, separator: str, quoted: bool) -> Lines:
 
 
 def parquet_records(file: DatasetFile) -> Iterator[FileRecord]:
-    """Read the used columns a page at a time. Smaller libraries than pyarrow hold a row group or 1,024 whole rows."""
+    """Read the used and the small columns a page at a time. Lighter libraries than pyarrow hold many whole rows."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -141,9 +143,9 @@ def parquet_records(file: DatasetFile) -> Iterator[FileRecord]:
         with file.open_bytes() as stream, ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as table:
             file.limit_rows(table.metadata.num_rows)
             names = table.schema_arrow.names
-            used = [name for name in names if key(name) in file.wanted]
-            # The other columns aren't read, so a row can't be known to be blank.
-            unread = {name: "unread" for name in names if name not in used}
+            small = _small_columns(table.metadata)
+            used = [name for name in names if key(name) in file.wanted or name in small]
+            unread = {name: UNREAD for name in names if name not in used}
             number = 0
             for batch in table.iter_batches(_BATCH, columns=used or names[:1], use_threads=False):
                 for cells in zip(*map(_arrow_cells, batch.columns), strict=True):
@@ -154,6 +156,15 @@ def parquet_records(file: DatasetFile) -> Iterator[FileRecord]:
         raise UsageError(
             f"{file.name} can't be read as Parquet: {one_line(str(error))} Download or export it again."
         ) from None
+
+
+def _small_columns(metadata: Any) -> set[str]:
+    sizes: Counter[str] = Counter()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            sizes[chunk.path_in_schema] += chunk.total_uncompressed_size
+    # A nested column, such as an image, is listed by the paths of its parts, so its own name is never among these.
+    return {name for name, size in sizes.items() if size <= _SMALL_CELL * metadata.num_rows}
 
 
 def _arrow_cells(column: Any) -> list[Any]:

@@ -1,9 +1,10 @@
 """A question and its answer: the request for a built-in workflow that asks it, and what that run then holds."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +26,7 @@ from agentteam.store.records import StepRecord
 COMMAND = "ask"
 MAX_PROMPT = 1_000_000  # characters
 MAX_HISTORY = 100_000
+MAX_ANSWER_FILE = 100_000_000  # bytes
 _ROUNDS = 3
 _FOLLOWS = "\n\nThis follows up on an earlier conversation:\n"
 
@@ -35,6 +37,7 @@ class Question:
     team: Team
     files: Sequence[Path] = ()
     history: str = ""  # earlier questions and answers, in the form that `exchange` gives them
+    follows: str = ""  # the id of the run that it follows up on
 
     @classmethod
     def of(cls, run: RunReader) -> "Question":
@@ -42,8 +45,17 @@ class Question:
         given, notes = next(run.rows()).inputs, run.record().delivery
         text, length = given["question"].text or "", notes["prompt_length"]
         folder = given.get("attachments")
-        files = sorted((run.folder / folder.path).iterdir()) if folder else []
-        return cls(text[:length], Team.model_validate(notes["team"]), files, text[length:].removeprefix(_FOLLOWS))
+        files = sorted((run.folder / folder.path).glob("*")) if folder else []
+        history = text[length:].removeprefix(_FOLLOWS)
+        return cls(text[:length], Team.model_validate(notes["team"]), files, history, notes.get("follows", ""))
+
+    def attachment_names(self, run: RunReader) -> list[str]:
+        """The names of what was attached to this question in the run. Its notes keep them after it is pruned."""
+        return [path.name for path in self.files] or list(run.record().delivery.get("attachments", ()))
+
+    def exchanges(self) -> list[tuple[str, str]]:
+        """The earlier questions, each with its answer."""
+        return re.findall(exchange("(.*?)", "(.*?)"), self.history, re.DOTALL)
 
     @contextmanager
     def request(self, **delivery: Any) -> Iterator[RunRequest]:
@@ -54,13 +66,13 @@ class Question:
             raise UsageError(f"The question is over {MAX_PROMPT:,} characters long. Attach its bulk as a file.")
         history = self.history if len(self.history) <= MAX_HISTORY else f"[...]{self.history[-MAX_HISTORY:]}"
         text = well_formed(self.prompt + (history and _FOLLOWS + history))
-        notes = {"prompt_length": len(self.prompt), "team": self.team.given(), **delivery}
+        notes = {"prompt_length": len(self.prompt), "team": self.team.given(), "follows": self.follows, **delivery}
         settings = _settings(self.team)
         with attached(self.files) as folder:
             values = {"question": text, **settings, **({"attachments": folder} if folder else {})}
-            yield RunRequest(
-                str(lookup.built_in_workflows()[self.team.effective_method]), values, command=COMMAND, delivery=notes
-            )
+            notes["attachments"] = [well_formed(it.name) for it in sorted(folder.folder.iterdir())] if folder else []
+            workflow = str(lookup.built_in_workflows()[self.team.effective_method])
+            yield RunRequest(workflow, values, command=COMMAND, delivery=notes, title=well_formed(self.prompt))
 
 
 def exchange(prompt: str, answer: str) -> str:
@@ -82,31 +94,66 @@ def _settings(team: Team) -> dict[str, Any]:
         "cascade": {"first": spell(team.members[:2]), "then": spell(team.members[2:])},
         "solo": {"solver": members},
     }
-    return {"system": team.system or "", **own[team.effective_method]}
+    common = {"system": team.system or "", "tools": ["web"] if team.web else [], "effort": team.effort}
+    return {**common, **own[team.effective_method]}
 
 
-def latest(store: Store, *, rehearsal: bool) -> tuple[str, Question]:
-    """The last run that answered a question, and what a follow-up to it starts from."""
+def follow_up(store: Store, prefix: str | None, *, rehearsal: bool) -> Question:
+    """Return what a follow-up starts from: the run that `prefix` names, or else the latest that answered a question."""
+    run = _latest(store, rehearsal) if prefix is None else _named(store, prefix, rehearsal)
+    asked = Question.of(run)
+    if names := asked.attachment_names(run) if not asked.files else None:
+        raise UsageError(f"The attachments of run {run.id} ({', '.join(names)}) are gone. Ask anew, and attach them.")
+    return Question("", asked.team, asked.files, asked.history + exchange(asked.prompt, Answer(run).text or ""), run.id)
+
+
+def _latest(store: Store, rehearsal: bool) -> RunReader:
     for run in store.runs():
         record = run.record()
         if record.command == COMMAND and record.rehearsal == rehearsal and record.status in ("done", "unmet"):
-            asked = Question.of(run)
-            history = asked.history + exchange(asked.prompt, Answer(run).text or "")
-            return run.id, Question("", asked.team, asked.files, history)
+            return run
     kind = "rehearsed answer" if rehearsal else "answer"
     raise UsageError(f"There is no earlier {kind} to follow up on. Leave out --continue.")
 
 
-def refuse_run_id(follow_up: str) -> None:
+def _named(store: Store, prefix: str, rehearsal: bool) -> RunReader:
+    if not prefix.strip():
+        raise UsageError("--from needs a run's id. `agentteam runs` lists them.")
+    record = (run := store.find(prefix)).record()
+    if record.command != COMMAND:
+        raise UsageError(f"Run {run.id} wasn't started by `agentteam ask`, so it has no conversation to follow up on.")
+    if record.status not in ("done", "unmet"):
+        raise UsageError(
+            f"Run {run.id} has no answer to follow up on: it is {record.status}. See `agentteam show {run.id}`."
+        )
+    if record.rehearsal and not rehearsal:
+        raise UsageError(f"Run {run.id} is a rehearsal, whose answer is made up. Add --rehearse, or name another run.")
+    return run
+
+
+def is_earlier_answer(store: Store, path: Path) -> bool:
+    """Whether the file holds nothing but what an earlier `ask --output` wrote, so that replacing it loses nothing."""
+    try:
+        if path.stat().st_size > MAX_ANSWER_FILE:
+            return False
+        data = path.read_bytes()
+        with suppress(ValueError, LookupError, TypeError):
+            return "run" in json.loads(data)["metadata"]
+    except OSError:
+        return False
+    return any(Answer(run).as_file() == data for run in store.delivered_to(str(path)))
+
+
+def refuse_run_id(message: str) -> None:
     """The vendors' CLIs take an id after such a flag. Here it would be paid for as a message to the latest run."""
-    first, *rest = follow_up.split() or [""]
+    first, *rest = message.split() or [""]
     if not re.fullmatch(r"[0-9a-f]{4,}", first):
         return
     with Store() as store:
-        if any(run.id == first or (run.id.startswith(first) and not rest) for run in store.runs()):
+        if any(run.id == first or not rest for run in store.starting_with(first)):
             raise UsageError(
                 f"'{first}' is a run's id, but --continue takes none: it always follows up on the latest run. "
-                "Give only your own words after it. Nothing was spent."
+                f"To follow up on that one, write --from {first} and then your own words. Nothing was spent."
             )
 
 
@@ -123,7 +170,11 @@ def choose_team(usual: Team, named: str | None, changes: dict[str, Any], *, rehe
         left_out = f" Not ready: {', '.join(missing)} (`agentteam doctor` says why)." if missing else ""
         remarks.append(f"Asking the CLIs that are ready: {', '.join(spell(team.members))}.{left_out}")
     for member in (*team.members, *team.arbiter):
-        config.agent(member)  # fail here, or the error would point into a built-in workflow
+        # Fail here, or the error would point into a built-in workflow.
+        if not config.agent(member).capabilities.tools and team.web:
+            raise UsageError(
+                f"'{member}' is an api agent, which has no tools and can't search. Ask CLIs, or add --no-web."
+            )
     return team, remarks + [f"The method {team.effective_method} has no use for {flag}." for flag in team.unused]
 
 
@@ -195,6 +246,7 @@ class Answer:
     def __init__(self, run: RunReader) -> None:
         self.run, self.record = run, run.record()
         self.trial = run.trials()[0]
+        self._kept = run.kept_answer.strip() if run.is_pruned else None  # read now, while the store is open
         self._method = run.workflow.arms[self.trial.arm].method
         self.rounds = list(self._rounds(run.steps(self.trial)))
 
@@ -202,6 +254,12 @@ class Answer:
     def text(self) -> str | None:
         """The latest answer, if there is any."""
         return self.read(self.rounds[-1].author) if self.rounds else None
+
+    def as_file(self) -> bytes:
+        """The content of the file that `--output` named. A run of an earlier release has no note, and wrote JSON."""
+        if self.record.delivery.get("output_is_text"):
+            return f"{self.text}\n".encode()
+        return json.dumps(self.document(Question.of(self.run).prompt), indent=2).encode() + b"\n"
 
     @property
     def error(self) -> str | None:
@@ -231,6 +289,8 @@ class Answer:
             yield Round(decision, tuple(responses), tuple(ballots))
 
     def read(self, step: StepRecord) -> str:
+        if self._kept is not None:
+            return self._kept if step.id == self.rounds[-1].author.id else ""
         try:
             texts = [(self.run.folder / path).read_text("utf-8", "replace") for path in step.files.values()]
         except OSError as error:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field, ValidationError, field_serializer, m
 from agentteam.config import Config
 from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError, did_you_mean
-from agentteam.core.model import Frozen, Member
+from agentteam.core.model import Effort, Frozen, Member
 from agentteam.core.text import one_line, well_formed
 from agentteam.inputs.files import writing
 from agentteam.language.pipeline import MAX_ROUNDS
@@ -52,6 +52,8 @@ class Team(Frozen):
     min_iterations: int | None = Field(None, ge=1, le=MAX_ROUNDS)
     max_iterations: int | None = Field(None, ge=1, le=MAX_ROUNDS)
     system: Annotated[str, AfterValidator(well_formed)] | None = None
+    web: bool | None = None  # whether its agents may search the web
+    effort: Effort | None = None
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -70,7 +72,9 @@ class Team(Frozen):
         """Describe the team as the flags that would make it."""
         words = [word for member in spell(self.members) for word in ("-m", member)]
         for name, value in ({"method": self.effective_method} | self.given()).items():
-            if name != "members":
+            if name == "web":
+                words += ["--web"] if value else []
+            elif name != "members":
                 words += [_flag(name), one_line(str(value[0] if name == "arbiter" else value), 80)]
         return shlex.join(words)
 

@@ -15,14 +15,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from agentteam.core.text import printable
-from agentteam.experiments import team_scores
-from agentteam.experiments.analysis import Analysis, analyse
+from agentteam.experiments import breakdown, team_scores
+from agentteam.experiments.analysis import Analysis, analyse, key_of
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.language.schema import Match
+from agentteam.runs.ask.question import COMMAND, Answer, Question
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
-from agentteam.store.records import TrialRecord
-from agentteam.views import sections, team_table
+from agentteam.store.records import StepRecord, TrialRecord
+from agentteam.views import answer as answer_view
+from agentteam.views import markdown, outcome, sections, team_table
 from agentteam.views.html import charts
 from agentteam.views.html.trials import Files, TrialView, grid_row
 from agentteam.views.terminal import REHEARSAL
@@ -31,7 +33,8 @@ SIGNATURE = '<meta name="generator" content="agentteam">'
 _PACK_ABOVE = 2000  # in a run with more steps, rows are compressed until they are opened
 
 
-def write(run: RunReader, stream: TextIO) -> None:
+def write(run: RunReader, stream: TextIO, grouped: sections.Table | None = None) -> None:
+    """Write the page. `grouped` is the table of `report --by`."""
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -46,11 +49,16 @@ def write(run: RunReader, stream: TextIO) -> None:
         trials[trial.row].append(trial)
     steps, pictures = totals.sizes(run)
     lines, split = [], _split_rows(run)
+    answers = breakdown.member_answers(run) if len(workflow.arms) == 1 else {}
+    seats = list(dict.fromkeys(seat for each in answers.values() for seat in each))
     for row in run.rows():
-        lines.append(grid_row(row, trials[row.id], list(workflow.arms), analysis.kind, members_differ=row.id in split))
+        given = [answers.get(key_of(trial), {}) for trial in trials[row.id]]
+        members = [[each[seat] for each in given if seat in each] for seat in seats]
+        lines.append(grid_row(row, trials[row.id], workflow, members, members_differ=row.id in split))
         pictures += sum(version.kind == "image" for version in row.inputs.values())
     files = Files(run.folder, steps + len(lines), pictures)
     script, record = _asset("report.js"), analysis.record
+    is_packed = steps > _PACK_ABOVE and analysis.is_experiment
     page = templates.get_template("page.html").generate(
         signature=Markup(SIGNATURE),
         style=_asset("report.css"),
@@ -64,16 +72,44 @@ def write(run: RunReader, stream: TextIO) -> None:
         verdicts=sections.verdicts(analysis),
         warnings=sections.warnings(analysis, workflow),
         charts=charts.draw(analysis),
+        asked=_asked(run) if record.command == COMMAND else None,
         tables=[
+            *filter(None, [grouped]),
             *sections.tables(run, analysis, in_full=True),
             *_influence(run, record.rehearsal),
         ],
         teams=_teams(run, analysis),
         lines=lines,
-        is_packed=(is_packed := steps > _PACK_ABOVE and analysis.is_experiment),
-        rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates)),
+        seats=seats,
+        is_packed=is_packed,
+        rows=map(_packed if is_packed else Markup, _rows(run, trials, files, templates, is_packed)),
     )
     stream.writelines(page)
+
+
+def _asked(run: RunReader) -> dict[str, Any]:
+    """What the top of an `ask` page shows. It is for sending on, so it has no path and no attachment's content."""
+    question, answer = Question.of(run), Answer(run)
+    earlier = [(markdown.with_formulas(asked), markdown.to_html(told)) for asked, told in question.exchanges()]
+    verdict = [] if answer.text is None else answer_view.dissent(answer, with_paths=False)
+    heard = (step for step in run.steps(answer.trial) if step.agent and step.status == "ok")
+    return {
+        "question": Markup(markdown.with_formulas(question.prompt)),
+        "attachments": question.attachment_names(run),
+        "earlier": [tuple(map(Markup, pair)) for pair in earlier],
+        "answer": Markup(markdown.to_html((answer.text or "")[: markdown.MAX_CHARACTERS])),
+        "is_cut": len(answer.text or "") > markdown.MAX_CHARACTERS,
+        "error": answer.trial.error,
+        "verdict": [(line.startswith(" "), Markup(markdown.with_formulas(line))) for line in verdict],
+        "warning": answer_view.warning(answer) if verdict else None,
+        "notes": outcome.remarks(run, answer.trial),
+        "models": list(dict.fromkeys(map(_model, heard))),
+    }
+
+
+def _model(step: StepRecord) -> str:
+    model = step.served_model or step.model or ""
+    return step.member_name if model in step.member_name else f"{model} ({step.member_name})"
 
 
 def _split_rows(run: RunReader) -> set[str]:
@@ -83,13 +119,16 @@ def _split_rows(run: RunReader) -> set[str]:
 
 
 def _rows(
-    run: RunReader, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment
+    run: RunReader, trials: Mapping[str, Sequence[TrialRecord]], files: Files, templates: Environment, is_large: bool
 ) -> Iterator[str]:
-    template, workflow = templates.get_template("row.html"), run.workflow
+    template, workflow, is_ask = templates.get_template("row.html"), run.workflow, run.record().command == COMMAND
     for row in run.rows():
+        references = breakdown.references(row).items()
         yield template.render(
+            only_steps=is_ask,
+            is_large=is_large,
             inputs=[files.version(version) for version in row.inputs.values()],
-            columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in row.columns.items()],
+            columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in references],
             trials=[TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]],
             colours={arm: index for index, arm in enumerate(workflow.arms)},
             is_experiment=workflow.experiment,

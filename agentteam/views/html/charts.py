@@ -1,15 +1,18 @@
 """Where the marks of each chart go. Positions are percentages of the plot, from its left and its top."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from agentteam.core.text import duration
+from agentteam.core.text import duration, one_line
 from agentteam.experiments.analysis import Analysis, ArmSummary, ScoreKind
-from agentteam.experiments.team_scores import TeamAnalysis, TeamScore
+from agentteam.experiments.team_scores import TeamAnalysis
 from agentteam.store.totals import Usage
 from agentteam.views import sections, team_table
+
+_TEAMS_PLOT = (800, 320)  # its least size in pixels, as report.css sets it
+_LETTER, _LINE = 7.5, 16  # the pixels that a label needs for each letter, and from top to bottom
 
 
 def _dollars(amount: float) -> str:
@@ -30,6 +33,7 @@ class Point:
     tip: str
     whisker: tuple[float, float] | None = None
     label: str = ""
+    offset: tuple[int, int] = (10, 0)  # of the label, in pixels to the right and down
 
 
 @dataclass(frozen=True)
@@ -74,8 +78,8 @@ class Axis:
 
 def draw(analysis: Analysis) -> list[Chart]:
     scored = [(colour, arm, arm.mean) for colour, arm in enumerate(analysis.arms) if arm.mean is not None]
-    if not scored:
-        return []
+    if len(scored) < 2:  # a chart of one dot says no more than the table
+        return _by_round(analysis)
     kind, name = analysis.kind, sections.mean_name(analysis.kind)
     y = _score_axis([each for _, arm, mean in scored for each in (mean, *(arm.interval or ()))], kind)
     y_ticks = y.ticks(lambda mark: sections.score(mark, kind))
@@ -120,28 +124,24 @@ def _by_round(analysis: Analysis) -> list[Chart]:
     return [Chart(f"{sections.mean_name(kind)} by round", "Round", ticks, y_ticks, series)]
 
 
-def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
-    """Plot each team's score against its cost, or against its calls if the cost is unknown or zero."""
-    kind, costs = analysis.kind, [team.cost_usd for team in found.teams]
+def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart | None:
+    """Plot the listed teams' scores against their cost, or against their calls if the cost is unknown or zero."""
+    if len(teams := team_table.listed(found)) < 2:
+        return None
+    kind, costs, means = analysis.kind, [team.cost_usd for team in teams], [team.mean for team in teams]
     priced = None not in costs and any(costs)
-    spent = {team: (team.cost_usd or 0) if priced else team.calls for team in found.teams}
-    means = [team.mean for team in found.teams]
-    x = Axis([0, max(spent.values()) * 1.05])
+    spent = [(team.cost_usd or 0) if priced else team.calls for team in teams]
+    x = Axis([0, max(spent) * 1.05])
     y = Axis(means, flipped=True) if len(set(means)) > 1 else _score_axis(means, kind)
     advised = None if analysis.record.rehearsal else found.advice.team
-    labelled: list[tuple[float, float]] = []
-
-    def point(team: TeamScore) -> Point:
-        """Single members are named where there is room, and the rest under the pointer."""
-        left, top, name = x.at(spent[team]), y.at(team.mean), team_table.name(team)
-        has_room = team.method == "solo" and all(abs(left - a) > 20 or abs(top - b) > 7 for a, b in labelled)
-        labelled.extend([(left, top)] * has_room)
-        return Point(left, top, f"{name}: {sections.score(team.mean, kind)}", label=name * has_room)
-
+    points = [
+        Point(x.at(amount), y.at(team.mean), f"{name}: {sections.score(team.mean, kind)}", label=one_line(name, 56))
+        for team, amount, name in zip(teams, spent, map(team_table.name, teams), strict=True)
+    ]
     groups: dict[tuple[int, str], list[Point]] = {}
-    for team in found.teams:
+    for team, point in zip(teams, _with_room_for_labels(points), strict=True):
         group = (2, "advised") if team == advised else (0 if team.method == "solo" else 1, team.method)
-        groups.setdefault(group, []).append(point(team))
+        groups.setdefault(group, []).append(point)
     series = [Series(name, colour, groups[colour, name], joined=False) for colour, name in sorted(groups)]
     measure = "Cost" if priced else "Calls"
     return Chart(
@@ -151,6 +151,33 @@ def teams_by_cost(found: TeamAnalysis, analysis: Analysis) -> Chart:
         y.ticks(lambda mark: sections.score(mark, kind)),
         series,
     )
+
+
+def _with_room_for_labels(points: Sequence[Point]) -> Iterator[Point]:
+    """Put each label at the nearest place beside its dot where it covers no dot and no earlier label."""
+    width, height = _TEAMS_PLOT
+    centres = [(point.x * width / 100, point.y * height / 100) for point in points]
+    taken = [(x - 6, x + 6, y) for x, y in centres]  # the left, the right and the middle of each dot and label
+    for point, (x, y) in zip(points, centres, strict=True):
+        length = _LETTER * len(point.label)
+        places = [
+            ((side * gap, down), (min(ends), max(ends), y + down))
+            for down in sorted(range(-height, height, _LINE // 2), key=abs)
+            for side in (1, -1)
+            for gap in [24 if down else 10]
+            for ends in [(x + side * gap, x + side * (gap + length))]
+            if min(ends) >= 0 and max(ends) <= width and -_LINE < y + down < height + 1
+        ]
+        free = (
+            (offset, box)
+            for offset, box in places
+            if not any(
+                box[0] < right and left < box[1] and abs(middle - box[2]) < _LINE for left, right, middle in taken
+            )
+        )
+        offset, box = next(free, (point.offset, (x, x, y)))
+        taken.append(box)
+        yield replace(point, offset=offset)
 
 
 def _score_axis(values: Sequence[float], kind: ScoreKind | None) -> Axis:

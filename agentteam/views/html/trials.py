@@ -14,16 +14,22 @@ from pathlib import Path, PurePosixPath
 from statistics import fmean
 from typing import Any
 
+from markupsafe import Markup
+
 from agentteam import inputs
 from agentteam.core.model import InputVersion
 from agentteam.core.text import dollars, duration, one_line, plural
 from agentteam.engine.scoring import blinded, result_id
 from agentteam.experiments.analysis import FINISHED, ScoreKind, score_of
+from agentteam.experiments.breakdown import MemberAnswer
 from agentteam.inputs.files import images
 from agentteam.language.lookup import PLAIN
+from agentteam.language.resolved import ResolvedWorkflow
+from agentteam.language.schema import Match
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.views import sections
+from agentteam.views import markdown, sections
+from agentteam.views.terminal import is_markdown
 
 _TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
 _PIXEL_BUDGET = 250_000_000
@@ -35,6 +41,15 @@ class Shown:
     text: str | None = None
     image: str | None = None  # a data URI
     note: str = ""
+
+    @property
+    def as_markdown(self) -> Markup | None:
+        """The text laid out, if it is Markdown."""
+        return Markup(markdown.to_html(self.text)) if self.text and is_markdown(self.name) else None
+
+    @property
+    def with_formulas(self) -> Markup:
+        return Markup(markdown.with_formulas(self.text or ""))
 
 
 class Files:
@@ -93,7 +108,8 @@ class GridCell:
 class GridRow:
     id: str
     task: str
-    cells: Sequence[tuple[Sequence[GridCell], str]]  # for each arm: a mark per repetition, and the answer
+    reference: str
+    cells: Sequence[tuple[Sequence[GridCell], str]]  # for each member and arm: a mark per repetition, and the answer
     disagrees: bool
     troubled: bool
 
@@ -115,8 +131,15 @@ def mark(trial: TrialRecord, kind: ScoreKind | None) -> GridCell:
 
 
 def grid_row(
-    row: Row, trials: Sequence[TrialRecord], arms: Sequence[str], kind: ScoreKind | None, *, members_differ: bool
+    row: Row,
+    trials: Sequence[TrialRecord],
+    workflow: ResolvedWorkflow,
+    members: Sequence[Sequence[MemberAnswer]],
+    *,
+    members_differ: bool,
 ) -> GridRow:
+    """`members` holds, for each member that has a column, its answer in each repetition."""
+    arms, kind = list(workflow.arms), workflow.score_kind
     by_arm = [[trial for trial in trials if trial.arm == arm] for arm in arms]
     scores = [[score for trial in each if (score := score_of(trial, kind)) is not None] for each in by_arm]
     answers = [one_line(str(each[0].fields.get("answer", "")), 60) if len(each) == 1 else "" for each in by_arm]
@@ -127,10 +150,19 @@ def grid_row(
     return GridRow(
         row.id,
         one_line(next((each.text for each in row.inputs.values() if each.text), ""), 160),
-        [([mark(trial, kind) for trial in each], answer) for each, answer in zip(by_arm, answers, strict=True)],
+        one_line(row.columns.get(workflow.score.column if isinstance(workflow.score, Match) else "answer", ""), 60),
+        [_member_cell(each, kind) for each in members]
+        + [([mark(trial, kind) for trial in each], answer) for each, answer in zip(by_arm, answers, strict=True)],
         disagrees=members_differ or len(outcomes) > 1,
         troubled=any(trial.status == "failed" or trial.error for trial in trials),
     )
+
+
+def _member_cell(answers: Sequence[MemberAnswer], kind: ScoreKind | None) -> tuple[list[GridCell], str]:
+    marks = [score_mark(each.score, kind) for each in answers if each.score is not None]
+    if len(answers) != 1:
+        return marks, ""
+    return marks, "(no answer)" if answers[0].answer is None else one_line(str(answers[0].answer), 60)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """The live screen. It is a Textual program in a process of its own, so that no fault in it can harm the run.
 
-This
-module starts and ends that process, and restores the terminal if the process could not. The process is `app`, which
-lays out `overview` and `step_view` from what `snapshot` has read.
+This module starts and ends that process, and restores the terminal if the process could not. The process is `app`,
+which lays out `overview` and `step_view` from what `snapshot` has read.
 """
 
 import contextlib

@@ -44,8 +44,16 @@ _AGENT_STYLES = ("magenta", "green", "blue", "yellow", "cyan")
 _WIDEST = {"row": 18, "arm": 14, "phase": 14, "who": 28, "model": 24, "persona": 22}
 # While `doing` has less room than the first number, the column narrows, at most to the last.
 _NARROWING = (
-    *((36, "model", 0), (30, "who", 20), (30, "persona", 10), (24, "row", 10), (24, "arm", 8), (24, "phase", 10)),
-    *((22, "arm", 0), (22, "row", 0), (12, "persona", 0), (12, "who", 6), (6, "who", 0)),
+    *((36, "model", 0), (24, "who", 20), (24, "row", 8), (20, "phase", 10), (20, "files", 0), (14, "who", 12)),
+    *(
+        (12, "row", 0),
+        (8, "persona", 10),
+        (8, "arm", 8),
+        (8, "persona", 0),
+        (8, "who", 6),
+        (6, "arm", 0),
+        (6, "who", 0),
+    ),
 )
 _TIME_WIDTH = 6
 
@@ -211,9 +219,10 @@ class StepTable:
             for name, text in each.items():
                 self._needs[name] = max(self._needs.get(name, 0), max(cell_len(text), len(name)) if text else 0)
         files_width, gap = (5, " ") if width < 110 else (min(width // 8, 36), "  ")
-        widths, doing_width = self._widths(width - 4 - _TIME_WIDTH - 2 - files_width - 2, len(gap))
+        widths, doing_width = self._widths(width - 4 - _TIME_WIDTH - 2, files_width + 2 - len(gap), len(gap))
+        has_files = bool(widths.pop("files", 0))
         names = "".join(f"{name:{size}.{size}}{gap}" for name, size in widths.items())
-        lines = [[part(f"    {names}{'time':>{_TIME_WIDTH}}  {'doing':{doing_width}}  files", FAINT)]]
+        lines = [[part(f"    {names}{'time':>{_TIME_WIDTH}}  {'doing':{doing_width}}{'  files' * has_files}", FAINT)]]
         for step, each in zip(steps, facts, strict=True):
             weight = "bold" if step.id == chosen else ""
             line = [part("▌ " if step.id == chosen else "  ", ACCENT), *self.sign(step), part(" ")]
@@ -221,13 +230,15 @@ class StepTable:
                 tint = self._styles.get(step.agent or "", "") if name == "who" else ""
                 line += [cell(each[name], size, f"{weight} {tint}".strip()), part(gap)]
             line += [part(f"{self.elapsed(step):>{_TIME_WIDTH}}  ", "" if step.status == "running" else FAINT)]
-            line += [*fit(self.doing(step), doing_width), part("  "), *self._files(step, files_width)]
+            line += fit(self.doing(step), doing_width)
+            line += [part("  "), *self._files(step, files_width)] if has_files else []
             lines.append(line)
         return lines
 
-    def _widths(self, room: int, gap: int) -> tuple[dict[str, int], int]:
+    def _widths(self, room: int, files: int, gap: int) -> tuple[dict[str, int], int]:
         """Columns narrow, and then go, until there is space to read what the agents are doing."""
         widths = {name: min(self._needs[name], most) for name, most in _WIDEST.items() if self._needs.get(name)}
+        widths["files"] = files
 
         def left() -> int:
             return room - sum(widths.values()) - gap * len(widths)

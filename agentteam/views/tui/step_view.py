@@ -27,6 +27,8 @@ from agentteam.inputs.files import images
 from agentteam.inputs.files.trees import fetch
 from agentteam.runs.document import stored_files
 from agentteam.store.records import StepRecord
+from agentteam.views import markdown
+from agentteam.views.terminal import is_markdown
 from agentteam.views.tui.lines import (
     ACCENT,
     BAD,
@@ -49,6 +51,7 @@ from agentteam.views.tui.snapshot import RunSnapshot, Throttle, work_folder
 MAX_BYTES = 4_000_000  # the most that is read of a text file, or of a transcript's end
 BRIEF_BYTES, BRIEF_LINES = 100_000, 500  # for a preview
 MAX_PARAGRAPHS = 20_000
+MAX_MARKDOWN = 50_000  # characters; laying out more would make the screen stall
 _LOOKS = {
     "text": Paragraph(""),
     "message": Paragraph("", "", "● ", "", "  "),
@@ -158,12 +161,14 @@ class Output(ScreenDocument):
 class File(ScreenDocument):
     """A file in `folder`. Links that lead outside it, pipes and devices are refused, as when results are collected."""
 
-    def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool) -> None:
+    def __init__(self, folder: Path, name: str, *, live: bool, colourful: bool, as_written: bool = False) -> None:
         super().__init__()
+        self._is_markdown = is_markdown(name) and not as_written
+        self._markdown = ""  # its text, if that is to be laid out
         self._folder, self._name, self._live, self._colourful = folder, name, live, colourful
         self._is_image = is_image(name)
         self._data: bytes | None = None
-        self._picture: tuple[tuple[int, int], list[Line]] | None = None
+        self._drawn: tuple[tuple[int, int], list[Line]] | None = None  # the size that was asked for, and the lines
         self._throttle = Throttle(1, 0.02)
 
     def update(self) -> None:
@@ -173,17 +178,21 @@ class File(ScreenDocument):
             try:
                 data = fetch(self._folder, self._name, images.MAX_BYTES if self._is_image else MAX_BYTES)
             except Rejected as error:
-                self._data, self.paragraphs = None, [Paragraph(str(error).partition(". ")[0].rstrip(".") + ".", WARN)]
+                self._data, self._markdown = None, ""
+                self.paragraphs = [Paragraph(str(error).partition(". ")[0].rstrip(".") + ".", WARN)]
                 return
             if data != self._data:
-                self._data, self._picture, self.paragraphs = data, None, list(self._paragraphs(data))
+                self._data, self._drawn, self._markdown = data, None, ""
+                self.paragraphs = list(self._paragraphs(data))
 
     def lines(self, width: int, height: int) -> list[Line]:
-        if not (self._is_image and self._data and self._colourful and height > 1):
+        picture = self._data if self._is_image and self._colourful and height > 1 else None
+        if not (picture or self._markdown):
             return super().lines(width, height)
-        if self._picture is None or self._picture[0] != (width, height):
-            self._picture = (width, height), _draw(self._data, width, height)
-        return self._picture[1]
+        if self._drawn is None or self._drawn[0] != (width, height):
+            lines = _draw(picture, width, height) if picture else markdown.to_lines(self._markdown, width)
+            self._drawn = (width, height), lines
+        return self._drawn[1]
 
     def _paragraphs(self, data: bytes) -> Iterator[Paragraph]:
         # Unlike what is stored, a live file hasn't had its secrets masked.
@@ -195,6 +204,8 @@ class File(ScreenDocument):
         if "\0" in text:
             yield Paragraph(f"{len(data):,} bytes that aren't text, in {self._folder / self._name}", FAINT)
             return
+        if self._is_markdown and len(text) <= MAX_MARKDOWN:
+            self._markdown = text
         lines, is_patch = split(text.rstrip("\n")), self._name.endswith((".patch", ".diff"))
         for line in islice(lines, MAX_PARAGRAPHS):
             yield Paragraph(line, _PATCH_STYLES.get(line[:1], "") if is_patch else "")
@@ -296,7 +307,7 @@ class StepView:
             self._pager.press(key)
 
     def show(self, width: int, height: int) -> list[Line]:
-        """Brings the pager up to date, and returns the heading. The two share `height`."""
+        """Bring the pager up to date, and return the heading. The two share `height`."""
         step, table, tabs = self.step, self._table, self._tabs()
         if self._tab not in tabs:
             self._tab = next(iter(tabs))
@@ -336,7 +347,7 @@ class StepView:
             tabs.setdefault((True, RESULT_FILE), lambda: Note(json.dumps(step.fields, indent=2, ensure_ascii=False)))
         for label, name in (("prompt", PROMPT_FILE), ("system", SYSTEM_FILE)):
             if step.folder and os.path.exists(folder / name):
-                tabs[False, label] = partial(file, folder, name, live=False)
+                tabs[False, label] = partial(file, folder, name, live=False, as_written=True)
         for label, name in (("stderr", STDERR_FILE), ("raw", TRANSCRIPT_FILE)):
             if step.agent and os.path.exists(folder / name):
                 tabs[False, label] = partial(Output, folder / name, narrated=False)

@@ -231,7 +231,7 @@ def refuse(message: str) -> NoReturn:
 
 
 def unenforced(file: Path | None, what: str) -> str:
-    return f"Your organisation's policy in {file} has {what}, which agentteam's steps don't enforce."
+    return f"Your organisation's policy in {file} has {what}, which agentteam doesn't pass on to its steps."
 
 
 def load_login(file: Path) -> Any:

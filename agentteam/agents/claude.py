@@ -5,10 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentteam.agents import failures
-from agentteam.agents.accounts import (
-    Account,
-    host,
-)
+from agentteam.agents.accounts import Account, host
 from agentteam.agents.base import Environ
 from agentteam.agents.claude_account import ClaudeAccounts, sandbox_variables
 from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Advice, Cli, CliRequest, Package, Reader

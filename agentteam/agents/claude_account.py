@@ -101,13 +101,11 @@ class ClaudeAccounts(AccountFinder):
         """Return the cloud, as the CLI's variables spell it. It is empty for Anthropic's API or a company's gateway."""
         if chosen := self.settings.provider:
             mantle = chosen == "bedrock" and variables.is_on("CLAUDE_CODE_USE_MANTLE")
-            route = "MANTLE" if mantle else {"azure": "FOUNDRY"}.get(chosen, chosen.upper())
-        else:
-            for name in (f"CLAUDE_CODE_USE_{other}" for other in _OTHER_ROUTES):
-                if variables.is_on(name):
-                    raise CannotFollow(f"is set to use a provider that agentteam lacks, by {variables.source(name)}")
-            route = next((each for each in _ROUTES if variables.is_on(f"CLAUDE_CODE_USE_{each}")), "")
-        return route
+            return "MANTLE" if mantle else {"azure": "FOUNDRY"}.get(chosen, chosen.upper())
+        for name in (f"CLAUDE_CODE_USE_{other}" for other in _OTHER_ROUTES):
+            if variables.is_on(name):
+                raise CannotFollow(f"is set to use a provider that agentteam lacks, by {variables.source(name)}")
+        return next((each for each in _ROUTES if variables.is_on(f"CLAUDE_CODE_USE_{each}")), "")
 
     def _models(self, settings: Layers, variables: Layers, route: str) -> Account:
         """Follow the user's choice of models, since a provider of their own may have no others."""
@@ -196,11 +194,8 @@ class ClaudeAccounts(AccountFinder):
 
     def apply_policy(self, account: Account) -> Account:
         """Pass on the rules that deny tools or files, and keep to the allowed models. Name the rest for `doctor`."""
-        policy = (
-            self._managed()
-            if account.provider.url or account.provider.is_cloud
-            else self._from_server() + self._managed()
-        )
+        at_anthropic = not (account.provider.url or account.provider.is_cloud)
+        policy = self._from_server() + self._managed() if at_anthropic else self._managed()
         rules: dict[str, list[str]] = {}
         for file, permissions in policy.section("permissions").layers:
             with cli_settings.reading(file):
@@ -218,6 +213,8 @@ class ClaudeAccounts(AccountFinder):
             for file, each in policy.layers
             if (rest := sorted(each.keys() - _FOLLOWED_SETTINGS))
         )
+        if at_anthropic and (limits := self._file("policy-limits.json")) and limits.exists():
+            notes += (unenforced(limits, "limits on the CLI's features"),)
         settings = {**account.settings, "permissions": rules} if rules else account.settings
         return replace(account, model=model, settings=settings, notes=notes)
 

@@ -58,6 +58,7 @@ _SETTINGS: dict[str, Any] = {
 }
 _BEDROCK = ("amazon-bedrock", "amazon-bedrock-runtime")  # the CLI's providers for Mantle and for the older endpoint
 _AZURE_HOSTS = r".*\.(azure\.(com|us|cn)|azure-api\.net)"
+_AS_AZURE = {"model_providers.api.name": "Azure"}  # the CLI shapes some requests by its provider's name
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
 
 
@@ -137,10 +138,8 @@ class CodexAccounts(AccountFinder):
     login_url = "https://chatgpt.com/backend-api/codex"
 
     def read_set_up(self) -> Account:
-        settings, variables = (
-            self._settings(),
-            Layers.read([self._file(".env")], parse_dotenv) + Layers.of(self.environ),
-        )
+        settings = self._settings()
+        variables = Layers.read([self._file(".env")], parse_dotenv) + Layers.of(self.environ)
         name, chosen = settings.text("model_provider") or "openai", self.settings.provider
         if chosen == "bedrock" and name not in _BEDROCK:
             name = _BEDROCK[0]
@@ -164,7 +163,7 @@ class CodexAccounts(AccountFinder):
     def _on_openai(self, settings: Layers, variables: Layers) -> Account:
         if url := settings.url("openai_base_url"):
             return Account(Provider(url=url, source=settings.source("openai_base_url")))
-        # Codex reads neither of these two variables. But a key that is borrowed from the one belongs to the other.
+        # Codex reads neither variable, but agentteam accepts OPENAI_API_KEY, and that key belongs to OPENAI_BASE_URL.
         key, url = variables.key("OPENAI_API_KEY"), variables.url("OPENAI_BASE_URL")
         if not key or self.settings.key_env or self.environ.get("CODEX_API_KEY", "").strip():
             return Account()
@@ -186,8 +185,7 @@ class CodexAccounts(AccountFinder):
         if (variable := entry.text("env_key")) and not (key := key or variables.key(variable)):
             raise CannotFollow(f"is set to use {source}, whose key {variable} is not exported")
         credential = key or entry.key("experimental_bearer_token") or _helper(entry.section("auth"), variables)
-        # The CLI shapes some requests by its provider's name.
-        settings = {"model_providers.api.name": "Azure"} if provider.is_cloud else {}
+        settings = _AS_AZURE if provider.is_cloud else {}
         return Account(provider, credential or NO_KEY, bool(credential or not on_openai_account), settings=settings)
 
     def _on_configured_azure(self, variables: Layers) -> Account:
@@ -195,8 +193,7 @@ class CodexAccounts(AccountFinder):
             raise CannotFollow("is to use Azure, but has no address such as https://NAME.openai.azure.com/openai/v1")
         key = self.configured_key() or variables.key("AZURE_OPENAI_API_KEY")
         provider = Azure(url=self.settings.base_url, source=self.configured_source)
-        settings = {"model_providers.api.name": "Azure"}
-        return Account(provider, key or providers.azure_sign_in(variables), settings=settings)
+        return Account(provider, key or providers.azure_sign_in(variables), settings=_AS_AZURE)
 
     def _on_bedrock(self, name: str, entry: Layers, variables: Layers, source: str, model: str) -> Account:
         aws, saved = entry.section("aws"), Layers.read([self._file("auth.json")], cli_settings.parse_json)
@@ -229,7 +226,8 @@ class CodexAccounts(AccountFinder):
 
     def apply_policy(self, account: Account) -> Account:
         file = system_path(self.environ, "/etc/codex/requirements.toml")
-        return replace(account, notes=(unenforced(file, "requirements"),)) if file and file.exists() else account
+        rest = Layers.read([file], _parse_toml).merged().keys() - {"model_provider", "model_providers"}
+        return replace(account, notes=(unenforced(file, ", ".join(sorted(rest))),)) if rest else account
 
     def saved_credential(self) -> Login | Key | None:
         if not (file := self._file("auth.json")):
@@ -258,8 +256,13 @@ class CodexAccounts(AccountFinder):
         return folder and folder / name
 
     def _settings(self) -> Layers:
-        managed, defaults = (system_path(self.environ, f"/etc/codex/{it}.toml") for it in ("managed_config", "config"))
-        return Layers.read([managed, self._file("config.toml"), defaults], lambda data: tomllib.loads(data.decode()))
+        required, managed, defaults = (
+            system_path(self.environ, f"/etc/codex/{name}.toml")
+            for name in ("requirements", "managed_config", "config")
+        )
+        own = Layers.read([self._file("config.toml"), defaults], _parse_toml)
+        profile = own.section("profiles", own.text("profile"))  # older versions let the settings choose one
+        return Layers.read([required, managed], _parse_toml) + profile + own
 
 
 class Codex(Cli):
@@ -320,6 +323,10 @@ class Codex(Cli):
         # Without this helper newer models can run no command, and Codex doesn't say so.
         helpers = Access(mounts=tuple(file.parent.glob("codex-code-mode-host*")))
         return Program(program.argv, program.file, program.access | helpers)
+
+
+def _parse_toml(data: bytes) -> dict[str, Any]:
+    return tomllib.loads(data.decode())
 
 
 def _is_azure(entry: Layers) -> bool:

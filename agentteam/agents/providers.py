@@ -159,10 +159,13 @@ class Bedrock(Provider):
         from botocore.awsrequest import AWSRequest
         from botocore.credentials import Credentials
 
-        request = AWSRequest("GET" if body is None else "POST", url, data=body)
+        # AWS wants the content type and its own headers signed, such as those that name a guardrail.
+        headers = self._own_headers() | {"content-type": "application/json"}
+        signed = {name: value for name, value in headers.items() if name.startswith(("x-amz", "content-type"))}
+        request = AWSRequest("GET" if body is None else "POST", url, signed, body)
         signing = Credentials(keys["AccessKeyId"], keys["SecretAccessKey"], keys.get("SessionToken"))
         SigV4Auth(signing, "bedrock-mantle" if self.mantle else "bedrock", self.region).add_auth(request)
-        return self._own_headers() | {name.lower(): value for name, value in request.headers.items()}
+        return headers | {name.lower(): value for name, value in request.headers.items()}
 
     def decoder(self, content_type: str) -> Callable[[bytes], bytes]:
         if "amazon.eventstream" not in content_type:

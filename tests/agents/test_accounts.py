@@ -20,6 +20,7 @@ from tests.support.tools import require
 
 COMPANY, COMPANY_KEY = "https://models.company.example", "made-up-company-key"
 CLAUDE, CODEX, GEMINI = ".claude/settings.json", ".codex/config.toml", ".gemini/settings.json"
+REQUIRED = "etc/codex/requirements.toml"
 PROVIDER = f'model_provider = "work"\n[model_providers.work]\nbase_url = "{COMPANY}/v1"\nenv_key = "WORK_KEY"\n'
 FLOW = "phases: [{name: a, ask: [claude, codex, gemini], prompt: Hello.}]"
 
@@ -30,13 +31,14 @@ def signs_in(kind):
 
 def save(home, files):
     for name, text in files.items():
-        (home / name).parent.mkdir(exist_ok=True)
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(text, encoding="utf-8-sig")
 
 
 @pytest.fixture
-def ready(tmp_path):
+def ready(tmp_path, monkeypatch):
     """Who pays for an agent, in a home with these files. The CLIs are only looked for."""
+    monkeypatch.setenv("AGENTTEAM_SYSTEM_ROOT", str(tmp_path))
     for kind in KINDS:
         script(tmp_path / "bin" / kind)
 
@@ -97,6 +99,8 @@ def test_a_cloud_without_credentials_stops_a_run_and_leaves_a_rehearsal_alone(pr
         ),
         ("codex", {}, {CODEX: f'openai_base_url = "{COMPANY}/v1"'}, "openai_base_url"),
         ("codex", {}, {CODEX: PROVIDER, ".codex/.env": "WORK_KEY=made-up"}, "provider 'work'"),
+        ("codex", {"WORK_KEY": KEY}, {CODEX: f'profile = "a"\nprofiles.a.{PROVIDER}'}, "provider 'work'"),
+        ("codex", {"WORK_KEY": KEY}, {CODEX: 'model_provider = "openai"', REQUIRED: PROVIDER}, REQUIRED),
         ("codex", {"OPENAI_BASE_URL": COMPANY}, {}, "OPENAI_BASE_URL"),
         ("gemini", {"GOOGLE_GEMINI_BASE_URL": COMPANY}, {".env": "GOOGLE_GEMINI_BASE_URL=http://other"}, "BASE_URL"),
         ("gemini", {}, {".env": f"GOOGLE_GEMINI_BASE_URL={COMPANY}", GEMINI: signs_in("gemini-api-key")}, ".env"),

@@ -56,13 +56,13 @@ def log_in(home, seconds_left=7200):
 
 
 @contextmanager
-def serve(folder):
+def serve(folder, handler=None, hosts=HOSTS):
     """Yields the proxy: `.environ` leads to it, `.seen` has each request, and `.fault` fails the model calls."""
-    with StandIn() as stand_in, ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as proxy:
+    with StandIn() as stand_in, ThreadingHTTPServer(("127.0.0.1", 0), handler or Handler) as proxy:
         proxy.stand_in, proxy.seen, proxy.fault, proxy.ineligible = stand_in, [], None, False
         proxy.renewal = Response({"access_token": GOOGLE_TOKEN, "expires_in": 3600, "scope": "all"})
         proxy.handle_error = lambda *details: None  # the CLIs hang up without warning
-        authority, proxy.tls = certificate(folder, HOSTS)
+        authority, proxy.tls = certificate(folder, hosts)
         proxy.environ = {
             "HTTPS_PROXY": f"http://127.0.0.1:{proxy.server_port}",
             "SSL_CERT_FILE": str(authority),
@@ -75,22 +75,23 @@ def serve(folder):
             proxy.shutdown()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_CONNECT(self):
         self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         with self.server.tls.wrap_socket(self.connection, server_side=True) as inside:
-            _Handler(inside, self.client_address, self.server)
+            type(self)(inside, self.client_address, self.server)
         self.close_connection = True
 
     def do_POST(self):
-        raw = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        self.raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        raw = self.raw.decode()
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path.partition("?")[0], headers, json.loads(raw) if raw[:1] == "{" else {"": raw})
         self.server.seen.append(request)
-        response = self._answer(request)
-        data = b"".join(response.chunks())
+        response = self.answer(request)
+        data = response.body if isinstance(response.body, bytes) else b"".join(response.chunks())
         self.send_response(response.status)
         kind = "text/event-stream" if response.events else "application/json"
         for name, value in {"Content-Type": kind, "Content-Length": len(data), **response.headers}.items():
@@ -100,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_GET = do_POST
 
-    def _answer(self, request):
+    def answer(self, request):
         if request.headers["host"] == "oauth2.googleapis.com":
             return self.server.renewal
         if request.path.endswith(":loadCodeAssist"):

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 from urllib.parse import unquote, urlencode
 
 from agentteam.agents import failures
@@ -84,8 +84,11 @@ class Provider:
         names = (credential.headers or (self.key_header,)) if token else ()
         return {name: f"Bearer {token}" if name == "authorization" else token for name in names} | self._own_headers()
 
-    def decoder(self, content_type: str) -> Callable[[bytes], bytes]:
-        """Return a function that turns the pieces of a reply into what the vendor's own API would have sent."""
+    def decoder(self, content_type: str, on_error: Callable[[Cause, str], None]) -> Callable[[bytes], bytes]:
+        """Return a function that turns the pieces of a reply into what the vendor's own API would have sent.
+
+        It calls `on_error` with the explanation of an error that comes in the provider's own framing.
+        """
         return lambda data: data
 
     def prices(self, prices: PriceList, url: str = "") -> PriceList:
@@ -167,12 +170,20 @@ class Bedrock(Provider):
         SigV4Auth(signing, "bedrock-mantle" if self.mantle else "bedrock", self.region).add_auth(request)
         return headers | {name.lower(): value for name, value in request.headers.items()}
 
-    def decoder(self, content_type: str) -> Callable[[bytes], bytes]:
+    def decoder(self, content_type: str, on_error: Callable[[Cause, str], None]) -> Callable[[bytes], bytes]:
         if "amazon.eventstream" not in content_type:
-            return super().decoder(content_type)
+            return super().decoder(content_type, on_error)
         from botocore.eventstream import EventStreamBuffer, ParserError
 
         frames, damaged = EventStreamBuffer(), False
+
+        def event(headers: Mapping[str, str], payload: bytes) -> bytes:
+            if headers.get(":message-type") == "event":
+                return base64.b64decode(loads(payload).get("bytes", "")).replace(b"\n", b" ")
+            name = headers.get(":exception-type", "")  # in a stream, its first letter is in lower case
+            status = 400 if name == "validationException" else 500
+            on_error(*self.explain(status, {"x-amzn-errortype": name[:1].upper() + name[1:]}, payload))
+            return b'{"type": "error"}'
 
         def decode(data: bytes) -> bytes:
             nonlocal damaged
@@ -181,7 +192,7 @@ class Bedrock(Provider):
                 if not damaged:
                     frames.add_data(data)
                     for frame in frames:
-                        events.append(b"data:%b\n" % _bedrock_event(frame.headers, frame.payload))
+                        events.append(b"data:%b\n" % event(frame.headers, frame.payload))
             except (ParserError, *MISSHAPEN):  # the rest passes unread, so the request's cost is estimated
                 damaged = True
             return b"".join(events)
@@ -195,12 +206,6 @@ class Bedrock(Provider):
             return Listing(name, "aws") if f"{self.maker}." in name else None
 
         return replace(prices, listing=listing)
-
-
-def _bedrock_event(headers: Mapping[str, Any], payload: bytes) -> bytes:
-    if headers.get(":message-type") != "event":
-        return b'{"type": "error"}'
-    return base64.b64decode(loads(payload).get("bytes", "")).replace(b"\n", b" ")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -299,6 +299,13 @@ def test_a_clouds_error_reaches_the_user_with_its_fix(cloud, tmp_path, name, err
     assert failure.kind == kind and fix in failure.message
 
 
+def test_throttling_inside_a_bedrock_stream_is_an_outage_and_not_the_agents_failure(cloud, tmp_path):
+    cloud.use("claude on Bedrock", AWS_BEARER_TOKEN_BEDROCK=clouds.KEY)
+    cloud.stream_error = (4, "throttlingException")  # after a whole block, when the CLI no longer retries
+    failure = attempt(tmp_path, AgentConfig(kind="claude"), environ=dict(os.environ)).report.failure
+    assert failure.kind == "overload" and "ThrottlingException" in failure.message
+
+
 @pytest.mark.parametrize(
     ("error", "kind"),
     [

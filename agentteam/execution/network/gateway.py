@@ -34,7 +34,7 @@ from agentteam.core.text import one_line
 from agentteam.execution.network import hosts
 from agentteam.inputs import mask
 
-LONGEST_RECORD = 64 * 2**20  # bytes; a longer one passes unread
+LONGEST_RECORD = 64 * 2**20  # bytes; a longer event or reply is passed on without being metered
 CONNECT_SECONDS = 30
 SILENCE_SECONDS = 600  # a reply that isn't streamed may take this long
 LARGEST_REQUEST = 128 * 2**20  # bytes
@@ -89,7 +89,7 @@ class _Gateway:
         self._bug: Exception | None = None
 
     async def close(self) -> None:
-        """Raises what went wrong in a handler, such as a full disk, since a request may have gone uncharged."""
+        """Stop the handlers, and raise any error from one, such as a full disk: a request may be uncharged."""
         for handler in self._handlers:
             handler.cancel()
         if self._handlers:
@@ -139,7 +139,7 @@ class _Gateway:
         if re.fullmatch(self._api.free_paths, target.path):
             return await self._relay(request, target, body, None)
         try:
-            # A waiting request gets no headers yet: the CLIs bear that best, and it can still be refused.
+            # While a request waits for the budget it gets no headers, so it can still be refused. The CLIs wait.
             async with self._spending.request(metered.worst_usd(), lambda: metered.charge(self._cached)) as revise:
                 response = await self._relay(request, target, body, _Count(metered, revise))
         except OverBudget:
@@ -166,7 +166,8 @@ class _Gateway:
             async with reply:
                 if reply.status < 300:
                     self.address.error = None if count else self.address.error
-                    return await _stream(request, reply, self._provider.decoder(reply.content_type), count)
+                    decode = self._provider.decoder(reply.content_type, self._note_error)
+                    return await _stream(request, reply, decode, count)
                 if count:
                     count.request.failed = True
                 response = await _masked_error(reply, sent_secrets)
@@ -206,6 +207,9 @@ class _Gateway:
                 helper.forget()
             return await send()
         return reply, sent_secrets
+
+    def _note_error(self, cause: Cause, message: str) -> None:
+        self.address.error = cause, message
 
     def _refuse(self, what: str) -> web.Response:
         what = one_line(what, 120)
@@ -328,7 +332,7 @@ class _Upstream:
 
 
 async def post_form(url: str, form: Mapping[str, str], environ: Environ) -> tuple[int, bytes]:
-    """The status and the body of the reply. Raises ConnectionError."""
+    """Return the status and the body of the reply. Raises ConnectionError."""
     upstream, headers = _Upstream(environ), {"Content-Type": "application/x-www-form-urlencoded"}
     try:
         async with (

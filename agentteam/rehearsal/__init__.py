@@ -12,8 +12,9 @@ from socketserver import ThreadingTCPServer
 from typing import Any, Self
 
 from agentteam.config import Config
-from agentteam.rehearsal import routes
-from agentteam.rehearsal.script import Fault, Faults, Request, Response, Route, Script, example, refusal
+from agentteam.rehearsal import script
+from agentteam.rehearsal.faults import Fault, Faults, refusal
+from agentteam.rehearsal.script import Request, Response, Route, Script, example
 
 __all__ = ["Fault", "Request", "Response", "Script", "StandIn", "example", "redirect"]
 
@@ -21,11 +22,11 @@ KEY_VARIABLE = "AGENTTEAM_REHEARSAL_KEY"
 _CLOSED = {"profile": None, "hosts": (), "env": ()}
 # Matched against the end of a request's path.
 ROUTES: dict[str, Route] = {
-    r"/messages": routes.messages,
-    r"/responses": routes.responses,
-    r"/chat/completions": routes.chat_completions,
-    r"/models/[^/]+:streamGenerateContent": routes.generate_content,
-    r"/models/[^/]+:generateContent": lambda request, script: Response(routes.image_reply(request.body)),
+    r"/messages": script.messages,
+    r"/responses": script.responses,
+    r"/chat/completions": script.chat_completions,
+    r"/models/[^/]+:streamGenerateContent": script.generate_content,
+    r"/models/[^/]+:generateContent": lambda request, _: Response(script.image_reply(request.body)),
 }
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-from agentteam.rehearsal import Request, StandIn, script
+from agentteam.rehearsal import Request, StandIn, faults
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
         if options.log:
             options.log.open("a").close()
         stand_in = StandIn(
-            faults=script.transient(options.faults, options.seed),
+            faults=faults.transient(options.faults, options.seed),
             on_request=log if options.log else None,
             port=options.port,
         )

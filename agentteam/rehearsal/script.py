@@ -1,25 +1,41 @@
-"""What the mock model does: the tool calls of each turn, the content that it makes up, and the errors it can give."""
+"""The mock model: the tool calls and content that it makes up for each turn, and its replies in each API's format."""
 
 import base64
 import hashlib
 import io
-import itertools
 import json
-import time
+import re
+import textwrap
+import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from shlex import quote
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from agentteam.agents.contract import RESULT_FILE, Briefing, recognise
-from agentteam.core import seeds
 from agentteam.core.model import READABLE, Tokens, is_image
+from agentteam.inputs.files import images
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 USAGE = Tokens(input=1000, cached=400, output=50)  # what every reply claims to have used
 REASONING = 20  # the share of that output which is reported as reasoning
 NOTICE = "This is a rehearsal: no model wrote this, and it says nothing about the task."
 _MOST_READS = 40
+_IMAGE_TOKENS = 1120
+_PATIENCE_MS = 30_000
+_RUN = """async function run(cmd) {
+  let state = await tools.exec_command({cmd});
+  text(state.output);
+  while (state.session_id != null) {
+    state = await tools.write_stdin({session_id: state.session_id, chars: ""});
+    text(state.output);
+  }
+}"""
+
+Item = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -184,93 +200,271 @@ def _draw(name: str, briefing: Briefing, request: Request) -> str:
     return f"{folder}echo {data} | base64 --decode > {quote(name)}"
 
 
-Fault = Literal[
-    "bad_key", "unknown_model", "too_long", "quota", "rate_limit", "overload", "server_error", "cut", "stall"
-]
-Faults = Callable[[Request], Fault | Response | None]
-TRANSIENT: tuple[Fault, ...] = ("rate_limit", "overload", "server_error", "cut")
-QUOTA_RESETS_IN = 3600  # seconds
+def messages(request: Request, script: Script) -> Response:
+    """Answer as Anthropic's Messages API, which Claude Code uses."""
+    heard = [_blocks(message) for message in request.body["messages"] if message["role"] == "user"]
+    said = [block["text"] for blocks in heard for block in blocks if block["type"] == "text"]
+    turn = sum(any(block["type"] == "tool_result" for block in blocks) for blocks in heard)
+    calls = [_tool_use(action) for action in actions(request, script, said, turn)]
+    message = {
+        "id": f"msg_{uuid.uuid4().hex}",
+        "type": "message",
+        "role": "assistant",
+        "model": script.served_model or request.model,
+        "content": calls or [{"type": "text", "text": script.reply}],
+        "stop_reason": "tool_use" if calls else "end_turn",
+        "stop_sequence": None,
+        "usage": {
+            "input_tokens": USAGE.input - USAGE.cached,
+            "cache_read_input_tokens": USAGE.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": USAGE.output,
+        },
+    }
+    # After a broken stream the CLI asks again without streaming.
+    return Response(events=_stream(message)) if request.body.get("stream") else Response(message)
 
 
-class _Error(NamedTuple):
-    status: int
-    name: str
-    message: str
+def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-_ERRORS: dict[str, dict[Fault, _Error]] = {
-    "anthropic": {
-        "bad_key": _Error(401, "authentication_error", "invalid x-api-key"),
-        "unknown_model": _Error(404, "not_found_error", "model: MODEL"),
-        "too_long": _Error(400, "invalid_request_error", "prompt is too long: 2000000 tokens > 1000000 maximum"),
-        "quota": _Error(400, "invalid_request_error", "Your credit balance is too low to access the API."),
-        "rate_limit": _Error(429, "rate_limit_error", "This request would exceed your rate limit."),
-        "overload": _Error(529, "overloaded_error", "Overloaded"),
-        "server_error": _Error(500, "api_error", "Internal server error"),
-    },
-    "openai": {
-        "bad_key": _Error(401, "invalid_api_key", "Incorrect API key provided."),
-        "unknown_model": _Error(404, "model_not_found", "The model `MODEL` does not exist."),
-        "too_long": _Error(400, "context_length_exceeded", "Your input exceeds the context window."),
-        "quota": _Error(429, "insufficient_quota", "You exceeded your current quota. Check your billing details."),
-        "rate_limit": _Error(429, "rate_limit_exceeded", "Rate limit reached."),
-        "overload": _Error(503, "server_error", "The engine is overloaded."),
-        "server_error": _Error(500, "server_error", "The server had an error."),
-    },
-    "google": {
-        "bad_key": _Error(400, "INVALID_ARGUMENT", "API key not valid. Please pass a valid API key."),
-        "unknown_model": _Error(404, "NOT_FOUND", "models/MODEL is not found for API version v1beta."),
-        "too_long": _Error(400, "INVALID_ARGUMENT", "The input token count exceeds the maximum allowed."),
-        "quota": _Error(429, "RESOURCE_EXHAUSTED", "You have exhausted your daily quota on this model."),
-        "rate_limit": _Error(429, "RESOURCE_EXHAUSTED", "Resource has been exhausted (e.g. check quota)."),
-        "overload": _Error(503, "UNAVAILABLE", "The model is overloaded."),
-        "server_error": _Error(500, "INTERNAL", "An internal error has occurred."),
-    },
-}
+def _tool_use(action: Action) -> dict[str, Any]:
+    name, arguments = {
+        "read": ("Read", {"file_path": action.subject}),
+        "look": ("Read", {"file_path": action.subject}),
+        "write": ("Write", {"file_path": action.subject, "content": action.content}),
+        "shell": ("Bash", {"command": action.subject}),
+    }[action.verb]
+    return {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex}", "name": name, "input": arguments}
 
 
-def in_order(*faults: Fault | Response | None) -> Faults:
-    """Give the first requests these faults, one each. A request with None is served, and so is every later one."""
-    remaining = iter(faults)
-    return lambda request: next(remaining, None)
+def _stream(message: dict[str, Any]) -> list[dict[str, Any]]:
+    opening = {"content": [], "stop_reason": None, "usage": message["usage"] | {"output_tokens": 1}}
+    events: list[dict[str, Any]] = [{"type": "message_start", "message": message | opening}]
+    for index, block in enumerate(message["content"]):
+        if block["type"] == "text":
+            empty, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+        else:
+            empty = block | {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        events += [
+            {"type": "content_block_start", "index": index, "content_block": empty},
+            {"type": "content_block_delta", "index": index, "delta": delta},
+            {"type": "content_block_stop", "index": index},
+        ]
+    closing = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    return [
+        *events,
+        {"type": "message_delta", "delta": closing, "usage": {"output_tokens": USAGE.output}},
+        {"type": "message_stop"},
+    ]
 
 
-def transient(share: float, seed: int) -> Faults:
-    """Fail about `share` of the requests with a mix of transient faults."""
-    numbers = itertools.count()
+def responses(request: Request, script: Script) -> Response:
+    """Answer as OpenAI's Responses API, which Codex CLI uses."""
+    items = _next_calls(request, script) or [
+        {
+            "type": "message",
+            "role": "assistant",
+            "phase": "final_answer",
+            "content": [{"type": "output_text", "text": script.reply}],
+        }
+    ]
+    response = {"id": f"resp_{uuid.uuid4().hex}", "model": script.served_model or request.model}
+    usage = {
+        "input_tokens": USAGE.input,
+        "input_tokens_details": {"cached_tokens": USAGE.cached},
+        "output_tokens": USAGE.output,
+        "output_tokens_details": {"reasoning_tokens": REASONING},
+        "total_tokens": USAGE.input + USAGE.output,
+    }
+    return Response(
+        events=[
+            {"type": "response.created", "response": response},
+            *({"type": "response.output_item.done", "item": item} for item in items),
+            {"type": "response.completed", "response": response | {"usage": usage}},
+        ],
+        headers={"openai-model": response["model"]},
+    )
 
-    def pick(request: Request) -> Fault | None:
-        number = next(numbers)
-        chance = int(seeds.digest(seed, "fails", number), 16) / 2**256
-        return seeds.shuffled(TRANSIENT, seed, "fault", number)[0] if chance < share else None
 
-    return pick
+def _next_calls(request: Request, script: Script) -> list[Item]:
+    """Newer models get one tool, `exec`, and call the others from JavaScript. Older models call them directly."""
+    history = request.body["input"]
+    outputs = [item for item in history if item.get("type", "").endswith("_call_output")]
+    # Each call's id holds the number of its turn, because calls that only wait don't count as turns.
+    turn = int(outputs[-1]["call_id"].split("_")[1]) if outputs else -1
+    if outputs and (waiting := _wait(turn, outputs[-1]["output"])):
+        return [waiting]
+    said = [part.get("text", "") for item in history if item.get("role") == "user" for part in item["content"]]
+    todo = actions(request, script, said, turn + 1)
+    pictures = [action.subject for action in todo if action.verb == "look"]
+    command = "\n".join(action.as_shell() for action in todo if action.verb != "look")
+    if not todo:
+        return []
+    if any(tool.get("name") == "exec_command" for tool in request.body.get("tools") or []):
+        calls = [_function(turn + 1, "view_image", path=path) for path in pictures]
+        return [*calls, _function(turn + 1, "exec_command", cmd=command)] if command else calls
+    lines = [f"image(await tools.view_image({json.dumps({'path': path})}));" for path in pictures]
+    if command:
+        lines += [_RUN, f"await run({json.dumps(command)});"]
+    return [{"type": "custom_tool_call", "name": "exec", "call_id": _id(turn + 1), "input": "\n".join(lines)}]
 
 
-def refusal(fault: Fault, request: Request) -> Response:
-    if fault == "quota" and (spent := _subscription_spent(request)):
-        return spent
-    status, name, message = _ERRORS[request.vendor][fault]
-    error: dict[str, Any] = {"message": message.replace("MODEL", request.model)}
-    if request.vendor != "google":
-        return Response({"type": "error", "error": error | {"type": name, "code": name}}, status=status)
-    if fault == "quota":
-        violation = {"quotaId": "GenerateRequestsPerDayPerProjectPerModel"}
-        error["details"] = [{"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [violation]}]
-    return Response({"error": error | {"code": status, "status": name}}, status=status)
-
-
-def _subscription_spent(request: Request) -> Response | None:
-    """Return the quota error for a login, which says when the quota resets. A request on a key gets None."""
-    resets_at = int(time.time()) + QUOTA_RESETS_IN
-    if "chatgpt-account-id" in request.headers:
-        error = {"type": "usage_limit_reached", "plan_type": "plus", "resets_at": resets_at}
-        return Response({"error": error}, status=429)
-    if "oauth" in request.headers.get("anthropic-beta", ""):
-        limit = {"status": "rejected", "reset": str(resets_at), "representative-claim": "five_hour"}
-        return Response(
-            {"type": "error", "error": {"type": "rate_limit_error", "message": "Error"}},
-            status=429,
-            headers={f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()},
-        )
+def _wait(turn: int, output: str | list[Item]) -> Item | None:
+    """Codex returns from a slow command before it has finished, so the model has to wait for it."""
+    text = output if isinstance(output, str) else "".join(part.get("text", "") for part in output)
+    status = text.partition("Output:")[0]
+    if cell := re.search(r"running with cell ID (\S+)", status):
+        return _function(turn, "wait", cell_id=cell[1], yield_time_ms=_PATIENCE_MS)
+    if session := re.search(r"running with session ID (\d+)", status):
+        return _function(turn, "write_stdin", session_id=int(session[1]), chars="", yield_time_ms=_PATIENCE_MS)
     return None
+
+
+def _function(turn: int, name: str, **arguments: Any) -> Item:
+    return {"type": "function_call", "name": name, "call_id": _id(turn), "arguments": json.dumps(arguments)}
+
+
+def _id(turn: int) -> str:
+    return f"call_{turn}_{uuid.uuid4().hex[:12]}"
+
+
+def generate_content(request: Request, script: Script) -> Response:
+    """Answer as Google's streamGenerateContent, which Gemini CLI uses."""
+    heard = [content["parts"] for content in request.body["contents"] if content.get("role") != "model"]
+    said = [part["text"] for parts in heard for part in parts if "text" in part]
+    turn = sum(any("functionResponse" in part for part in parts) for parts in heard)
+    calls = [_function_call(action) for action in actions(request, script, said, turn)]
+    model = script.served_model or request.model
+    thought = {"text": "**Rehearsing** The stand-in follows its script.", "thought": True}
+    answer = {"role": "model", "parts": calls or [{"text": script.reply}]}
+    usage = {
+        "promptTokenCount": USAGE.input,
+        "cachedContentTokenCount": USAGE.cached,
+        "candidatesTokenCount": USAGE.output - REASONING,
+        "thoughtsTokenCount": REASONING,
+        "totalTokenCount": USAGE.input + USAGE.output,
+    }
+    return Response(
+        events=[
+            {"candidates": [{"content": {"role": "model", "parts": [thought]}}], "modelVersion": model},
+            {
+                "candidates": [{"content": answer, "finishReason": "STOP"}],
+                "modelVersion": model,
+                "usageMetadata": usage,
+            },
+        ]
+    )
+
+
+def _function_call(action: Action) -> dict[str, Any]:
+    name, arguments = {
+        "read": ("read_file", {"file_path": action.subject}),
+        "look": ("read_file", {"file_path": action.subject}),
+        "write": ("write_file", {"file_path": action.subject, "content": action.content}),
+        "shell": ("run_shell_command", {"command": action.subject}),
+    }[action.verb]
+    return {"functionCall": {"name": name, "args": arguments}}
+
+
+def chat_completions(request: Request, script: Script) -> Response:
+    """Answer as the Chat Completions API, which `api` agents and agents such as OpenCode use."""
+    call = _shell_call(request, script)
+    said = {"role": "assistant"} | ({"tool_calls": [call]} if call else {"content": _content(request, script)})
+    finish = "tool_calls" if call else "stop"
+    head = {"id": "chatcmpl-rehearsal", "created": 0, "model": script.served_model or request.model}
+    usage = {
+        "prompt_tokens": USAGE.input,
+        "prompt_tokens_details": {"cached_tokens": USAGE.cached},
+        "completion_tokens": USAGE.output,
+        "total_tokens": USAGE.input + USAGE.output,
+    }
+    if not request.body.get("stream"):
+        choice = {"index": 0, "message": said, "finish_reason": finish}
+        return Response(head | {"object": "chat.completion", "choices": [choice], "usage": usage})
+    chunks: list[dict[str, Any]] = [
+        {"choices": [{"index": 0, "delta": said, "finish_reason": None}]},
+        {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
+        {"choices": [], "usage": usage},
+    ]
+    return Response(events=[*(head | {"object": "chat.completion.chunk"} | each for each in chunks), "[DONE]"])
+
+
+def _shell_call(request: Request, script: Script) -> dict[str, Any] | None:
+    """Combine this turn's actions into one call of the agent's shell tool."""
+    tools, history = (each["function"] for each in request.body.get("tools") or ()), request.body["messages"]
+    shell = next((tool for tool in tools if re.search("bash|shell", tool["name"]) and _takes_a_command(tool)), None)
+    contents = (message["content"] for message in history if message["role"] == "user")
+    said = (it if isinstance(it, str) else "\n".join(part.get("text", "") for part in it) for it in contents)
+    turn = sum(message["role"] == "tool" for message in history)
+    if not (shell and (todo := actions(request, script, said, turn))):
+        return None
+    parameters = shell["parameters"]
+    arguments = {name: example(parameters["properties"][name]) for name in parameters.get("required", ())}
+    arguments["command"] = "\n".join(action.as_shell() for action in todo)
+    function = {"name": shell["name"], "arguments": json.dumps(arguments)}
+    return {"index": 0, "id": f"call_{turn}", "type": "function", "function": function}
+
+
+def _takes_a_command(tool: dict[str, Any]) -> bool:
+    return "command" in tool.get("parameters", {}).get("properties", {})
+
+
+def _content(request: Request, script: Script) -> str:
+    schema = request.body.get("response_format", {}).get("json_schema", {}).get("schema")
+    if not (schema and script.meet_contract):
+        return script.reply
+    # A name with a dot in it is a file's, because a field's name can't have one.
+    return json.dumps({name: NOTICE if "." in name else value for name, value in example(schema).items()})
+
+
+def source_image(request: Mapping[str, Any]) -> bytes | None:
+    """Return the image that a request asks to have edited."""
+    sent = [part["inlineData"]["data"] for part in request["contents"][-1]["parts"] if "inlineData" in part]
+    return base64.urlsafe_b64decode(sent[-1] + "==") if sent else None
+
+
+def image_reply(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Answer as the image model, with a stamp on the image so that each edit shows. Real replies are JPEG too."""
+    instruction = " ".join(part.get("text", "") for part in request["contents"][-1]["parts"])
+    before = source_image(request)
+    picture = images.flatten(images.decode(before)) if before else _blank(instruction)
+    _stamp(picture, hashlib.sha256((before or b"") + instruction.encode()).digest())
+    data = base64.b64encode(images.encode(picture, ".jpg")).decode()
+    parts = [{"inlineData": {"mimeType": "image/jpeg", "data": data}}]
+    read = len(instruction) // 4 + (560 if before else 0)
+    return {
+        "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
+        "usageMetadata": {
+            "promptTokenCount": read,
+            "candidatesTokenCount": _IMAGE_TOKENS,
+            "candidatesTokensDetails": [{"modality": "IMAGE", "tokenCount": _IMAGE_TOKENS}],
+            "totalTokenCount": read + _IMAGE_TOKENS,
+        },
+    }
+
+
+def _blank(instruction: str) -> "Image":
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", (768, 1024), "#f4f1ea")
+    words = textwrap.fill(f"A rehearsal draws nothing. It was asked: {instruction[:600]}", 44)
+    ImageDraw.Draw(picture).multiline_text((48, 48), words, "#333333", font_size=30, spacing=12)
+    return picture
+
+
+def _stamp(picture: "Image", chance: bytes) -> None:
+    """Stamp the image near its middle. `chance` varies the place and colour, so that earlier stamps stay visible."""
+    from PIL import ImageDraw
+
+    size = max(6, min(picture.size) // 16)
+    centre = (picture.width * (0.4 + chance[0] / 1275), picture.height * (0.3 + chance[1] / 638))
+    label = f"REHEARSAL {chance[5:7].hex()}"
+    pen = ImageDraw.Draw(picture)
+    left, top, right, bottom = pen.textbbox(centre, label, anchor="mm", font_size=size)
+    colour = tuple(value * 2 // 3 for value in chance[2:5])
+    pen.rectangle((left - size / 3, top - size / 3, right + size / 3, bottom + size / 3), colour)
+    pen.text(centre, label, "white", anchor="mm", font_size=size)

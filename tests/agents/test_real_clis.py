@@ -12,7 +12,7 @@ from agentteam.agents.gemini import SWAPPED, Gemini, _suits_preload
 from agentteam.config import AgentConfig
 from agentteam.core.model import StepDirs, Tokens
 from agentteam.rehearsal import Script, StandIn
-from agentteam.rehearsal.script import in_order
+from agentteam.rehearsal.faults import in_order
 from tests.support.clis import KEY, KEYS, KINDS, attempt, effort_of, has_web_tool, pointed_at
 from tests.support.tools import require
 

@@ -12,7 +12,7 @@ import pytest
 from agentteam.config import AgentConfig
 from agentteam.core import paths
 from agentteam.rehearsal import Request, Response, Script, StandIn
-from agentteam.rehearsal.script import QUOTA_RESETS_IN
+from agentteam.rehearsal.faults import QUOTA_RESETS_IN
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KEYS, KINDS, attempt, effort_of, has_web_tool
 from tests.support.project import steps, text_of

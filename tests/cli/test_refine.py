@@ -9,7 +9,7 @@ from PIL import Image, ImageChops, ImageStat
 from agentteam.core import paths
 from agentteam.inputs.files.images import decode, fingerprint
 from agentteam.rehearsal import StandIn
-from agentteam.rehearsal.routes import source_image
+from agentteam.rehearsal.script import source_image
 from tests.support.pictures import answer, http_error, image_model, near, opened, picture, saved
 from tests.support.project import steps
 from tests.support.tools import require

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agentteam.rehearsal import StandIn
-from agentteam.rehearsal import script as faults
+from agentteam.rehearsal import StandIn, faults
 from agentteam.rehearsal.script import Response
 from agentteam.store import Store
 from tests.support.project import eventually, steps, text_of

@@ -11,7 +11,7 @@ from agentteam.agents.base import NotReady
 from agentteam.agents.image_model import ready
 from agentteam.agents.settings import ImageTool
 from agentteam.execution.image_tool import ImageService
-from agentteam.rehearsal import routes
+from agentteam.rehearsal import script
 from tests.support.pictures import answer, http_error, image_model, inline, near, opened, picture, saved
 
 KEY = "made-up-image-key"
@@ -46,7 +46,7 @@ def test_an_edit_sends_the_picture_and_comes_back_in_the_format_of_its_name(mode
     [request] = model.requests
     assert (request["path"], request["key"]) == ("/v1beta/models/gemini-3-pro-image:generateContent", KEY)
     assert request["generationConfig"]["imageConfig"] == {"aspectRatio": "3:4", "imageSize": "1K"}
-    assert opened(routes.source_image(request)).tobytes() == picture().tobytes()
+    assert opened(script.source_image(request)).tobytes() == picture().tobytes()
     assert (service.calls, service.edits, service.last_error, service.failure) == (1, 1, None, None)
 
 
@@ -103,7 +103,7 @@ def test_calls_are_capped_even_when_made_at_once(model):
 
 
 def echo(request):
-    return answer(inline(saved(opened(routes.source_image(request)).resize((768, 1024)), "JPEG", quality=75)))
+    return answer(inline(saved(opened(script.source_image(request)).resize((768, 1024)), "JPEG", quality=75)))
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_a_bad_request_spends_nothing(model, request_body):
 def test_any_shape_comes_back_whole_and_in_its_own_size(model, size):
     def redraw(request):
         across, down = map(int, request["generationConfig"]["imageConfig"]["aspectRatio"].split(":"))
-        drawn = opened(routes.source_image(request)).resize((across * 60, down * 60))
+        drawn = opened(script.source_image(request)).resize((across * 60, down * 60))
         ImageDraw.Draw(drawn).circle((across * 30, down * 30), 10, "green")
         return answer(inline(saved(drawn, "JPEG", quality=95)))
 

@@ -17,7 +17,7 @@ from agentteam.agents import contract
 from agentteam.agents.contract import brief
 from agentteam.config import AgentConfig, Config, Grants
 from agentteam.core.model import Contract, InputVersion, Step, WorkingCopy
-from agentteam.rehearsal import Request, Script, StandIn, example, redirect, script
+from agentteam.rehearsal import Request, Script, StandIn, example, faults, redirect
 from agentteam.rehearsal.script import actions, picture
 from tests.support.clis import attempt, pointed_at
 
@@ -112,7 +112,7 @@ def test_an_example_fits_its_schema():
 
 
 def test_faults_come_as_scripted():
-    with StandIn(faults=script.in_order("overload", "cut", "stall")) as stand_in:
+    with StandIn(faults=faults.in_order("overload", "cut", "stall")) as stand_in:
         url = stand_in.url + "/v1/messages"
         assert post(url)[0] == 529
         with pytest.raises(http.client.IncompleteRead):
@@ -125,9 +125,9 @@ def test_faults_come_as_scripted():
 
 
 def test_a_seed_repeats_its_share_of_faults():
-    first, again, other = ([pick(None) for _ in range(1000)] for pick in (script.transient(0.2, n) for n in (1, 1, 2)))
+    first, again, other = ([pick(None) for _ in range(1000)] for pick in (faults.transient(0.2, n) for n in (1, 1, 2)))
     assert first == again != other
-    assert set(first) == {None, *script.TRANSIENT}
+    assert set(first) == {None, *faults.TRANSIENT}
     assert 760 < Counter(first)[None] < 840
 
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from agentteam.agents import CLIS
-from agentteam.rehearsal import StandIn, routes
+from agentteam.rehearsal import StandIn, script
 
 ARGUMENTS = {"team": "ann", "verify": "judge"}
 
@@ -36,10 +36,10 @@ def as_codex(tool, arguments):
 def patiently(next_calls):
     """Codex hands a slow script back unfinished."""
 
-    def calls(request, script):
+    def calls(request, behaviour):
         outputs = [item["output"] for item in request.body["input"] if item.get("type", "").endswith("_call_output")]
-        waiting = outputs and routes._wait(len(outputs), outputs[-1])
-        return [waiting] if waiting else next_calls(request, script)
+        waiting = outputs and script._wait(len(outputs), outputs[-1])
+        return [waiting] if waiting else next_calls(request, behaviour)
 
     return calls
 
@@ -51,7 +51,7 @@ def as_gemini(tool, arguments):
 CALLS = []
 
 
-def script(module, spell):
+def replace_turns(module, spell):
     """The stand-in's usual turns give way to the one call that is due."""
 
     def actions(request, *_):
@@ -66,17 +66,17 @@ def script(module, spell):
 
 def command(host, url):
     if host == "claude":
-        script(routes, as_claude)
+        replace_turns(script, as_claude)
         env = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "made-up"}
         return ["claude", "--allowedTools", "mcp__agentteam", "-p"], env
     if host == "codex":
-        routes._next_calls = patiently(script(routes, as_codex))
+        script._next_calls = patiently(replace_turns(script, as_codex))
         provider = f'model_providers.api={{name="api", base_url="{url}/v1", env_key="HOST_KEY"}}'
         settings = ['model_provider="api"', provider, "analytics.enabled=false", "features.plugins=false"]
         settings.append('mcp_servers.agentteam.default_tools_approval_mode="approve"')
         words = [word for each in settings for word in ("-c", each)]
         return ["codex", "exec", "-m", CLIS["codex"].default_model, *words, "-"], {"HOST_KEY": "made-up"}
-    script(routes, as_gemini)
+    replace_turns(script, as_gemini)
     file = Path.home() / ".gemini/settings.json"
     settings = json.loads(file.read_text()) | {"security": {"auth": {"selectedType": "gemini-api-key"}}}
     file.write_text(json.dumps(settings | {"privacy": {"usageStatisticsEnabled": False}}))

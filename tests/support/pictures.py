@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from PIL import Image, ImageDraw
 
-from agentteam.rehearsal import routes
+from agentteam.rehearsal import script
 
 
 def picture(size=(240, 320), text="Total: 38"):
@@ -54,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append({"path": self.path, "key": self.headers["x-goog-api-key"], **request})
-        reply = self.server.script.pop(0) if self.server.script else routes.image_reply
+        reply = self.server.script.pop(0) if self.server.script else script.image_reply
         reply = reply(request) if callable(reply) else reply
         if reply is None:
             return

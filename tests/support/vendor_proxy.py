@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from agentteam.rehearsal import Request, Response, StandIn
-from agentteam.rehearsal.script import refusal
+from agentteam.rehearsal.faults import refusal
 from tests.support.proxies import certificate
 
 HOSTS = (

@@ -9,7 +9,7 @@ from typing import Any
 from agentteam.core import seeds
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line
-from agentteam.experiments.datasets import documents, tables, workbooks
+from agentteam.experiments.datasets import documents, tables
 from agentteam.experiments.datasets.files import UNREAD, DatasetFile, FileRecord, Shown, is_empty, key, locate, value_of
 
 MAX_ID_CHARACTERS = 200
@@ -35,7 +35,7 @@ _FORMATS = {
     ".tsv": _CSV,
     ".yaml": _YAML,
     ".yml": _YAML,
-    ".xlsx": _Format(workbooks.records, is_text=False),
+    ".xlsx": _Format(tables.workbook_records, is_text=False),
     ".parquet": _Format(tables.parquet_records, is_text=False),
 }
 

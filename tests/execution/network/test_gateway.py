@@ -20,7 +20,8 @@ from agentteam.agents.spending import Spending
 from agentteam.core.model import Tokens
 from agentteam.execution.network.gateway import RecordSplitter, serve
 from agentteam.rehearsal import Response, StandIn
-from agentteam.rehearsal.script import USAGE, in_order, refusal
+from agentteam.rehearsal.faults import in_order, refusal
+from agentteam.rehearsal.script import USAGE
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KINDS
 

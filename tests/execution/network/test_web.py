@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from agentteam.rehearsal import Response, Script, routes
+from agentteam.rehearsal import Response, Script, script
 from tests.support import vendor_proxy
 from tests.support.clis import KEYS, KINDS
 from tests.support.project import steps
@@ -27,10 +27,10 @@ def calling(reply, old, new):
 def claude(request):
     tools = [tool.get("type") or tool["name"] for tool in request.body.get("tools", ())]
     if "Bash" not in tools:  # the search itself, or the summary of a page
-        reply = routes.messages(request, Script(reply=FOUND if tools else PAGE * (PAGE in request.text)))
+        reply = script.messages(request, Script(reply=FOUND if tools else PAGE * (PAGE in request.text)))
         reply.events[-2]["usage"]["server_tool_use"] = {"web_search_requests": len(tools)}
         return reply
-    reply = routes.messages(request, Script(["replaced"] * 2, meet_contract=False))
+    reply = script.messages(request, Script(["replaced"] * 2, meet_contract=False))
     fetch = ("WebFetch", json.dumps({"url": f"https://{SITE}/page", "prompt": "Read it."}))
     call = fetch if FOUND in request.text else ("WebSearch", json.dumps({"query": "anything"}))
     return calling(reply, ("Bash", json.dumps({"command": "replaced"})), call)
@@ -39,18 +39,18 @@ def claude(request):
 def codex(request):
     if request.path.endswith("/alpha/search"):
         return Response({"output": FOUND})
-    reply = routes.responses(request, ONE_CALL)
+    reply = script.responses(request, ONE_CALL)
     search = 'text(await tools.web__run({search_query: [{q: "anything"}]}));'
     return calling(reply, ['await run("replaced");'], [search])
 
 
 def gemini(request):
     if request.path.endswith(":generateContent"):
-        last = routes.generate_content(request, Script(reply=FOUND)).events[-1]
+        last = script.generate_content(request, Script(reply=FOUND)).events[-1]
         last["candidates"][0]["groundingMetadata"] = {"webSearchQueries": ["anything"]}
         return Response(last)
     return calling(
-        routes.generate_content(request, ONE_CALL), ("run_shell_command", "command"), ("google_web_search", "query")
+        script.generate_content(request, ONE_CALL), ("run_shell_command", "command"), ("google_web_search", "query")
     )
 
 

@@ -40,7 +40,7 @@ phases:
           <check>$check</check>
           If inbox/precheck.txt exists, it tells how that command ends on the code as it stands.
 
-          If inbox/notes.txt exists, read it first: it holds the project's own instructions for agents and contributors.
+          First read the project's instructions for agents and contributors, in inbox/notes.txt or else in repo/.
           If inbox/earlier.txt exists, it holds the plan and the notes of the earlier work that this task continues.
           Read the code that the task touches, and its tests. For a bug, reproduce it and find its cause.
 

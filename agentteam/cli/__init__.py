@@ -36,7 +36,8 @@ COMMANDS = {
         "regrade": ("run", "Grade a finished experiment anew, without solving again."),
         "runs": ("stored", "List, search, prune or delete the stored runs."),
     },
-    "Write a workflow": {
+    "Write a workflow or a dataset": {
+        "mine": ("mine", "Find tasks in this repository's commits, for `run bench`."),
         "workflows": ("workflows", "List the built-in workflows."),
         "init": ("workflows", "Copy a built-in workflow and its files, to edit them."),
         "check": ("workflows", "Find the mistakes in a workflow, and count its calls."),

@@ -214,7 +214,7 @@ def build(
         execute=execute,
         verify=verify,
         rounds=rounds,
-        in_turn=in_turn,
+        in_turn=in_turn or None,
         approve_plan=approve_plan,
         precheck=not no_precheck,
         follow_up=follow_up,

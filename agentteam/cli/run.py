@@ -38,6 +38,14 @@ def run(
     repeats: Annotated[
         int, typer.Option(min=1, metavar="N", help="Run each row this many times.", rich_help_panel=EXPERIMENT)
     ] = 1,
+    reuse: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RUN",
+            help="Take over this run's seed and steps, and pay only for new ones.",
+            rich_help_panel=EXPERIMENT,
+        ),
+    ] = None,
 ) -> None:
     """Run a workflow, on one task or as an experiment.
 
@@ -48,7 +56,7 @@ def run(
     from agentteam.runs.request import RunRequest
 
     request = RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats)
-    run_command.start(request.with_flags(columns=assignments(columns, "--column", "OURS=THEIRS")), flags)
+    run_command.start(request.with_flags(reuse=reuse, columns=assignments(columns, "--column", "OURS=THEIRS")), flags)
 
 
 @with_flags

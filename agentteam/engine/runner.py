@@ -22,7 +22,13 @@ from agentteam.language.pipeline import RESULT, Pipeline
 from agentteam.language.schema import Match
 from agentteam.language.state import TrialState
 from agentteam.language.values import Reference
-from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
+from agentteam.store.records import LEFT_OUT, Row, ScoreValue, StepRecord, TrialRecord
+
+_RAN_AWAY = ("timeout", "silence", "limit")
+
+
+class RowLeftOut(PhaseFailed):
+    """The experiment's `only_if` doesn't hold, so no arm runs on this row."""
 
 
 class Runner:
@@ -81,6 +87,8 @@ class Runner:
         runner = PhaseRunner(self._step_runner, self._workflow.prepare, state, Address(row=row.id, arm=""), "prepare")
         try:
             await runner.run()
+            if unmet := state.unmet(self._workflow.only_if):
+                raise RowLeftOut(f"{' and '.join(map(repr, map(str, unmet)))} did not hold.")
             for step in runner.steps:
                 wanted = {name: file for name, file in fills.items() if file in step.files}
                 state.inputs |= {name: self._fill(name, step, file) for name, file in wanted.items()}
@@ -145,8 +153,11 @@ class TrialRunner:
     async def run(self) -> TrialRecord:
         """Returns the trial's finished record, which the caller saves. Raises Paused if the run pauses first."""
         self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
+        if isinstance(self._shared, RowLeftOut):
+            return self._ended(status="done", error=None, score=None, notes=(f"{LEFT_OUT}{self._shared}",))
         if isinstance(self._shared, PhaseFailed):
-            return self._broken_off(None, self._shared)
+            # No arm is to blame for a failure of `prepare`, so in an experiment it doesn't count as a wrong answer.
+            return self._broken_off(None, PhaseLost(self._shared) if self._workflow.score else self._shared)
         state = self._shared.branch()
         runner = PhaseRunner(self._step_runner, self._arm.method, state, self._at, "solve")
         self._runners.append(runner)
@@ -171,8 +182,12 @@ class TrialRunner:
             return self._ended(status="done", error=f"Ungraded. {error}", score=None)
         return self._ended(state, status="failed", error=str(error), score=self._score_of_failure())
 
+    @property
+    def _is_yes_or_no(self) -> bool:
+        return self._workflow.score_kind == "boolean"
+
     def _score_of_failure(self) -> ScoreValue:
-        return False if self._workflow.score_kind == "boolean" else None
+        return False if self._is_yes_or_no else None
 
     def _ended(self, state: TrialState | None = None, **outcome: Any) -> TrialRecord:
         visited = {step.id for runner in self._runners for step in runner.steps}
@@ -233,13 +248,16 @@ class TrialRunner:
         blinded = [output.model_copy(update=self._arm.blind(output.files, output.fields)) for output in result]
         judging = replace(state.branch(), columns=self._row.columns, notes=(), earlier={})
         judging.outputs |= {**graded, RESULT: blinded}
-        self._runners.append(PhaseRunner(self._step_runner, self._arm.judge, judging, at, "judge"))
+        self._runners.append(judge := PhaseRunner(self._step_runner, self._arm.judge, judging, at, "judge"))
         try:
-            await self._runners[-1].run()
+            await judge.run()
         except PhaseFailed as error:
             return None, f"Ungraded. {error}"
         reference = score.field if isinstance(score, Match) else score
         if (value := _field(judging.outputs | {RESULT: result}, reference)) is None:
+            commands = (step for step in judge.steps if step.phase == reference.phase and not step.agent)
+            if any(step.failure and step.failure.kind in _RAN_AWAY for step in commands) and self._is_yes_or_no:
+                return False, None  # The work made its tests hang, or use up the machine.
             return None, f"Ungraded. Nothing returned {reference}."
         return await self._match(score, value, at) if isinstance(score, Match) else (value, None)
 

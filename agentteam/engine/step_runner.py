@@ -19,6 +19,7 @@ from agentteam.config import Config
 from agentteam.core import errors
 from agentteam.core.model import AttemptResult, Failure, Step, Tokens
 from agentteam.core.text import one_line, slug
+from agentteam.engine import reuse
 from agentteam.engine.limits import AttemptMeter, Budget, Paused, Pool, RunLimits
 from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
 from agentteam.execution import unfinished, workdir
@@ -117,7 +118,7 @@ class StepRunner:
         self.writer, self.config, self.limits = writer, config, RunLimits(writer, pool)
         self.outages = Outages(writer, self.limits)
         self._executor, self._budget = executor, Budget(writer, self.limits)
-        self._metered, self._on_login = preflight.metered, preflight.on_login
+        self._ready, self._metered, self._on_login = preflight.ready, preflight.metered, preflight.on_login
         self._jobs = asyncio.Semaphore(writer.record.options.jobs)
         limited = {name: agent.max_parallel for name, agent in config.agents.items() if agent.max_parallel}
         self._agent_slots = {name: asyncio.Semaphore(limit) for name, limit in limited.items()}
@@ -143,6 +144,9 @@ class StepRunner:
     async def run(self, planned: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
         """Returns the step's final record, whether it succeeded or failed. Raises Paused if the run pauses first."""
         record = self.writer.run.step(planned.id) or planned
+        if record.status not in ("ok", "failed"):
+            with self.limits.pausing_on_full_disk():
+                record = self._signed_or_reused(record, step)
         if record.status in ("ok", "failed"):
             return record
         retries, agent = self._set_aside.pop(record.id, None) or self._retries_so_far(record, phase), record.agent or ""
@@ -164,6 +168,11 @@ class StepRunner:
                 if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
                     await self.limits.sleep(backoff(record, retries.in_series))
         return record
+
+    def _signed_or_reused(self, record: StepRecord, step: Step) -> StepRecord:
+        agent, ready = self.config.agent(step.member) if step.member else None, self._ready.get(str(step.member))
+        signed = _changed(record, signature=reuse.signature(record, step, self.writer.run.folder, agent, ready))
+        return (not record.attempts and reuse.take(signed, f"{step_folder(record)}/reused", self.writer)) or signed
 
     def _retries_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Retries:
         """Count the attempts that were made before a resume, so that resuming doesn't grant more retries."""

@@ -1,6 +1,6 @@
 """Analysing a stored run: each arm's score and spending, and how the arms compare. Statistics count rows."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -331,5 +331,10 @@ def _warnings(
     for arm, each in trials.items():
         if count := sum(it.status in FINISHED and key_of(it) in odd.failures for it in _unfailed(each)):
             yield f"{arm}: {plural(count, 'trial')} went on without a member that failed."
+    for source, count in totals.reused_calls(run):
+        yield f"The figures include {plural(count, 'call')} that run {source} made and paid for."
+    for reason, count in Counter(filter(None, (it.left_out for it in next(iter(trials.values()))))).items():
+        left_out = f"{plural(count // run.workflow.repeats, 'row')} left out, before any call"
+        yield f"{left_out}: {reason} `agentteam show --row ID` has the steps."
     if record.sandbox == "none" and run.workflow.experiment:
         yield "Steps ran without a sandbox, so agents could have read each other's work or the references."

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentteam import inputs
 from agentteam.core import paths
@@ -21,6 +21,7 @@ from agentteam.core.text import one_line, plural
 from agentteam.engine import scoring
 from agentteam.experiments import datasets
 from agentteam.experiments.datasets.files import key
+from agentteam.inputs.git import revisions
 from agentteam.language import lookup
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
@@ -145,6 +146,11 @@ class RowSource:
     folder: Path | None = None  # where its paths start, if not in its own folder
 
 
+class _Revision(NamedTuple):
+    path: Path
+    revision: str
+
+
 def missing_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any]) -> list[str]:
     needed = [name for name, kind in workflow.inputs.items() if not kind.optional and name not in workflow.generated]
     return [name for name in needed if _is_blank(values.get(name))]
@@ -157,7 +163,8 @@ def given_inputs(workflow: ResolvedWorkflow, values: Mapping[str, Any], root: Pa
         if _is_blank(value := values.get(name)):
             continue
         if not kind.type.is_text and not isinstance(value, bytes | inputs.Selection):
-            value = _data_uri(str(value)) or paths.expand(str(value))
+            path, revision = revisions.split(str(value), Path()) if kind.type.is_repository else (str(value), None)
+            value = _data_uri(path) or _at(paths.expand(path), revision)
         given[name] = _freeze(workflow, name, value, root, f"inputs/given/{name}", values.get(f"{name}.base"))
     return given
 
@@ -224,7 +231,9 @@ def _text(name: str, value: Any) -> str:
     return str(value)
 
 
-def _cell(workflow: ResolvedWorkflow, name: str, value: str | bytes, source: RowSource) -> str | bytes | Path:
+def _cell(
+    workflow: ResolvedWorkflow, name: str, value: str | bytes, source: RowSource
+) -> str | bytes | Path | _Revision:
     if workflow.inputs[name].type.is_text or isinstance(value, bytes):
         return value
     if (data := _data_uri(value)) is not None:
@@ -234,7 +243,12 @@ def _cell(workflow: ResolvedWorkflow, name: str, value: str | bytes, source: Row
             f"'{name}' is '{one_line(value, 60)}', which can't be fetched. Use a data URI, or local files."
         )
     folder, path = source.folder or Path(source.location).parent, value.strip().replace("\\", "/")
-    return folder / paths.expand(path) if source.trusted else lookup.own_file(folder, path)
+    path, revision = revisions.split(path, folder) if workflow.inputs[name].type.is_repository else (path, None)
+    return _at(folder / paths.expand(path) if source.trusted else lookup.own_file(folder, path), revision)
+
+
+def _at(path: Path, revision: str | None) -> Path | _Revision:
+    return path if revision is None else _Revision(path, revision)
 
 
 def _data_uri(value: str) -> bytes | None:
@@ -250,6 +264,9 @@ def _freeze(
     workflow: ResolvedWorkflow, name: str, value: Any, root: Path, folder: str, base: str | None = None
 ) -> InputVersion:
     declared = workflow.inputs[name]
+    if isinstance(value, _Revision):
+        with revisions.selected(*value) as selection:
+            return inputs.freeze(name, declared.kind, selection, root, folder)
     if declared.type.is_repository and isinstance(value, Path):
         # An edited repository's patch must fit the working tree. One that is only read shows what is uncommitted.
         edited = any(phase.edited_input == name for phase in workflow.active_phases())

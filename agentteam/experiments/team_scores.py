@@ -3,23 +3,25 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from dataclasses import dataclass, replace
+from itertools import combinations, combinations_with_replacement
 from statistics import fmean
 from typing import Literal, NamedTuple
 
 from agentteam.core.answers import equality
 from agentteam.core.seeds import shuffled
 from agentteam.engine.retries import TRANSIENT
-from agentteam.experiments.analysis import FINISHED, Comparison, ScoreKind, compare, key_of
+from agentteam.experiments.analysis import FINISHED, Comparison, ScoreKind, compare, key_of, score_of
 from agentteam.language.resolved import Arm, ResolvedWorkflow
 from agentteam.language.schema import Match
 from agentteam.language.values import Reference, options_in
+from agentteam.store import totals
 from agentteam.store.reader import BriefStep, RunReader
 from agentteam.store.records import TrialRecord
 
 MAX_MEMBERS = 8  # only this many of the best are tried in teams, because the number of teams grows as its cube
 FOLDS = 5
+FEWEST_TASKS = 10  # With fewer tasks in a repository, members are not ranked.
 
 Names = tuple[str, ...]  # best first; a name that comes twice is two tries
 Method = Literal["solo", "cascade", "in-turn"]
@@ -50,7 +52,7 @@ class FirstAnswers:
 def load(run: RunReader) -> FirstAnswers | None:
     """Load the trials in which every member has a score, so that all teams are compared on the same rows."""
     if not (source := _source(run.workflow)):
-        return None
+        return _from_own_arms(run)
     arm, field = source
     steps = run.first_round(arm, field.phase)
     inputs = run.workflow.inputs
@@ -77,6 +79,27 @@ def load(run: RunReader) -> FirstAnswers | None:
         tries[seat.rpartition("#")[0]].append(column)
     method = _team_method(run.workflow, run.workflow.arms[arm])
     return FirstAnswers(arm, method, rows, dict(tries), len(trials) - len(rows)) if rows else None
+
+
+def _from_own_arms(run: RunReader) -> FirstAnswers | None:
+    """The results of members who each have an arm of their own, as under `each_of`."""
+    workflow, kind = run.workflow, run.workflow.score_kind
+    arms = {name: arm for name, arm in workflow.arms.items() if arm.member}
+    if not arms:
+        return None
+    spent = {key: usage for purpose, key, usage in totals.usage(run) if purpose == "solve"}
+    by_trial: dict[tuple[str, int], dict[str, FirstAnswer]] = defaultdict(dict)
+    for trial in (it for it in run.trials() if it.arm in arms and it.status in FINISHED and not it.left_out):
+        answers, usage = by_trial[trial.row, trial.repetition], spent.get(key_of(trial), totals.Usage())
+        if (score := score_of(trial, kind)) is not None:
+            answers[trial.arm] = FirstAnswer(None, score, usage.calls, usage.cost_usd)
+    whole = [(row, answers) for (row, _), answers in by_trial.items() if len(answers) == len(arms)]
+    tries = {name: [[answers[name] for _, answers in whole]] for name in arms}
+    method = _team_method(workflow, next(iter(arms.values())))
+    found = FirstAnswers(
+        "", method if method == "in-turn" else None, [row for row, _ in whole], tries, len(by_trial) - len(whole)
+    )
+    return found if whole else None
 
 
 def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
@@ -139,15 +162,53 @@ class Advice:
 
 
 @dataclass(frozen=True)
+class Shortlist:
+    """Whom to use for changes to a repository. So few tasks can expose a weak member, but can't rank strong ones."""
+
+    gaps: Sequence[Comparison]  # the member who looks best, against each other one
+    executors: Names  # the members who aren't significantly behind, by their cost for a solved task
+
+
+@dataclass(frozen=True)
 class TeamAnalysis:
     answers: FirstAnswers
-    teams: Sequence[TeamScore]  # best first
+    teams: Sequence[TeamScore]  # best first, unless there are too few tasks to rank them
     advice: Advice
+    edits_repository: bool = False
+    shortlist: Shortlist | None = None
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.shortlist is not None or not self.edits_repository
 
 
 def analyse_teams(run: RunReader) -> TeamAnalysis | None:
-    answers, kind = load(run), run.workflow.score_kind
-    return evaluate(answers, kind, run.record().seed) if answers and kind else None
+    answers, workflow, seed = load(run), run.workflow, run.record().seed
+    if not (answers and (kind := workflow.score_kind)):
+        return None
+    found = evaluate(answers, kind, seed)
+    results = {name for arm in workflow.arms.values() if arm.member for name in arm.method.result}
+    if kind != "boolean" or not any(name in results and it.type.is_repository for name, it in workflow.inputs.items()):
+        return found
+    replay, order = _Replay(answers, seed), list(answers.tries)
+    if len(set(answers.rows)) < FEWEST_TASKS:
+        as_given = sorted(found.teams, key=lambda team: (len(team.members), sorted(map(order.index, team.members))))
+        return replace(found, teams=as_given, edits_repository=True)
+    return replace(found, edits_repository=True, shortlist=_shortlist(replay, found.teams))
+
+
+def _shortlist(replay: "_Replay", teams: Sequence[TeamScore]) -> Shortlist:
+    alone = {team.members[0]: team for team in teams if team.method == "solo"}
+    scores = {name: replay.row_scores("solo", (name,)) for name in alone}
+    # The best was chosen after seeing the scores, so the correction covers every pair.
+    gaps = compare(list(combinations(alone, 2)), scores, "boolean")[: len(alone) - 1]
+    behind = {gap.arms[1] for gap in gaps if gap.is_significant}
+
+    def cost_per_solved(name: str) -> float:
+        team = alone[name]
+        return team.cost_usd / team.mean if team.mean and team.cost_usd is not None else math.inf
+
+    return Shortlist(gaps, tuple(sorted((name for name in alone if name not in behind), key=cost_per_solved)))
 
 
 def evaluate(answers: FirstAnswers, kind: ScoreKind, seed: int) -> TeamAnalysis:

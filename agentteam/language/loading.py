@@ -16,7 +16,7 @@ from agentteam.language import lookup
 from agentteam.language.pipeline import RESULT, Phase, Pipeline, Scope, flatten
 from agentteam.language.resolved import ONLY_ARM, Arm, ResolvedWorkflow, StoredPipeline
 from agentteam.language.schema import Blocks, Experiment, Match, Workflow
-from agentteam.language.values import Reference, whole_name
+from agentteam.language.values import Reference, parse_team, whole_name
 
 _PHASE_LISTS = ("phases", "prepare", "judge")
 _FILLED_LATER = ("name", "prompt", "system", "run", "approve")
@@ -106,12 +106,19 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
 
     if name := whole_name(value):
         return setting(name)
-    if isinstance(value, str) and not {"until", "stop_if", "when", "where"}.isdisjoint(place[-2:]):
+    if isinstance(value, str) and not {"until", "stop_if", "when", "where", "only_if"}.isdisjoint(place[-2:]):
         return re.sub(r"(?<=[>=]=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
     return value
 
 
-ARM_WORKFLOW = "workflow"
+# The keys of an arm that aren't settings.
+ARM_WORKFLOW, EACH_OF, ON_REQUEST = "workflow", "each_of", "on_request"
+
+
+@dataclass(frozen=True)
+class _ArmSource:
+    written: str  # the arm's name in the file
+    member: str = ""  # Under `each_of`, the member that this arm is for.
 
 
 class Loader:
@@ -132,6 +139,7 @@ class Loader:
         self._problems: list[str] = []
         self._columns: list[str] = []
         self._known_settings = set(self._settings)
+        self._arms: dict[str, _ArmSource] = {}
         self.workflow, self._noted = bind(self._document, self._settings)
         self._experiment = self.workflow.experiment or Experiment()
 
@@ -142,14 +150,14 @@ class Loader:
         prepare = self._pipeline(
             self._noted, self.workflow, design.prepare, ("experiment", "prepare"), self._settings, {}
         )
-        names = list(design.arms) or [ONLY_ARM]
-        wanted = arms or (names if experiment else [ONLY_ARM])
-        if unknown := [name for name in wanted if name not in (*names, ONLY_ARM)]:
-            raise UsageError(f"{path} has no arm '{unknown[0]}'. {did_you_mean(unknown[0], names)}")
+        self._arms = self._expand_arms()
+        names = list(self._arms) or [ONLY_ARM]
+        wanted = self._wanted(arms, names) if arms or experiment else [ONLY_ARM]
         built = {name: self._arm(name, prepare) for name in dict.fromkeys([*names, *wanted])}
         if not self._problems:
             written = {name: built[name] for name in names}
             self._problems += _scoring_problems(self._noted, self.workflow, written, self._config)
+            self._check_only_if(prepare)
         self._finish()
         chosen = {name: arm for name, arm in built.items() if name in wanted}
         common = {
@@ -158,14 +166,61 @@ class Loader:
             "overrides": self._overrides,
             "inputs": {name: str(kind) for name, kind in self.workflow.inputs.items()},
             "prepare": prepare,
+            "only_if": [str(condition) for condition in design.only_if],
         }
         if not (experiment and self.workflow.experiment):
             return ResolvedWorkflow.model_validate(
                 common | {"arms": {name: Arm(method=arm.method) for name, arm in chosen.items()}}
             )
         return ResolvedWorkflow.model_validate(
-            common | {"arms": chosen} | _scoring_keys(design, list(chosen), self._columns)
+            common | {"arms": chosen} | _scoring_keys(design, self._pairs(list(chosen)), self._columns)
         )
+
+    def _expand_arms(self) -> dict[str, _ArmSource]:
+        """An arm with `each_of: SETTING` stands for one arm for each member of that team, named after the member."""
+        found: dict[str, _ArmSource] = {}
+        for name, keys in self._experiment.arms.items():
+            if EACH_OF not in keys:
+                found[name] = _ArmSource(name)
+                continue
+            at, team = ("experiment", "arms", name, EACH_OF), self._settings.get(str(keys[EACH_OF]))
+            try:
+                if team is None:
+                    raise ValueError(f"name a setting, without $. {did_you_mean(str(keys[EACH_OF]), self._settings)}")
+                members = list(dict.fromkeys(map(str, parse_team(team.value))))
+                if not members:
+                    raise ValueError(f"the team '{keys[EACH_OF]}' is empty. Name an agent.")
+                if taken := next((it for it in members if it in found or it in self._experiment.arms), None):
+                    raise ValueError(f"'{taken}' is the name of both a member and another arm. Rename one.")
+            except ValueError as error:
+                raise self._document.error(at, str(error)) from None
+            found |= {member: _ArmSource(name, member) for member in members}
+        return found
+
+    def _named(self, name: str) -> list[str]:
+        return [arm for arm, source in self._arms.items() if name in (arm, source.written)]
+
+    def _wanted(self, asked: Sequence[str], names: Sequence[str]) -> list[str]:
+        """The arms to run. One that is `on_request` runs only if it is named, and then beside the usual ones."""
+        if unknown := [name for name in asked if name != ONLY_ARM and not self._named(name)]:
+            raise UsageError(f"{self._document.path} has no arm '{unknown[0]}'. {did_you_mean(unknown[0], names)}")
+        extra = {arm for arm, source in self._arms.items() if self._experiment.arms[source.written].get(ON_REQUEST)}
+        named = [arm for name in asked for arm in self._named(name) or [name]]
+        return [*(name for name in names if name not in extra and extra.issuperset(named)), *named] or list(names)
+
+    def _pairs(self, chosen: Sequence[str]) -> list[tuple[str, str]]:
+        """The pairs of arms to compare. By default each arm is compared with the first."""
+        if self._experiment.compare is None:
+            return [(arm, chosen[0]) for arm in chosen[1:]]
+        pairs = (
+            pair for one, other in self._experiment.compare for pair in product(self._named(one), self._named(other))
+        )
+        return [pair for pair in pairs if set(pair) <= set(chosen)]
+
+    def _check_only_if(self, prepare: Pipeline) -> None:
+        scope = Scope(self._noted, prepare, self._config, {}, judging=False)
+        found = scope.check_conditions("only_if", self._experiment.only_if, _phases(prepare), "phase under 'prepare'")
+        self._problems += (self._noted.point(("experiment", *place), message) for place, message in found)
 
     def _with_overrides(self, settings: dict[str, Setting]) -> dict[str, Setting]:
         given = settings.keys() & self._overrides
@@ -200,12 +255,17 @@ class Loader:
         if written and not result:
             message = f"'{written[0]}' gives the result, but has no team, command or rounds. Give it one."
             self._problems.append(noted.point(("result",) if workflow.result else ("phases",), message))
-        return Arm(method=pipeline.model_copy(update={"result": result}), judge=judge)
+        member = self._arms[name].member if name in self._arms else ""
+        return Arm(method=pipeline.model_copy(update={"result": result}), judge=judge, member=member)
 
     def _arm_settings(self, name: str) -> tuple[Document, Settings, Settings]:
         """The file that the arm runs, all its settings, and those among them that the arm itself gives."""
-        at = ("experiment", "arms", name)
-        given, document = dict(self._experiment.arms.get(name, {})), self._document
+        source = self._arms.get(name) or _ArmSource(name)
+        at = ("experiment", "arms", source.written)
+        given, document = dict(self._experiment.arms.get(source.written, {})), self._document
+        given.pop(ON_REQUEST, None)
+        if source.member:
+            given[str(given.pop(EACH_OF))] = [f"{source.member}:1"]
         if other := given.pop(ARM_WORKFLOW, None):
             try:
                 path = lookup.workflow(str(other), document.path.parent)
@@ -231,12 +291,10 @@ class Loader:
         edited = [phase.edited_input for phase in phases if phase.edited_input]
         results = [*(phase.name for phase in phases), *edited]
         if not phases:
-            hint = f" Or choose an arm: {', '.join(self._experiment.arms)}." if arm not in self._experiment.arms else ""
+            hint = f" Or choose an arm: {', '.join(self._experiment.arms)}." if arm not in self._arms else ""
             report(("phases",), f"there is nothing to run. Add 'phases'.{hint if self._experiment.arms else ''}")
         for result in (name for name in workflow.result if phases and name not in results):
             report(("result",), f"the result '{result}' is no phase or edited input. {did_you_mean(result, results)}")
-        if sum(kind.type.is_repository for kind in workflow.inputs.values()) > 1:
-            report(("inputs",), "a workflow has at most one git input. Make the others 'folder'.")
         for name, kind in workflow.inputs.items():
             supplied = self.workflow.inputs.get(name)
             if name in workflow.settings:
@@ -275,14 +333,13 @@ def _phases(pipeline: Pipeline) -> dict[str, Phase]:
     return {phase.name: phase for phase, _ in flatten(pipeline.phases)}
 
 
-def _scoring_keys(design: Experiment, arms: Sequence[str], columns: Sequence[str]) -> dict[str, Any]:
-    """The scoring keys that the resolved workflow keeps. By default each arm is compared with the first."""
-    pairs = [(arm, arms[0]) for arm in arms[1:]] if design.compare is None else design.compare
+def _scoring_keys(design: Experiment, pairs: Sequence[tuple[str, str]], columns: Sequence[str]) -> dict[str, Any]:
+    """The scoring keys that the resolved workflow keeps."""
     matched = [design.score.column] if isinstance(design.score, Match) else []
     return design.model_dump(include={"dataset", "also_score", "ranker"}, by_alias=True) | {
         "score": next(iter(design.model_dump(include={"scores"}, by_alias=True)["score"]), None),
         "experiment": True,
-        "compare": [pair for pair in pairs if set(pair) <= set(arms)],
+        "compare": pairs,
         "columns": list(dict.fromkeys([*columns, *matched])),
     }
 
@@ -292,9 +349,8 @@ def _scoring_problems(document: Document, workflow: Workflow, arms: Mapping[str,
     found = [*_score(design, arms), *_also_score(design, arms), *_ranker(design, config)]
     found += _options(design, [name for name, kind in workflow.inputs.items() if kind.is_options], arms)
     for index, pair in enumerate(design.compare or ()):
-        found += [
-            (("compare", index), f"there is no arm '{n}'. {did_you_mean(n, arms)}") for n in pair if n not in arms
-        ]
+        unknown = [name for name in pair if name not in (*arms, *design.arms)]
+        found += [(("compare", index), f"there is no arm '{name}'. {did_you_mean(name, arms)}") for name in unknown]
         if pair[0] == pair[1]:
             found.append((("compare", index), f"'{pair[0]}' is compared with itself. Name two arms."))
     found += [(("arms", name), "an arm needs a name.") for name in arms if not name.strip()]

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from agentteam.core.model import FieldType, Frozen, Member
 from agentteam.language.pipeline import RESULT, Phase, Pipeline
 from agentteam.language.schema import Blocks, Dataset, Match, Score
-from agentteam.language.values import DeclaredInput, FieldName, Members, Reference
+from agentteam.language.values import Conditions, DeclaredInput, FieldName, Members, Reference
 
 ONLY_ARM = "default"
 
@@ -21,6 +21,7 @@ class StoredPipeline(Pipeline):
 class Arm(Frozen):
     method: StoredPipeline
     judge: StoredPipeline = StoredPipeline()
+    member: str = ""  # Under `each_of`, the member who works alone in this arm.
 
     def phases(self, name: str) -> list[tuple[Phase, Pipeline]]:
         """The phases that a name can stand for, each with its pipeline. Only `result` can stand for several."""
@@ -53,6 +54,7 @@ class ResolvedWorkflow(Frozen):
     inputs: dict[str, DeclaredInput] = {}
     arms: dict[str, Arm]
     prepare: StoredPipeline = StoredPipeline()
+    only_if: Conditions = ()
     score: Score | None = None
     also_score: tuple[FieldName, ...] = ()
     ranker: Members = ()

@@ -11,7 +11,7 @@ from agentteam.core.errors import did_you_mean
 from agentteam.core.model import Frozen
 from agentteam.language.phases import KINDS
 from agentteam.language.pipeline import Phase, Repeat
-from agentteam.language.values import DeclaredInput, FieldName, Many, Members, Name, empty_if_null
+from agentteam.language.values import Conditions, DeclaredInput, FieldName, Many, Members, Name, empty_if_null
 
 ArmName = Annotated[str, Field(coerce_numbers_to_str=True)]
 
@@ -129,6 +129,7 @@ class Experiment(Frozen):
     dataset: Annotated[Dataset, BeforeValidator(lambda it: {"source": it} if isinstance(it, str) else it)] = Dataset()
     arms: dict[str, Annotated[dict[str, Any], empty_if_null({})]] = {}
     prepare: Blocks = ()
+    only_if: Conditions = ()  # A row is left out unless these hold after `prepare`.
     judge: Blocks = ()
     scores: Annotated[tuple[Score, ...], Many] = Field((), alias="score")  # alternatives, of which the first is used
     also_score: Annotated[tuple[FieldName, ...], Many] = ()

@@ -75,6 +75,7 @@ def _companions(data: Any) -> Iterator[tuple[str, Path]]:
         for each in data.values() if isinstance(data, dict) else data:
             yield from _companions(each)
     elif isinstance(data, str) and 0 < len(data) < 100 and len(data.split()) == 1:
+        data = data.partition("@")[0]  # A repository is named with a revision.
         if (persona := paths.shipped("personas") / f"{data}.md").is_file():
             yield f"personas/{persona.name}", persona
         elif (path := paths.shipped("workflows") / data).is_file() and not Path(data).is_absolute():

@@ -39,6 +39,7 @@ class Flags(TypedDict, total=False):
     arms: Sequence[str]
     repeats: int
     seed: int | None
+    reuse: str | None
     rehearse: bool
     jobs: int
     budget: float | Literal["none"] | None

@@ -246,7 +246,7 @@ class BuildOptions(RepositoryOptions):
     execute: str | None = None
     verify: str | None = None
     rounds: int | None = None
-    in_turn: bool = False  # One executor works in each round, instead of all at once.
+    in_turn: bool | None = None  # One executor works in each round, instead of all at once.
     approve_plan: bool | None = None
     precheck: bool = True
     follow_up: bool = False  # The task is feedback on the repository's last build.
@@ -278,7 +278,9 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
     if options.apply:
         notes["apply_in"] = quoted(checkout.top)
     settings = repository_settings.load(checkout.top)
-    options, defaults = with_defaults(options, settings.build)
+    # The file's `in_turn` is about its own executors, so it doesn't apply to those that a flag names.
+    usual = settings.build if options.execute is None else settings.build.model_copy(update={"in_turn": None})
+    options, defaults = with_defaults(options, usual)
     selection = Selection(
         checkout.top,
         include=tuple(options.include),
@@ -354,9 +356,9 @@ def _continued(options: BuildOptions, checkout: Checkout) -> tuple[BuildOptions,
     flags, attached = json.loads(earlier.record.delivery["flags"]), inputs.get("attachments")
     options = replace(
         options,
-        **{name: value for name, value in flags.items() if getattr(options, name) in (None, ())},
+        **{name: it for name, it in flags.items() if name != "in_turn" and getattr(options, name) in (None, ())},
         approve_plan=asked_for_approval if options.approve_plan is None else options.approve_plan,
-        in_turn=options.in_turn or (options.execute is None and flags["in_turn"]),
+        in_turn=options.in_turn or (flags["in_turn"] if options.execute is None else None),
         task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
         files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),
     )
@@ -374,6 +376,7 @@ def _to_continue(store: Store, options: BuildOptions, top: Path) -> RunReader:
     run = store.find(options.from_run) if options.from_run else latest_build(store, top, rehearsal=options.rehearsal)
     if run is None:
         raise UsageError(f"This repository has no earlier {kind} to continue. Leave out --continue.")
+    run.refuse_if_pruned()
     record = run.record()
     if record.command != "build":
         raise UsageError(f"Run {run.id} is no build. `agentteam runs` lists the runs.")

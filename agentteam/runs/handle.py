@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from agentteam import inputs
 from agentteam.core import errors
 from agentteam.core.text import plural
+from agentteam.engine import reuse
 from agentteam.engine.limits import Pool
 from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
@@ -150,6 +152,8 @@ class RunHandle:
             self._sweep()
             self._writer.release_unfinished()
             status = _status(self.reader, paused=bool(pause_reason))
+            if status not in ("paused", "interrupted"):
+                inputs.remove(self.reader.folder / reuse.FOLDER)
             self._writer.end(status, pause_reason if status == "paused" else "")
 
 
@@ -157,6 +161,6 @@ def _status(run: RunReader, *, paused: bool) -> RunStatus:
     trials = run.trials()
     if any(trial.status == "pending" for trial in trials):
         return "paused" if paused else "interrupted"
-    if any(trial.error for trial in trials):
+    if any(trial.error for trial in trials) or all(trial.left_out for trial in trials):
         return "failed"
     return "unmet" if not run.workflow.experiment and any(trial.status == "unmet" for trial in trials) else "done"

@@ -1,20 +1,23 @@
 """What a run is about to do and who pays, worked out before anything is spent."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.engine import broker
+from agentteam.execution import view
 from agentteam.execution.executor import Executor
 from agentteam.execution.local import Preflight
+from agentteam.inputs.git import repositories
 from agentteam.language.calls import Calls
 from agentteam.language.pipeline import flatten
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.store import Store
-from agentteam.store.records import RunRecord
+from agentteam.store import RunReader, Store
+from agentteam.store.records import Options, RunRecord
 from agentteam.store.totals import Remaining
 
 FREE_CALLS = 25  # more paid calls than this need the user's yes
@@ -79,3 +82,26 @@ def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> 
                     broker.choose(store.database, config, request, calls=calls, personas=personas)
                 except Rejected as error:
                     raise UsageError(f"No team for the phase '{phase.name}': {error}") from None
+
+
+def check_sealed(run: RunReader, workflow: ResolvedWorkflow, sandbox: str, config: Config, options: Options) -> None:
+    """Refuse to run a task from a repository's past where a step could find out how the repository went on."""
+    if not any(kind.type.is_repository for kind in workflow.inputs.values()):
+        return
+    versions = (each for row in run.rows() for each in row.inputs.values() if inputs.type_of(each).is_repository)
+    if any(repositories.is_sealed(run.folder / each.path) for each in versions):
+        own = [config.agent(member).profile for member in workflow.members()]
+        require_sealing(sandbox, {options.profile or it or config.sandbox.profile or "default" for it in own})
+
+
+def require_sealing(sandbox: str, profiles: Iterable[str] = ()) -> None:
+    if sandbox == "none":
+        raise UsageError(
+            "Tasks from a repository's history need a sandbox, because the solution is in your checkout for any step "
+            "to find. Leave out --sandbox none."
+        )
+    if opened := next((name for name in profiles if view.load(name).network == "open"), None):
+        raise UsageError(
+            f"The sandbox profile '{opened}' opens the network, where an agent could find a task's solution. "
+            "Add --profile default."
+        )

@@ -2,19 +2,20 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
 from agentteam import config as configuration
-from agentteam.core import yamlfile
+from agentteam import inputs
+from agentteam.core import errors, yamlfile
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.model import Effort, Frozen, Member
 from agentteam.core.paths import within
 from agentteam.core.text import decode, one_line, printable, well_formed
-from agentteam.inputs.git import repository_settings
+from agentteam.inputs.git import history, repository_settings
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.inputs.git.selection import matcher
 from agentteam.language import lookup
@@ -25,6 +26,7 @@ from agentteam.runs.ask import teams
 from agentteam.runs.ask.question import ready_clis
 from agentteam.runs.delivery import quoted, unquoted
 from agentteam.runs.request import RunRequest, interpret
+from agentteam.store import Store
 from agentteam.store.records import RunRecord
 
 REPO = "repo"  # the name of the `git` input in both workflows
@@ -82,6 +84,18 @@ def checkout_around(folder: Path) -> Checkout:
         return Checkout.around(folder)
     except Rejected as error:
         raise UsageError(f"Can't use {printable(str(folder))}: {error}") from None
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A folder for steps that belong to no run. It is in the store, where a run's steps work too."""
+    with Store() as store, errors.explained(store.folder):
+        folder = store.reserve().folder
+    try:
+        yield folder
+    finally:
+        inputs.remove(folder)
+        history.forget_unused_packs()
 
 
 def with_defaults(options: AnyOptions, defaults: Frozen) -> tuple[AnyOptions, list[str]]:

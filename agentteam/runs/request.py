@@ -38,6 +38,7 @@ class RunRequest:
     arms: Sequence[str] = ()
     repeats: int = 1
     seed: int | None = None
+    reuse: str | None = None  # an earlier run, whose seed and finished steps this one takes over
     columns: Mapping[str, str] = field(default_factory=dict)  # the dataset's name for each of these columns
     dataset_folder: Path | None = None  # where the paths in the dataset start, if not in the dataset's own folder
     rehearse: bool = False
@@ -54,6 +55,8 @@ class RunRequest:
         for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
             if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
                 raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
+        if given.get("reuse") == "":
+            raise UsageError("--reuse is empty. Give a run's id, or leave it out.")
         try:
             options = self.options.changed({name: given.pop(name) for name in Options.model_fields if name in given})
         except ValidationError as error:

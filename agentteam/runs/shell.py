@@ -1,8 +1,7 @@
 """A command of the user's, or an interactive shell, run exactly as a check is."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from agentteam import config, inputs
@@ -16,8 +15,7 @@ from agentteam.execution.local import open_local
 from agentteam.inputs import Selection
 from agentteam.inputs.git import repositories, repository_settings
 from agentteam.inputs.git.repository_settings import Confirm
-from agentteam.runs.repository import REPO, checkout_around
-from agentteam.store import Store
+from agentteam.runs.repository import REPO, checkout_around, scratch_folder
 from agentteam.store.records import Options
 
 _INTERACTIVE = f"PS1='(sandbox) \\W\\$ ' exec {PROGRAM} {'--norc ' * PROGRAM.endswith('bash')}-i <&1"
@@ -37,7 +35,7 @@ async def run(
     top = checkout_around(folder).top
     selection = Selection(top, include=tuple(include), exclude=tuple(exclude))
     selection, remarks = repository_settings.with_patterns(selection, repository_settings.load(top), confirm)
-    with open_local(config.load(), options, rehearsal=False) as executor, _scratch() as root:
+    with open_local(config.load(), options, rehearsal=False) as executor, scratch_folder() as root:
         with errors.explained(root):
             copy = WorkingCopy(version=inputs.freeze(REPO, "git", selection, root, "inputs"), keep=False)
         say(f"In a copy of the repository, which is deleted afterwards. Sandbox: {executor.sandbox.name}")
@@ -52,17 +50,6 @@ async def run(
     if result.failure:
         raise UsageError(result.failure.message)
     return result.exit_code or 0
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    """In the store, where a run's steps work too."""
-    with Store() as store, errors.explained(store.folder):
-        folder = store.reserve().folder
-    try:
-        yield folder
-    finally:
-        inputs.remove(folder)
 
 
 def _print(line: str) -> None:

@@ -14,8 +14,8 @@ from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import errors
 from agentteam.core.errors import UsageError
-from agentteam.core.text import one_line
-from agentteam.engine import scoring as matching
+from agentteam.core.text import one_line, plural
+from agentteam.engine import reuse, scoring
 from agentteam.execution.executor import Executor, open_executor
 from agentteam.execution.local import Preflight
 from agentteam.experiments import rows as references
@@ -26,7 +26,7 @@ from agentteam.language.schema import Match
 from agentteam.language.values import Reference
 from agentteam.runs import precheck
 from agentteam.runs.handle import RunHandle
-from agentteam.runs.plan import Plan, check_requests, preflight
+from agentteam.runs.plan import Plan, check_requests, check_sealed, preflight
 from agentteam.runs.request import RunRequest, freeze_files, frozen_rows, interpret
 from agentteam.store import RunReader, Store, totals
 from agentteam.store.reader import ROWS_FILE
@@ -59,14 +59,14 @@ def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedW
         raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
     if isinstance(new.score, Match):
         for row in run.rows():
-            matching.references(new.score, old, row)
+            scoring.references(new.score, old, row)
     new = freeze_files(new, run.folder)
     arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
     scored = new.score.field if isinstance(new.score, Match) else new.score
     if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
         raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
-    scoring = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
-    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **scoring})
+    changes = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
+    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **changes})
 
 
 def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
@@ -90,7 +90,10 @@ async def new(
         found = await preflight(executor, workflow)
         with Store() as store, _reserved(store, run_id) as writer:
             check_requests(store, config, workflow)
-            seed = secrets.randbelow(2**31) if request.seed is None else request.seed
+            seed, earlier = request.seed, None if request.reuse is None else store.find(request.reuse)
+            if earlier:
+                seed = reuse.check(earlier, rehearsal=request.rehearse, seed=seed)
+            seed = secrets.randbelow(2**31) if seed is None else seed
             folder = writer.run.folder
             warnings: dict[str, None] = {}  # each once, though every row may give it
             with errors.explained(folder):
@@ -104,6 +107,7 @@ async def new(
                     verdict, row = await precheck.run(request.precheck, executor, found.sandbox, folder, row)
                     rows = [row]
                 ids, title = _write_rows(rows, folder)
+            check_sealed(writer.run, workflow, found.sandbox, config, request.options)
             if len(ids) * workflow.repeats * len(workflow.arms) > MAX_TRIALS:
                 raise UsageError(f"A run holds at most {MAX_TRIALS:,} trials. Lower --sample or --repeats.")
             worst, paid = (calls.per_row(workflow, free) * len(ids) for free in ((), found.free))
@@ -123,7 +127,7 @@ async def new(
                 resumed_at=time.time(),
             )
             remarks = [*request.remarks, *([] if source else _describe_inputs(writer.run))]
-            remarks += filter(None, [verdict])
+            remarks += filter(None, [verdict, _reusing(earlier, ids, folder) if earlier else None])
             remarks += references.choose_modes(workflow, writer.run.rows())
             plan = Plan(
                 record,
@@ -147,6 +151,7 @@ async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_faile
     async with _reopened(prefix, changes) as (writer, record, config, executor):
         workflow = writer.run.workflow
         found = await preflight(executor, workflow)
+        check_sealed(writer.run, workflow, found.sandbox, config, record.options)
         record = _with_sandbox(record, found)
         left = totals.remaining(writer.run, found.free, retry_failed=retry_failed)
         plan = Plan(record, workflow, _row_ids(writer.run), found, config, retry_failed=retry_failed, remaining=left)
@@ -190,6 +195,15 @@ def _with_default_budget(options: Options, config: Config, most_calls: int, spen
         return options.changed({"budget": config.budget})
     amount = max(LEAST_BUDGET, BUDGET_PER_CALL * most_calls) if config.budget is None else config.budget
     return options.model_copy(update={"budget": spent + amount})
+
+
+def _reusing(earlier: RunReader, row_ids: Iterable[str], root: Path) -> str:
+    with errors.explained(root):
+        calls = reuse.gather(earlier, set(row_ids), root)
+    return (
+        f"reuse: run {earlier.id} has {plural(calls, 'finished call')} for these rows. Each one that this run would "
+        "repeat exactly is free, and comes off the figures below."
+    )
 
 
 def _describe_inputs(run: RunReader) -> list[str]:

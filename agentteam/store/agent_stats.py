@@ -11,7 +11,9 @@ from agentteam.store.records import StepRecord
 WINDOW = 64  # how many of an agent's latest steps count
 QUOTA_WAIT = 3600  # seconds for which a quota counts as spent, if the vendor gave no time
 _NOT_ITS_FAULT = ("stopped", "interrupted", "quota", "auth")
-_LIVE_STEPS = "FROM steps CROSS JOIN runs ON runs.id = steps.run WHERE NOT rehearsal AND steps.agent"
+_LIVE_STEPS = (
+    "FROM steps CROSS JOIN runs ON runs.id = steps.run WHERE NOT rehearsal AND reused_from = '' AND steps.agent"
+)
 
 
 @dataclass(frozen=True)

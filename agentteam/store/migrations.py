@@ -52,6 +52,8 @@ MIGRATIONS = (
     """,
     """
     ALTER TABLE runs ADD COLUMN login_cost_usd REAL NOT NULL DEFAULT 0;
+    ALTER TABLE steps ADD COLUMN signature TEXT NOT NULL DEFAULT '';
+    ALTER TABLE steps ADD COLUMN reused_from TEXT NOT NULL DEFAULT '';
     CREATE INDEX runs_by_age ON runs (created_at, id);
     CREATE TABLE catalog (serial INTEGER PRIMARY KEY, run TEXT UNIQUE NOT NULL, size_bytes INTEGER);
     CREATE VIRTUAL TABLE search USING fts5 (words);

@@ -19,6 +19,7 @@ RunStatus = Literal["running", "done", "failed", "unmet", "paused", "interrupted
 Stage = Literal["prepare", "solve", "judge"]
 ScoreValue = bool | float | None
 NO_BUDGET = "none"
+LEFT_OUT = "The row was left out: "
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 
@@ -151,6 +152,11 @@ class TrialRecord(Record):
     notes: tuple[str, ...] = ()  # such as a lost member, the broker's choice, or why the rounds ended
     ended_at: float | None = None
 
+    @property
+    def left_out(self) -> str | None:
+        """Why the experiment's `only_if` left this trial's row out, if it did."""
+        return next((note.removeprefix(LEFT_OUT) for note in self.notes if note.startswith(LEFT_OUT)), None)
+
 
 class StepRecord(Record, StepOutput, Costs):
     table = "steps"
@@ -179,6 +185,8 @@ class StepRecord(Record, StepOutput, Costs):
     scratch: str = ""  # while it runs, its working directory is `work` in here
     started_at: float | None = None  # of the latest attempt
     activity: str = ""
+    signature: str = ""  # a hash of all that could change its result, by which a later run can reuse it
+    reused_from: str = ""  # the run that it was taken from, which paid for it
 
     def charged(self, charge: Charge) -> Self:
         """Return the step with one more request added to its totals."""

@@ -49,6 +49,13 @@ def usage(run: RunReader) -> Iterator[tuple[Purpose, TrialKey, Usage]]:
         yield purpose, (row, arm, repetition), Usage(*sums)
 
 
+def reused_calls(run: RunReader) -> list[tuple[str, int]]:
+    """For each run that this one took steps from, how many calls those steps stand for."""
+    query = """SELECT reused_from, sum(attempts) FROM steps WHERE run = ? AND reused_from != '' AND agent IS NOT NULL
+               GROUP BY reused_from"""
+    return [(source, calls) for source, calls in run.database.execute(query, (run.id,))]
+
+
 def usage_by_member(run: RunReader) -> Iterator[tuple[str, str, Usage]]:
     """Yield the usage of each phase and member, including steps that a rerun replaced."""
     found = run.database.execute(

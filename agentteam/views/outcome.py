@@ -109,7 +109,7 @@ def verdict(run: RunReader) -> None:
     elif record.status in ("paused", "interrupted"):
         higher = "".join(f" {flag} {value}" for flag, value in _LIMITS.items() if f"higher {flag}" in record.reason)
         say(f"Finished steps are kept. To go on: agentteam resume {run.id}{higher}")
-    elif record.status == "failed":
+    elif record.status == "failed" and troubled:
         say(f"To try the failures again: agentteam resume {run.id} --retry-failed")
 
 

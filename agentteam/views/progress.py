@@ -39,6 +39,8 @@ def describe(event: RunEvent, *, experiment: bool) -> str:
     step, attempt = event.step, event.attempt
     trial = f"row {one_line(step.row, 40)}, {step.arm or 'shared'}, " if experiment else ""
     where = f"{trial}{step.phase}{f' round {step.round}' if step.round > 1 else ''}"
+    if step.reused_from:
+        return f"{where} ({step.who}): reused from run {step.reused_from}"
     amount = dollars(attempt.cost_usd or 0, complete=attempt.cost_usd is not None, estimated=attempt.estimated_cost_usd)
     cost = f", cost {amount}" if step.agent else ""
     if attempt.failure and attempt.failure.kind == "interrupted":

@@ -13,6 +13,7 @@ from agentteam.core.text import printable
 from agentteam.runs.delivery import Delivery
 from agentteam.runs.review import SEVERITIES, ReviewFinding, ReviewResult
 from agentteam.store import RunReader
+from agentteam.views import outcome
 from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say, without_commands
 
 FOUND_SOMETHING = 5  # the exit code under --fail-on
@@ -166,5 +167,8 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
     if not quiet:
         if (name := run.record().delivery.get("format", "text")) == "text" and result.rehearsal:
             label_rehearsal(sys.stdout)  # the other formats include the notice themselves
-        emit(FORMATS[name](result))
+        if name == "text":
+            outcome.findings(result, text(result))
+        else:
+            emit(FORMATS[name](result))
     return FOUND_SOMETHING if result.fails else None

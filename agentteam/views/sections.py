@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from statistics import fmean
 
 from agentteam.core.text import dollars, duration, one_line, plural
@@ -9,6 +10,7 @@ from agentteam.engine import scoring
 from agentteam.experiments.analysis import Analysis, ArmSummary, Comparison, ScoreKind, Scores, differ, points, verdict
 from agentteam.experiments.breakdown import Group
 from agentteam.experiments.statistics import Interval
+from agentteam.language.pipeline import flatten
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
 from agentteam.store import totals
@@ -119,11 +121,22 @@ def _scores(analysis: Analysis, workflow: ResolvedWorkflow) -> Table | None:
     if any(arm.ungraded for arm in arms):
         columns["Ungraded"] = lambda arm: f"{arm.ungraded:,}"
         note.append("Ungraded trials are left out.")
+    note += _authors(workflow)
     if workflow.repeats > 1:
         note.append(f"A row's score is the mean of its {workflow.repeats} repetitions.")
     title = "Scores" if kind != "rank" else "Ranks, model-ranked" if workflow.ranker else "Ranks, by a person"
     rows = [[cell(arm) for cell in columns.values()] for arm in arms]
     return Table(titled(title, analysis.record.rehearsal), list(columns), rows, " ".join(note))
+
+
+def _authors(workflow: ResolvedWorkflow) -> Iterator[str]:
+    """Say who wrote each input that `prepare` can rewrite, since that shapes the scores."""
+    for phase, _ in flatten(workflow.prepare.phases):
+        for name in workflow.inputs.keys() & {PurePosixPath(file).stem for file in phase.written_files}:
+            if phase.members:
+                yield f"Each {name} was written by {', '.join(map(str, phase.members))}."
+            elif workflow.prepare.is_off(phase):
+                yield f"Each {name} is the dataset's own text."
 
 
 def _spending(analysis: Analysis) -> Table:

@@ -1,5 +1,7 @@
 """The closing table of an experiment, and the longer report in the terminal."""
 
+import textwrap
+
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -33,11 +35,12 @@ def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
     if in_full:
         team_table.show_influence(run, console)
-    # With one arm there is no verdict, so the teams are what the experiment was run for.
-    if (in_full or len(analysis.arms) == 1) and (found := analyse_teams(run)):
+    # With one arm, or one for each member, the teams are what the experiment was run for.
+    is_about_members = len(analysis.arms) == 1 or any(arm.member for arm in run.workflow.arms.values())
+    if (in_full or is_about_members) and (found := analyse_teams(run)):
         console.print()
         _print(team_table.table(found, analysis), console)
-        if advice := team_table.advice(found, analysis):
+        if advice := team_table.advice(run, found, analysis):
             _print_verdict(advice, console)
 
 
@@ -56,7 +59,7 @@ def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
     for line in verdict.evidence:
         console.print(Text(f"  {line}"))
     if verdict.command:
-        console.print(Text(f"  {printable(verdict.command)}", style="bold"), soft_wrap=True)
+        console.print(Text(textwrap.indent(printable(verdict.command), "  "), style="bold"), soft_wrap=True)
 
 
 def _print(table: sections.Table, console: Console) -> None:

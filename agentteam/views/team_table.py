@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+import yaml
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from agentteam.core.text import dollars, one_line, plural
+from agentteam.experiments import statistics
 from agentteam.experiments.analysis import Analysis, ScoreKind
-from agentteam.experiments.team_scores import FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
+from agentteam.experiments.team_scores import FEWEST_TASKS, FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
 from agentteam.language.phases import voting
 from agentteam.language.pipeline import Pipeline, flatten
 from agentteam.language.values import Reference, parse_team
@@ -59,7 +61,7 @@ def table(found: TeamAnalysis, analysis: Analysis) -> sections.Table:
 
 def _notes(found: TeamAnalysis, analysis: Analysis, unlisted: int) -> Iterator[str]:
     answers = found.answers
-    arm = f" in the arm {answers.arm}" if len(analysis.arms) > 1 else ""
+    arm = f" in the arm {answers.arm}" if len(analysis.arms) > 1 and answers.arm else ""
     yield f"Worked out from each member's first answer to {plural(len(set(answers.rows)), 'row')}{arm}."
     if answers.left_out:
         yield f"That leaves out {plural(answers.left_out, 'trial')} without a score for every member."
@@ -72,9 +74,11 @@ def _notes(found: TeamAnalysis, analysis: Analysis, unlisted: int) -> Iterator[s
         yield "A real run ends with advice on which to use."
 
 
-def advice(found: TeamAnalysis, analysis: Analysis) -> sections.Verdict | None:
+def advice(run: RunReader, found: TeamAnalysis, analysis: Analysis) -> sections.Verdict | None:
     if analysis.record.rehearsal:
         return None
+    if found.edits_repository:
+        return _advice_for_build(run, found)
     team = found.advice.team
     headline = f"Advice: {name(team)} alone" if team.method == "solo" else f"Advice: a cascade of {name(team)}"
     members = [word for member in _written(team) for word in ("-m", member)]
@@ -99,13 +103,48 @@ def _evidence(found: TeamAnalysis, kind: ScoreKind | None) -> Iterator[str]:
         yield f"If the gap is real, about {gap.rows_for_power:,} rows would show it with 80% power."
 
 
+def _advice_for_build(run: RunReader, found: TeamAnalysis) -> sections.Verdict:
+    tasks, caveat = (
+        len(set(found.answers.rows)),
+        "If this code is public, a model may have seen the solutions in training.",
+    )
+    if not (shortlist := found.shortlist):
+        more = (
+            f"With fewer than {FEWEST_TASKS} tasks the order is mostly chance. `agentteam mine --tasks N` finds more."
+        )
+        return sections.Verdict(f"No ranking from {plural(tasks, 'task')}", [more, caveat], False)
+    best = found.advice.team
+    interval = sections.interval(statistics.wilson(best.mean * tasks, tasks), "boolean")
+    if not best.mean:
+        return sections.Verdict(
+            f"No member solved any of {tasks:,} tasks", ["Read a few of the tasks and patches."], False
+        )
+    evidence = []
+    for gap in shortlist.gaps:
+        size, p = sections.difference(gap.difference or 0, "boolean"), sections.p_value(gap.corrected_p or 0)
+        outcome = "significant, so that one is dropped" if gap.is_significant else "inconclusive"
+        evidence.append(f"Against {gap.arms[1]}: {size} points, {outcome} ({p}, corrected for all pairs).")
+    in_turn = len(shortlist.executors) > 1
+    evidence += ["Those who remain take turns, the cheapest for a solved task first."] * in_turn
+    checks = {(it.text or "") if (it := row.inputs.get("check")) else "" for row in run.rows()}
+    keys = {"check": checks.pop()} if len(checks) == 1 and any(checks) else {}
+    keys_of_team = {"execute": ",".join(_spelled(shortlist.executors))} | ({"in_turn": True} if in_turn else {})
+    lines = yaml.safe_dump({"build": keys | keys_of_team}, sort_keys=False, width=10_000).rstrip()
+    is_clear = bool(shortlist.gaps) and not in_turn
+    standing = "is ahead" if is_clear else "looks best" if shortlist.gaps else "worked alone"
+    solved = f"{sections.score(best.mean, 'boolean')} of {tasks:,} tasks solved (95% interval {interval})"
+    return sections.Verdict(
+        f"Advice: {name(best)} {standing}, with {solved}", [*evidence, caveat, "For .agentteam.yaml:"], is_clear, lines
+    )
+
+
 def to_json(found: TeamAnalysis | None, *, rehearsal: bool) -> dict[str, Any]:
     """Teams that work in turn have their own list, since they need tests and so can't be used with `ask`."""
     teams = found.teams if found else []
     return {
         "teams": [_team(each) for each in teams if each.method != "in-turn"],
         "in_turn": [_team(each) for each in teams if each.method == "in-turn"],
-        "advice": _advice(found) if found and not rehearsal else None,
+        "advice": _advice(found) if found and found.is_ranked and not rehearsal else None,
     }
 
 
@@ -122,11 +161,15 @@ def _advice(found: TeamAnalysis) -> dict[str, Any]:
         "mean": round(found.advice.mean, 10),
         "gain": gap.difference if gap else 0.0,
         "p": gap.p if gap else 1.0,
-    }
+    } | ({"executors": list(found.shortlist.executors)} if found.shortlist else {})
 
 
 def _written(team: TeamScore) -> list[str]:
-    return spell(parse_team([f"{member}:1" for member in team.members]))  # a model's name may end like a count
+    return _spelled(team.members)
+
+
+def _spelled(members: Sequence[str]) -> list[str]:
+    return spell(parse_team([f"{member}:1" for member in members]))  # a model's name may end like a count
 
 
 _CELL = 7  # the width of one column of votes

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import stat
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -153,6 +154,11 @@ def share(stored: Path | str, target: Path | str) -> bool:
     except OSError:
         return False
     return True
+
+
+def share_or_copy(stored: str, target: str) -> None:
+    if not share(stored, target):
+        shutil.copy2(stored, target)
 
 
 def names(top: Path) -> set[str]:

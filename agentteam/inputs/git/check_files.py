@@ -42,6 +42,8 @@ _RUST_TESTS = re.compile(
     rb"^(?:#\[.*\n)*#\[(?:cfg\(test\)|(?:\w+::)?test\b.*)\]\s*?(?:.*\n)*?(?:\}|\w.*[;}])[ \t\r]*(?:\n|\Z)", re.MULTILINE
 )
 _SCRIPT_NAME = re.compile(r"[^.]*|.*\.(sh|bash|zsh|py|[cm]?[jt]s|rb|pl|php|lua|R)")
+_PROGRAM = re.compile(r"\.(py|[cm]?[jt]sx?|rb|go|rs|java|kt|scala|php|exs|lua|R|pl|t|sh|bats|dart|swift|cs|c|cc|cpp)$")
+_HELPER = re.compile(r"(^|/)((fixtures?|helpers?|support|testdata|data)/|(conftest|__init__|\w*_helper)\.\w+$)")
 _SETTINGS_NAME = re.compile(r".*\.(ini|toml|cfg|json|ya?ml|xml|[cm]?js)")
 # A word after which a script's name stands: an interpreter, a variable that names one, or a command that runs another.
 _RUNNER = re.compile(
@@ -61,6 +63,14 @@ def is_test(path: str) -> bool:
 
 def is_setting(path: str) -> bool:
     return _matcher(_SETTINGS)(path)
+
+
+def runnable_tests(paths: Collection[str]) -> list[str]:
+    """The files to name to a test runner. Helpers and data lie in the folders of tests too, so a project that gives its
+    tests the usual names is taken by those names.
+    """
+    programs = [path for path in paths if is_test(path) and _PROGRAM.search(path) and not _HELPER.search(path)]
+    return [path for path in programs if is_test(os.path.basename(path))] or programs
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,9 @@ class _Check:
             # A program whose output the check examines is what is being tested.
             for word in () if is_captured else _started(words):
                 for path in _paths(word, folders):
-                    self._add_script(path, shell_only)
+                    # A test that sources a file outside the tests imports the code under test.
+                    if is_test(path) or not (shell_only and words[0] in (".", "source")):
+                        self._add_script(path, shell_only)
 
     def _add_script(self, path: str, shell_only: bool) -> None:
         if path not in self._base.paths:

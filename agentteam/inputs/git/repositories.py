@@ -92,7 +92,7 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     """Store an agent's copy at `target`. Its own `.git` is never looked at."""
     repository, details = target.parent / OWN_FOLDER, _details(previous)
     # Git never changes a file in place, so the two versions can share all their files.
-    shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=_share)
+    shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=trees.share_or_copy)
     found_before = environments_of(previous)
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
     not_its_own = {*found_before.lent, *details.included}
@@ -168,8 +168,8 @@ def _restore(stored: Path, ref: str, target: Path, paths: Sequence[str]) -> None
             continue
         mode, blob = wanted[path]
         data = _own(stored)("cat-file", "blob", blob)
-        if check_files.has_inline_tests(path) and (edited := _read(target, path)):
-            data = check_files.with_inline_tests_of(data, edited)
+        if check_files.has_inline_tests(path):
+            data = check_files.with_inline_tests_of(data, _read(target, path))
         _replace(target, Entry(path, mode, data))
 
 
@@ -222,6 +222,13 @@ def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.C
     )
 
 
+def judges(stored: Path, command: str) -> list[str]:
+    """The tests, settings and scripts that the version adds, changes or deletes."""
+    changed = {path for change in changes(stored) for path in (change.old_path, change.path)}
+    by_name = (path for path in changed if check_files.is_test(path) or check_files.is_setting(path))
+    return sorted({*sort_changes(stored, command).judges, *by_name})
+
+
 def changes(stored: Path) -> list[patches.FileChange]:
     """The version's patch, file by file."""
     names = _own(stored).fields("diff-tree", "-r", "--name-status", "--find-renames", BASE, FOUND)
@@ -260,11 +267,6 @@ def _details(stored: Path) -> _Details:
 
 def environments_of(stored: Path) -> Environments:
     return toolchains.load(stored.parent / _ENVIRONMENTS, stored)
-
-
-def _share(source: str, target: str) -> None:
-    if not trees.share(source, target):
-        shutil.copy2(source, target)
 
 
 def _files(stored: Path, without: set[str]) -> Iterator[Entry]:

@@ -48,6 +48,7 @@ class BuildDefaults(Frozen):
     check: Annotated[str | None, BeforeValidator(lambda it: _as_text(it) if isinstance(it, bool) else it)] = None
     plan: _Team = None
     execute: _Team = None
+    in_turn: bool | None = None
     verify: _Team = None
     rounds: int | None = Field(None, ge=1, le=1000)
 

@@ -27,6 +27,7 @@ class RunPhase(SandboxedPhase):
     run: Annotated[str, BeforeValidator(_as_command)]
     restore: Literal["tests"] | None = None
     keep: FieldName | None = Field(None, alias="except")
+    source: str | None = Field(None, alias="from")  # another git input, whose tests are restored instead of the base's
     spoil: Literal["code"] | None = None
 
     @model_validator(mode="after")
@@ -37,7 +38,7 @@ class RunPhase(SandboxedPhase):
 
     @property
     def uses(self) -> list[str]:
-        return [*filter(None, [whole_name(self.run)]), *super().uses]
+        return [*filter(None, [whole_name(self.run), self.source]), *super().uses]
 
     @property
     def alters_copy(self) -> bool:
@@ -49,6 +50,9 @@ class RunPhase(SandboxedPhase):
         listing = context.state.outputs.get(self.keep.phase, ()) if self.keep else ()
         allowed = "\n".join(str(output.fields.get(self.keep.field, "")) for output in listing if self.keep)
         files = repositories.sort_changes(context.root / copy.version.path, task.prompt, allowed)
+        if source := context.state.inputs.get(self.source or ""):
+            hidden = {*files.judges, *repositories.judges(context.root / source.path, task.prompt)}
+            return copy.model_copy(update={"restore": tuple(sorted(hidden)), "restore_from": source})
         key, paths = ("restore", files.judges) if self.restore else ("spoil", files.code)
         return copy.model_copy(update={key: tuple(paths)}) if paths else None
 
@@ -75,6 +79,12 @@ class RunPhase(SandboxedPhase):
             yield "spoil", "a phase either restores or spoils files. Use one phase for each."
         elif self.alters_copy and not (copied and copied.type.is_repository):
             yield "restore" if self.restore else "spoil", "this needs a repository. Add 'in' with a git input."
+        source = scope.pipeline.inputs.get(self.source or "")
+        if self.source and not (self.restore and source and source.type.is_repository and not source.optional):
+            yield (
+                "from",
+                "'from' names the git input whose tests are restored. It needs 'restore: tests' and that input.",
+            )
         if self.keep:
             kind, problem = scope.field(self.keep, scope.before, "earlier phase")
             if not self.restore:

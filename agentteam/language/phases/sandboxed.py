@@ -165,6 +165,9 @@ class SandboxedPhase(Phase):
                 yield key, "a copy of 'inbox' would stand where the step's inbox is. Rename the input."
             elif name and key == "edits" and inputs[name].optional:
                 yield key, f"'{name}' may be absent, so it can't be edited. Remove 'optional' from it."
+        used = {name for name in (*self.reads, self.edits, self.works_in) if name and name in inputs}
+        if sum(inputs[name].type.is_repository for name in used) > 1:
+            yield "reads", "a step can be given only one git input. Make the others 'folder', or use another phase."
         if self.edits and self.works_in:
             yield "in", "a phase works on one copy. Keep either 'edits' or 'in'."
         if self.must_change and not self.edits:

@@ -140,7 +140,7 @@ def _teams(run: RunReader, analysis: Analysis) -> dict[str, Any] | None:
     if not (found := analyse_teams(run)):
         return None
     return {
-        "advice": team_table.advice(found, analysis),
+        "advice": team_table.advice(run, found, analysis),
         "chart": charts.teams_by_cost(found, analysis),
         "table": team_table.table(found, analysis),
     }

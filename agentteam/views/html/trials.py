@@ -69,7 +69,15 @@ class Files:
     def version(self, version: InputVersion) -> Shown:
         if version.folder is None:
             return self.text(version.name, version.text or "")
+        if inputs.type_of(version).is_repository and (patch := self.patch(version)):
+            return patch
         return self.file(version.name, version.path)
+
+    def patch(self, version: InputVersion) -> Shown | None:
+        """The change that a git input holds, if it holds one."""
+        ((name, path),) = inputs.delivered(version).items()
+        shown = self.file(f"{version.name}: {name}", path)
+        return shown if shown.text else None
 
     def file(self, name: str, path: str) -> Shown:
         source, kept = self._root / path, f"in the run's folder, at {path}"

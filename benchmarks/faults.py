@@ -8,7 +8,7 @@ from collections import Counter
 
 from harness import argument, find_the_clis, scratch_home, verdict
 
-from agentteam.rehearsal import StandIn, script
+from agentteam.rehearsal import StandIn, faults
 from agentteam.store import Store
 
 SHARE, SEED = 0.2, 1
@@ -16,7 +16,7 @@ SHARE, SEED = 0.2, 1
 
 def main(rows: int) -> bool:
     find_the_clis()
-    draw, served = script.transient(SHARE, SEED), []
+    draw, served = faults.transient(SHARE, SEED), []
 
     def fault(request):
         served.append(chosen := draw(request))

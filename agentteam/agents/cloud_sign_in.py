@@ -43,7 +43,7 @@ def google() -> dict[str, Any]:
     except exceptions.GoogleAuthError as error:
         if error.retryable or isinstance(error, exceptions.TransportError):
             raise ConnectionError(error) from None
-        raise
+        raise PermissionError(*error.args[:1]) from None  # the other arguments repeat the server's whole reply
     return {
         "Token": credentials.token,
         "Expiration": credentials.expiry and credentials.expiry.replace(tzinfo=UTC).isoformat(),

@@ -338,7 +338,7 @@ def google_sign_in(variables: Layers, renewal: str = "") -> Helper:
     fix = f"Sign in with `{renewal or 'gcloud auth application-default login'}`."
     if variables.text(name := "GOOGLE_APPLICATION_CREDENTIALS"):
         return _sign_in(("google",), variables, variables.source(name), f"Check the file that {name} names.")
-    return _sign_in(("google",), variables, "Google's application default credentials", fix)
+    return _sign_in(("google",), variables, "Google's default credential chain", fix)
 
 
 def azure_sign_in(variables: Layers) -> Helper:

@@ -17,9 +17,10 @@ from agentteam import inputs
 from agentteam.agents import CLIS, image_model
 from agentteam.agents.base import NotReady
 from agentteam.agents.cli import Cli, bin_folder, version
+from agentteam.agents.spending import NoBudget
 from agentteam.config import BUILT_IN, AgentConfig, Config
 from agentteam.core.errors import UsageError
-from agentteam.core.model import AttemptResult, Contract, Failure, Member, Step, Tokens
+from agentteam.core.model import AttemptResult, Charge, Contract, Failure, Member, Step, Tokens
 from agentteam.core.paths import is_loopback
 from agentteam.core.text import dollars, duration, plural
 from agentteam.execution.attempt import Assignment
@@ -109,15 +110,17 @@ def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Findi
         found = version(path.resolve()) or "of unknown version"
         verdict: Literal["ok", "note"] = "ok" if found == cli.package.tested else "note"
         yield Finding(verdict, f"{cli.title} {found} (tested: {cli.package.tested}) at {path}")
-    yield from _paying(agent)
+    yield from paying(agent, config)
     if cli and sandbox:
         yield _rehearse(config, name, sandbox)
 
 
-def _paying(agent: AgentConfig) -> Iterator[Finding]:
-    with_model = agent.model_copy(update={"model": agent.model or "any"})  # a team may supply the model
+def paying(agent: AgentConfig, config: Config) -> Iterator[Finding]:
+    """Say who pays for the agent, and what stands in its way."""
+    needs_model = not (agent.model or agent.kind in CLIS)  # a team may supply one, and a CLI has its own
+    with_model = agent.model_copy(update={"model": "any"}) if needs_model else agent
     try:
-        ready = with_model.create().preflight(os.environ)
+        ready = with_model.create(config.price_list).preflight(os.environ)
     except NotReady as error:
         yield Finding("fault", str(error))
     else:
@@ -151,13 +154,27 @@ def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
     return Finding("fault", f"It fails a rehearsed step. {failure.message} {fix}", cause="other")
 
 
+class _Bill(NoBudget):
+    """Collects the cost of each request, which on a cloud the CLI doesn't know."""
+
+    def __init__(self) -> None:
+        self.costs: list[float | None] = []
+
+    def settle(self, number: int, charge: Charge | None) -> None:
+        self.costs += [charge.cost_usd] if charge else []
+
+
 def try_step(executor: LocalExecutor, step: Step) -> AttemptResult:
     """Make one attempt at the step, and store nothing."""
+    bill = _Bill()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return asyncio.run(executor.attempt(Assignment(step, Path(folder).resolve())))
+            result = asyncio.run(executor.attempt(Assignment(step, Path(folder).resolve(), meter=bill)))
         except UsageError as error:
             return AttemptResult(failure=Failure(kind="startup", message=str(error)), cost_usd=0)
+    if result.unmetered or not bill.costs or None in bill.costs:
+        return result
+    return result.model_copy(update={"cost_usd": sum(filter(None, bill.costs))})
 
 
 PROMPT = "This is a check of the connection. Use no tools, and reply with the one word OK."
@@ -181,7 +198,7 @@ def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
     for name in names:
         settings = config.agent(Member(agent=name))
         ready = settings.create().preflight(os.environ)
-        agent = settings.model_copy(update={"model": ready.model}).create()
+        agent = settings.model_copy(update={"model": ready.model}).create(config.price_list)
         tokens = _WITH_TOOLS if agent.capabilities.tools else _WITHOUT
         if ready.free or settings.cost_per_call is not None:
             price = dollars(settings.cost_per_call or 0)

@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 import pytest
 
+from agentteam import config
 from agentteam.agents import image_model
 from agentteam.agents.base import NotReady
 from agentteam.agents.prices import PriceList
 from agentteam.agents.providers import Azure, Bedrock, Vertex
 from agentteam.agents.settings import ImageTool
+from agentteam.cli import diagnostics
 from agentteam.config import AgentConfig
 from agentteam.core import paths
 from agentteam.rehearsal import Response, Script
 from tests.support import clouds, vendor_proxy
-from tests.support.clis import KEYS, attempt
+from tests.support.clis import KEYS, attempt, sandbox
 from tests.support.clouds import aws_error, azure_error, google_error
 from tests.support.counting import COUNT, FLOW, counting
 from tests.support.project import steps, text_of
@@ -165,6 +167,11 @@ def said(done):
     return " ".join(done.stderr.split())
 
 
+def doctors_notes(name):
+    loaded = config.load()
+    return [finding.text for finding in diagnostics.paying(loaded.agents[name], loaded) if finding.verdict == "note"]
+
+
 def preflight(kind, **keys):
     return AgentConfig(kind=kind, **keys).create().preflight(dict(os.environ))
 
@@ -234,8 +241,9 @@ def test_the_configuration_comes_before_the_clis_own_provider(cloud):
 def test_a_deployment_without_a_price_names_the_entry_to_add_and_then_has_that_price(project, cloud):
     cloud.use("codex on Azure", {CODEX: ON_AZURE.replace("gpt-6.3-astra", "Team-Coder")})
     cloud.stand_in.script = Script(counting(1).commands, meet_contract=False, served_model="gpt-6.3-astra")
-    assert 'prices: {"Team-Coder": {input: PRICE, output: PRICE}}' in preflight("codex").warnings[0]
+    assert 'prices: {"Team-Coder": {input: PRICE, output: PRICE}}' in doctors_notes("codex")[0]
     project.configure(prices={"Team-Coder": {"input": 1, "output": 20}})
+    assert doctors_notes("codex") == []
     done = project.json("run", "flow.yaml", "--set", "team=codex")
     assert [request.model for request in cloud.served] == ["Team-Coder"] * 2
     assert done["cost_usd"] == pytest.approx(2 * 0.002) and not steps(done)[0]["served_model"]
@@ -261,10 +269,16 @@ def test_an_administrators_rules_hold_in_a_step_and_doctor_names_the_others(clou
     cloud.stand_in.script = Script(["touch denied", "mkdir allowed"], meet_contract=False)
     done = attempt(tmp_path, AgentConfig(kind="claude"), environ=dict(os.environ))
     assert [path.name for path in done.work.iterdir()] == ["allowed"] and "sonnet" in cloud.served[0].model
-    (note,) = preflight("claude").notes
+    (note,) = doctors_notes("claude")
     assert "managed-settings.json has hooks" in note
     with pytest.raises(NotReady, match="doesn't allow opus"):
         preflight("claude", model="opus")
+
+
+def test_doctors_live_call_has_the_clouds_price(cloud):
+    cloud.use("codex on Bedrock")
+    finding, cost = diagnostics.call(config.load(), "codex", sandbox("auto"))
+    assert (finding.verdict, cost) == ("ok", pytest.approx(ASTRA * REGIONAL))
 
 
 def test_the_image_tool_follows_gemini_cli_to_vertex(cloud):

@@ -27,7 +27,10 @@ class Consortium:
     flags: api.Flags
 
     def orchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
-        """The answer's text is at `["synthesis"]["synthesis"]`. Raises UsageError or Unfinished."""
+        """Ask the consortium. The answer's text is at `["synthesis"]["synthesis"]` in the result.
+
+        Raises UsageError before anything is spent, and Unfinished if the run fails or pauses.
+        """
         return api.block_on(self.aorchestrate(prompt, files=files))
 
     async def aorchestrate(self, prompt: str, *, files: Files = ()) -> dict[str, Any]:
@@ -54,10 +57,10 @@ def create_consortium(
     system_prompt: str | None = None,
     **flags: Unpack[api.Flags],
 ) -> Consortium:
-    """`models` are members, as in `["claude", "codex:2"]` or `{"codex": 2}`. `flags` are those of `run`.
+    """Make a consortium. `models` are its members, as in `["claude", "codex:2"]` or `{"codex": 2}`.
 
-    By default the first member arbitrates, and 1 to 3 iterations run until its confidence reaches 0.8.
-    `minimum_iterations` is another name for `min_iterations`.
+    `flags` are those of `run`. By default the first member arbitrates, and 1 to 3 iterations run until its
+    confidence reaches 0.8. `minimum_iterations` is another name for `min_iterations`.
     """
     api.with_flags(RunRequest("consortium"), flags)  # fail now if a flag is wrong
     api.require(

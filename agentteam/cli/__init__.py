@@ -147,7 +147,7 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
 
 def _complain(message: str, code: int | str) -> int | str:
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import say_wrapped
 
-    say(message, "red")
+    say_wrapped(message, "red")
     return code

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Flags(TypedDict, total=False):
-    """Each means what the command line's flag of that name means."""
+    """The keyword arguments of `run`, which mean what the command line's flags of the same names do."""
 
     dataset: str | os.PathLike[str] | Iterable[Any] | None  # a file, rows as dictionaries, or a data frame
     columns: Mapping[str, str]
@@ -214,7 +214,7 @@ def _as_json(cell: Any) -> Any:
 
 
 def block_on(job: Coroutine[Any, Any, T]) -> T:
-    """Run `job` on a loop of its own. An interrupt cancels it, and waits until its agents are gone."""
+    """Run `job` on an event loop in another thread. On an interrupt, cancel it and wait until its agents are gone."""
     loop = asyncio.new_event_loop()
     task, ended = loop.create_task(job), threading.Event()
 

@@ -1,6 +1,7 @@
 """A team's answer at the terminal, with how it came about, who dissented, and why."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 
@@ -12,6 +13,8 @@ from agentteam.store import RunReader
 from agentteam.views.terminal import emit, emit_markdown, label_rehearsal, say_wrapped
 
 MAX_LISTED = 20
+# Code blocks, tables, and the marks of headings, quotations and bold text are noise in an excerpt of one line.
+_NOT_PROSE = re.compile(r"^ *```.*\n(?:.*\n)*? *```|^ *\|.*|^#+ |^> |(?<![\w)])\*\*|\*\*(?![\w(])", re.MULTILINE)
 
 
 def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
@@ -24,15 +27,15 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
         emit(_raw(answer))
     else:
         emit_markdown(answer.text)
-    say_wrapped("\n" + "\n".join(dissent(answer, with_paths=not run.is_pruned)))
+    say_wrapped("\n" + "\n".join(dissent(answer)))
     if caution := warning(answer):
         say_wrapped(caution, "yellow")
 
 
-def dissent(answer: Answer, *, with_paths: bool = True) -> list[str]:
+def dissent(answer: Answer, *, with_commands: bool = True) -> list[str]:
     """Return the lines that describe the agreement and the dissent. The answer must have at least one round."""
     last = answer.rounds[-1]
-    lines = [*_dissenters(answer, last, with_paths), *_objections(last)]
+    lines = [*_dissenters(answer, last, with_commands), *_objections(last)]
     for field in ("dissent", *(["gaps"] if answer.trial.status != "done" else [])):
         if remark := last.remark(field):
             lines.append(f"{field.capitalize()}, according to {last.name(last.decision)}: {one_line(remark, 2000)}")
@@ -70,14 +73,15 @@ def _verdict(answer: Answer, last: Round) -> Iterator[str]:
     yield f"{how} by {last.name(last.author)}{confidence}" + (", alone." if alone else f".{lost} {same}")
 
 
-def _dissenters(answer: Answer, last: Round, with_paths: bool) -> Iterator[str]:
+def _dissenters(answer: Answer, last: Round, with_commands: bool) -> Iterator[str]:
     dissenters = last.dissenters
     for step in dissenters[:MAX_LISTED]:
         persona = f" ({step.persona})" if step.persona not in (None, PLAIN) else ""
         yield f"{last.name(step)}{persona} answered otherwise: {one_line(str(step.fields.get('answer', '')), 300)}"
         if reasons := answer.read(step):
             yield f"  Why: {_ending(reasons)}"
-        yield from (f"  In full: {answer.run.folder / path}" for path in step.files.values() if with_paths)
+        if with_commands:
+            yield f"  In full: agentteam show {answer.run.id} --step {step.id[:6]}"
     if len(dissenters) > MAX_LISTED:
         yield f"{len(dissenters) - MAX_LISTED:,} more answered otherwise. --raw shows them all."
 
@@ -93,6 +97,11 @@ def _objections(last: Round) -> Iterator[str]:
 
 
 def _ending(text: str, width: int = 400) -> str:
-    """Return the end of a text, which is where an argument has its conclusion."""
-    flat = " ".join(text[-width * 20 :].split())
-    return one_line(flat if len(flat) <= width else "…" + flat[-width:].split(" ", 1)[-1], width * 4)
+    """Return the last paragraphs of prose that fit, since an argument ends with its conclusion."""
+    prose = _NOT_PROSE.sub("", text[-width * 50 :]).strip() or text[-width * 20 :]
+    *earlier, ending = (" ".join(paragraph.split()) for paragraph in re.split(r"\n\s*\n", prose))
+    while earlier and len(earlier[-1]) + len(ending) < width:
+        ending = f"{earlier.pop()} {ending}"
+    if len(ending) > width:
+        return one_line("…" + ending[-width:].split(" ", 1)[-1], width * 4)
+    return one_line("… " * bool(earlier) + ending, width * 4)

@@ -50,7 +50,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         grid.add_column(name, no_wrap=name not in _FLEXIBLE, overflow="fold" if name in _FLEXIBLE else "ellipsis")
     for row in rows:
         grid.add_row(*(Text(printable(row[index])) for index in filled))
-    out.print(grid)
+    with out.capture() as printed:
+        out.print(grid)
+    print("\n".join(line.rstrip() for line in printed.get().splitlines()), flush=True)
 
 
 def runs(found: Sequence[ListedRun]) -> None:
@@ -167,7 +169,8 @@ def steps(run: RunReader, trial: TrialRecord) -> None:
         emit(remark)
     emit("")
     if experiment and (trial.files or trial.fields):
-        outcome.print_result(run, trial)
+        without_counts = run.workflow.arms[trial.arm].blind(trial.files, trial.fields)
+        outcome.print_result(run, trial.model_copy(update=without_counts))
         emit("")
 
 

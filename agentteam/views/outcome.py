@@ -20,6 +20,7 @@ from agentteam.views.terminal import (
     label_rehearsal,
     print_markdown,
     say,
+    say_wrapped,
     text_of,
 )
 
@@ -52,7 +53,7 @@ def print_result(run: RunReader, trial: TrialRecord) -> None:
     # A patch is given by its path, since printing it would alter control characters and line ends.
     if paths and paths[0].suffix != ".patch" and (text := run.kept_answer or text_of(paths[0])) is not None:
         (emit_markdown if is_markdown(paths[0].name) else emit)(text)
-        if not run.is_pruned:
+        if not (run.is_pruned or run.workflow.experiment):
             say(f"The result is {paths[0]}")
         paths = paths[1:]
     for path in () if run.is_pruned else paths:
@@ -82,11 +83,11 @@ def verdict(run: RunReader) -> None:
     record, trials, experiment = run.record(), run.trials(), run.workflow.experiment
     troubled = [trial for trial in trials if trial.error]
     for trial in troubled[:MAX_LISTED]:
-        say(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
+        say_wrapped(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
     if len(troubled) > MAX_LISTED:
         say(f"... and {len(troubled) - MAX_LISTED:,} more, which `agentteam show {run.id}` lists.", "red")
     for remark in () if experiment else (remark for trial in trials for remark in remarks(run, trial)):
-        say(remark, "yellow")
+        say_wrapped(remark, "yellow")
     questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
     if questions:
         approval(run, questions[0])
@@ -95,13 +96,15 @@ def verdict(run: RunReader) -> None:
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
     style = {"done": "green", "failed": "red"}.get(record.status, "yellow")
     files = "Its files were pruned." if run.is_pruned else f"Files: {run.folder}"
-    say(f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. {files}", style)
+    say_wrapped(
+        f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. {files}", style
+    )
     if run.is_pruned:
         return
     if count := run.started_over(since=record.resumed_at):
         say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
-        say(record.reason, "yellow")
+        say_wrapped(record.reason, "yellow")
     if damaged := record.status != "running" and run.damage_notice():
         say(damaged, "red")
     elif questions:

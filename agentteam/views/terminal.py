@@ -18,6 +18,7 @@ from agentteam.core.text import decode, printable
 REHEARSAL = "Rehearsal: a mock server answered in place of the models, so results, scores and costs mean nothing."
 MAX_PRINTED_BYTES = 1_000_000
 _CI_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", re.MULTILINE)
+_COMMAND = re.compile(r"`[^`]*`|(?<=: )agentteam .*")
 _labelled: WeakSet[IO[str]] = WeakSet()
 
 
@@ -40,15 +41,15 @@ def say_wrapped(text: str, style: str = "") -> None:
 
 
 def wrapped(text: str, stream: IO[str]) -> str:
-    """Wrap each line with a hanging indent, if the stream is a terminal. A long word, such as a path, stays whole."""
+    """Wrap each line with a hanging indent, if the stream is a terminal. Paths and commands stay whole, for copying."""
     if not stream.isatty():
         return text
     wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
     lines = []
     for line in printable(text).split("\n"):
         wrapper.subsequent_indent = " " * min(len(line) - len(line.lstrip()) + 2, 20)
-        lines.append(wrapper.fill(line))
-    return "\n".join(lines)
+        lines.append(wrapper.fill(_COMMAND.sub(lambda found: found[0].replace(" ", "\0"), line)))
+    return "\n".join(lines).replace("\0", " ")
 
 
 def without_commands(text: str) -> str:

@@ -91,7 +91,7 @@ def _asked(run: RunReader) -> dict[str, Any]:
     """What the top of an `ask` page shows. It is for sending on, so it has no path and no attachment's content."""
     question, answer = Question.of(run), Answer(run)
     earlier = [(markdown.with_formulas(asked), markdown.to_html(told)) for asked, told in question.exchanges()]
-    verdict = [] if answer.text is None else answer_view.dissent(answer, with_paths=False)
+    verdict = [] if answer.text is None else answer_view.dissent(answer, with_commands=False)
     heard = (step for step in run.steps(answer.trial) if step.agent and step.status == "ok")
     return {
         "question": Markup(markdown.with_formulas(question.prompt)),

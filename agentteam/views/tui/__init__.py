@@ -94,7 +94,7 @@ def in_foreground(terminal: int) -> bool:
 
 
 def _show(run_id: str, mode: str, over: threading.Event) -> ScreenExit:
-    """Returns when the screen has ended, by itself or because `over` was set."""
+    """Show the screen until it ends by itself or `over` is set."""
     # The terminal is opened again, since stdin and stdout may be redirected.
     with _holding_stderr() as held, open("/dev/tty", "r+b", buffering=0) as terminal:
         modes, child = termios.tcgetattr(terminal), _spawn(run_id, mode, terminal.fileno())

@@ -298,7 +298,7 @@ class ForegroundDriver(LinuxDriver):
             time.sleep(_POLL_SECONDS)
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._app.exit)
-        # the shell has used it in the meantime
+        # After a stop, the shell has used the terminal in the meantime.
         loop.add_signal_handler(signal.SIGCONT, _take_terminal_again, self._app)
         loop.add_signal_handler(signal.SIGTSTP, lambda: None)  # `key_ctrl_z` suspends, after restoring the terminal
         termios.tcflush(_TERMINAL, termios.TCIFLUSH)  # what was typed ahead wasn't meant for the screen

@@ -294,7 +294,7 @@ class FileWatcher:
         import watchfiles
 
         tick = int(_TICK_SECONDS * 1000)
-        # inotify is missing or used up, or a folder has just gone
+        # Watching fails if inotify is missing or used up, or if a folder has just been deleted.
         with contextlib.suppress(OSError, RuntimeError, ValueError):
             for changes in watchfiles.watch(
                 *folders,

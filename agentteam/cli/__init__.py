@@ -22,7 +22,7 @@ COMMANDS = {
         "ask": ("ask", "Ask a team one question."),
         "review": ("repository", "Review a change in this git repository."),
         "build": ("repository", "Plan, make and verify a change, and print it as a patch."),
-        "refine": ("refine", "Improve an image over rounds, each through another lens."),
+        "refine": ("run", "Improve an image over rounds, each through another lens."),
         "run": ("run", "Run a workflow, on one task or as an experiment."),
     },
     "Work with a run": {
@@ -37,7 +37,7 @@ COMMANDS = {
         "runs": ("stored", "List, search, prune or delete the stored runs."),
     },
     "Write a workflow or a dataset": {
-        "mine": ("mine", "Find tasks in this repository's commits, for `run bench`."),
+        "mine": ("workflows", "Find tasks in this repository's commits, for `run bench`."),
         "workflows": ("workflows", "List the built-in workflows."),
         "init": ("workflows", "Copy a built-in workflow and its files, to edit them."),
         "check": ("workflows", "Find the mistakes in a workflow, and count its calls."),

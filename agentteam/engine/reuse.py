@@ -6,6 +6,7 @@ earlier run's steps are linked into its folder by signature, so it no longer dep
 
 import hashlib
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -77,9 +78,9 @@ def check(earlier: RunReader, *, rehearsal: bool, seed: int | None) -> int:
     return record.seed
 
 
-def gather(earlier: RunReader, rows: set[str], root: Path) -> int:
-    """Link the earlier run's steps for these rows into `root`. Returns how many calls to agents they stand for."""
-    calls = 0
+def gather(earlier: RunReader, rows: set[str], root: Path) -> Counter[str]:
+    """Link the earlier run's steps for these rows into `root`. Returns how many of them each member made."""
+    calls: Counter[str] = Counter()
     for step in _finished(earlier):
         source, target = earlier.folder / step.folder, root / FOLDER / step.signature
         is_whole = source.is_dir() and all((earlier.folder / path).exists() for path in step.files.values())
@@ -88,7 +89,7 @@ def gather(earlier: RunReader, rows: set[str], root: Path) -> int:
             offered = step.model_copy(update={"reused_from": earlier.id})
             offer = _Offer(step=offered, attempt=earlier.last_attempt(step.id))
             (target / _OFFER).write_text(offer.model_dump_json(), "utf-8")
-            calls += step.agent is not None
+            calls.update([step.member_name] if step.agent else [])
     return calls
 
 

@@ -30,8 +30,11 @@ class _CallCost(NamedTuple):
     basis: str
 
 
-def of(plan: Plan, database: sqlite3.Connection) -> Estimate:
-    """The low end has every loop ending early, and the high end has every call made. Neither counts retries."""
+def of(plan: Plan, database: sqlite3.Connection, *, reusing: bool = False) -> Estimate:
+    """The low end has every loop ending early, and the high end has every call made. Neither counts retries.
+
+    `reusing` leaves out the calls that an earlier run offers. Whether they fit is known only once the run is going.
+    """
     workflow, bases, unpriced = plan.workflow, defaultdict(list), []
     names = {str(member) for member in workflow.members()}
     most = {it: calls.per_row(workflow, names - {str(it)}).first for it in workflow.members()}
@@ -43,6 +46,7 @@ def of(plan: Plan, database: sqlite3.Connection) -> Estimate:
             continue
         # Members who take turns can't all make their most calls, so each gets its share of the run's.
         share = plan.paid_calls * count / sum(paid.values())
+        share = max(share - plan.reusable.get(str(member), 0), 0) if reusing else share
         low, high = low + share * cost.low, high + share * cost.high
         bases[cost.basis].append(str(member))
     certain = calls.fewest_per_row(workflow) / max(calls.per_row(workflow).first, 1)

@@ -1,8 +1,8 @@
 """What a run is about to do and who pays, worked out before anything is spent."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from agentteam import inputs
 from agentteam.config import Config
@@ -37,6 +37,7 @@ class Plan:
     remaining: Remaining | None = None  # for a run that merely goes on
     remarks: Sequence[str] = ()  # on what the command chose, and on what the copy of a repository holds
     dataset_warnings: Sequence[str] = ()
+    reusable: Mapping[str, int] = field(default_factory=dict)  # each member's finished calls in the run to be reused
 
     @property
     def rows(self) -> int:

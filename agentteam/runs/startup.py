@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -127,7 +128,14 @@ async def new(
                 resumed_at=time.time(),
             )
             remarks = [*request.remarks, *([] if source else _describe_inputs(writer.run))]
-            remarks += filter(None, [verdict, _reusing(earlier, ids, folder) if earlier else None])
+            remarks += filter(None, [verdict])
+            with errors.explained(folder):
+                reusable = reuse.gather(earlier, set(ids), folder) if earlier else Counter()
+            if earlier:
+                remarks.append(
+                    f"reuse: run {earlier.id} has {plural(reusable.total(), 'finished call')} for these rows. Each "
+                    "one that this run would repeat exactly is free, and comes off the calls below."
+                )
             remarks += references.choose_modes(workflow, writer.run.rows())
             plan = Plan(
                 record,
@@ -140,6 +148,7 @@ async def new(
                 workflow,
                 remarks=remarks,
                 dataset_warnings=list(warnings),
+                reusable=reusable,
             )
             async with RunHandle(plan, writer, executor) as handle:
                 yield handle
@@ -195,15 +204,6 @@ def _with_default_budget(options: Options, config: Config, most_calls: int, spen
         return options.changed({"budget": config.budget})
     amount = max(LEAST_BUDGET, BUDGET_PER_CALL * most_calls) if config.budget is None else config.budget
     return options.model_copy(update={"budget": spent + amount})
-
-
-def _reusing(earlier: RunReader, row_ids: Iterable[str], root: Path) -> str:
-    with errors.explained(root):
-        calls = reuse.gather(earlier, set(row_ids), root)
-    return (
-        f"reuse: run {earlier.id} has {plural(calls, 'finished call')} for these rows. Each one that this run would "
-        "repeat exactly is free, and comes off the figures below."
-    )
 
 
 def _describe_inputs(run: RunReader) -> list[str]:

@@ -64,11 +64,12 @@ def show_plan(plan: Plan) -> None:
 
 def _estimate(plan: Plan) -> str:
     with Store() as store:
-        found = estimate.of(plan, store.database)
+        found, new = (estimate.of(plan, store.database, reusing=it) for it in (False, True))
     unpriced = ", ".join(found.unpriced)
     if not found.bases:
         return f"none, since {unpriced} has neither a known price nor a record"
-    amounts = " to ".join(dict.fromkeys(map(dollars, (found.low, found.high))))
+    amounts, if_reused = (" to ".join(dict.fromkeys(map(dollars, (it.low, it.high)))) for it in (found, new))
+    amounts = amounts if if_reused == amounts else f"{if_reused} if the earlier calls fit ({amounts} if none does)"
     bases = " and ".join(f"{basis} ({', '.join(members)})" for basis, members in found.bases.items())
     without = [f"{unpriced}, whose price is unknown"] * bool(unpriced)
     without += ["the image tool"] * any(tool == "image" for tool, _ in plan.workflow.tools())

@@ -121,9 +121,9 @@ def test_a_wrong_column_costs_nothing(project, command, flags, words):
 
 
 def test_the_plan_estimates_the_cost_and_says_from_what(project, command):
-    def estimate(members):
-        refused = command("run", "compare", "--dataset", "rows.jsonl", "--set", f"members={members}", code=2).err
-        return re.search("estimate: (.*)", refused)[1]
+    def estimate(members, *flags, code=2):
+        plan = command("run", "compare", "--dataset", "rows.jsonl", "--set", f"members={members}", *flags, code=code)
+        return re.search("estimate: (.*)", plan.err)[1]
 
     project.rows([{"question": f"{n}?", "answer": n} for n in range(100)])
     project.configure(prices={"ann": {"input": 100, "output": 100}})
@@ -135,3 +135,6 @@ def test_the_plan_estimates_the_cost_and_says_from_what(project, command):
         command("ask", "x?", "-m", "m/ann", "--method", "solo")  # 100 tokens, which cost a cent
         assert estimate("m/ann") == "$0.50 to $2.00, from past runs (m/ann)"
         assert estimate("mystery").startswith("none")
+        estimate("m/ann", "--sample", 10, code=0)
+        earlier = json.loads(command("runs", "--json").out)[0]["run"]
+        assert estimate("m/ann", "--reuse", earlier).startswith("$0.45 to $1.80 if the earlier calls fit ($0.50 to")

@@ -23,8 +23,8 @@ from agentteam.runs.ask.question import COMMAND, Answer, Question
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
-from agentteam.views import answer as answer_view
 from agentteam.views import markdown, outcome, sections, team_table
+from agentteam.views.answer import dissent, warning
 from agentteam.views.html import charts
 from agentteam.views.html.trials import Files, TrialView, grid_row
 from agentteam.views.terminal import REHEARSAL
@@ -91,7 +91,7 @@ def _asked(run: RunReader) -> dict[str, Any]:
     """What the top of an `ask` page shows. It is for sending on, so it has no path and no attachment's content."""
     question, answer = Question.of(run), Answer(run)
     earlier = [(markdown.with_formulas(asked), markdown.to_html(told)) for asked, told in question.exchanges()]
-    verdict = [] if answer.text is None else answer_view.dissent(answer, with_commands=False)
+    verdict = [] if answer.text is None else dissent(answer, with_commands=False)
     heard = (step for step in run.steps(answer.trial) if step.agent and step.status == "ok")
     return {
         "question": Markup(markdown.with_formulas(question.prompt)),
@@ -101,7 +101,7 @@ def _asked(run: RunReader) -> dict[str, Any]:
         "is_cut": len(answer.text or "") > markdown.MAX_CHARACTERS,
         "error": answer.trial.error,
         "verdict": [(line.startswith(" "), Markup(markdown.with_formulas(line))) for line in verdict],
-        "warning": answer_view.warning(answer) if verdict else None,
+        "warning": warning(answer) if verdict else None,
         "notes": outcome.remarks(run, answer.trial),
         "models": list(dict.fromkeys(map(_model, heard))),
     }

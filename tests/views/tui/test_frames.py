@@ -99,6 +99,18 @@ def test_each_of_200_agents_can_be_reached_at_80_by_24(screen_of):
         assert "task 150." in shown("/", *"q150", "enter") and "task 198." not in shown()
 
 
+def test_at_80_columns_the_arm_and_the_persona_are_whole_and_markdown_is_laid_out(screen_of):
+    row = "66b827b9b64deaedfbb997a2"
+    with recording(("solo", "single-model")) as it:
+        it.trial(row, "single-model")
+        files = {"notes.md": it.file("notes.md", "# Title\n\n- **one**\n\n| a | b |\n|---|---|\n| 1 | 2 |")}
+        it.step(row, "single-model", "explore", persona="information-architect", model="model-x", files=files)
+    shown = screen_of(it.run)
+    assert "single-model explore claude information-architect" in shown()
+    lines = [line.strip() for line in shown("f").splitlines()]
+    assert all(line in lines for line in ("Title", "• one", "a  b", "1  2"))
+
+
 def test_the_cursor_stays_on_a_step_that_ends(screen_of):
     with RunWriter(run := crowd(3)) as writer:
         shown = screen_of(run)

@@ -187,12 +187,12 @@ def test_a_bug_in_the_view_leaves_the_run_going(project):
     bug = """
         import sys
         if "agentteam.views.tui.app" in sys.orig_argv:
-            from agentteam.views.tui import app
-            def broken(self, key):
+            from agentteam.views.tui import step_view
+            def broken(key, page, everything):
                 secret = "made-up-" + "key"
                 print("a library's warning", file=sys.stderr)
                 raise ZeroDivisionError
-            app.RunApp._command = broken
+            step_view.distance = broken
     """
     project.write("patch/sitecustomize.py", bug)
     with Terminal(RUN, project.folder, PYTHONPATH=str(project.folder / "patch")) as terminal:

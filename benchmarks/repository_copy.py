@@ -52,7 +52,7 @@ def measure(scratch: Path) -> float:
     for number in range(REPEATS):
         work = scratch / f"step{number}"
         plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / f"cp{number}"], check=True)))
-        staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox", work / "repo")))
+        staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox")))
     (work / "repo/new.py").write_text("edited = True\n")
     keeping = seconds(partial(inputs.keep, WorkingCopy(version=version, keep=True), work, root, "second", ()))
     print(f"keeping an edit: {keeping:.2f} s")

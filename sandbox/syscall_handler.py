@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
 CURRENT_FOLDER, NO_FOLLOW, EMPTY_PATH = -100, 0x100, 0x1000
-MAX_HELD, MAX_KNOWN = 128, 100_000
+MAX_HELD, MAX_KNOWN, MAX_REFUSED = 128, 100_000, 50
 # Which arguments hold the descriptor, the path, the first value and the flags.
 ATTRIBUTE_CALLS = {
     "chmod": (None, 0, 1, None),
@@ -55,6 +55,7 @@ class SyscallHandler:
         self._known: dict[int, str] = {}  # by inode: "bound" or "connected"
         self._ours, self._theirs = socket.socketpair()
         self._listener = -1
+        self._refused: set[int] = set()
         signal.signal(signal.SIGALRM, lambda *_: None)
         kernel.drop_privileges()  # the supervisor drops them too, because it makes calls for the step
 
@@ -143,6 +144,9 @@ class SyscallHandler:
         if (host, port) not in (self._endpoints or ()):
             servers = listeners(port)
             if not servers or any(self._known.get(inode) != "bound" for inode in servers):
+                if servers and port not in self._refused and len(self._refused) < MAX_REFUSED:
+                    self._refused.add(port)
+                    os.write(0, b"%d\n" % port)  # This is the socket to agentteam.
                 raise OSError(errno.ECONNREFUSED, "")
 
     def _join(self, inode: int, address: bytes) -> int:

@@ -124,7 +124,8 @@ class Shell(Agent):
 
         context.record_prompt(step.prompt)
         in_tree = step.works_on and type_of(step.works_on.version).is_tree
-        enter = f"cd {shlex.quote(step.works_on.version.entry)} || exit; " if step.works_on and in_tree else ""
+        folder = context.sandbox_dirs.start or (step.works_on.version.entry if step.works_on and in_tree else None)
+        enter = f"cd {shlex.quote(str(folder))} || exit; " if folder else ""
         script = f"exec 2>&1\n{enter}{step.prompt}\n"  # its own line, so that syntax errors are redirected too
         # The command travels in a file, since an argument's length is limited.
         argv = (PROGRAM, str(context.sandbox_dirs.home / "command.sh"))

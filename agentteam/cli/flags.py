@@ -81,6 +81,12 @@ Effort = Annotated[
     str | None,
     typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
 ]
+Host = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--host", metavar="HOST", help="Let steps reach this host. May be repeated.", rich_help_panel=EXECUTION
+    ),
+]
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="An input or a setting. May be repeated.")
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import OUTPUT, TEAM, Effort, RunFlags, with_flags
+from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Host, RunFlags, with_flags
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
 
@@ -19,12 +19,33 @@ Exclude = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated.")
 ]
 NoHistory = Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")]
+Env = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env", metavar="NAME", help="Pass this variable to steps. May be repeated.", rich_help_panel=EXECUTION
+    ),
+]
+Mount = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Show this file or folder to steps. May be repeated.", rich_help_panel=EXECUTION),
+]
+Install = Annotated[
+    str | None,
+    typer.Option(
+        metavar="COMMAND", help="Installs the dependencies at the start of each step.", rich_help_panel=EXECUTION
+    ),
+]
 OwnWorkflow = Annotated[str | None, typer.Option(metavar="FILE", help="Your changed copy of the built-in workflow.")]
 
 
-def common(flags: RunFlags, include: Include, exclude: Exclude, workflow: OwnWorkflow) -> dict[str, Any]:
-    """Return the fields of `RepositoryOptions`, which `review` and `build` share."""
+def common(
+    flags: RunFlags, include: Include, exclude: Exclude, workflow: OwnWorkflow, env: Env, mount: Mount, host: Host
+) -> dict[str, Any]:
+    """Return the fields of `RepositoryOptions`, which `review`, `build` and `shell` share."""
+    from agentteam.runs.repository import checked_grants
+
     return {
+        "grants": checked_grants(env or (), mount or (), host or ()),
         "folder": Path.cwd(),
         "include": tuple(include or ()),
         "exclude": tuple(exclude or ()),
@@ -63,6 +84,9 @@ def review(
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Exit 0 if there is nothing to review.")] = False,
     include: Include = None,
     exclude: Exclude = None,
+    env: Env = None,
+    mount: Mount = None,
+    host: Host = None,
     no_history: NoHistory = False,
     effort: Effort = None,
     workflow: OwnWorkflow = None,
@@ -98,7 +122,7 @@ def review(
     from agentteam.views.terminal import say
 
     options = ReviewOptions(
-        **common(flags, include, exclude, workflow),
+        **common(flags, include, exclude, workflow, env, mount, host),
         no_history=no_history or None,
         effort=effort,
         revision=revision,
@@ -172,6 +196,7 @@ def build(
     check: Annotated[
         str | None, typer.Option(metavar="COMMAND", help="Must succeed at the top of the edited copy.")
     ] = None,
+    install: Install = None,
     rounds: Annotated[
         int | None, typer.Option(min=1, max=1000, metavar="N", help="The most rounds of editing; by default 3.")
     ] = None,
@@ -184,6 +209,9 @@ def build(
     ] = None,
     include: Include = None,
     exclude: Exclude = None,
+    env: Env = None,
+    mount: Mount = None,
+    host: Host = None,
     no_history: NoHistory = False,
     effort: Effort = None,
     workflow: OwnWorkflow = None,
@@ -204,12 +232,14 @@ def build(
     if follow_up:
         refuse_run_id(task)
     options = BuildOptions(
-        **common(flags, include, exclude, workflow),
+        **common(flags, include, exclude, workflow, env, mount, host),
         no_history=no_history or None,
         effort=effort,
         task=_from_stdin() if task == "-" else task,
         files=tuple(files or ()),
         check=check,
+        install=install,
+        typed=True,
         plan=plan,
         execute=execute,
         verify=verify,
@@ -272,6 +302,11 @@ def shell(
     ] = None,
     include: Include = None,
     exclude: Exclude = None,
+    env: Env = None,
+    mount: Mount = None,
+    host: Host = None,
+    install: Install = None,
+    no_history: NoHistory = False,
     sandbox: Annotated[
         str, typer.Option(metavar="NAME", help="auto, bubblewrap, landlock, seatbelt or none.")
     ] = "auto",
@@ -287,6 +322,7 @@ def shell(
     from agentteam.cli import run_command
     from agentteam.core.text import decode
     from agentteam.runs import shell
+    from agentteam.runs.repository import RepositoryOptions
     from agentteam.store.records import Options
     from agentteam.views.terminal import say
 
@@ -298,5 +334,6 @@ def shell(
     if command is not None and not command.strip():
         raise UsageError('There is no command, and no terminal to type one in. Give it, as in: agentteam shell "ls"')
     options, confirm = Options(sandbox=sandbox, profile=profile), confirmation(RunFlags())
-    job = shell.run(command, Path.cwd(), include or (), exclude or (), options, confirm, say)
+    wanted = RepositoryOptions(**common(RunFlags(), include, exclude, None, env, mount, host), no_history=no_history)
+    job = shell.run(command, wanted, install, options, confirm, say)
     sys.exit(run_command.run_until_signal(job))

@@ -11,6 +11,7 @@ from agentteam.cli.flags import (
     OUTPUT,
     TEAM,
     Assignments,
+    Host,
     ResumeFlags,
     RunFlags,
     RunId,
@@ -164,6 +165,7 @@ def resume(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Also rerun failures and what depends on them.")
     ] = False,
+    host: Host = None,
 ) -> None:
     """Go on with a run. Finished steps are not paid for again.
 
@@ -172,6 +174,7 @@ def resume(
     """
     from agentteam.cli import run_command
     from agentteam.runs import delivery, startup
+    from agentteam.runs.repository import checked_grants
     from agentteam.store import Store
 
     with Store() as store:
@@ -179,7 +182,9 @@ def resume(
         if stored.record().status in ("done", "unmet", "failed") and not retry_failed:
             stored.check_files(finished_rows=not stored.workflow.experiment)
             run_command.finish(stored, delivery.deliver(stored, flags.given().get("copy_to")), flags)
-    run_command.start(startup.resumed(stored.id, flags.given(), retry_failed=retry_failed), flags)
+        added = [it.removeprefix("--host ") for it in checked_grants((), (), host or ())]
+        changes = flags.given() | {"hosts": (*stored.record().options.hosts, *added)}
+    run_command.start(startup.resumed(stored.id, changes, retry_failed=retry_failed), flags)
 
 
 @with_flags

@@ -233,12 +233,16 @@ class AttemptResult(AgentResult):
 
 
 @dataclass(frozen=True)
-class Bind:
-    """A folder that is shown under another path, unless something else is shown in there."""
+class OwnPaths:
+    """Asks a sandbox with overlays to show a step's home and its copy of a repository at the user's own paths."""
 
-    source: Path
-    target: Path
-    writable: bool = False
+    home: str
+    top: str  # the user's checkout
+    entry: str  # the copy's name in the working directory
+    in_work: bool  # whether the mounts inside the copy must also appear under that name
+    inside: frozenset[str]  # the mounts inside the checkout that are shown; the copy hides any others
+    layered: frozenset[str]  # the mounts that get a writable layer, which is thrown away
+    on_disk: frozenset[str]  # those whose layer is in the step's folder, and not in memory
 
 
 @dataclass(frozen=True)
@@ -252,8 +256,7 @@ class Access:
     secrets: tuple[str, ...] = ()  # values to mask in whatever is stored
     later_path: tuple[Path, ...] = ()  # put at the end of PATH
     withheld: tuple[Path, ...] = ()  # left out of the mounts around them
-    binds: tuple[Bind, ...] = ()  # only a sandbox with its own file system makes these
-    offline_env: Mapping[str, str] = field(default_factory=dict)  # set unless the user has allowed more hosts
+    own_paths: OwnPaths | None = None
 
     def __or__(self, other: "Access") -> "Access":
         return Access(
@@ -264,8 +267,7 @@ class Access:
             self.secrets + other.secrets,
             self.later_path + other.later_path,
             self.withheld + other.withheld,
-            self.binds + other.binds,
-            {**self.offline_env, **other.offline_env},
+            other.own_paths or self.own_paths,
         )
 
 
@@ -283,7 +285,12 @@ class Command:
 
 @dataclass(frozen=True)
 class StepDirs:
-    """A step's two writable folders."""
+    """A step's writable folders."""
 
     work: Path
     home: Path
+    start: Path | None = None  # where a `run` phase starts, if not in the working directory or its copy there
+
+    @property
+    def layers(self) -> Path:
+        return self.home.with_name("layers")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +22,7 @@ from agentteam.agents.base import (
     ProcessEnd,
     Route,
 )
-from agentteam.agents.command import Shell
+from agentteam.agents.command import PROGRAM, Shell
 from agentteam.agents.contract import brief
 from agentteam.agents.events import Activity, Event
 from agentteam.agents.settings import StepLimits
@@ -43,15 +44,19 @@ from agentteam.core.model import (
 from agentteam.core.text import well_formed
 from agentteam.execution import image_tool, unfinished, workdir
 from agentteam.execution.backends import Sandbox
+from agentteam.execution.environment import Environment
 from agentteam.execution.launcher import Exit, launch
 from agentteam.execution.limits import DefaultLimits
+from agentteam.execution.network import hosts
+from agentteam.execution.process import OnOutput
 from agentteam.execution.view import Profile
 from agentteam.execution.workdir import HEAD_BYTES, Transcript
 
 T = TypeVar("T")
 PROMPT_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, STDERR_FILE = "prompt.md", "system.md", "transcript.txt", "stderr.txt"
 OUTPUT_FILE = "output.txt"  # a `run` phase's transcript, as later phases know it
-OUTPUT_BYTES = 800_000  # of its start; agents read it, and the transcript adds the end
+OUTPUT_BYTES = 800_000  # how much of its start is kept, besides its end
+INSTALL_LINES = 200
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,14 @@ class Assignment:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Turns a command into an experiment on what it needs. It gets no network, and what it tries to reach is noted."""
+
+    more: Access  # what it gets beyond the usual; the install command doesn't get it
+    ports: Sequence[int]  # the local ports to watch
+
+
+@dataclass(frozen=True)
 class Setup:
     """What this machine and the user's settings give to one step."""
 
@@ -75,9 +88,11 @@ class Setup:
     agent: AgentConfig | None
     sandbox: Sandbox
     profile: Profile
-    grants: Access
+    common: Access  # what the user grants to every step
+    own: Access  # and to this step's agent
     limits: StepLimits
     hidden: Sequence[Path]  # kept out of the sandbox, even where a mount holds them
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True)
@@ -96,11 +111,8 @@ class Attempt:
 
     def __init__(self, setup: Setup, assignment: Assignment) -> None:
         self._setup, self._step, self._on_activity = setup, assignment.step, assignment.on_activity
-        self._root, self._stored, self._scratch = (
-            assignment.root,
-            assignment.stored,
-            assignment.root / assignment.scratch,
-        )
+        self._root, self._stored = assignment.root, assignment.stored
+        self._scratch = self._root / assignment.scratch
         self.environ, self._settings = setup.environ, setup.agent
         self.dirs = StepDirs(self._scratch / "work", self._scratch / "home")
         self.sandbox_dirs = setup.sandbox.sandbox_dirs(self.dirs)
@@ -110,10 +122,12 @@ class Attempt:
         if "image" in self._step.tools:
             self._images = image_tool.ImageService(setup.config.image_tool, self.environ, self._prices, self.spending)
         self._activity = Activity()
-        self._access = Access()  # that the inputs need
+        self.environment: Environment | None = None  # for a step with a copy of a repository
+        self.install_failure: str | None = None  # the end of the output of an install command that failed
         self._secrets: tuple[str, ...] = ()
         self._exposed: list[str] = []  # those that the sandbox holds, and that outlast the attempt
         self._placeholder = ""
+        self._unmountable: list[str] = []
         self._exit = Exit(None, "exit")  # stays so for an agent that spawns nothing
         self._prompt = ""
         self._last_output = ""
@@ -121,6 +135,7 @@ class Attempt:
 
     async def run(self, shell: Shell | None = None) -> AttemptResult:
         started = time.monotonic()
+        self._may_repeat = shell is None  # A person who watches a command would see its output twice.
         agent = self._settings.create(self._prices) if self._settings else shell or Shell()
         cut_short = True
         try:
@@ -157,15 +172,15 @@ class Attempt:
 
     async def _run_agent(self, agent: Agent) -> AgentResult:
         try:
-            if self._step.items or any(it.folder for it in self._step.versions) or self._scratch.exists():
-                await off_loop(self._stage)
-            else:
-                self._stage()  # writing a prompt takes less time than handing that to a thread
+            await self._prepare()
             with contextlib.suppress(CannotContinue):
-                return await agent.run(self._step, self)
+                result = await self._run_if_installed(agent)
+                if self._step.member or not await self._is_disturbed():
+                    return result
+                (self._root / self._stored / TRANSCRIPT_FILE).unlink(missing_ok=True)
             await off_loop(inputs.remove, self._scratch)
-            await off_loop(self._stage)
-            return await agent.run(self._step, self)
+            await self._prepare()
+            return await self._run_if_installed(agent)
         except NotReady as error:
             return AgentResult(failure=error.failure, model=agent.settings.model, cost_usd=0)
         except OSError as error:
@@ -173,8 +188,57 @@ class Attempt:
                 raise
             return AgentResult(failure=self._no_room(), cost_usd=None if self._prompt else 0)
 
+    async def _prepare(self) -> None:
+        if self._step.items or any(it.folder for it in self._step.versions) or self._scratch.exists():
+            await off_loop(self._stage)
+        else:
+            self._stage()  # Writing a prompt takes less time than handing that to a thread.
+        await self._install()
+        if self.install_failure is not None and await self._is_disturbed():
+            await off_loop(self._lend)
+            await self._install()
+
+    async def _install(self) -> None:
+        if not (self.environment and self.environment.found.install):
+            return
+        self._on_activity("installing dependencies")
+        command = Command((PROGRAM, "-c", self.environment.install_script()))
+        lines = deque[bytes](maxlen=INSTALL_LINES)
+
+        def on_output(_: str, line: bytes) -> bool:
+            lines.append(line[:2000])
+            return False
+
+        await self._launch(command, on_output, None)
+        self.install_failure = None if self._exit.code == 0 else self._mask(b"".join(lines).decode(errors="replace"))
+
+    async def _run_if_installed(self, agent: Agent) -> AgentResult:
+        """After a failed install a command has failed too, but an agent may be able to fix the cause."""
+        if self.install_failure is None:
+            return await agent.run(self._step, self)
+        if refused := self._exit.refused_hosts:
+            flags = " ".join(f"--host {host}" for host in refused)
+            message = f"The install command was refused {', '.join(refused)}. To allow that, add {flags}."
+            return AgentResult(failure=Failure(kind="interrupted", message=message), cost_usd=0)
+        if self._step.member and self._exit.ended == "exit":
+            return await agent.run(self._step, self)
+        told = f"{self.install_failure}\nThe install command failed, so nothing else was run.\n"
+        inputs.place(told, self._root / self._stored / TRANSCRIPT_FILE)
+        return AgentResult(cost_usd=0)
+
+    async def _is_disturbed(self) -> bool:
+        if not (self.environment and self._may_repeat) or self._unmountable or self._exit.ended != "exit":
+            return False
+        self._unmountable = await off_loop(self.environment.disturbed, self._exit.code != 0)
+        return bool(self._unmountable)
+
     def briefing(self) -> str:
-        return brief(self._step, workdir.listing(self._step))
+        step = self._step
+        if self.environment:
+            reachable = self._grants().hosts if self._is_closed() else None
+            section = self.environment.briefing(reachable, self.install_failure and self.install_failure[-3000:])
+            step = step.model_copy(update={"prompt": f"{step.prompt.rstrip()}\n\n{section}"})
+        return brief(step, workdir.listing(step))
 
     def record_prompt(self, prompt: str) -> None:
         (self._root / self._stored / PROMPT_FILE).write_bytes(well_formed(prompt).encode())
@@ -186,7 +250,7 @@ class Attempt:
             transcript.write(reply.encode(errors="replace"))
 
     def record_conversation(self, conversation: Conversation) -> None:
-        state = unfinished.UnfinishedWork(conversation=conversation, work=self.sandbox_dirs.work, access=self._access)
+        state = unfinished.UnfinishedWork(conversation=conversation, work=self.sandbox_dirs.work)
         unfinished.record(self._scratch, state)
 
     @contextlib.asynccontextmanager
@@ -211,18 +275,12 @@ class Attempt:
             self._on_activity(activity)
 
     async def spawn(self, command: Command, on_line: Callable[[str], bool]) -> ProcessEnd:
-        setup, stored = self._setup, self._root / self._stored
-        access = setup.grants | self._access
-        self._exposed = [it for it in (*access.secrets, *command.access.secrets) if it != self._placeholder]
+        stored = self._root / self._stored
         if self._images:
             command = image_tool.equip(command, self.sandbox_dirs)
-            access |= Access(secrets=self._images.secrets)
-        access |= command.access
-        if setup.profile.network == "closed" and not setup.grants.hosts:
-            access = Access(access.offline_env) | access
-        self._secrets += access.secrets
+            self._secrets += self._images.secrets
+        self._secrets += (*self._grants().secrets, *command.access.secrets)
         with (
-            unfinished.janitor(self._scratch, self._exposed) if self._exposed else contextlib.nullcontext(),
             Transcript(stored / TRANSCRIPT_FILE, self._secrets, HEAD_BYTES if self._settings else OUTPUT_BYTES) as out,
             Transcript(stored / STDERR_FILE, self._secrets) as stderr,
         ):
@@ -231,9 +289,31 @@ class Attempt:
                 (out if stream == "stdout" else stderr).write(line)
                 return stream == "stdout" and on_line(inputs.mask(line, self._secrets).decode(errors="replace"))
 
+            await self._launch(command, on_output, self._setup.probe)
+        self._last_output, self._lost_output = out.tail() + stderr.tail(), out.has_gaps
+        return ProcessEnd(self._exit.code, stderr.tail())
+
+    def _grants(self) -> Access:
+        common = self._setup.common
+        return (self.environment.allowed(common) if self.environment else common) | self._setup.own
+
+    def _is_closed(self) -> bool:
+        return self._setup.profile.network == "closed" and self._setup.sandbox.confines
+
+    async def _launch(self, command: Command, on_output: OnOutput, probe: Probe | None) -> None:
+        setup, access = self._setup, self._grants() | (probe.more if probe else Access())
+        if self.environment:
+            needed = command.access | hosts.certificates(setup.environ)
+            access = await off_loop(self.environment.access, access, needed)
+            if setup.profile.network == "closed" and not (probe or access.hosts):
+                access = Access(self.environment.found.offline) | access
+        access = (replace(access, hosts=()) if probe else access) | command.access
+        self._secrets += tuple(it for it in access.secrets if it not in self._secrets)
+        self._exposed = [it for it in access.secrets if it != self._placeholder]
+        with unfinished.janitor(self._scratch, self._exposed) if self._exposed else contextlib.nullcontext():
             self._exit = await launch(
                 setup.sandbox,
-                setup.profile,
+                setup.profile.model_copy(update={"network": "closed"}) if probe else setup.profile,
                 self.dirs,
                 replace(command, access=access),
                 timeout=self._step.timeout,
@@ -245,9 +325,8 @@ class Attempt:
                 hidden=setup.hidden,
                 limits=setup.limits,
                 default_limits=DefaultLimits.beside(setup.limits, self._root),
+                watched=probe.ports if probe else () if self.environment and self.environment.found.install else None,
             )
-        self._last_output, self._lost_output = out.tail() + stderr.tail(), out.has_gaps
-        return ProcessEnd(self._exit.code, stderr.tail())
 
     def _stage(self) -> None:
         stored = self._root / self._stored
@@ -257,12 +336,23 @@ class Attempt:
         kind = self._settings.kind if self._settings else None
         earlier = unfinished.restore(self._scratch, self.sandbox_dirs.work, kind)
         self.conversation = earlier.conversation if earlier else None
-        self._access = (
-            earlier.access if earlier else workdir.stage(self._step, self._root, self.dirs, self.sandbox_dirs)
-        )
+        if not earlier:
+            workdir.stage(self._step, self._root, self.dirs)
+        self.environment = None
+        if any(inputs.type_of(version).is_repository for version in self._step.versions):
+            self._lend()
+
+    def _lend(self) -> None:
+        if self.environment:
+            self.environment.remove()
+        self.environment = Environment(self._step, self._root, self.dirs, self._setup.sandbox, self._unmountable)
+        if self.environment.overlays:
+            self.sandbox_dirs = replace(self.sandbox_dirs, start=self.environment.folder)
 
     def _clear_up(self, cut_short: bool) -> None:
         if cut_short:
+            if self.environment:
+                self.environment.remove()
             unfinished.keep(self._scratch, self._exposed)
         else:
             inputs.remove(self._scratch)
@@ -284,6 +374,8 @@ class Attempt:
 
     def _collect_or_keep(self, reply: str) -> _Outputs:
         try:
+            if self.environment:
+                self.environment.remove()
             return self._collect(reply)
         except OSError as error:
             if not errors.fault(error):

@@ -4,11 +4,12 @@ import asyncio
 import errno
 import os
 import socket
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from agentteam import inputs
 from agentteam.agents.settings import StepLimits
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.execution import view
@@ -49,6 +50,7 @@ class Network:
         allowed: Iterable[str],
         environ: Mapping[str, str],
         service: Service | None,
+        watched: Collection[int] | None,
     ) -> None:
         closed = closed and sandbox.confines
         granted = hosts.endpoints(allowed) if closed else ()
@@ -56,7 +58,7 @@ class Network:
         self.access = Access() if closed else Access(hosts.own_proxies(environ)) | hosts.certificates(environ)
         self.service_url: str | None = None
         self.proxy: EgressProxy | None = None
-        if not (granted or service):
+        if not (granted or service or watched is not None):
             return
         from agentteam.execution.network import proxy  # with h11, which a step without a network doesn't need
 
@@ -67,6 +69,8 @@ class Network:
         self._direct = {key: to for key, to in local.items() if not private or key[1] >= FIRST_UNPRIVILEGED}
         if private:
             port = next(port for port in PRIVATE_PORTS if ("127.0.0.1", port) not in local)
+            decoys = {("127.0.0.1", it) for it in watched or () if FIRST_UNPRIVILEGED <= it != port}
+            self._direct = {it: it for it in decoys} | self._direct  # The proxy refuses these, and notes that.
             self.access |= python_access()
         else:
             listener = socket.create_server(("127.0.0.1", 0), backlog=128)
@@ -104,20 +108,22 @@ async def launch(
     hidden: Iterable[Path] = (),
     limits: StepLimits = NO_LIMITS,
     default_limits: DefaultLimits | None = None,
+    watched: Collection[int] | None = None,
 ) -> Exit:
     """Run the command. However this returns or raises, no process of the step is left.
 
     `excused` gives the seconds so far that count towards neither time limit.
     `on_output` gets each line, and returns True at the final event. `environ` supplies the user's proxy and
     certificate settings only. No mount shows what is `hidden`. A mount that is refused is a UsageError.
+    With `watched`, refused hosts are noted even if none is allowed, and so are attempts to reach those local ports.
     """
     if any("\0" in word for word in (*command.argv, *command.access.env.values())):
         return _unstartable(on_output, "it holds a zero byte")
     await wait_for_room(0.125)
-    network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service)
+    network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service, watched)
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
-        ended, code, excess = await _run(
+        ended, code, excess, ports = await _run(
             sandbox,
             job,
             limits,
@@ -137,7 +143,8 @@ async def launch(
         raise proxy.failure
     if proxy and proxy.last_error and code:
         on_output("stderr", proxy.last_error)  # clients don't show the body of a failed CONNECT
-    return Exit(code if ended == "exit" else None, ended, tuple(proxy.refused if proxy else ()), excess)
+    refused = [*(proxy.refused if proxy else ()), *(f"localhost:{it}" for it in ports if it in (watched or ()))]
+    return Exit(code if ended == "exit" else None, ended, tuple(refused), excess)
 
 
 async def _run(
@@ -147,16 +154,17 @@ async def _run(
     default_limits: DefaultLimits | None,
     on_output: OnOutput,
     wait: Callable[[Process], Coroutine[Any, Any, Ended]],
-) -> tuple[Ended, int, str | None]:
+) -> tuple[Ended, int, str | None, list[int]]:
     process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
-    usage = ResourceUse(limits, process.pid, sandbox.namespaces, (job.dirs.work, job.dirs.home, Path(job.temporary)))
+    folders = (job.dirs.work, job.dirs.home, job.dirs.layers, Path(job.temporary))
+    usage = ResourceUse(limits, process.pid, sandbox.namespaces, folders)
     try:
         ended, excess = await usage.watch(wait(process), default_limits)
     finally:
         code = await _uncancellable(process.end())
     if limits.disk and not excess:  # a quick step can fill its folder between two measurements
         excess = await asyncio.to_thread(usage.disk, running=False)
-    return "limit" if excess or not ended else ended, code, excess
+    return "limit" if excess or not ended else ended, code, excess, process.refused_ports
 
 
 def _unstartable(on_output: OnOutput, reason: str) -> Exit:
@@ -168,7 +176,8 @@ def _prepare(
     sandbox: Sandbox, profile: Profile, dirs: StepDirs, command: Command, network: Network, hidden: Iterable[Path]
 ) -> Job:
     access, files, sandbox_dirs = network.access | command.access, dict(command.home_files), sandbox.sandbox_dirs(dirs)
-    env = {"HOME": str(sandbox_dirs.home), "LANG": "C.UTF-8", "TERM": "xterm-256color" if command.tty else "dumb"}
+    home = access.own_paths.home if access.own_paths else str(sandbox_dirs.home)
+    env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "xterm-256color" if command.tty else "dumb"}
     env |= access.env
     # A proxy variable from the configuration would lead past the proxy, and so nowhere.
     env |= {name: value for name, value in network.access.env.items() if name.lower().endswith("_proxy")}
@@ -179,9 +188,10 @@ def _prepare(
         env["AGENTTEAM_SERVICE"] = network.service_url
         files[SERVICE_FILE] = network.service_url.encode()
     for name, content in files.items():
-        _write(dirs.home / name, content, 0o700 if name.startswith("bin/") else 0o600)
-    shown = view.build(profile.read, access.mounts, hidden, access.withheld) if sandbox.confines else view.View((), ())
-    shown, limit = view.with_binds(shown, access.binds), original_limit()
+        _write(view.clear_way(dirs.home, name), content, 0o700 if name.startswith("bin/") else 0o600)
+    shown, limit = view.View((), ()), original_limit()
+    if sandbox.confines:
+        shown = view.build(profile.read, access.mounts, hidden, access.withheld, access.own_paths)
     return Job(
         command.argv, env, command.stdin, command.tty, dirs, shown, network.endpoints, limit, command.on_terminal
     )
@@ -189,7 +199,8 @@ def _prepare(
 
 def _write(path: Path, content: bytes, mode: int) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+    inputs.remove(path)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         file.write(content)
 
 

@@ -147,7 +147,7 @@ class ResourceUse:
             return f"It ran {count:,} processes at once, past its limit of {most:,}"
         if not memory:
             return None
-        in_files = self._in_own_mount(tree, "tmp") + self._in_own_mount(tree, "dev/shm")
+        in_files = sum(self._in_own_mount(tree, folder) for folder in ("tmp", "dev/shm", ""))  # The root holds layers.
         # Resident sizes count shared pages many times over, but take far less time to read.
         if in_files + _total(tree, lambda process: process.memory_info().rss) <= memory:
             return None
@@ -171,11 +171,12 @@ class ResourceUse:
 
     def _in_own_mount(self, tree: Sequence[psutil.Process], folder: str) -> int:
         """The bytes in a file system that only the step has, and that lives in memory."""
-        with suppress(OSError, IndexError):
-            inside = f"/proc/{tree[0].pid}/root/{folder}"
-            if self.namespaces and os.stat(inside).st_dev != os.stat(f"/{folder}").st_dev:
-                found = os.statvfs(inside)
-                return (found.f_blocks - found.f_bfree) * found.f_frsize
+        for process in tree[:2] if self.namespaces else ():  # The first may belong to an outer sandbox.
+            with suppress(OSError):
+                inside = f"/proc/{process.pid}/root"
+                if os.path.exists(f"{inside}/agent/stdin"):
+                    found = os.statvfs(f"{inside}/{folder}")
+                    return (found.f_blocks - found.f_bfree) * found.f_frsize
         return 0
 
 

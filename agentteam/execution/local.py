@@ -1,21 +1,26 @@
 """The machine that steps run on: its sandbox, its agents and its credentials."""
 
+import asyncio
+import fcntl
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from agentteam import inputs
 from agentteam.agents import image_model
 from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.settings import Grants, StepLimits
 from agentteam.config import AgentConfig, Config
+from agentteam.core import paths
 from agentteam.core.model import Access, AttemptResult, Member
 from agentteam.execution import view
 from agentteam.execution.attempt import Assignment, Attempt, Setup, off_loop
 from agentteam.execution.backends import Sandbox, selftest
 from agentteam.execution.limits import raise_limit
+from agentteam.execution.network import hosts
 from agentteam.execution.view import Profile
 from agentteam.store.records import Options
 
@@ -52,6 +57,8 @@ class LocalExecutor:
     sandbox: Sandbox
     chosen_profile: str | None
     hidden: Sequence[Path] = ()  # kept out of every sandbox, even where a mount holds them
+    flags: Access = field(default_factory=Access)  # from --env, --mount and --host
+    rehearsal: bool = False
     _profiles: dict[str, Profile] = field(default_factory=dict)
 
     def profile(self, agent: AgentConfig | None) -> Profile:
@@ -60,10 +67,11 @@ class LocalExecutor:
             self._profiles[name] = view.load(name)
         return self._profiles[name]
 
-    def grants(self, agent: AgentConfig | None) -> Access:
-        """What the user's configuration adds. A `run` phase, which has no agent, gets nothing secret."""
-        common = self._access(self.config.sandbox, secrets=agent is not None)
-        return common | self._access(agent, secrets=True) if agent else common
+    def grants(self, agent: AgentConfig | None) -> tuple[Access, Access]:
+        """What the user adds to every step, and to this agent's. A `run` phase gets a secret only by `--env`."""
+        common = _access(self.config.sandbox, self.environ, secrets=agent is not None)
+        common |= Access() if agent and self.rehearsal else self.flags
+        return common, _access(agent, self.environ, secrets=True) if agent else Access()
 
     def limits(self, agent: AgentConfig | None) -> StepLimits:
         """Each of an agent's own takes the place of the common one."""
@@ -72,11 +80,13 @@ class LocalExecutor:
 
     def setup(self, member: Member | None) -> Setup:
         agent = self.config.agent(member) if member else None
-        allowed = self.profile(agent), self.grants(agent), self.limits(agent)
+        allowed = self.profile(agent), *self.grants(agent), self.limits(agent)
         return Setup(self.config, self.environ, agent, self.sandbox, *allowed, self.hidden)
 
     async def attempt(self, assignment: Assignment) -> AttemptResult:
-        return await Attempt(self.setup(assignment.step.member), assignment).run()
+        setup = self.setup(assignment.step.member)
+        async with in_turn(setup, assignment):
+            return await Attempt(setup, assignment).run()
 
     async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
         return await off_loop(self._preflight, members, images)
@@ -100,26 +110,57 @@ class LocalExecutor:
 
     def _readiness(self, agent: AgentConfig) -> Readiness:
         ready = agent.create(self.config.price_list).preflight(self.environ)
-        if ready.metered and ready.key_source in self.grants(agent).env:
+        if ready.metered and any(ready.key_source in it.env for it in self.grants(agent)):
             return replace(
                 ready, guarantee=f"your configuration lists {ready.key_source} under `env`, for the sandbox to read"
             )
         return ready
 
     def _check(self, agent: AgentConfig | None) -> None:
-        """An unknown profile or a forbidden mount is the user's to mend, so it shows before the run."""
+        """Report an unknown profile or a forbidden mount before the run starts."""
         self.profile(agent)
-        view.build((), self.grants(agent).mounts, self.hidden)
+        view.build((), [mount for it in self.grants(agent) for mount in it.mounts], self.hidden)
 
-    def _access(self, grants: Grants, *, secrets: bool) -> Access:
-        given = {name: self.environ[name] for name in grants.env if name in self.environ}
-        hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
-        return Access(
-            env={name: value for name, value in given.items() if secrets or name not in hidden},
-            mounts=tuple(map(Path, grants.mounts)),
-            hosts=grants.hosts,
-            secrets=tuple(hidden.values()),
-        )
+
+def _access(grants: Grants | Options, environ: Environ, *, secrets: bool) -> Access:
+    given = {name: environ[name] for name in grants.env if name in environ}
+    hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
+    return Access(
+        env={name: value for name, value in given.items() if secrets or name not in hidden},
+        mounts=tuple(map(Path, grants.mounts)),
+        hosts=grants.hosts,
+        secrets=tuple(hidden.values()),
+    )
+
+
+@asynccontextmanager
+async def in_turn(setup: Setup, assignment: Assignment) -> AsyncIterator[None]:
+    """Run checks one at a time if they may share a local service, since two could change each other's data.
+
+    The user's own services are shared with other runs too. Without a private network, checks also share their ports.
+    """
+    copy = assignment.step.works_on
+    is_check = not setup.agent and copy is not None and inputs.type_of(copy.version).is_repository
+    has_service = is_check and (setup.profile.network == "open" or any(map(hosts.is_local, setup.common.hosts)))
+    if not (has_service or (is_check and not setup.sandbox.namespaces)):
+        yield
+        return
+    lock = os.open(paths.data_folder() if has_service else assignment.root, os.O_RDONLY)
+    try:
+        while not _take(lock):
+            assignment.on_activity("waiting for another check to end")
+            await asyncio.sleep(0.05)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # Some network file systems can't lock a folder at all.
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 @contextmanager
@@ -129,10 +170,11 @@ def open_local(
     """In a rehearsal the executor has a stand-in for the vendors, and none of the user's credentials."""
     raise_limit()
     sandbox = selftest.choose(options.sandbox)
+    flags = _access(options, dict(os.environ), secrets=True)
     if not rehearsal:
-        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden)
+        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden, flags)
         return
     from agentteam.rehearsal import StandIn, redirect
 
     with StandIn() as stand_in:
-        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden)
+        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden, flags, rehearsal)

@@ -17,7 +17,7 @@ from pathlib import Path
 from agentteam import inputs
 from agentteam.agents.base import Conversation
 from agentteam.core.errors import Rejected
-from agentteam.core.model import Access, FailureKind, Frozen
+from agentteam.core.model import FailureKind, Frozen
 from agentteam.inputs.files import trees
 
 # After these failures the work so far is still good. After any other, the next attempt starts over.
@@ -29,10 +29,9 @@ _JANITOR = """read -r secrets; read -r _; sleep 1
 printf %s "$secrets" | "$1" -P -m agentteam.execution.unfinished "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }"""
 
 
-class UnfinishedWork(Frozen):
+class UnfinishedWork(Frozen, extra="ignore"):  # Earlier releases stored more.
     conversation: Conversation
     work: Path  # the working directory's path inside the sandbox, which the conversation refers to
-    access: Access  # what the step's inputs need from the sandbox
 
 
 def exists(scratch: Path) -> bool:
@@ -53,7 +52,8 @@ def keep(scratch: Path, secrets: Sequence[str] = ()) -> UnfinishedWork | None:
             _copy_conversation(scratch, state.conversation.files, secrets)
         if secrets:
             _mask_new_files(scratch / "work", (scratch / _LOCK).stat().st_mtime, secrets)
-        inputs.remove(scratch / "home")
+        for name in ("home", "layers"):
+            inputs.remove(scratch / name)
         return state
     except (OSError, ValueError, Rejected):
         inputs.remove(scratch)

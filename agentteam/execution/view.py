@@ -2,10 +2,12 @@
 
 import functools
 import glob
+import hashlib
 import os
 import pwd
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +15,7 @@ from pydantic import AfterValidator
 
 from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError, did_you_mean
-from agentteam.core.model import Bind, Frozen
+from agentteam.core.model import Frozen, OwnPaths, StepDirs
 
 MAX_LINKS = 40
 _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
@@ -21,22 +23,26 @@ _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to e
 
 @dataclass(frozen=True)
 class View:
-    paths: tuple[str, ...]  # free of links, and none inside another
-    links: tuple[tuple[str, str], ...]  # (link, target): those outside `paths` that lead into them
-    binds: tuple[Bind, ...] = ()
-    listed: tuple[str, ...] = ()  # folders that are shown but for a withheld part, and must still be listable
+    paths: tuple[str, ...]  # These hold no links.
+    links: tuple[tuple[str, str], ...]  # (link, target), for the links outside `paths` that lead into them
+    listed: tuple[str, ...] = ()  # folders that are shown without a withheld part, and must still be listable
+    own: OwnPaths | None = None
+    layers: Mapping[str, Sequence[str]] = field(default_factory=dict)  # paths with a writable layer, and what it hides
 
 
 def build(
-    system: tuple[str, ...], mounts: Iterable[Path], hidden: Iterable[Path] = (), withheld: Iterable[Path] = ()
+    system: tuple[str, ...],
+    mounts: Iterable[Path],
+    hidden: Iterable[Path] = (),
+    withheld: Iterable[Path] = (),
+    own: OwnPaths | None = None,
 ) -> View:
     """Show `system` and `mounts`, but never the store, the configuration, the whole home or `hidden`.
 
     A mount that is one of those is a UsageError. One that holds them is shown without them.
-    What is `withheld` is left out of the folders around it, though a step may learn the names in it.
+    What is `withheld` is left out of the folders around it, though without a layer a step may learn its name.
     """
-    store, homes = os.path.realpath(paths.data_folder()), _homes()
-    files = {os.path.realpath(path) for path in (paths.config_file(), *hidden)}
+    store, homes, files = _private(os.environ.get("HOME"), paths.data_folder(), paths.config_file(), *hidden)
     private = frozenset({store, *homes, *files})
     base = _system(system, private)
     wanted: list[str] = []
@@ -50,20 +56,62 @@ def build(
             )
         if os.path.exists(real):
             wanted += _without(real, private, links)
-    if not (left_out := frozenset(map(os.path.realpath, withheld))):
+    left_out, inside = frozenset(map(os.path.realpath, withheld)), list[str]()
+    if not (left_out or own):
         return _joined([*base.paths, *wanted], links) if wanted else base
-    whole = dict.fromkeys([*base.paths, *wanted])
-    listed = tuple(path for path in whole if any(each.startswith(f"{path}/") for each in left_out))
-    return replace(_joined([part for path in whole for part in _without(path, left_out, links)], links), listed=listed)
+    if own:
+        _follow(own.home, links)
+        inside = [path for path in wanted if paths.within(path, *own.inside)]
+        wanted = [path for path in wanted if not paths.within(path, own.top)]
+    whole = dict.fromkeys([*_joined([*base.paths, *wanted], links).paths, *inside])
+    holes = {path: [each for each in left_out if each.startswith(f"{path}/")] for path in whole if path not in left_out}
+    layerable = _layerable([it for it in holes if it in own.layered and not paths.within(own.top, it)]) if own else []
+    parts = [part for path in whole for part in ([path] if path in layerable else _without(path, left_out, links))]
+    inside = [path for path in parts if paths.within(path, *inside)]
+    outside = {link: target for link, target in links.items() if not (own and paths.within(link, own.top))}
+    view = _joined(set(parts).difference(inside), outside)
+    listed = tuple(path for path, found in holes.items() if found)
+    return View((*view.paths, *inside), view.links, listed, own, {path: holes[path] for path in layerable})
 
 
-def with_binds(view: View, binds: Iterable[Bind]) -> View:
-    """Those that cover nothing else."""
-    for bind in binds:
-        taken = (*view.paths, *(link for link, _ in view.links), *(str(each.target) for each in view.binds))
-        if not any(paths.within(path, str(bind.target)) for path in taken):
-            view = replace(view, binds=(*view.binds, bind))
-    return view
+def parts_of(folder: Path, without: Iterable[str | Path]) -> list[str]:
+    """The largest parts of a folder that may be mounted, and that hold none of these paths."""
+    store, homes, files = _private(os.environ.get("HOME"), paths.data_folder(), paths.config_file())
+    real, links = os.path.realpath(folder), dict[str, str]()
+    avoided = frozenset({store, *homes, *files, *map(os.path.realpath, without)}) - {real}
+    found = list(_without(real, avoided | {f"{real}/."}, links))  # That last path makes it look inside the folder.
+    found += [link for link in links if not any(paths.within(it, os.path.realpath(link)) for it in avoided)]
+    return sorted(it for it in found if not _forbidden(os.path.realpath(it), store, homes, files))
+
+
+def layer(dirs: StepDirs, path: str) -> Path:
+    """The folder whose content is laid over a mount."""
+    return dirs.layers.absolute() / hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+
+
+def clear_way(folder: Path, name: str) -> Path:
+    """Return `folder/name`, without any link that a step may have put on the way to lead a write or a mount outside."""
+    path = folder
+    for part in Path(name).parts:
+        if path.is_file():
+            path.unlink()
+        if (path := path / part).is_symlink():
+            path.unlink()
+    return path
+
+
+def _layerable(folders: Iterable[str]) -> list[str]:
+    """The kernel refuses an overlay on a folder with a mount inside it, and a socket doesn't work through one."""
+    table = Path("/proc/self/mountinfo").read_text("utf-8", "surrogateescape").splitlines()
+    points = [re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), line.split(" ")[4]) for line in table]
+    writable = (it for it in folders if os.path.isdir(it) and os.access(it, os.R_OK | os.W_OK))
+    apart = (it for it in writable if not any(point.startswith(f"{it}/") for point in points))
+    return [it for it in apart if all(e.is_symlink() or e.is_dir() or e.is_file() for e in list(os.scandir(it)))]
+
+
+@functools.lru_cache(16)  # The result is the same for every step of a run. `_home` only serves as a key.
+def _private(_home: str | None, store: Path, *files: Path) -> tuple[str, set[str], set[str]]:
+    return os.path.realpath(store), _homes(), set(map(os.path.realpath, files))
 
 
 @functools.lru_cache(16)  # the same for every step of a run

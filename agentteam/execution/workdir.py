@@ -10,31 +10,28 @@ from typing import Any, Self
 from agentteam import inputs
 from agentteam.agents import contract
 from agentteam.core.errors import Rejected
-from agentteam.core.model import Access, AttemptResult, Failure, InputVersion, Step, StepDirs
+from agentteam.core.model import AttemptResult, Failure, InputVersion, Step, StepDirs
 from agentteam.inputs.files import trees
 
 INBOX = "inbox"
 REPLY_FILE = "reply.md"
 
 
-def stage(step: Step, root: Path, dirs: StepDirs, sandbox_dirs: StepDirs) -> Access:
-    """Make the step's folders and fill them. Return the access that its inputs need from the sandbox."""
+def stage(step: Step, root: Path, dirs: StepDirs) -> None:
+    """Make the step's folders and fill them."""
     inbox = dirs.work / INBOX
     inbox.mkdir(parents=True)
     dirs.home.mkdir(mode=0o700)
-    access = Access()
     for version in step.inputs:
-        access |= inputs.stage(version, root, inbox / version.entry, inbox, sandbox_dirs.work / INBOX / version.entry)
+        inputs.stage(version, root, inbox / version.entry, inbox)
     for item in step.items:
         if item.source and (root / item.source).is_dir():  # an edited folder
             trees.copy(root / item.source, inbox / item.path)
         else:
             inputs.place(root / item.source if item.source else item.text, inbox / item.path)
     if copy := step.works_on:
-        target, seen_as = dirs.work / copy.version.entry, sandbox_dirs.work / copy.version.entry
-        access |= inputs.stage(copy, root, target, inbox, seen_as)
+        inputs.stage(copy, root, dirs.work / copy.version.entry, inbox)
     inputs.settle(inbox)
-    return access
 
 
 def listing(step: Step) -> list[str]:

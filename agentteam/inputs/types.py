@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from agentteam.core.errors import Rejected, UsageError
-from agentteam.core.model import Access, InputVersion, WorkingCopy
+from agentteam.core.model import InputVersion, WorkingCopy
 from agentteam.core.paths import data_folder
 from agentteam.core.text import printable, well_formed
 from agentteam.inputs.files import credentials, images, trees
@@ -43,10 +43,9 @@ class InputType(ABC):
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
         """Store the edited copy from `work` in the folder `target`. `stored` is the version before the edit."""
 
-    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
-        """Put a private copy at `target`, which the step sees at `seen_as`. Returns what its sandbox must allow."""
+    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path) -> None:
+        """Put a private copy at `target`."""
         place(root / copy.version.path, target)
-        return Access()
 
     def delivered_name(self, version: InputVersion) -> str:
         """The name of the stored file or folder that the user gets as the result."""
@@ -121,9 +120,8 @@ class Folder(InputType):
         files = trees.without_outward_links(credentials.filtered(found, top, selection.include), top)
         return name, trees.store(files, target / name)
 
-    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
+    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path) -> None:
         trees.copy(root / copy.version.path, target)
-        return Access()
 
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
         with _edited_folder(work, copy.version.entry) as edited:
@@ -137,9 +135,9 @@ class Repository(InputType):
     def freeze(self, name: str, source: Source, target: Path, what: str) -> tuple[str, str]:
         return name, repositories.freeze(_as_selection(source), target / name)
 
-    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
+    def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path) -> None:
         source = root / copy.restore_from.path if copy.restore_from else None
-        return repositories.stage(root / copy.version.path, target, inbox, seen_as, copy.restore, copy.spoil, source)
+        repositories.stage(root / copy.version.path, target, inbox, copy.restore, copy.spoil, source)
 
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
         with _edited_folder(work, copy.version.entry) as edited:
@@ -192,13 +190,13 @@ def freeze(name: str, kind: str, source: Source, root: Path, folder: str) -> Inp
     return InputVersion(name=name, kind=kind, entry=entry, folder=folder, fingerprint=fingerprint)
 
 
-def stage(wanted: WorkingCopy | InputVersion, root: Path, target: Path, inbox: Path, seen_as: Path) -> Access:
-    """Put a private copy at `target`, which the step sees at `seen_as`."""
+def stage(wanted: WorkingCopy | InputVersion, root: Path, target: Path, inbox: Path) -> None:
+    """Put a private copy at `target`."""
     copy = wanted if isinstance(wanted, WorkingCopy) else WorkingCopy(version=wanted, keep=False)
     if copy.version.folder is None:
         place(copy.version.text or "", target)
-        return Access()
-    return type_of(copy.version).stage(copy, root, target, inbox, seen_as)
+    else:
+        type_of(copy.version).stage(copy, root, target, inbox)
 
 
 def keep(copy: WorkingCopy, work: Path, root: Path, folder: str, secrets: Sequence[str]) -> InputVersion:

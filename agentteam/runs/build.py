@@ -10,7 +10,7 @@ from typing import Any
 
 from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion
-from agentteam.core.text import well_formed
+from agentteam.core.text import one_line, well_formed
 from agentteam.inputs import Selection
 from agentteam.inputs.files import trees
 from agentteam.inputs.git import applying, repositories, repository_settings, snapshots
@@ -30,6 +30,7 @@ from agentteam.runs.repository import (
     is_note,
     join_notes,
     with_defaults,
+    with_grants,
 )
 from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
@@ -122,6 +123,7 @@ def _warnings(version: Path, check: str, outdated: str, unseen: Sequence[str]) -
     lists = {
         "The check proved nothing. It doesn't cover the change, or it runs a built or installed copy, "
         "because it exits with 0 even when these files are made unusable": unseen,
+        "The patch adds these dependencies": repositories.new_dependencies(version),
         "The plan listed these tests and check files as outdated, and the patch changes them": files.exempt,
         "The patch also edits these tests and check files": [it for it in files.judges if it not in new],
     }
@@ -226,7 +228,11 @@ def _way_on(record: RunRecord) -> str:
 
 _INHERITED = (
     *("check", "plan", "execute", "verify", "rounds", "in_turn", "effort"),
-    *("include", "exclude", "no_history", "workflow"),
+    *("include", "exclude", "no_history", "workflow", "install", "grants"),
+)
+_WIDEN_QUESTION = (
+    "Run `{check}` again with your whole home and environment, to see what it lacks? "
+    "It gets no network and can't change a file."
 )
 _PLAN_QUESTION = "Carry out this plan?"
 _FEEDBACK = """\
@@ -242,6 +248,7 @@ class BuildOptions(RepositoryOptions):
     task: str
     files: tuple[Path, ...] = ()
     check: str | None = None
+    install: str | None = None
     plan: str | None = None
     execute: str | None = None
     verify: str | None = None
@@ -249,6 +256,7 @@ class BuildOptions(RepositoryOptions):
     in_turn: bool | None = None  # One executor works in each round, instead of all at once.
     approve_plan: bool | None = None
     precheck: bool = True
+    typed: bool = False  # The options come from the command line, and not from an agent over MCP.
     follow_up: bool = False  # The task is feedback on the repository's last build.
     from_run: str | None = None  # The task is feedback on this run.
     apply: bool = False
@@ -270,7 +278,7 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
         raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
     title, workflow = options.task, CommandWorkflow("build", options)
     checkout = checkout_around(options.folder)
-    earlier = _Earlier()
+    earlier, typed = _Earlier(), options
     if options.follow_up or options.from_run is not None:
         options, earlier = _continued(options, checkout)
         workflow = CommandWorkflow("build", options)
@@ -278,15 +286,19 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
     if options.apply:
         notes["apply_in"] = quoted(checkout.top)
     settings = repository_settings.load(checkout.top)
+    asking = confirm if options.install is None else None
+    usual, unconfirmed = repository_settings.with_confirmed_install(checkout.top, settings, asking)
     # The file's `in_turn` is about its own executors, so it doesn't apply to those that a flag names.
-    usual = settings.build if options.execute is None else settings.build.model_copy(update={"in_turn": None})
+    usual = usual if options.execute is None else usual.model_copy(update={"in_turn": None})
     options, defaults = with_defaults(options, usual)
+    defaults += unconfirmed * (options.install is None)
     selection = Selection(
         checkout.top,
         include=tuple(options.include),
         exclude=tuple(options.exclude),
         patch=earlier.patch,
         history=not options.no_history,
+        install=(options.install or "").strip(),
     )
     selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
     roles = {
@@ -312,7 +324,15 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
         if pipeline.result != (REPO,):
             raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
         check = str(pipeline.settings.get("check") or "").strip()
-        yield replace(wanted, precheck=check if options.precheck else "")
+        granted, remarks = with_grants(wanted.options, options.grants, checkout.top, confirm if typed.grants else None)
+        question = _WIDEN_QUESTION.format(check=one_line(check, 10_000))
+        yield replace(
+            wanted,
+            options=granted,
+            remarks=[*wanted.remarks, *remarks],
+            precheck=check if options.precheck else "",
+            may_widen=lambda: bool(typed.typed and typed.check) or bool(confirm and confirm(question)),
+        )
 
 
 def _project_notes(selection: Selection) -> str:

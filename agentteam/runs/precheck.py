@@ -1,363 +1,269 @@
-"""The check's first run, on the untouched code. It is free, and tells a failing test from a check that can't work."""
+"""The check's first run, on the untouched code. It is free, and tells a failing test from a check that can't work.
+
+It goes by exit statuses and refused connections, and never by what the check prints. A failing check is run again with
+all of the user's files and variables. If it then ends differently, those are narrowed down to the ones that it needs.
+"""
 
 import os
 import re
 import shlex
-import shutil
-from collections.abc import Iterator, Sequence
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from agentteam import inputs
+from agentteam.agents.command import PROGRAM
 from agentteam.core import paths
 from agentteam.core.errors import UsageError
-from agentteam.core.model import InboxFile, InputVersion, Step, WorkingCopy
-from agentteam.core.text import one_line, printable
-from agentteam.execution.attempt import OUTPUT_FILE, Assignment
-from agentteam.execution.executor import Executor
+from agentteam.core.model import Access, InputVersion, Step, WorkingCopy
+from agentteam.core.text import printable, slug
+from agentteam.execution import view
+from agentteam.execution.attempt import TRANSCRIPT_FILE, Assignment, Attempt, Probe
+from agentteam.execution.local import LocalExecutor, in_turn
+from agentteam.execution.network import hosts
+from agentteam.inputs import toolchains
 from agentteam.inputs.git import checkouts, repositories
-from agentteam.inputs.git.checkouts import Checkout
-from agentteam.inputs.git.snapshots import listed
-from agentteam.inputs.toolchains.finding import holds_credential, lines, within
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import Row
 
-# MERGED: Reading a failed check's output for things that the user's machine has and the sandbox lacks.
+INPUT = "precheck"
+SHOWN_LINES, PLANNER_LINES, ERROR_LINES = 10, 200, 5
+NARROWING_SECONDS = 300
+_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_ERROR = re.compile(r"error|exception|fatal|fail|not found|no such|can(no|')t|could not|denied", re.IGNORECASE)
+_SCRIPT = re.compile(r"(?:^|[;&|(]|\b(?:ba|z|da)?sh )\s*([\w.-]+/[\w./-]+|[\w-]+\.sh)\b", re.MULTILINE)
+_SET_BY_SANDBOX = re.compile(r"(HOME|PATH|PWD|OLDPWD|TMPDIR|TERM|SHLVL|_|VIRTUAL_ENV|XDG_\w+|(?i:\w+_proxy))$")
 
 
-SCRATCH_NAME = "precheck"
-MOST_LINES, MOST_FILES, MOST_BYTES = 200, 5000, 200_000_000
-_OWN_FOLDER = re.compile(rf"(?:/agent|.*/{SCRATCH_NAME})/(work|home)/(.*)")
-_MISSING = re.compile(
-    r"not found|no such file|no module named|no matching files|(does not|doesn't) exist|ENOENT|EACCES|permission denied"
-    r"|read-only file system|(cannot|can't|could not|couldn't|failed to|unable to) "
-    r"(find|import|open|read|load|resolve|spawn|access)",
-    re.IGNORECASE,
-)
-_DENIED = re.compile(r"permission denied|EACCES|read-only file system|EROFS", re.IGNORECASE)
-_UNSET = re.compile(r"KeyError|not set|unset|unbound|undefined|missing|required|NotPresent|not defined", re.IGNORECASE)
-_PROGRAM = re.compile(
-    r"(?:^|: )\W?(?P<shell>[\w.+-]+)\W?: (?:(?:command )?not found|No such file or directory|Permission denied)"
-    r"""|(?:Failed to spawn: `|exec: "|ommand not found: |spawn(?:Sync)? |(?:directory|denied): ')"""
-    r"(?P<other>[\w.+-]+)(?![\w/.])"
-)
-_NAME = re.compile(r"""['"`]([^'"`\n]+)['"`]|([\w@~+.-]*[/.][\w@~+./-]*\w)""")
-_NO_NETWORK = re.compile(
-    r"failure in name resolution|could not resolve host|name or service not known|nodename nor servname|EAI_AGAIN"
-    r"|network is unreachable|ENETUNREACH|dial tcp: lookup|Tunnel connection failed: 403",
-    re.IGNORECASE,
-)
-_NOT_DOWNLOADED = re.compile(
-    r"GOPROXY=off|using offline mode|--offline was specified|ENOTCACHED|network (connectivity is|was|access) disabled"
-    r"|toolchain .* is not installed|(read-only file system|permission denied).*/\.git/caches/",
-    re.IGNORECASE,
-)
-_PRIVATE = re.compile(r"(^|/)\.|secret|credential|token|\.(env|pem|key|p12|pfx|log)$", re.IGNORECASE)
-_BUBBLEWRAP = "Under bubblewrap it would work."
-_INSTALL = "If it is spelled right, install it or activate its environment."
-_NOT_THE_COPY = (
-    "Python didn't find the copy's code, and the installed project is hidden. "
-    "Have the check keep $PYTHONPATH, and build whatever the project compiles."
-)
+class _Extra(NamedTuple):
+    """Something of the user's that a step lacks, as the flag that would give it."""
+
+    flag: str
+    value: str
 
 
 @dataclass(frozen=True)
-class Suspect:
-    advice: str
-    test: str = ""  # a command that succeeds in the sandbox if this isn't the cause; empty if it surely is
-    file: str = ""  # or an ignored file: it is the cause if, with it, the output no longer names it
+class _Ending:
+    code: int | None  # None if it ran out of time
+    refused: frozenset[str] = frozenset()
+    output: str = field(default="", compare=False)
+    attempt: Attempt | None = field(default=None, compare=False)
 
 
-class Diagnosis:
-    def __init__(self, copy: Path, sandbox: str) -> None:
-        self._copy, self._sandbox = copy, sandbox
-        self._lent = repositories.environments_of(copy)
-        self.top = Path(self._lent.top)
-
-    def risk(self) -> str | None:
-        """Why a check could pass on other code than the copy's."""
-        own = self._lent.own
-        if self._sandbox == "none" and own.installed and not own.roots:
-            return (
-                f"The project is installed at {own.installed[0]}, which only a sandbox can hide. "
-                "Uninstall it there, or leave out --sandbox none."
-            )
-        return None
-
-    def suspects(self, code: int, output: str) -> list[Suspect]:
-        """The likeliest first."""
-        every = list(dict.fromkeys(line[:1000] for line in output.splitlines()))
-        missing = list(filter(_MISSING.search, every))[-MOST_LINES:]
-        found = [
-            *(suspect for line in missing for suspect in self._files(line)),
-            *(suspect for line in missing for suspect in self._programs(line, code)),
-            *(suspect for line in missing for suspect in self._modules(line)),
-            *(suspect for line in filter(_UNSET.search, every) for suspect in self._variables(line)),
-            *(suspect for line in every for suspect in self._others(line)),
-        ]
-        return list(dict.fromkeys(found))
-
-    def generated(self, first: Sequence[str]) -> list[str]:
-        """The ignored files that a build may have made, as many as are quick to copy."""
-        chosen, size = [], 0
-        harmless = (path for path in dict.fromkeys([*first, *self._ignored]) if not _PRIVATE.search(path))
-        for path in islice(harmless, MOST_FILES):
-            file = self.top / path
-            if file.is_file() and not file.is_symlink() and size + file.stat().st_size < MOST_BYTES:
-                size += file.stat().st_size
-                chosen += [] if holds_credential(file) else [path]
-        return chosen
-
-    def include(self, files: Sequence[str]) -> str:
-        entries = list(dict.fromkeys(self._ignored[file] for file in files))
-        flags = " ".join(f"--include {shlex.quote(one_line(entry))}" for entry in entries[:5])
-        return (
-            f"The copy lacks {listed(entries)}, which git ignores. Have the check build it, or add {flags}, or "
-            f"`include: [{listed(entries)}]` in .agentteam.yaml. Agents can read what is included, and can't change it."
-        )
-
-    @cached_property
-    def _ignored(self) -> dict[str, str]:
-        """The user's ignored files that the copy lacks, each with the uppermost ignored path that holds it."""
-        found: dict[str, str] = {}
-        for entry in sorted(Checkout(self.top).ignored(), key=lambda entry: entry.count("/")):
-            if within(entry.rstrip("/"), self._lent.lent) or within(self.top / entry, [paths.data_folder()]):
-                continue
-            files = islice(_walk(self.top, entry), MOST_FILES) if entry.endswith("/") else [entry]
-            found |= {path: entry for path in files if not (checkouts.is_litter(path) or (self._copy / path).exists())}
-        return {path: entry for path, entry in found.items() if not within(path, self._lent.lent)}
-
-    @cached_property
-    def _by_ending(self) -> dict[str, str]:
-        """Each way in which a message may name one of those."""
-        found: dict[str, str] = {}
-        for path in self._ignored:
-            folder, name = os.path.split(path)
-            stem = os.path.join(folder, name.partition(".")[0] or name)
-            as_module = [stem, *([folder] if name.startswith(("index.", "__init__.")) else [])]
-            for form in (path, *([] if _PRIVATE.search(path) else as_module)):
-                parts = form.split("/")
-                found |= {"/".join(parts[start:]): path for start in range(len(parts))}
-        return found
-
-    def _lacks(self, file: str) -> Suspect:
-        is_private = _PRIVATE.search(file) or holds_credential(self.top / file)
-        return Suspect(self.include([file]), file="" if is_private else file)
-
-    def _files(self, line: str) -> Iterator[Suspect]:
-        line = re.sub(r"name '(\w+)' from [^']*'([\w.]+)'", r"'\2.\1'", line)  # Python's `from package import module`
-        for name in dict.fromkeys(quoted or bare for quoted, bare in _NAME.findall(line)):
-            name = name.removeprefix("file://")
-            own = _OWN_FOLDER.fullmatch(name)
-            if own and own[1] == "home":
-                yield from _in_home(own[2])
-            elif own:
-                first, _, rest = own[2].partition("/")
-                yield from self._in_copy(rest) if first == self._copy.name else self._beside(f"../{own[2]}")
-            elif name.startswith("/"):
-                yield from self._elsewhere(os.path.normpath(name), denied=bool(_DENIED.search(line)))
-            else:
-                yield from self._relative(name)
-
-    def _relative(self, name: str) -> Iterator[Suspect]:
-        """A module, or a path from a folder that the message doesn't name."""
-        ending = re.sub(r"^(\.+/)+", "", name)
-        file = self._by_ending.get(ending) or self._by_ending.get(name.replace(".", "/"))
-        if file and not os.path.exists(self._copy / ending):
-            yield self._lacks(file)
-        elif name.startswith("../"):
-            yield from self._beside(name)
-
-    def _in_copy(self, path: str) -> Iterator[Suspect]:
-        real = os.path.relpath(os.path.realpath(self.top / path), self.top)  # through a workspace's links
-        if (file := self._by_ending.get(real)) and file.startswith(real):
-            yield self._lacks(file)
-        elif os.path.isfile(self.top / real) and not within(real, self._lent.lent):
-            yield Suspect(f"The copy lacks {real}. See whether it is excluded, or too large.", _readable(path))
-
-    def _beside(self, path: str) -> Iterator[Suspect]:
-        whole = os.path.normpath(self.top / path)
-        if os.path.exists(whole) and not (within(whole, [self.top]) or within(self.top, [whole])):
-            yield Suspect(f"It needs {whole}, outside the repository. Have it name the whole path. {_mount(whole)}")
-
-    def _elsewhere(self, path: str, *, denied: bool) -> Iterator[Suspect]:
-        if within(path, self._lent.own.installed):
-            yield Suspect(_NOT_THE_COPY)
-        elif any(path in toolchain.credentials for toolchain in self._lent.toolchains):
-            yield Suspect(f"{path} is not shown, since it seems to hold a credential. Move that to another file.")
-        elif within(path, [self.top]) and os.path.exists(path):
-            yield from self._in_copy(os.path.relpath(path, self.top))
-            yield Suspect(f"It uses {path}, and not the copy. Have it name a relative path.", _readable(path))
-        elif within(path, ["/proc", "/dev", "/sys"]):
-            return
-        elif os.path.isfile(path) or os.path.isdir(path):
-            yield Suspect(f"The sandbox doesn't show {path}. {_mount(path)}", _readable(path))
-        elif denied and within(path, [mount for toolchain in self._lent.toolchains for mount in toolchain.mounts]):
-            yield Suspect(f"It writes to {path}, which is read-only in a step. Leave any installing out of it.")
-        elif denied and within(path, ["/tmp"]):
-            yield Suspect(f"Temporary files must go in $TMPDIR. {_BUBBLEWRAP}", _readable("/tmp"))
-
-    def _programs(self, line: str, code: int) -> Iterator[Suspect]:
-        for match in _PROGRAM.finditer(line):
-            name = match["shell"] or match["other"]
-            test, found = f': < "$(command -v {shlex.quote(name)})"', shutil.which(name)
-            if any(found in toolchain.own_programs for toolchain in self._lent.toolchains):
-                yield Suspect(f"{found} is an older build of this project. Have the check build and run its own.", test)
-            elif found:
-                profile = paths.config_file().parent / "sandbox/default.yaml"
-                fix = f"    path: [{os.path.dirname(found)}]\n    read: [{found}]"
-                yield Suspect(f"The sandbox doesn't show {found}. In {profile}, write:\n{fix}", test)
-            elif code == 127 or re.search(r"command\.sh: .*not found|^make(\[\d+\])?: \w|Failed to spawn", line):
-                yield Suspect(f"There is no program '{name}' on your PATH or in the project. {_INSTALL}", test)
-
-    def _modules(self, line: str) -> Iterator[Suspect]:
-        if not (match := re.search(r"No module named ('?)([\w.]+)", line)):
-            return
-        (first, *rest), own = match[2].split("."), self._lent.own
-        if first in own.modules and not rest:
-            yield Suspect(_NOT_THE_COPY)
-        elif first in own.modules:
-            for built in (file for package in own.installed for file in Path(package).glob("/".join(rest) + ".*")):
-                yield Suspect(f"{built} was made when the project was installed. Have the check build it in the copy.")
-        elif not match[1] and not (self._copy / first).exists():  # `python -m`
-            yield Suspect(f"Python has no module '{first}'. {_INSTALL}")
-
-    def _variables(self, line: str) -> Iterator[Suspect]:
-        dotenv = "\n".join(lines(self.top / ".env")) if ".env" in self._ignored else ""
-        for name in re.findall(r"\b[A-Z][A-Z\d_]{2,}\b", line):
-            if os.environ.get(name):
-                fix = _configure(f"env: [{name}]")
-                yield Suspect(f"A step doesn't get ${name}. Unless it is a secret, {fix}", f'test "${name}"')
-            elif re.search(rf"(?m)^(export )?{name} *=", dotenv):
-                advice = f"${name} is set in .env, which stays out of the copy. Have the check set a harmless value."
-                yield Suspect(advice, f'test "${name}"')
-
-    def _others(self, line: str) -> Iterator[Suspect]:
-        if re.search(r"command\.sh: .*(syntax error|unexpected EOF)", line, re.IGNORECASE):
-            yield Suspect("The shell can't read it. Mend its quotes and brackets.")
-        if _NOT_DOWNLOADED.search(line):
-            yield Suspect("It needs a download. Run it once in your own shell, and leave any installing out of it.")
-        if _NO_NETWORK.search(line):
-            yield Suspect(f"It needs the network. Leave those tests out, or {_configure('hosts: [THE.HOST]')}")
-        if "SemLock" in line and self._sandbox == "landlock":
-            yield Suspect(f"Under Landlock, Python's multiprocessing can't use /dev/shm. {_BUBBLEWRAP}")
-        port = re.search(r"(?:localhost|127\.0\.0\.1|::1)\D{1,12}(\d{2,5})", line)
-        if port and "refused" in line.lower() and _is_listening(int(port[1])):
-            fix = _configure(f"hosts: ['localhost:{port[1]}']")
-            yield Suspect(f"It needs your server on port {port[1]}. To allow that, {fix}")
-
-
-def _in_home(path: str) -> Iterator[Suspect]:
-    if os.path.isfile(Path.home() / path):
-        advice = f"A step has a home of its own, without ~/{path}. Have the check name the whole path."
-        yield Suspect(f"{advice} {_mount(f'~/{path}')}")
-
-
-def _readable(path: str) -> str:
-    """Under Landlock, `test -r` says yes to what can't be opened."""
-    return f": < {shlex.quote(path)}"
-
-
-def _configure(setting: str) -> str:
-    return f"write in {paths.config_file()}:\n    sandbox: {{{setting}}}"
-
-
-def _mount(path: str) -> str:
-    return f"If agents may read it, {_configure(f'mounts: [{path}]')}"
-
-
-def _walk(top: Path, entry: str) -> Iterator[str]:
-    for folder, inner, files in os.walk(top / entry):
-        is_environment = "pyvenv.cfg" in files or "conda-meta" in inner or ".git" in (*inner, *files)
-        inner[:] = [name for name in inner if not (is_environment or checkouts.is_litter(name))]
-        yield from (os.path.relpath(f"{folder}/{name}", top) for name in files if not is_environment)
-
-
-def _is_listening(port: int) -> bool:
-    import psutil
-
-    with suppress(psutil.AccessDenied):  # as on macOS
-        return any(it.status == "LISTEN" and it.laddr and it.laddr.port == port for it in psutil.net_connections("tcp"))
-    return False
-
-
-# MERGED: The check's first run, on the untouched code. It is free, and tells a failing test from a check that
-# MERGED: can't work.
-
-
-INPUT = "precheck"
-SHOWN_LINES, PLANNER_LINES = 15, 200
-_COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-
-
-async def run(check: str, executor: Executor, sandbox: str, root: Path, row: Row) -> tuple[str, Row]:
-    """Gives words for the plan, and the row with the outcome as an input.
+async def run(
+    check: str, executor: LocalExecutor, root: Path, row: Row, may_widen: Callable[[], bool], say: Callable[[str], None]
+) -> tuple[str, Row]:
+    """Returns words for the plan, and the row with the outcome as an input.
 
     Raises UsageError if no edit could make the check pass, or if its passing would prove nothing.
     """
-    repository = next(version for version in row.inputs.values() if version.kind == "git")
-    copies, diagnosis = _Copies(executor, root, repository), Diagnosis(root / repository.path, sandbox)
-    if risk := diagnosis.risk():
-        raise UsageError(f"The check might not run the edited code. {risk}")
-    code, output = await copies.execute(check)
-    shown = _last_lines(output, SHOWN_LINES, "    ")
-    if code and (cause := await _cause(check, code, output, copies, diagnosis)):
+    repository = next(version for version in row.inputs.values() if inputs.type_of(version).is_repository)
+    trial = _Trial(check, executor, root, repository)
+    own = trial.found.own
+    if not executor.sandbox.confines and own.installed and not own.roots:
+        raise UsageError(
+            f"The check might not run the edited code. The project is installed at {own.installed[0]}, which only a "
+            "sandbox can hide. Uninstall it there, or leave out --sandbox none."
+        )
+    first = await trial.run()
+    verdict = f"{'passes' if first.code == 0 else 'fails'} on the untouched code"
+    shown, told = "", f"The check {verdict}.\n"
+    if first.code != 0:
+        shown = "".join(f"\n    {line}" for line in _excerpt(first.output, SHOWN_LINES))
+        shown += f"\n    The whole output is in {_save(first.output, trial.found.top)}"
+        told += "\n".join(["", *_excerpt(first.output, PLANNER_LINES)])
+    if first.code and (cause := await trial.cause(first, may_widen, say)):
         raise UsageError(
             f"The check can't work in the sandbox.{shown}\n{cause}\n"
             "Nothing was spent. `agentteam shell` shows what a check sees, and --no-precheck goes ahead regardless."
         )
-    verdict = f"{'passes' if code == 0 else 'fails'} on the untouched code"
-    told = f"The check {verdict}.\n{'' if code == 0 else _last_lines(output, PLANNER_LINES)}"
-    row = row.model_copy(update={"inputs": {**row.inputs, INPUT: inputs.text(INPUT, told)}})
-    return f"check: {verdict}{'' if code == 0 else shown}", row
+    return f"check: {verdict}{shown}", row.model_copy(
+        update={"inputs": {**row.inputs, INPUT: inputs.text(INPUT, told)}}
+    )
 
 
-@dataclass(frozen=True)
-class _Copies:
-    executor: Executor
-    root: Path
-    repository: InputVersion
+class _Trial:
+    """Runs the check in one new copy after another."""
 
-    async def execute(self, command: str, more: Sequence[str] = (), top: Path = Path()) -> tuple[int | None, str]:
-        """In a new copy, with `more` of the files under `top`. Gives the exit status, if any, and the output."""
-        step = Step(
-            member=None,
-            prompt=f"cp -R ../inbox/more/. .\n{command}" if more else command,
-            items=tuple(InboxFile(path=f"more/{path}", source=str(top / path)) for path in more),
-            works_on=WorkingCopy(version=self.repository, keep=False),
-        )
+    def __init__(self, check: str, executor: LocalExecutor, root: Path, repository: InputVersion) -> None:
+        self._check, self._setup, self._root = check, executor.setup(None), root
+        self._copy, self._stored = WorkingCopy(version=repository, keep=False), root / repository.path
+        self.found = repositories.environments_of(self._stored)
+        self._ports: list[int] = []
+        self._deadline = 0.0
+
+    async def run(self, extras: Iterable[_Extra] | None = None, *, in_checkout: bool = False) -> _Ending:
+        """With `extras` it is an experiment, whose output nobody sees. The checkout is read-only to it."""
+        step = Step(member=None, prompt=self._check, works_on=self._copy)
+        if in_checkout:
+            values = {"HOME": self.found.home, "PATH": os.environ.get("PATH", "")}
+            start = f"cd {shlex.quote(self.found.top)} && export {shlex.join(map('='.join, values.items()))} || exit"
+            step = Step(member=None, prompt=f"{start}\n{self._check}")
+        probe = None if extras is None else Probe(self._access(list(extras)), self._ports)
+        setup = replace(self._setup, probe=probe)
+        assignment = Assignment(step, self._root, f"{SCRATCH}/output", f"{SCRATCH}/{INPUT}")
         try:
-            stored, scratch = f"{SCRATCH}/output", f"{SCRATCH}/{SCRATCH_NAME}"
-            result = await self.executor.attempt(Assignment(step, self.root, stored, scratch))
-            if result.failure and result.failure.kind in ("timeout", "silence"):  # a hang may be the task
-                return None, result.failure.message
-            if result.failure:
+            async with in_turn(setup, assignment):
+                result = await (attempt := Attempt(setup, assignment)).run()
+            if result.failure and result.failure.kind in ("timeout", "silence"):  # A hang may be the task.
+                return _Ending(None, output=result.failure.message)
+            if result.failure and not probe:
                 raise UsageError(f"The check can't finish. {result.failure.message} Nothing was spent.")
-            output = (self.root / result.files[OUTPUT_FILE]).read_text("utf-8", "replace") if result.files else ""
-            return 0 if result.fields["passed"] else result.exit_code or 1, _COLOURS.sub("", output)
+            transcript = self._root / assignment.stored / TRANSCRIPT_FILE
+            output = transcript.read_text("utf-8", "replace") if transcript.exists() else ""
+            return _Ending(result.exit_code, frozenset(result.refused_hosts), _COLOURS.sub("", output), attempt)
         finally:
-            inputs.remove(self.root / SCRATCH)
+            inputs.remove(self._root / SCRATCH)
+
+    def _access(self, extras: Sequence[_Extra]) -> Access:
+        env = {it.value: os.environ[it.value] for it in extras if it.flag == "--env"}
+        return Access(env, mounts=tuple(Path(self.found.top, it.value) for it in extras if it.flag != "--env"))
+
+    async def cause(self, first: _Ending, may_widen: Callable[[], bool], say: Callable[[str], None]) -> str | None:
+        """Why the check, which has failed, can't work. None if its failure is the task."""
+        assert first.attempt and first.attempt.environment
+        overlays = first.attempt.environment.overlays
+        if first.attempt.install_failure is not None:
+            return "The install command fails. Correct it, or try it with `agentteam shell --install`."
+        if subprocess.run([PROGRAM, "-n"], input=os.fsencode(self._check), capture_output=True, env={}).returncode:
+            return "The shell can't read the command. Fix its quotes and brackets."
+        cause = None
+        if self._setup.sandbox.confines:
+            say("It fails, so it is run again to see whether the sandbox is the cause.")
+            self._ports = _listening_ports()
+            extras = self._extras(overlays, first.attempt.environment.rebuilt) if may_widen() else []
+            cause = await self._compare(first, extras, overlays)
+            if extras and not (cause or overlays or self.found.install) and await self._works_in_checkout():
+                cause = (
+                    "It works only at your checkout's own path, where this sandbox can't show the copy. Use bubblewrap "
+                    "0.11 or later, or give the command that sets the project up from nothing with --install."
+                )
+        if not cause and first.code in (126, 127) and not self._awaits_script():
+            cause = "A command in it can't be started. Check the spelling, and install it or activate its environment."
+        return cause
+
+    def _awaits_script(self) -> bool:
+        """Whether the check runs a script that doesn't exist yet, and that a patch could add."""
+        named = (path for path in _SCRIPT.findall(self._check) if not checkouts.is_litter(path))
+        return any(not os.path.lexists(os.path.join(self.found.top, path)) for path in named)
+
+    async def _compare(self, first: _Ending, extras: list[_Extra], overlays: bool) -> str | None:
+        wide = await self.run(extras)
+        if wide.code == first.code and not wide.refused:
+            return None
+        # The experiments have no network, so the one to compare with is another experiment, and not the first run.
+        narrow, needed = await self.run([]) if extras else wide, []
+        if wide != narrow:
+            self._deadline = time.monotonic() + NARROWING_SECONDS
+            needed = await self._deepest(await self._needed([], extras, wide), wide)
+            if (await self.run(needed), await self.run([])) != (wide, narrow):  # The check ends at random.
+                needed = []
+        refused = self._not_allowed(wide.refused)
+        return self._advice(needed, refused, overlays) if needed or refused else None
+
+    def _not_allowed(self, refused: Iterable[str]) -> list[str]:
+        if self._setup.profile.network == "open":
+            return []
+        allowed = hosts.endpoints([*self._setup.common.hosts, *self.found.registries])
+        return [it for it in sorted(refused) if not hosts.allows(allowed, *hosts.endpoints([it])[0])]
+
+    def _extras(self, overlays: bool, rebuilt: Sequence[str]) -> list[_Extra]:
+        """All that the user's shell has and a step lacks."""
+        found, top = self.found, Path(self.found.top)
+        given = {*found.env, *self._setup.common.env, *toolchains.lists().defaults}
+        names = [name for name in sorted(os.environ) if name not in given and not _SET_BY_SANDBOX.match(name)]
+        # Without overlays the user's caches and build output would be read-only, and worse than the step's own.
+        shown = [top, *(Path(it.path) for it in found.shown), *self._setup.common.mounts]
+        around = [found.home, *(it for it in (top.parent, "/opt", "/etc") if not paths.within(it, found.home))]
+        parts = [it for folder in around if str(folder) != "/" for it in view.parts_of(Path(folder), shown)]
+        secret = [it for it in found.credentials if it.startswith("/") and not paths.within(it, top)]
+        had = (*found.dependencies, *found.files, *(found.built if overlays else rebuilt))
+        had += tuple(repositories.included(self._stored))
+        ignored = [it for it in checkouts.Checkout(top).ignored() if not checkouts.is_litter(it)]
+        lacking = [it for it in ignored if not paths.within(it, *had) and not os.path.islink(top / it)]
+        lacking = [it for it in lacking if not paths.within(paths.data_folder(), top / it)]
+        lacking += [os.path.relpath(it, top) for it in found.credentials if paths.within(it, top)]
+        kinds = {"--env": names, "--include": lacking, "--mount": [*parts, *secret, *found.own.installed]}
+        return [_Extra(flag, value) for flag, values in kinds.items() for value in dict.fromkeys(values)]
+
+    async def _needed(self, kept: list[_Extra], extras: list[_Extra], goal: _Ending) -> list[_Extra]:
+        """The fewest of the `extras` with which, beside the `kept` ones, the check ends as it does with all."""
+        if len(extras) < 2 or time.monotonic() > self._deadline:
+            return extras
+        one, other = extras[: len(extras) // 2], extras[len(extras) // 2 :]
+        for half in (one, other):
+            if await self.run(kept + half) == goal:
+                return await self._needed(kept, half, goal)
+        one = await self._needed(kept + other, one, goal)
+        return one + await self._needed(kept + one, other, goal)
+
+    async def _deepest(self, needed: list[_Extra], goal: _Ending) -> list[_Extra]:
+        """Replace each mounted folder with the one thing in it that is enough, for as long as there is one."""
+        for at in range(len(needed)):
+            while needed[at].flag == "--mount" and self._has_parts(needed[at].value):
+                others = needed[:at] + needed[at + 1 :]
+                inner = [_Extra("--mount", it) for it in view.parts_of(Path(needed[at].value), ())[:500]]
+                while inner[1:] and time.monotonic() < self._deadline:
+                    half = inner[: len(inner) // 2]
+                    inner = half if await self.run(others + half) == goal else inner[len(half) :]
+                if len(inner) != 1 or await self.run(others + inner) != goal:
+                    break
+                needed[at] = inner[0]
+        return needed
+
+    def _has_parts(self, path: str) -> bool:
+        return os.path.isdir(path) and path not in self.found.withheld
+
+    async def _works_in_checkout(self) -> bool:
+        extras = [it for it in self._extras(False, ()) if it.flag != "--include"]
+        extras += [_Extra("--mount", it) for it in (self.found.top, *(it.path for it in self.found.shown))]
+        return (await self.run(extras, in_checkout=True)).code == 0
+
+    def _advice(self, needed: Sequence[_Extra], refused: list[str], overlays: bool) -> str:
+        if hidden := [it.value for it in needed if paths.within(it.value, *self.found.own.installed)]:
+            return (
+                f"It runs the project as installed in {hidden[0]}, which is hidden because no edit would reach it. "
+                "Have the check keep $PYTHONPATH, and build whatever the project compiles."
+            )
+        if not overlays and (built := [it.value for it in needed if it.value.rstrip("/") in self.found.built]):
+            return (
+                f"It needs your build output in {', '.join(built)}, which this sandbox can't show. Have the check "
+                "build that from nothing, or give the command that does with --install."
+            )
+        if not all(map(hosts.is_local, refused)):  # A registry's other hosts would be refused next.
+            registries = toolchains.registries(self.found, repositories.paths(self._stored))
+            refused = refused + self._not_allowed(registries) if set(refused) & set(registries) else refused
+        flags = [*needed[:20], *(_Extra("--host", host) for host in dict.fromkeys(refused))]
+        reasons = ["ends differently with some of your files or variables"] * bool(needed)
+        reasons += ["was refused a connection"] * bool(refused)
+        return (
+            f"It {' and '.join(reasons)}. If agents may have the same, add:\n"
+            f"    {printable(shlex.join(word for flag in flags for word in flag))}"
+        )
 
 
-async def _cause(check: str, code: int, output: str, copies: _Copies, diagnosis: Diagnosis) -> str | None:
-    suspects, lacking = diagnosis.suspects(code, output), []
-    if tests := [f"({it.test}) >/dev/null 2>&1 || echo {at}" for at, it in enumerate(suspects) if it.test]:
-        lacking = (await copies.execute("\n".join(tests)))[1].split()
-    named = [it.file for it in suspects if it.file]
-    sure = (it for at, it in enumerate(suspects) if not it.file and (not it.test or str(at) in lacking))
-    advice = next((it.advice for it in sure), None)
-    if (advice and not named) or not (files := diagnosis.generated(named)):
-        return advice
-    # A word can match a file's name by chance, and a compiler doesn't name the generated file that it misses.
-    again, output = await copies.execute(check, files, diagnosis.top)
-    still = {it.file for it in diagnosis.suspects(again, output)} if again else set()
-    if helped := [file for file in named if file in files and file not in still]:
-        return diagnosis.include(helped)
-    return diagnosis.include(files) if again == 0 else advice
+def _listening_ports() -> list[int]:
+    import psutil
+
+    with suppress(psutil.AccessDenied):  # macOS tells only root.
+        return sorted({it.laddr.port for it in psutil.net_connections("tcp") if it.status == "LISTEN" and it.laddr})
+    return []
 
 
-def _last_lines(output: str, count: int, indent: str = "") -> str:
-    return "".join(f"\n{indent}{printable(line[:300])}" for line in output.rstrip().splitlines()[-count:])
+def _excerpt(output: str, count: int) -> list[str]:
+    """The last lines, after the first few that look like errors, since a long trace often follows the cause."""
+    lines = [printable(line[:300]) for line in output.rstrip().splitlines()]
+    errors = list(dict.fromkeys(filter(_ERROR.search, lines[:-count])))[:ERROR_LINES]
+    return [*errors, *["…"] * bool(errors), *lines[-count:]]
+
+
+def _save(output: str, top: str) -> Path:
+    """Keep it outside the run's folder, which is deleted if the run never starts."""
+    file = paths.data_folder() / "checks" / f"{slug(top)}.txt"
+    file.parent.mkdir(exist_ok=True)
+    file.write_text(output, "utf-8")
+    return file

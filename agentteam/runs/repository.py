@@ -2,14 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
 
+from pydantic import ValidationError
+
 from agentteam import config as configuration
 from agentteam import inputs
+from agentteam.agents.settings import Grants
 from agentteam.core import errors, yamlfile
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.model import Effort, Frozen, Member
@@ -17,6 +20,7 @@ from agentteam.core.paths import within
 from agentteam.core.text import decode, one_line, printable, well_formed
 from agentteam.inputs.git import history, repository_settings
 from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.repository_settings import Confirm
 from agentteam.inputs.git.selection import matcher
 from agentteam.language import lookup
 from agentteam.language.loading import section
@@ -27,10 +31,11 @@ from agentteam.runs.ask.question import ready_clis
 from agentteam.runs.delivery import quoted, unquoted
 from agentteam.runs.request import RunRequest, interpret
 from agentteam.store import Store
-from agentteam.store.records import RunRecord
+from agentteam.store.records import Options, RunRecord
 
 REPO = "repo"  # the name of the `git` input in both workflows
 LONGEST = 60_000  # the most characters of commit messages or of notes that agents are given
+_FLAGS = {"env": "--env", "mounts": "--mount", "hosts": "--host"}
 # These notes apply to the folder that they are in.
 _FOLDER_NOTES = ("agents.md", "claude.md", "gemini.md", "review.md", "contributing", "contributing.*")
 _PROJECT_NOTES = (
@@ -64,6 +69,7 @@ class RepositoryOptions:
     folder: Path
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    grants: tuple[str, ...] = ()  # each --env, --mount and --host with its value, as `checked_grants` writes them
     no_history: bool | None = None
     effort: str | None = None
     workflow: str | None = None  # the user's changed copy of the built-in workflow
@@ -96,6 +102,37 @@ def scratch_folder() -> Iterator[Path]:
     finally:
         inputs.remove(folder)
         history.forget_unused_packs()
+
+
+def checked_grants(env: Iterable[str], mounts: Iterable[str], hosts: Iterable[str]) -> tuple[str, ...]:
+    """Check the values of --env, --mount and --host, and write each as the flag, a space and the value."""
+    given = {
+        "env": env,
+        "mounts": [os.path.abspath(os.path.expanduser(it)) if it else it for it in mounts],
+        "hosts": hosts,
+    }
+    try:
+        grants = Grants.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UsageError(f"{_FLAGS[str(first['loc'][0])]}: {first['msg'].removeprefix('Value error, ')}") from None
+    if unset := [name for name in grants.env if name not in os.environ]:
+        raise UsageError(f"--env {unset[0]}: that variable is not set. Export it, or check its name.")
+    if absent := [mount for mount in grants.mounts if not os.path.exists(mount)]:
+        raise UsageError(f"--mount {printable(absent[0])}: there is no such file or folder. Check the path.")
+    return tuple(f"{flag} {value}" for key, flag in _FLAGS.items() for value in getattr(grants, key))
+
+
+def with_grants(
+    options: Options, grants: Sequence[str], top: Path, confirm: Confirm | None
+) -> tuple[Options, list[str]]:
+    """Add these grants to a run's options, and those remembered for the repository. Also returns lines for the plan."""
+    kept, file = repository_settings.remembered(top, grants, confirm)
+    every = [it.partition(" ") for it in dict.fromkeys([*kept, *grants])]
+    changes = {key: [value for name, _, value in every if name == flag] for key, flag in _FLAGS.items()}
+    remarks = [f"every step also gets: {' '.join(grants)}"] * bool(grants)
+    remarks += [f"remembered for this repository: {' '.join(kept)} (to forget, delete {file})"] * bool(kept)
+    return options.changed(changes), list(map(printable, remarks))
 
 
 def with_defaults(options: AnyOptions, defaults: Frozen) -> tuple[AnyOptions, list[str]]:

@@ -46,6 +46,7 @@ class RunRequest:
     command: str = "run"  # which decides how the result is delivered and shown, also after a resume
     delivery: Mapping[str, Any] = field(default_factory=dict)
     precheck: str = ""  # a command to run first in the untouched `git` input; the input `precheck` gets the outcome
+    may_widen: Callable[[], bool] = lambda: False  # whether that command may be tried with all of the user's files
     title: str = ""  # for the list of runs; by default the start of a text input
     remarks: Sequence[str] = ()  # lines for the plan
 

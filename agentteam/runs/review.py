@@ -29,6 +29,7 @@ from agentteam.runs.repository import (
     join_notes,
     shortened,
     with_defaults,
+    with_grants,
 )
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader
@@ -181,7 +182,8 @@ def request(options: ReviewOptions, confirm: Confirm | None = None) -> RunReques
     pipeline = workflow.pipeline(wanted)
     if not all(_returns_findings(name, pipeline) for name in pipeline.result):
         raise workflow.unfit(f"a result from one agent that returns 'findings', with {', '.join(FINDING_FIELDS)}")
-    return wanted
+    granted, remarks = with_grants(wanted.options, options.grants, selection.folder, confirm)
+    return replace(wanted, options=granted, remarks=[*wanted.remarks, *remarks])
 
 
 def _selection(options: ReviewOptions) -> Selection:

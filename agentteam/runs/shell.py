@@ -1,8 +1,8 @@
 """A command of the user's, or an interactive shell, run exactly as a check is."""
 
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 
 from agentteam import config, inputs
 from agentteam.agents.command import PROGRAM, Shell
@@ -15,7 +15,7 @@ from agentteam.execution.local import open_local
 from agentteam.inputs import Selection
 from agentteam.inputs.git import repositories, repository_settings
 from agentteam.inputs.git.repository_settings import Confirm
-from agentteam.runs.repository import REPO, checkout_around, scratch_folder
+from agentteam.runs.repository import REPO, RepositoryOptions, checkout_around, scratch_folder, with_grants
 from agentteam.store.records import Options
 
 _INTERACTIVE = f"PS1='(sandbox) \\W\\$ ' exec {PROGRAM} {'--norc ' * PROGRAM.endswith('bash')}-i <&1"
@@ -24,22 +24,27 @@ _NO_LIMIT = 10**9  # seconds
 
 async def run(
     command: str | None,
-    folder: Path,
-    include: Sequence[str],
-    exclude: Sequence[str],
+    wanted: RepositoryOptions,
+    install: str | None,
     options: Options,
     confirm: Confirm | None,
     say: Callable[[str], None],
 ) -> int:
-    """Gives the exit status. Without a command, the user's terminal is joined to a shell. Nothing is kept."""
-    top = checkout_around(folder).top
-    selection = Selection(top, include=tuple(include), exclude=tuple(exclude))
-    selection, remarks = repository_settings.with_patterns(selection, repository_settings.load(top), confirm)
+    """Returns the exit status. Without a command, the user's terminal is joined to a shell. Nothing is kept."""
+    top = checkout_around(wanted.folder).top
+    settings, remarks = repository_settings.load(top), list[str]()
+    if install is None:
+        confirmed, remarks = repository_settings.with_confirmed_install(top, settings, confirm)
+        install = confirmed.install or ""
+    selection = Selection(top, include=wanted.include, exclude=wanted.exclude, install=install.strip())
+    selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
+    selection = replace(selection, history=not wanted.no_history)
+    options, grants = with_grants(options, wanted.grants, top, confirm)
     with open_local(config.load(), options, rehearsal=False) as executor, scratch_folder() as root:
         with errors.explained(root):
             copy = WorkingCopy(version=inputs.freeze(REPO, "git", selection, root, "inputs"), keep=False)
         say(f"In a copy of the repository, which is deleted afterwards. Sandbox: {executor.sandbox.name}")
-        for remark in (*remarks, *repositories.describe(root / copy.version.path)):
+        for remark in (*remarks, *patterns, *grants, *repositories.describe(root / copy.version.path)):
             say(f"  {remark}")
         step = Step(member=None, prompt=command or _INTERACTIVE, works_on=copy)
         if not command:
@@ -49,6 +54,9 @@ async def run(
             result = await attempt.run(Shell(echo=_print) if command else Shell(on_terminal=on_terminal))
     if result.failure:
         raise UsageError(result.failure.message)
+    if attempt.install_failure is not None:
+        _print(attempt.install_failure)
+        say("The install command failed, so nothing else was run.")
     return result.exit_code or 0
 
 

@@ -18,7 +18,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line, plural
 from agentteam.engine import reuse, scoring
 from agentteam.execution.executor import Executor, open_executor
-from agentteam.execution.local import Preflight
+from agentteam.execution.local import LocalExecutor, Preflight
 from agentteam.experiments import rows as references
 from agentteam.language import calls
 from agentteam.language.loading import Loader
@@ -102,10 +102,10 @@ async def new(
                 rows: Iterable[Row] = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
                 verdict = None
                 # A cluster's workers differ, and get no work until the user has agreed to the plan.
-                if request.precheck and not (source or request.options.scheduler):
+                if request.precheck and not source and isinstance(executor, LocalExecutor):
                     (row,) = rows
                     say(f"Running the check on the untouched code: {one_line(request.precheck)}")
-                    verdict, row = await precheck.run(request.precheck, executor, found.sandbox, folder, row)
+                    verdict, row = await precheck.run(request.precheck, executor, folder, row, request.may_widen, say)
                     rows = [row]
                 ids, title = _write_rows(rows, folder)
             check_sealed(writer.run, workflow, found.sandbox, config, request.options)

@@ -65,6 +65,9 @@ class Options(Frozen):
     max_calls: int | None = Field(None, ge=0)
     sandbox: str = "auto"
     profile: str | None = None
+    env: tuple[str, ...] = ()  # These three add to what the configuration grants to every step.
+    mounts: tuple[str, ...] = ()
+    hosts: tuple[str, ...] = ()
     wait: bool = False
     scheduler: str | None = None
     copy_to: str | None = None

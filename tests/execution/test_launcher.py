@@ -175,7 +175,7 @@ async def crowd(count, hard, stay, hosts=()):
 def in_a_crowd(*arguments):
     """In a process of its own, since a hard limit can't be raised again."""
     sandbox("bubblewrap")
-    program = f"from tests.sandboxes.test_launcher import *; asyncio.run(crowd(*{arguments}))"
+    program = f"from tests.execution.test_launcher import *; asyncio.run(crowd(*{arguments}))"
     output = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], timeout=120)
     return tuple(map(int, output.split()))
 

@@ -11,7 +11,6 @@ import pytest
 
 from agentteam.agents.base import Conversation
 from agentteam.core import paths
-from agentteam.core.model import Access
 from agentteam.execution import unfinished
 from agentteam.rehearsal import Script, StandIn
 from agentteam.store import Store
@@ -190,7 +189,7 @@ def test_links_in_a_kept_home_lead_nowhere(tmp_path):
     (folder / "work/link").symlink_to(outside / "sessions/theirs")
     os.mkfifo(folder / "home/.b/sessions/pipe")
     conversation = Conversation(id="1", kind="any", files=(".a/sessions", ".b/sessions"))
-    unfinished.record(folder, unfinished.UnfinishedWork(conversation=conversation, work=folder, access=Access()))
+    unfinished.record(folder, unfinished.UnfinishedWork(conversation=conversation, work=folder))
     with unfinished.janitor(folder, ["made-up secret"]):
         (folder / "work/notes").touch()
     unfinished.keep(folder, ["made-up secret"])

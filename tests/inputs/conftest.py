@@ -19,7 +19,7 @@ class Bench:
     def stage(self, version):
         self.version, self.work = version, self._steps / str(next(self._count))
         copy = self.work / version.entry
-        self.access = inputs.stage(version, self.root, copy, self.work / "inbox", copy)
+        inputs.stage(version, self.root, copy, self.work / "inbox")
         return copy
 
     def keep(self, secrets=(), **rules):

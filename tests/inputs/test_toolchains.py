@@ -1,24 +1,21 @@
 """What passes in the user's shell passes in the sandbox, and on the copy's code."""
 
-import base64
-import json
 import os
 import re
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
 
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.core import paths
+from agentteam.core.paths import within
 from agentteam.inputs.git import repositories
-from agentteam.inputs.toolchains import caches
+from agentteam.inputs.toolchains.project import OwnCode, dependencies, is_manifest
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.sandboxes import CONFINING
-from tests.support.toolchains import SITE, put_on_path, run_check, shell
+from tests.support.toolchains import SITE, found_in, put_on_path, run_check, shell
 
 each_sandbox = pytest.mark.parametrize("sandbox", CONFINING)
 
@@ -33,22 +30,16 @@ def test_a_check_passes_warm_fails_on_a_bad_edit_and_changes_nothing(kind, monke
     sample = kind(folder, monkeypatch)
     shell(folder, sample.check)
     before = outside_the_store()
-    # Both runs share a step, and the edit keeps the file's size: the hardest case for a cache.
+    # Both runs share a step, and the edit keeps the file's size.
     edit = f"perl -pi -e 's/\\b1\\b/2/' {sample.source}"
+    frozen = toolchains.freeze(folder)
     for sandbox in CONFINING:
-        passed, output = run_check(folder, f"{sample.check} && {edit} && sleep 0.01 && ! ({sample.check})", sandbox)
-        assert passed and sample.slow not in output, output
+        command = f"{sample.check} && {edit} && perl -e 'utime 2e9, 2e9, @ARGV' {sample.source} && ! ({sample.check})"
+        if kind is toolchains.go and sandbox != "bubblewrap":  # One cold build takes long enough.
+            command = f"{edit} && {sample.check} 2>&1 | grep panic"
+        result, output = toolchains.attempt(frozen, command, sandbox)
+        assert result.fields["passed"] and (sample.slow not in output or sandbox != "bubblewrap"), output
     assert outside_the_store() == before
-
-
-def test_an_older_build_never_passes_for_an_edit_from_an_earlier_step(monkeypatch):
-    folder = Path.home() / "shop"
-    sample = toolchains.rust(folder, monkeypatch)
-    shell(folder, sample.check)
-    fill(folder, {sample.source: (folder / sample.source).read_text().replace("1", "2")})
-    os.utime(folder / sample.source, (0, 0))
-    passed, output = run_check(folder, sample.check, CONFINING[0])
-    assert not passed and "panicked" in output
 
 
 def test_under_bubblewrap_go_reuses_the_projects_own_packages_but_no_test_result(monkeypatch):
@@ -64,31 +55,6 @@ def test_under_bubblewrap_go_reuses_the_projects_own_packages_but_no_test_result
     assert not passed and "FAIL: TestIt" in output
     assert output.startswith("built\n")
     assert snapshot(folder) == before
-
-
-def test_the_cache_helper_serves_gos_own_entries_and_keeps_new_ones_apart(tmp_path, monkeypatch):
-    """Go 1.24 and later speak to it. An older one still writes the entries that it must read."""
-    toolchains.go(tmp_path / "shop", monkeypatch)
-    cache = Path(shell(tmp_path / "shop", "go build . && go env GOCACHE").strip())
-    _, action, output, *_ = max(cache.glob("??/*-a"), key=os.path.getmtime).read_text().split()
-    known, new = (base64.b64encode(it).decode() for it in (bytes.fromhex(action), bytes(32)))
-    put = {"ID": 3, "Command": "put", "ActionID": new, "OutputID": new, "BodySize": 3}
-    gets = [{"ID": number, "Command": "get", "ActionID": it} for number, it in ((1, known), (2, new), (4, new))]
-    feed = "\n\n".join(map(json.dumps, [*gets[:2], put, base64.b64encode(b"new").decode(), gets[2]]))
-    before, helper = snapshot(cache), [sys.executable, paths.shipped("sandbox") / "go_cache.py"]
-    replies = subprocess.check_output([*helper, cache, tmp_path / "own"], input=feed, text=True).splitlines()
-    _, hit, miss, _, stored = map(json.loads, replies)
-    assert hit["DiskPath"] == f"{cache}/{output[:2]}/{output}-d" and miss == {"ID": 2, "Miss": True}
-    assert Path(stored["DiskPath"]).read_text() == "new"
-    assert snapshot(cache) == before
-
-
-def test_of_a_large_cache_the_newest_files_are_linked(tmp_path):
-    for age, name in enumerate("cab"):
-        os.utime(fill(tmp_path / "cache", {name: ""}) / name, (0, 1000 - age))
-    rule, copy = caches.CacheRule(folders=(), variable="CACHE", link=("*",), most_links=2), tmp_path / "copy"
-    access = caches.lend(caches.Cache(source=str(tmp_path / "cache"), rule=rule), caches.CopyPaths(copy, copy, copy))
-    assert sorted(os.listdir(access.env["CACHE"])) == ["a", "c"]
 
 
 def test_a_mount_in_the_checkout_never_stands_in_for_the_copy(monkeypatch):
@@ -108,11 +74,10 @@ def test_the_installed_copy_is_out_of_reach(tmp_path, monkeypatch, sandbox, esca
     assert not passed and "42" in output.splitlines()
 
 
-def test_a_fixture_with_a_dependencys_name_hides_nothing(bench, tmp_path):
+def test_a_fixture_with_a_dependencys_name_hides_nothing(tmp_path):
     project = checkout(tmp_path / "project", {"tests/data/setup.py": "setup(name='shop')"})
     toolchains.install(fill(project / ".venv", {"pyvenv.cfg": ""}) / SITE, {"shop/__init__.py": ""})
-    bench.stage(bench.freeze("git", project))
-    assert not bench.access.withheld and "PYTHONPATH" not in bench.access.env
+    assert found_in(project).own == OwnCode()
 
 
 @each_sandbox
@@ -126,7 +91,8 @@ def test_no_credential_comes_along(monkeypatch, sandbox):
         ".netrc": f"password {secret}",
         ".config/go/env": f"GOPROXY={address}\nGOFLAGS=-tags=shown",
         "go/pkg/mod/cache/vcs/1/config": address,
-        ".local/bin/deploy": secret,
+        ".local/bin/deploy": f"#!/bin/sh\nAPI_TOKEN={secret}-1234",
+        ".local/bin/.env": secret,
         "conda/.condarc": address,
         "conda/conda-meta/state": secret,
         "conda/pkgs/urls.txt": address,
@@ -153,8 +119,9 @@ def test_no_credential_comes_along(monkeypatch, sandbox):
     assert len(re.findall("shown$", output, re.MULTILINE)) == len(shown) + len(programs) + 1
     version = inputs.freeze("repo", "git", home / "shop", home / "data", "first")
     shown_line, kept_line = repositories.describe(home / "data" / version.path)
-    assert all(name in shown_line for name in (".venv", "~/.cargo/{bin,registry}", "~/sdk/go", "~/.local/bin/uv"))
+    assert all(name in shown_line for name in (".venv", "~/.cargo/{bin,registry}", "~/sdk/go", "~/.local/bin"))
     assert all(name in kept_line for name in ("~/.cargo/config.toml", ".venv/pip.conf", "uv.lock", "$UV_INDEX_URL"))
+    assert "~/.local/bin/deploy" in kept_line
     assert secret not in (home / "data/first/.environments.json").read_text()
 
 
@@ -183,34 +150,109 @@ def test_path_keeps_its_order_and_leads_into_the_copy(monkeypatch):
 
 
 @each_sandbox
-def test_a_program_that_is_not_shown_does_not_cover_the_systems(monkeypatch, sandbox):
-    local = fill(Path.home() / ".local/bin", {"uv": "#!/bin/sh\necho uv", "cat": "#!/bin/sh\necho private"})
-    for program in local.iterdir():
-        program.chmod(0o755)
-    project = checkout(Path.home() / "shop", {"a": ""})
-    put_on_path(monkeypatch, local)
-    assert run_check(project, "uv | cat", sandbox) == (True, "uv\n")
+def test_a_program_comes_with_what_its_links_and_its_interpreter_lead_to(monkeypatch, sandbox):
+    home = Path.home()
+    programs = {
+        "tools/frob/bin/frob": f"#!{home}/tools/language/bin/language\n{home}/tools/frob/share/data",
+        ".local/lib/node_modules/pretty/cli.js": f"#!/bin/sh\ncat {home}/.local/lib/node_modules/pretty/data",
+    }
+    data = ("tools/frob/share/data", ".local/lib/node_modules/pretty/data")
+    private = ("tools/frob/notes", "tools/other", ".local/share/private", ".local/state")
+    fill(home, programs | dict.fromkeys(data, "shown\n") | dict.fromkeys(private, "private\n"))
+    (home / "tools/language/bin").mkdir(parents=True)
+    shutil.copy("/bin/cat", home / "tools/language/bin/language")
+    (home / ".local/bin").mkdir()
+    for name, program in zip(("frob", "pretty"), programs, strict=True):
+        (home / program).chmod(0o755)
+        (home / ".local/bin" / name).symlink_to(home / program)
+    put_on_path(monkeypatch, home / ".local/bin")
+    check = f"cat $(frob | tail -1); pretty; cd {home}; cat {' '.join(private)} 2>/dev/null"
+    assert run_check(checkout(home / "shop", {"a": ""}), check, sandbox)[1] == "shown\nshown\n"
 
 
-def test_a_repositorys_own_folder_on_path_shows_nothing(bench, tmp_path, monkeypatch):
+def test_a_repositorys_own_folder_on_path_shows_nothing(tmp_path, monkeypatch):
     fill(tmp_path, {"private/tool": "", "project/bin/uv": f"#!{tmp_path}/private/tool\n"})
     for name in ("private/tool", "project/bin/uv"):
         (tmp_path / name).chmod(0o755)
     (tmp_path / "project/pyproject.toml").symlink_to("/dev/zero")
     put_on_path(monkeypatch, "bin")
-    bench.stage(bench.freeze("git", checkout(tmp_path / "project", {})))
-    assert not any(mount.is_relative_to(tmp_path) for mount in bench.access.mounts)
+    assert not any(within(it.path, tmp_path) for it in found_in(checkout(tmp_path / "project", {})).shown)
 
 
-def test_a_repository_cannot_pass_another_folder_off_as_its_cache(bench, tmp_path, monkeypatch):
-    fill(tmp_path, {"private/debug/build/a": "", "private/lock": "", "bin/cargo": ""})
-    (tmp_path / "bin/cargo").chmod(0o755)
-    put_on_path(monkeypatch, tmp_path / "bin")
+def test_a_repository_cannot_pass_another_folder_off_as_its_cache(tmp_path):
+    fill(tmp_path, {"private/debug/build/a": "", "private/lock": ""})
     project = checkout(tmp_path / "project", {"Cargo.toml": "", ".gitignore": "target\nCargo.lock\n"})
     (project / "target").symlink_to(tmp_path / "private")
     (project / "Cargo.lock").symlink_to(tmp_path / "private/lock")
-    copy = bench.stage(bench.freeze("git", project))
-    assert not any(os.path.lexists(copy / name) for name in ("target", "Cargo.lock"))
+    assert found_in(project).lent == []
+
+
+def test_a_tracked_environment_cannot_widen_the_sandbox(tmp_path):
+    fill(tmp_path, {"private/bin/python": "", "private/pyvenv.cfg": "", "project/venv/pyvenv.cfg": ""})
+    (tmp_path / "project/venv/bin").symlink_to(tmp_path / "private/bin")
+    for name in (".venv", "node_modules"):
+        (tmp_path / "project" / name).symlink_to(tmp_path / "private")
+    found = found_in(fill(checkout(tmp_path / "project", {}), {"venv/untracked": ""}))
+    assert found.lent == [] and not any(within(it.path, tmp_path) for it in found.shown)
+
+
+def test_only_dependencies_and_build_output_come_along_of_all_that_is_ignored(tmp_path):
+    project = checkout(tmp_path, {".gitignore": "out\ndata\n*.csv\nvendor\ndist\n*.so\n", "build/make.py": ""})
+    fill(project, dict.fromkeys(("out/CMakeCache.txt", "data/a", "build/a.csv", "vendor/a", "a/dist/a", "a.so"), ""))
+    assert sorted(found_in(project).lent) == ["a.so", "a/dist", "out", "vendor"]
+    assert found_in(inputs.Selection(project, exclude=("*.py",))).lent == ["vendor"]
+
+
+def test_an_interpreter_in_the_home_folder_comes_without_its_neighbours(tmp_path):
+    files = {"bin/python3": "", "bin/private": "", "lib/python3.9/os.py": "", "share/a": ""}
+    local = fill(Path.home() / ".local", files)
+    (local / "bin/python3").chmod(0o755)
+    project = fill(checkout(tmp_path / "project", {"a": ""}), {".venv/pyvenv.cfg": "", ".venv/bin/activate": ""})
+    (project / ".venv/bin/python").symlink_to(local / "bin/python3")
+    found = found_in(project)
+    assert found.dependencies == (".venv",)
+    shown = {it.path for it in found.shown if within(it.path, local) and not within(it.path, local / "lib/python3.9")}
+    assert shown == {f"{local}/lib", f"{local}/bin/python3"}
+
+
+def test_an_import_hook_is_overtaken_too(tmp_path):
+    project = checkout(tmp_path / "project", {"python/shop/__init__.py": ""})
+    hook = f"MAPPING: dict[str, str] = {{'shop': '{project}/python/shop'}}\n"
+    fill(project / ".venv", {"pyvenv.cfg": "", f"{SITE}/__editable___shop_1_finder.py": hook})
+    assert found_in(project).own == OwnCode(editable=("python",))
+
+
+def test_a_tool_keeps_the_release_of_the_project_that_it_depends_on(monkeypatch):
+    tool = fill(Path.home() / "tool", {"pyvenv.cfg": "", "bin/tool": "#!/bin/sh"})
+    toolchains.install(tool / SITE, {"shop/__init__.py": ""})
+    (tool / "bin/tool").chmod(0o755)
+    (links := Path.home() / "bin").mkdir()
+    (links / "tool").symlink_to(tool / "bin/tool")
+    put_on_path(monkeypatch, links)
+    project = checkout(Path.home() / "shop", {"pyproject.toml": toolchains.PYPROJECT, "shop/__init__.py": ""})
+    assert found_in(project).own == OwnCode()
+    assert found_in(inputs.Selection(project, sealed=True)).own.installed == (f"{tool}/{SITE}/shop",)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "text", "names"),
+    [
+        (
+            "pyproject.toml",
+            '[project]\nrequires-python = "3"\ndependencies = ["a[x]>=1"]\n[dependency-groups]\nx = ["b"]',
+            "a b",
+        ),
+        ("pyproject.toml", '[tool.poetry.group.dev.dependencies]\na = {version = "1"}', "a"),
+        ("pyproject.toml", "not TOML", ""),
+        ("package.json", '\ufeff{"name": "x", "dependencies": {"@s/a": "1"}, "devDependencies": {"b": "1"}}', "@s/a b"),
+        ("Cargo.toml", "[target.'cfg(unix)'.dev-dependencies]\na = '1'", "a"),
+        ("go.mod", "module x\nrequire x.org/a v1\nrequire (\n\tx.org/b v2\n)", "x.org/a x.org/b"),
+        ("dev-requirements.txt", "# note\r\n-r other.txt\r\na==1\r\n", "a"),
+        ("Gemfile", "gem 'a', '~> 1'", "a"),
+    ],
+)
+def test_the_dependencies_that_a_manifest_declares(manifest, text, names):
+    assert is_manifest(manifest) and dependencies(manifest, text.encode()) == set(names.split())
 
 
 @pytest.mark.parametrize("history", ["a", "l", "a..", "a.l", "l.a.", "a.l.."])

@@ -1,18 +1,21 @@
 """The check's first run stops a build that no edit could finish, and no other."""
 
 import json
-import socket
+import shlex
+import socketserver
+import threading
 import venv
 from pathlib import Path
 
 import pytest
 
+from agentteam.runs.build import BuildOptions, request
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, snapshot
 from tests.support.project import steps, text_of
 from tests.support.sandboxes import CONFINING
-from tests.support.toolchains import SITE, put_on_path
-from tests.support.tools import require
+from tests.support.toolchains import SITE
+from tests.support.tools import linux_only, require
 
 ROLES = ("--plan", "planner", "--execute", "editor", "--verify", "verifier")
 each_sandbox = pytest.mark.parametrize("sandbox", CONFINING)
@@ -44,8 +47,10 @@ def refusal(shop, command, monkeypatch):
 
 def test_a_failing_check_is_shown_and_goes_to_the_planner(shop):
     before = snapshot(shop.folder)
-    done = shop.cli("build", "Fix it", *ROLES, "--check", "seq 500; ./new.sh", "--json")
-    assert "check: fails on the untouched code\n    487\n" in done.stderr
+    done = shop.cli("build", "Fix it", *ROLES, "--check", "echo Error: the cause; seq 500; ./new.sh", "--json")
+    assert "check: fails on the untouched code\n    Error: the cause\n    …\n    492\n" in done.stderr
+    whole = done.stderr.partition("The whole output is in ")[2].splitlines()[0]
+    assert "\n250\n" in Path(whole).read_text()
     assert "500\n" in text_of(steps(json.loads(done.stdout), "plan")[0], "plan.md")
     assert snapshot(shop.folder) == before
 
@@ -55,84 +60,101 @@ def test_no_precheck_skips_it(refusal):
 
 
 def test_nothing_stays_of_a_build_that_was_stopped(refusal, command):
-    assert "no program 'pytset'" in refusal("cd . && pytset -q")
+    assert "can't be started" in refusal("cd . && pytset -q tests/new.py")
     assert json.loads(command("runs", "--json").out) == []
     assert not list((Path.home() / "data/runs").iterdir())
 
 
+@pytest.mark.parametrize("sandbox", CONFINING)
 @pytest.mark.parametrize(
     "check",
     [
         "sh scripts/new.sh",
-        "python -c 'import shop.new, newer'",
-        "python -m shop.new",
-        """python -c 'open("/no/such/file")'""",
-        """python -c 'import os; os.environ["NOBODY_SETS_THIS"]'""",
-        """echo "KeyError: 'unrelated' not found"; false""",
-        "echo 'expected: frob: command not found'; echo 'cannot read /etc/passwd'; false",
+        "echo 'missing role USER; frob: command not found; Could not resolve host'; python -m shop.new",
     ],
 )
-def test_what_the_users_shell_lacks_too_is_the_task(shop, refusal, check):
+def test_what_fails_alike_in_the_users_shell_is_the_task(shop, refusal, monkeypatch, check, sandbox):
     fill(shop.folder, {"dist/unrelated.js": "", ".env": "OTHER=1"})
-    assert "fails on the untouched code" in refusal(check, code=4)
+    monkeypatch.setenv("USER", "me")
+    assert "fails on the untouched code" in refusal(check, "--sandbox", sandbox, code=4)
 
 
-@pytest.mark.parametrize(
-    ("check", "fix"),
-    [
-        ("echo 'unclosed", "Mend its quotes"),
-        ("python -m pytset", "no module 'pytset'"),
-        ("python -c 'import shop.version'", "--include shop/version.py"),
-        ("python -c 'from shop import version'", "include: [shop/version.py]"),
-        ("test -e generated.h", "generated.h"),
-        ("""python -c 'import os; os.environ["SHOP_MODE"]'""", "sandbox: {env: [SHOP_MODE]}"),
-        ("""python -c 'import os; os.environ["DATABASE_URL"]'""", "is set in .env"),
-        ("cat ../beside/data", "outside the repository"),
-        ("cat ~/data.csv", "mounts: [~/data.csv]"),
-        ("echo 'curl: (6) Could not resolve host: example.com'; false", "needs the network"),
-    ],
-)
-def test_what_only_the_sandbox_lacks_is_named_with_the_fix(shop, refusal, monkeypatch, check, fix):
-    fill(shop.folder, {"shop/version.py": "", "generated.h": "", ".env": "DATABASE_URL=made-up", "../beside/data": ""})
-    fill(Path.home(), {"data.csv": ""})
-    monkeypatch.setenv("SHOP_MODE", "test")
-    said = refusal(check)
-    assert fix in said and "made-up" not in said
+def test_a_command_that_the_shell_cannot_read(refusal):
+    assert "Fix its quotes" in refusal("echo 'unclosed")
+
+
+def advice(said):
+    return shlex.split(said.partition("add:\n")[2].splitlines()[0])
 
 
 @each_sandbox
-def test_the_advice_for_a_program_and_a_file_works(shop, refusal, monkeypatch, sandbox):
-    home = fill(Path.home(), {"tools/frob": f"#!/bin/sh\ncat {Path.home()}/tools/data", "tools/data": ""})
-    (home / "tools/frob").chmod(0o755)
-    put_on_path(monkeypatch, home / "tools")
-    advice = refusal("frob", "--sandbox", sandbox).partition("default.yaml, write:\n")[2].partition("\nNothing")[0]
-    fill(home, {"sandbox/default.yaml": advice})
-    assert f"mounts: [{home}/tools/data]" in refusal("frob", "--sandbox", sandbox)
-    shop.configure(sandbox={"mounts": [f"{home}/tools/data"]})
-    assert "check: passes" in refusal("frob", "--sandbox", sandbox, code=4)
+def test_all_that_a_check_lacks_is_named_at_once_and_the_flags_work(shop, refusal, monkeypatch, sandbox):
+    home = fill(Path.home(), {".config/shop/data": "made-up", ".config/other": "", "unrelated": ""})
+    fill(shop.folder, {"shop/version.py": "", "unrelated.h": ""})
+    monkeypatch.setenv("SHOP_TOKEN", "made-up")
+    check = """cat ~/.config/shop/data && python -c 'import os, shop.version; print(os.environ["SHOP_TOKEN"])'"""
+    check = f"({check}) 2>/dev/null && {{ echo changed >> ~/.config/shop/data || true; }}"
+    before = snapshot(home / ".config")
+    said = refusal(check, "--sandbox", sandbox)
+    flags = ["--env", "SHOP_TOKEN", "--include", "shop/version.py", "--mount", f"{home}/.config/shop/data"]
+    assert advice(said) == flags and "made-up" not in said
+    assert "check: passes" in refusal(check, "--sandbox", sandbox, *flags, code=4)
+    assert snapshot(home / ".config") == before
 
 
-def test_a_check_that_writes_to_its_environment_or_passes_a_limit(shop, refusal):
-    assert "read-only in a step" in refusal("touch $VIRTUAL_ENV/new")
+def test_a_check_that_the_user_did_not_type_never_gets_the_whole_home(shop, refusal, command, monkeypatch):
+    commit(shop.folder, {".agentteam.yaml": "build: {check: 'test $SHOP_MODE'}"})
+    monkeypatch.setenv("SHOP_MODE", "test")
+    assert "fails on the untouched code" in command("build", "Fix it", *ROLES, "--max-calls", 0, code=4).err
+    with request(BuildOptions(folder=shop.folder, task="Fix it", check="true")) as over_mcp:
+        assert not over_mcp.may_widen()
+
+
+def test_a_check_that_passes_a_limit(shop, refusal):
     shop.configure(sandbox={"limits": {"disk": "1M"}})
     assert "past its limit of 1.0 MB" in refusal("head -c 1500000 /dev/zero > big")
 
 
-def test_a_server_on_the_users_machine(shop, refusal):
-    require("bwrap")
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-        assert f"hosts: ['localhost:{port}']" in refusal(f"true < /dev/tcp/127.0.0.1/{port}")
-    assert "fails on the untouched code" in refusal(f"true < /dev/tcp/127.0.0.1/{port}", code=4)
+def test_a_refused_host_is_named(refusal):
+    assert advice(refusal("curl -sf http://packages.test/a")) == ["--host", "packages.test"]
 
 
+@each_sandbox
+@linux_only
+def test_a_server_whose_port_is_in_a_variable(shop, refusal, monkeypatch, sandbox):
+    check = "read -r _ < /dev/tcp/127.0.0.1/$SHOP_PORT"
+    with socketserver.TCPServer(("127.0.0.1", 0), lambda client, *_: client.send(b"hello\n")) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            monkeypatch.setenv("SHOP_PORT", port := str(server.server_address[1]))
+            flags = advice(refusal(check, "--sandbox", sandbox))
+            assert flags == ["--env", "SHOP_PORT", "--host", f"localhost:{port}"]
+            assert "fails on the" in refusal(f"{check} && exit 5", "--sandbox", sandbox, *flags, code=4)
+            assert "check: passes" in refusal(check, "--sandbox", sandbox, *flags, code=4)
+        finally:
+            server.shutdown()
+    assert "fails on the untouched code" in refusal(check, "--sandbox", sandbox, code=4)
+
+
+@linux_only
+def test_without_overlays_a_check_that_needs_the_checkouts_path_is_stopped(shop, refusal):
+    check = f'test "$(pwd -P)" = {shop.folder}'
+    assert "checkout's own path" in refusal(check, "--sandbox", "landlock")
+    assert "check: passes" in refusal(check, code=4)
+
+
+@linux_only
 def test_an_ignored_build_of_a_workspaces_package(shop, refusal):
     require("node")
     commit(shop.folder, {"packages/lib/package.json": '{"main": "dist/index.js"}'})
     fill(shop.folder, {"packages/lib/dist/index.js": "", "node_modules/.keep": ""})
     (shop.folder / "node_modules/lib").symlink_to("../packages/lib")
-    assert "--include packages/lib/dist/" in refusal("node -r lib -e 0")
-    assert "check: passes" in refusal("node -r lib -e 0", "--include", "packages/lib/dist/", code=4)
+    assert "check: passes" in refusal("node -r lib -e 0", code=4)
+    assert "build output in packages/lib/dist/" in refusal("node -r lib -e 0", "--sandbox", "landlock")
+    install = (
+        "mkdir node_modules packages/lib/dist; ln -s ../packages/lib node_modules; touch packages/lib/dist/index.js"
+    )
+    assert "check: passes" in refusal("node -r lib -e 0", "--sandbox", "landlock", "--install", install, code=4)
 
 
 @each_sandbox
@@ -151,7 +173,7 @@ def test_a_check_that_can_only_run_the_installed_project_is_stopped(shop, refusa
     commit(shop.folder, {"pyproject.toml": toolchains.PYPROJECT})
     toolchains.install(shop.folder / ".venv" / SITE, {"shop/__init__.py": "", "shop/_fast.so": ""})
     assert "keep $PYTHONPATH" in refusal("python -I -c 'import shop'", "--sandbox", sandbox)
-    assert "_fast.so was made when" in refusal("python -c 'import shop._fast'", "--sandbox", sandbox)
+    assert "build whatever the project compiles" in refusal("cat .venv/lib/*/*/shop/_fast.so", "--sandbox", sandbox)
 
 
 def test_without_a_sandbox_an_installed_project_that_nothing_overtakes_is_stopped(shop, refusal):

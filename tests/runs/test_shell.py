@@ -48,7 +48,7 @@ def test_a_signal_ends_the_command_and_leaves_nothing(shop):
 @pytest.mark.parametrize("sandbox", CONFINING)
 def test_an_interactive_shell(shop, sandbox):
     with Terminal([*AGENTTEAM, "shell", "--sandbox", sandbox, "--include", "x.gen"], shop.folder) as terminal:
-        terminal.see("(sandbox) repo")
+        terminal.see("(sandbox) ")
         terminal.send("echo started; sleep 765.432\r")
         eventually(lambda: terminal.read() and marked("765.432"))
         terminal.send("\x03")

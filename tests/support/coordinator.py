@@ -30,6 +30,16 @@ async def coordinate(sandbox, dirs, command, timeout=60, die_after=None):
     print(ended.ended)
 
 
+def in_copy(sandbox, dirs, checkout, script, as_agent, install):
+    """Run a script in a copy of the checkout, with all that a step finds there by default."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from tests.support import toolchains
+
+    toolchains.sandboxes.sandbox = lambda _: sandbox
+    frozen = toolchains.freeze(toolchains.inputs.Selection(checkout, install=install))
+    print(toolchains.attempt(frozen, script, None, as_agent=as_agent)[1], end="")
+
+
 def main(uid, orders):
     if uid != os.getuid():
         os.setgroups([])
@@ -41,7 +51,7 @@ def main(uid, orders):
             os.waitpid(pid, 0)
         else:
             print(os.getpid(), flush=True)
-            asyncio.run(coordinate(**request))
+            in_copy(**request) if "checkout" in request else asyncio.run(coordinate(**request))
             return
 
 

@@ -1,9 +1,11 @@
 """Run a shell script in a real sandbox, through the launcher."""
 
 import asyncio
+import atexit
 import contextlib
 import functools
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -21,16 +23,24 @@ from tests.support.tools import IN_CI, LINUX
 
 CONFINING = ["bubblewrap", "landlock"] if LINUX else ["seatbelt"]
 ALL = [*CONFINING, "none"]
+REFUSED = {"bubblewrap-0.8": "--overlay-src", "bubblewrap-unnested": "--dev-bind"}
 SETSID = "setsid" if LINUX else "perl -MPOSIX -e 'setsid; exec @ARGV' --"
 
 
 @functools.cache
 def sandbox(name):
-    """`landlock-1` is Landlock with no more than its first version offered."""
+    """`landlock-1` is Landlock held to its first version. The variants of bubblewrap each refuse one option."""
     if not LINUX and name not in ALL:
         pytest.skip(f"{name} needs Linux")
     if name == "landlock-1":
         return replace(sandbox("landlock"), abi=1)
+    if name in REFUSED:
+        real, program = sandbox("bubblewrap"), Path(tempfile.mkdtemp(), "bwrap")
+        atexit.register(shutil.rmtree, program.parent)
+        program.write_text(f'#!/bin/sh\ncase "$*" in *{REFUSED[name]}*) exit 1; esac\nexec {real.program} "$@"\n')
+        for path in (program, program.parent):
+            path.chmod(0o755)
+        return replace(real, program=str(program))
     try:
         return choose(name)
     except UsageError as error:

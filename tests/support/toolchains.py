@@ -19,9 +19,11 @@ from pathlib import Path
 
 from agentteam import inputs
 from agentteam.config import Config
-from agentteam.core.model import Step, WorkingCopy
+from agentteam.core.model import Member, Step, WorkingCopy
+from agentteam.execution import environment
 from agentteam.execution.attempt import Assignment
 from agentteam.execution.local import LocalExecutor
+from agentteam.inputs.git import repositories
 from tests.support import sandboxes
 from tests.support.checkouts import checkout, fill, git
 from tests.support.tools import RUSTUP_HOME, require
@@ -207,15 +209,54 @@ def go(folder, monkeypatch):
     return Sample("go run -v .", "main.go", "example.com/dependency\n")
 
 
-KINDS = (installed_copy, worktree, conda, pyenv, uv, compiled, npm, pnpm, rust, go)
+def poetry(folder, monkeypatch):
+    """Like Poetry, this program finds its environment in the cache by the project's path, unless one is active."""
+    home = Path.home()
+    checkout(folder, {"pyproject.toml": PYPROJECT, "src/shop/__init__.py": "price = 1\n"})
+    named = '$HOME/.cache/pypoetry/virtualenvs/$(pwd -P | cksum | tr -d " ")'
+    program = fill(
+        home / ".local/share/pypoetry/bin", {"poetry": f'#!/bin/sh\nexec ${{VIRTUAL_ENV:-{named}}}/bin/"$@"'}
+    )
+    (program / "poetry").chmod(0o755)
+    (home / ".local/bin").mkdir()
+    (home / ".local/bin/poetry").symlink_to(program / "poetry")
+    put_on_path(monkeypatch, home / ".local/bin")
+    venv.create(place := Path(shell(folder, f"echo {named}").strip()), symlinks=True)
+    fill(place / SITE, {"shop.pth": f"{folder}/src\n", "dependency.py": ""})
+    return Sample(f"poetry {PYTHON_CHECK}", "src/shop/__init__.py")
 
 
-def run_check(folder, command, sandbox, config=None):
-    """Whether it passes in a new copy of the repository, and what it prints."""
+KINDS = (installed_copy, worktree, conda, pyenv, poetry, uv, compiled, npm, pnpm, rust, go)
+
+
+def many_files(folder):
+    """Make a folder too large to be copied, so that it is mounted."""
+    return fill(folder, {f"many/{number}": "" for number in range(environment.MOST_COPIED_FILES)})
+
+
+def freeze(source):
     root = Path(tempfile.mkdtemp(dir=sandboxes.new_dirs().work))
-    copy = WorkingCopy(version=inputs.freeze("repo", "git", folder, root, "first"), keep=False)
-    executor = LocalExecutor(config or Config(), dict(os.environ), sandboxes.sandbox(sandbox), None)
-    step = Step(member=None, prompt=command, works_on=copy, timeout=200)
-    result = asyncio.run(executor.attempt(Assignment(step, root)))
+    return root, inputs.freeze("repo", "git", source, root, "first")
+
+
+def found_in(source):
+    root, version = freeze(source)
+    return repositories.environments_of(root / version.path)
+
+
+def attempt(frozen, command, sandbox, config=None, *, as_agent=False, keep=False):
+    """Run the command as a check, or as an agent that starts beside the copy. Returns the result and the output."""
+    (root, version), member = frozen, Member(agent="shell") if as_agent else None
+    config = config or Config(agents={"shell": {"kind": "command", "command": ["sh", "-c", f"exec 2>&1; {command}"]}})
+    executor = LocalExecutor(config, dict(os.environ), sandboxes.sandbox(sandbox), None)
+    step = Step(member=member, prompt=command, works_on=WorkingCopy(version=version, keep=keep), timeout=200)
+    stored = Path(tempfile.mkdtemp(dir=root))
+    result = asyncio.run(executor.attempt(Assignment(step, root, stored.name, f"{stored.name}-scratch")))
     assert not result.failure, result.failure
-    return result.fields["passed"], (root / result.files["output.txt"]).read_text()
+    return result, (stored / "transcript.txt").read_text(errors="replace")
+
+
+def run_check(source, command, sandbox, config=None):
+    """Whether it passes in a new copy of the repository, and what it prints."""
+    result, output = attempt(freeze(source), command, sandbox, config)
+    return result.fields["passed"], output

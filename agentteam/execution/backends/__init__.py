@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from agentteam.core.model import StepDirs
@@ -59,6 +60,10 @@ class Sandbox:
     def sandbox_dirs(self, dirs: StepDirs) -> StepDirs:
         """The folders as the process sees them."""
         return StepDirs(dirs.work.resolve(), dirs.home.resolve())
+
+    def has_overlays(self, folder: Path) -> bool:
+        """Whether it can honour `OwnPaths` for a step whose folders are in `folder`."""
+        return False
 
     def wrap(self, job: Job, attach: Attach) -> Wrapped:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
+from agentteam import inputs
 from agentteam.core import paths
 from agentteam.execution.backends import Attach, Job, Sandbox, Unavailable, Wrapped
 from agentteam.inputs.installation import python
@@ -21,6 +22,7 @@ NO_SYSTEM_GIT_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 def wrap(job: Job, attach: Attach, **more: Any) -> Wrapped:
     # Under Seatbelt even `fstat` can fail on a file outside the step's folders, and then Node aborts.
     stdin = job.dirs.home.resolve() / STDIN_FILE
+    inputs.remove(stdin)  # An install command may have left a link here.
     stdin.write_bytes(job.stdin)
     temporary = job.temporary
     plan = {

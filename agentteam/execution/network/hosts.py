@@ -36,6 +36,10 @@ def endpoints(hosts: Iterable[str]) -> tuple[Endpoint, ...]:
     return tuple(dict.fromkeys(each for each in found if 0 < each[1] < 65536))
 
 
+def is_local(entry: str) -> bool:
+    return local_address(_split(entry)[0]) is not None
+
+
 def allows(allowed: Iterable[Endpoint], host: str, port: int) -> bool:
     return any(port == open_port and _matches(pattern, host) for pattern, open_port in allowed)
 

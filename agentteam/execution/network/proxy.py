@@ -243,6 +243,9 @@ class EgressProxy:
     async def _handle(self, client: socket.socket, forward_to: Endpoint | None) -> None:
         with contextlib.suppress(OSError, EOFError):
             async with Connection(h11.SERVER, *await asyncio.open_connection(sock=client)) as step:
+                if forward_to and not hosts.allows(self._allowed, *forward_to):
+                    self._note_refusal(f"localhost:{forward_to[1]}")
+                    return
                 if forward_to:
                     async with Connection(h11.CLIENT, *await asyncio.open_connection(*forward_to)) as host:
                         await _splice(step, host)
@@ -256,6 +259,10 @@ class EgressProxy:
                 except ProxyError as error:
                     self.last_error = error.line if error.status == 502 else self.last_error
                     await _refuse(step, error)
+
+    def _note_refusal(self, name: str) -> None:
+        if name not in self.refused and len(self.refused) < MAX_REFUSED:
+            self.refused.append(name)
 
     async def _request(self, step: Connection) -> None:
         async with asyncio.timeout(TIMEOUT_SECONDS):
@@ -278,8 +285,7 @@ class EgressProxy:
         authority = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         if not hosts.allows(self._allowed, host, port):
             name = authority.removesuffix(":443").removesuffix(":80")
-            if name not in self.refused and len(self.refused) < MAX_REFUSED:
-                self.refused.append(name)
+            self._note_refusal(name)
             raise ProxyError(403, f"{name} is not among this step's hosts.")
         try:
             proxy = hosts.upstream(self._environ, url.scheme, host, port)

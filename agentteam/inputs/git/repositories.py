@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from agentteam.core.model import Access, Frozen
+from agentteam.core.model import Frozen
 from agentteam.inputs import toolchains
 from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME, place, remove, write
@@ -23,8 +23,8 @@ from agentteam.inputs.git import applying, check_files, checkouts, history, patc
 from agentteam.inputs.git.checkouts import BASE, FOUND, OWN_FOLDER, Git
 from agentteam.inputs.git.selection import Selection, as_rule
 from agentteam.inputs.git.snapshots import Snapshot
-from agentteam.inputs.toolchains import Environments
-from agentteam.inputs.toolchains.finding import Workspace
+from agentteam.inputs.toolchains import Environment, project
+from agentteam.inputs.toolchains.project import Workspace
 
 PATCH = "changes.patch"
 _ENVIRONMENTS = ".environments.json"
@@ -58,8 +58,9 @@ def freeze(selection: Selection, target: Path) -> str:
     snapshot = Snapshot(selection)
     checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / OWN_FOLDER
     trees.store(snapshot.files(), target)
-    workspace = Workspace(checkout.top, snapshot.paths, checkout.ignored())
-    found = toolchains.find(workspace, snapshot.environments, checkout.worktrees())
+    ignored, worktrees = checkout.ignored(), checkout.worktrees()
+    workspace = Workspace(checkout.top, target, snapshot.paths, ignored, snapshot.environments, worktrees)
+    found = toolchains.find(workspace, selection)
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
     exact = map(checkouts.exactly, (*found.lent, *snapshot.included, *snapshot.credentials))
     rules = "".join(f"{rule}\n" for rule in (*checkouts.LITTER, *map(as_rule, selection.exclude), *exact))
@@ -112,11 +113,10 @@ def stage(
     stored: Path,
     target: Path,
     inbox: Path,
-    seen_as: Path,
     restore: Sequence[str] = (),
     spoil: Sequence[str] = (),
     restore_from: Path | None = None,
-) -> Access:
+) -> None:
     """Make a step's copy at `target`. Files are restored from the base, or from the version `restore_from`."""
     _copy_repository(stored, target / ".git")
     _check_out(stored, target, target / ".git/index")
@@ -129,9 +129,7 @@ def stage(
             os.utime(f"{folder}/{name}", NEUTRAL_TIME, follow_symlinks=False)
     abridged = stored.parent / _ABRIDGED
     place(abridged if abridged.exists() else stored.parent / PATCH, inbox / PATCH)
-    access = toolchains.lend(environments_of(stored), target, seen_as)
     os.utime(target, NEUTRAL_TIME)
-    return access
 
 
 def _copy_repository(stored: Path, target: Path) -> None:
@@ -205,6 +203,21 @@ def paths(stored: Path) -> set[str]:
     return {*_tree(stored, FOUND), *_details(stored).included}
 
 
+def included(stored: Path) -> Sequence[str]:
+    return _details(stored).included
+
+
+def new_dependencies(stored: Path) -> list[str]:
+    """The dependencies that the version's manifests declare and that those of its base don't."""
+    own, old, new = _own(stored), _tree(stored, BASE), _tree(stored, FOUND)
+
+    def declared(tree: dict[str, tuple[int, str]], path: str) -> set[str]:
+        return project.dependencies(path, own("cat-file", "blob", tree[path][1])) if path in tree else set()
+
+    manifests = [path for path in new if new[path] != old.get(path) and project.is_manifest(path)]
+    return sorted({name for path in manifests for name in declared(new, path) - declared(old, path)})
+
+
 def is_sealed(stored: Path) -> bool:
     return _details(stored).sealed
 
@@ -265,7 +278,7 @@ def _details(stored: Path) -> _Details:
     return _Details(**json.loads(file.read_bytes())) if file.exists() else _Details()
 
 
-def environments_of(stored: Path) -> Environments:
+def environments_of(stored: Path) -> Environment:
     return toolchains.load(stored.parent / _ENVIRONMENTS, stored)
 
 

@@ -46,6 +46,7 @@ _Section = BeforeValidator(lambda written: {} if written is None else written)
 
 class BuildDefaults(Frozen):
     check: Annotated[str | None, BeforeValidator(lambda it: _as_text(it) if isinstance(it, bool) else it)] = None
+    install: str | None = None
     plan: _Team = None
     execute: _Team = None
     in_turn: bool | None = None
@@ -98,8 +99,9 @@ def with_patterns(
         selection = replace(selection, exclude=settings.exclude)
         remarks.append(sets("exclude", ", ".join(settings.exclude)))
     if settings.include and not selection.include:
-        if _is_confirmed(replace(selection, include=settings.include), confirm):
-            selection = replace(selection, include=settings.include)
+        wanted = replace(selection, include=settings.include)
+        if _is_confirmed("includes", [str(wanted.folder), wanted.include], confirm, lambda: _question(wanted)):
+            selection = wanted
             remarks.append(sets("include", ", ".join(settings.include)))
         else:
             remarks.append(
@@ -114,22 +116,55 @@ def sets(key: str, value: object) -> str:
     return f"{FILE} sets {key}: {one_line(str(value), yamlfile.MAX_BYTES)}"
 
 
-def _is_confirmed(selection: Selection, confirm: Confirm | None) -> bool:
-    key = json.dumps([str(selection.folder), selection.include])
-    record = paths.data_folder() / "confirmed-includes" / hashlib.sha256(key.encode()).hexdigest()
-    if os.path.exists(record):
-        return True
-    if confirm is None or not confirm(_question(selection.include, snapshots.take(selection).included)):
-        return False
+def with_confirmed_install(
+    top: Path, settings: RepositorySettings, confirm: Confirm | None
+) -> tuple[BuildDefaults, list[str]]:
+    """The defaults for `build`, without any install command that is unconfirmed. Also returns lines for the plan."""
+    command = settings.build.install
+    question = (
+        f"{sets('install', command)}\nEvery step would run it, and could reach your package registries. Allow it?"
+    )
+    if not command or _is_confirmed("installs", [str(top), command], confirm, lambda: question):
+        return settings.build, []
+    remark = f"{sets('install', command)}, which is NOT run: confirm it once at a terminal, or give --install."
+    return settings.build.model_copy(update={"install": None}), [remark]
+
+
+def remembered(top: Path, flags: Sequence[str], confirm: Confirm | None) -> tuple[list[str], Path]:
+    """The flags that are remembered for this repository, and their file. The user is asked whether to add `flags`."""
+    file = _record("remembered", str(top))
+    kept = (
+        [line for line in file.read_text("utf-8", "replace").splitlines() if line.startswith("--")]
+        if file.exists()
+        else []
+    )
+    new = [flag for flag in flags if flag not in kept and flag.isprintable()]
+    if new and confirm and confirm(f"Remember {' '.join(new)} for this repository?"):
+        _write(file, "\n".join([f"# {one_line(str(top), 4096)}", *kept, *new]))
+    return kept, file
+
+
+def _is_confirmed(kind: str, key: object, confirm: Confirm | None, question: Callable[[], str]) -> bool:
+    record = _record(f"confirmed-{kind}", key)
+    if not os.path.exists(record) and confirm and confirm(question()):
+        _write(record, json.dumps(key))
+    return os.path.exists(record)
+
+
+def _record(folder: str, key: object) -> Path:
+    return paths.data_folder() / folder / hashlib.sha256(json.dumps(key).encode()).hexdigest()
+
+
+def _write(record: Path, text: str) -> None:
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(key + "\n")
+        record.write_text(f"{text}\n", "utf-8")
     except OSError as error:
         raise UsageError(f"Can't write to {record.parent}: {error.strerror}. Check that folder.") from None
-    return True
 
 
-def _question(patterns: Sequence[str], files: Sequence[str]) -> str:
+def _question(selection: Selection) -> str:
+    patterns, files = selection.include, snapshots.take(selection).included
     lines = [f"{FILE} asks to send files that git ignores to the agents' vendors:"]
     lines += [f"    {pattern}" for pattern in patterns]
     lines.append(f"Today that is: {snapshots.listed(files, 20) or 'no file'}")

@@ -21,6 +21,7 @@ class Selection:
     exclude: tuple[str, ...] = ()  # patterns for files that stay out of the copy and of the change
     patch: Path | None = None  # earlier work, which is applied to the copy
     history: bool = True  # whether the copy gets the commits that lead to its base
+    install: str = ""  # a command that installs the dependencies at the start of each step
     sealed: bool = False  # A step must see nothing that could hold a later version, such as an installed copy.
 
     @property

@@ -1,80 +1,285 @@
-"""The user's toolchains and the project's installed packages, lent to a step read-only and pointed at its copy."""
+"""Finds what a step needs of the user's machine in order to build and test a repository.
+
+That follows from PATH and from the lists in toolchains.yaml. It is recorded once with the frozen repository, and
+`execution.environment` shows it to each step.
+"""
 
 import fnmatch
+import functools
+import glob
 import json
 import os
 import re
-import shutil
-from collections.abc import Iterator, Sequence
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from string import Template
+from typing import Literal
 
-from agentteam.core.model import Access, Frozen
-from agentteam.inputs.files import trees
-from agentteam.inputs.toolchains import caches, packages
-from agentteam.inputs.toolchains.finding import SYSTEM, Finder, Toolchain, Workspace, descriptions, within
-from agentteam.inputs.toolchains.packages import OwnCode
+from agentteam.core import paths, yamlfile
+from agentteam.core.model import Frozen
+from agentteam.core.paths import within
+from agentteam.inputs import installation
+from agentteam.inputs.files import credentials, trees
+from agentteam.inputs.git.selection import Selection, matcher
+from agentteam.inputs.toolchains import project
+from agentteam.inputs.toolchains.project import OwnCode, Workspace
 
-# These choose an environment, or the program behind a version manager's shim.
-_CHOOSING = """
-    VIRTUAL_ENV CONDA_PREFIX PYTHONUSERBASE PYENV_ROOT PYENV_VERSION NODENV_ROOT NODENV_VERSION VOLTA_HOME
-    ASDF_DIR ASDF_DATA_DIR ASDF_*_VERSION MISE_DATA_DIR MISE_ENV MISE_*_VERSION
-""".split()  # noqa: SIM905
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/opt/homebrew")  # Every sandbox shows these.
+_SHARED = ("/tmp", "/opt", "/etc", "~/.local", "~/.local/share", "~/.cache", "~/.config", "~/share")
+_SMALL_BYTES = 100_000  # Larger files are not searched for credentials.
+_IN_SETTINGS = re.compile(
+    r"""(token|password|secret|_auth|[_-]key)["']?[ \t]*[=:][ \t]*["']?[\w+/]|https?://[^/\s@]+@|/t/[\w-]{20,}/"""
+    r"""|<(password|passphrase|value)>|BUNDLE_\w+: "[^":]+:[^"/]""",
+    re.IGNORECASE,
+)
+# Programs mention passwords all the time, so there only a long literal value counts.
+_IN_SCRIPTS = re.compile(
+    r"""((token|password|secret|key)["']? ?[=:] ?["']?|Bearer )(?=[\w+-]*\d)[\w+-]{16}|://\w+:\w{6,}@""", re.IGNORECASE
+)
 
 
-class Environments(Frozen):
-    """Paths on the user's machine. Where they don't exist, as on another machine, nothing is lent."""
+class _Group(Frozen):
+    projects: tuple[str, ...] = ()  # If there are any, the group applies only to a repository with such a file.
+    tools: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()  # downloaded dependencies
+    caches: tuple[str, ...] = ()  # These are of use only where they can be written to.
+    settings: tuple[str, ...] = ()  # files that are shown unless they seem to hold a credential
+    installs: tuple[str, ...] = ()  # folders in which a program with the project's name is hidden
+    written: dict[str, str] = {}  # files to put in the writable layer of a cache
+    variables: tuple[str, ...] = ()  # passed on unless they seem to hold a credential
+    set: dict[str, str] = {}
+    offline: dict[str, str] = {}  # set in a step that has no network, so that nothing waits for one
+    registries: tuple[str, ...] = ()  # commands that print the addresses that a package manager downloads from
+
+
+class _Lists(Frozen):
+    defaults: dict[str, str]  # for the variables in paths
+    saved_variables: tuple[str, ...]  # files of NAME=VALUE lines
+    managed: tuple[str, ...]  # programs for which a version manager is asked which version the repository gets
+    installations: tuple[str, ...]  # Each marks the folder above a `bin` as one that is shown whole.
+    installation_settings: tuple[str, ...]
+    installation_never: tuple[str, ...]
+    never: tuple[str, ...]
+    # The ignored paths of the checkout that a step gets, at any depth. A folder ends in a slash.
+    dependencies: tuple[str, ...]
+    built: tuple[str, ...]
+    built_markers: tuple[str, ...]  # A folder of any name that holds one of these is build output.
+    files: tuple[str, ...]
+    groups: tuple[_Group, ...]
+
+
+class Shown(Frozen):
+    path: str
+    kind: Literal["tools", "packages", "caches", "settings"] = "tools"
+    usual: str | None = None  # where its tool looks for it by default, relative to the home
+
+
+class Environment(Frozen):
+    """Paths on the user's machine. Those that don't exist, as on another machine, are skipped."""
 
     top: str
-    inside: tuple[str, ...] = ()  # virtual environments and `node_modules`, relative to `top`
-    venv: str | None = None  # the one that is activated
-    path: tuple[str, ...] = ()  # what a step can use of the user's PATH
-    toolchains: tuple[Toolchain, ...] = ()
+    home: str
+    path: tuple[str, ...] = ()  # the folders of the user's PATH that a step can use
+    venv: str | None = None  # the virtual environment to activate
+    shown: tuple[Shown, ...] = ()
+    dependencies: tuple[str, ...] = ()  # These three are ignored paths, relative to `top`.
+    built: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+    warm: bool = True  # whether a step may have the user's build output and bytecode
+    withheld: tuple[str, ...] = ()  # left out of all those
+    credentials: tuple[str, ...] = ()  # the files and variables that are left out for seeming to hold one
+    env: dict[str, str] = {}
+    locations: dict[str, str] = {}  # the variables by which the user has moved a listed folder
+    offline: dict[str, str] = {}
+    written: dict[str, str] = {}
     own: OwnCode = OwnCode()
+    install: str = ""
+    registries: tuple[str, ...] = ()
 
     @property
     def lent(self) -> list[str]:
-        """All that a copy gets besides the project's files."""
-        built = [cache.place for it in self.toolchains for cache in it.caches if cache.place]
-        return [*self.inside, *built, *(path for it in self.toolchains for path in it.ignored)]
+        """All that a copy may get besides the project's own files."""
+        return [*self.dependencies, *self.built, *self.files]
 
 
-def find(
-    workspace: Workspace, inside: Sequence[str], worktrees: Sequence[Path], first: Sequence[str] = ()
-) -> Environments:
-    """`first` goes in front of the user's PATH."""
-    top = workspace.top
-    venvs = [top / path for path in inside if os.path.basename(path) != "node_modules"]
-    venv = _choose(venvs, top)
-    given = [*([f"{venv}/bin"] if venv else []), *first, *filter(None, os.environ.get("PATH", "").split(os.pathsep))]
-    finder = Finder(workspace, list(dict.fromkeys(os.path.normpath(top / each) for each in given)), os.environ)
-    found = finder.find({"python": [str(each / "bin/python") for each in venvs]})
-    programs = [program for it in found for program in it.programs]
-    shown = [*SYSTEM, *(mount for it in found for mount in it.mounts)]
-    path = [each for each in finder.path if within(each, [top, *shown]) or each in map(os.path.dirname, programs)]
-    pythons = [str(Path(each).resolve().parent.parent) for each in programs if each.endswith("/python3")]
-    prefixes = [*(prefix for it in found for prefix in it.prefixes), *pythons]
-    prefixes += [it.env["PYTHONUSERBASE"] for it in found if "PYTHONUSERBASE" in it.env]
-    return Environments(
-        top=str(top),
-        inside=tuple(inside),
-        venv=str(venv) if venv else None,
-        path=tuple(path),
-        toolchains=tuple(found),
-        own=packages.own_code(workspace, [top, *worktrees], prefixes),
-    )
+@functools.cache
+def lists() -> _Lists:
+    document = yamlfile.load(Path(__file__).with_name("toolchains.yaml"))
+    return document.validate(_Lists, document.data)
 
 
 def variable_names() -> list[str]:
-    """The variables that finding toolchains depends on. A pattern stands for those that are set now."""
-    patterns = list(_CHOOSING)
-    for each in descriptions().values():
-        paths = " ".join([*each.read, *(each.cache.folders if each.cache else ())])
-        patterns += [*each.env, *each.defaults, *re.findall(r"\$([A-Z_]+)", paths)]
+    """The variables that `find` depends on. A pattern stands for those that are set now."""
+    patterns = [*lists().defaults, *(name for group in lists().groups for name in group.variables)]
     return sorted({name for it in patterns for name in (fnmatch.filter(os.environ, it) if "*" in it else [it])})
 
 
+def find(workspace: Workspace, selection: Selection, first: Sequence[str] = ()) -> Environment:
+    """`first` goes in front of the user's PATH."""
+    top, known, variables = workspace.top, lists(), _variables()
+    groups = _groups(workspace.files)
+    venvs = [top / path for path in workspace.environments if os.path.basename(path) != "node_modules"]
+    venv = _choose(venvs, top)
+    given = (*([f"{venv}/bin"] if venv else []), *first, *os.environ.get("PATH", "").split(os.pathsep))
+    # A benchmark freezes one checkout many times, and its tools don't change meanwhile.
+    search = _searched_once if selection.sealed else _Tools
+    tools = search(top, tuple(workspace.worktrees), given, tuple(venvs), tuple(_expand(known.never, variables)))
+    path = tools.path
+    dependencies, built, files = _ignored(workspace, selection, path)
+    # Build output holds excluded files in another form, and in a sealed copy it holds the later code.
+    warm = not (selection.sealed or selection.exclude)
+    listed = [it for it in _listed(groups, variables) if tools.may_show(it.path)]
+    settings = [it.path for it in listed if it.kind == "settings"]
+    settings += tools.in_installations(known.installation_settings)
+    settings += [file for it in files for file in (str(top / it), *glob.glob(f"{glob.escape(str(top / it))}/*"))]
+    secret = [file for file in settings if _matches(_IN_SETTINGS, file, whole=True)] + tools.credentials
+    for folder in built if warm else ():  # A build may have copied a `.env` there.
+        secret += _credentials(found for pattern in ("*", "*/*", "*/*/.*") for found in (top / folder).glob(pattern))
+    shown = [*(Shown(path=it) for it in tools.found), *(it for it in listed if it.path not in secret)]
+    environments = [*map(str, venvs), *(os.path.dirname(it) for it in path), variables["PYTHONUSERBASE"]]
+    reachable = [*(it.path for it in shown if it.kind != "caches"), *(str(top / it) for it in dependencies)]
+    own = project.own_code(workspace, environments, reachable, sealed=selection.sealed)
+    withheld = [*secret, *own.installed, *tools.never, *tools.in_installations(known.installation_never)]
+    installs = _expand([it for group in groups for it in group.installs], variables)
+    installs += [f"{os.path.dirname(it)}/lib/node_modules" for it in path]
+    if selection.sealed:
+        withheld += [*(it.path for it in listed if it.kind == "caches"), *project.releases(workspace, reachable)]
+        installs += [it for it in path if not within(it, top, *tools.installations)]
+    withheld += project.installed_programs(workspace, installs, known.managed)
+    env = _passed_on(groups, variables, [it for it in tools.installations if os.path.isdir(f"{it}/conda-meta")])
+    hidden = [name for name, value in env.items() if _IN_SETTINGS.search(f"{name}={value}")]
+    written = {Template(file).substitute(variables): text for it in groups for file, text in it.written.items()}
+    moved = [name for name in known.defaults if not name.startswith("XDG_") and name in _own_variables()]
+    found = Environment(
+        top=str(top),
+        home=str(Path.home()),
+        path=tuple(it for it in path if within(it, top, *SYSTEM, *tools.found)),
+        venv=str(venv) if venv else None,
+        shown=tuple(it for it in shown if not (selection.sealed and it.kind == "caches")),
+        dependencies=tuple(dependencies),
+        built=tuple(built if warm else ()),
+        files=tuple(files),
+        warm=warm,
+        withheld=tuple(dict.fromkeys(withheld)),
+        credentials=(*dict.fromkeys(secret), *(f"${name}" for name in hidden)),
+        env={name: value for name, value in env.items() if name not in hidden},
+        locations={name: variables[name] for name in moved},
+        offline={name: value for group in groups for name, value in group.offline.items()},
+        written=written,
+        own=own,
+        install=selection.install,
+    )
+    is_online = selection.install and not selection.sealed
+    return found.model_copy(update={"registries": tuple(registries(found, workspace.files))}) if is_online else found
+
+
+class _Tools:
+    """Collects the folders on PATH, what their links and interpreters lead to, and the libraries beside them."""
+
+    def __init__(
+        self, top: Path, worktrees: Sequence[Path], given: Sequence[str], venvs: Sequence[Path], never: Sequence[str]
+    ) -> None:
+        self._top, self._worktrees, self.never, self._search_path = top, worktrees, never, ""
+        self._private = [os.path.realpath(it) for it in (Path.home(), top, paths.config_file())]
+        self._shared = {os.path.realpath(os.path.expanduser(it)) for it in (*_SHARED, paths.data_folder())}
+        self.found: dict[str, None] = {}
+        self.installations: list[str] = []
+        self.credentials: list[str] = []
+        self.path = self._search(given)
+        for venv in venvs:
+            self._add_installation(venv)
+
+    def _search(self, given: Iterable[str]) -> list[str]:
+        """Search these folders of PATH. Returns them, with the real folders behind any version manager's shims."""
+        top = self._top
+        path = list(dict.fromkeys(os.path.normpath(top / each) for each in given if each))
+        # The repository's own folders come with the copy, and must not be able to ask for more.
+        outside = [it for it in path if not within(it, top, *self.never) and os.path.isdir(it)]
+        self._search_path = os.pathsep.join(outside)
+        for name in lists().managed:
+            real = installation.which(name, self._search_path, top)
+            if real and str(real.parent) not in path:
+                shims = next(it for it in outside if os.path.exists(f"{it}/{name}"))
+                path.insert(path.index(shims), str(real.parent))
+                outside.append(str(real.parent))
+        for folder in map(Path, outside):
+            self._add(folder)
+            self._add_beside(folder)
+            packaged = within(folder, *SYSTEM, *self.installations) and folder != Path("/usr/local/bin")
+            with suppress(OSError), os.scandir(folder) as entries:
+                for file in (Path(it.path) for it in entries if it.is_file() and (it.is_symlink() or not packaged)):
+                    if not (packaged and within(os.path.realpath(file), *SYSTEM, *self.installations)):
+                        self._add_program(file)
+                    if not (packaged or within(folder, *SYSTEM)):
+                        self.credentials += [str(file)] if _matches(_IN_SCRIPTS, file) else _credentials([file])
+        return path
+
+    def _add_installation(self, prefix: Path) -> None:
+        if str(prefix) not in self.installations:
+            self.installations.append(str(prefix))
+            self._add(prefix)
+            self._add_program(prefix / "bin/python")
+
+    def in_installations(self, patterns: Sequence[str]) -> list[str]:
+        return [f"{it}/{name}" for it in self.installations for p in patterns for name in glob.glob(p, root_dir=it)]
+
+    def may_show(self, path: str | Path) -> bool:
+        """False for a folder that holds more than a tool's files, and for the source files of any checkout."""
+        real, top = os.path.realpath(path), self._top
+        if real in self._shared or any(within(own, real) for own in self._private):
+            return False
+        is_source = within(real, *self._worktrees) and "/node_modules/" not in f"{real}/"
+        if is_source and not within(real, *map(os.path.realpath, self.installations)):
+            return False
+        return not within(real, top, "/proc", "/dev", paths.data_folder() / "runs", *self.never)
+
+    def _add(self, path: Path) -> None:
+        if not within(path, *SYSTEM, *self.found) and os.path.exists(path) and self.may_show(path):
+            self.found[str(path)] = None
+
+    def _add_beside(self, folder: Path) -> None:
+        if folder.name not in ("bin", "sbin") or within(folder, *SYSTEM, *self.installations):
+            return
+        prefix = folder.parent
+        if not os.path.exists(prefix / ".git") and any(os.path.exists(prefix / it) for it in lists().installations):
+            self._add_installation(prefix)
+        own = [] if prefix in (Path.home(), Path.home() / ".local") else [folder.name, "pyvenv.cfg"]
+        for name in (*own, "lib", "lib64", "libexec", "include", "share"):
+            self._add(prefix / name)
+
+    def _add_program(self, file: Path) -> None:
+        if not (os.path.isfile(file) and os.access(file, os.X_OK)):
+            return
+        with suppress(installation.Missing):
+            program = installation.program(file, self._search_path)
+            for name in (*_names_of(file), *_names_of(Path(program.argv[0]))):
+                self._add_beside(name.parent)
+                self._add(name)
+            for mount in program.access.mounts:
+                self._add(mount)
+
+
+_searched_once = functools.cache(_Tools)
+
+
+def _names_of(file: Path) -> list[Path]:
+    """The file under each of the names that its links lead through."""
+    names = [file]
+    while os.path.islink(names[-1]) and os.path.exists(names[-1]):
+        names.append(Path(os.path.normpath(names[-1].parent.resolve() / names[-1].readlink())))
+    return names
+
+
+def _groups(files: Iterable[str]) -> list[_Group]:
+    names = set(map(os.path.basename, files))
+    return [it for it in lists().groups if not it.projects or any(fnmatch.filter(names, p) for p in it.projects)]
+
+
 def _choose(venvs: list[Path], top: Path) -> Path | None:
-    """An active environment in the checkout is preferred, then one at its top, then an active one elsewhere."""
+    """Prefer an active environment in the checkout, then one at its top, and then an active one elsewhere."""
     venvs = sorted(venvs, key=lambda venv: (len(venv.parts), venv.name != ".venv"))
     at_top = [venv for venv in venvs if venv.parent == top]
     active = Path(os.environ.get("VIRTUAL_ENV") or top).absolute()
@@ -83,101 +288,150 @@ def _choose(venvs: list[Path], top: Path) -> Path | None:
     return next(iter(at_top if os.environ.get("CONDA_DEFAULT_ENV", "base") != "base" else venvs), None)
 
 
-def load(file: Path, copy: Path) -> Environments:
-    """`copy` holds the files that the record belongs to."""
+def _ignored(workspace: Workspace, selection: Selection, path: Sequence[str]) -> list[list[str]]:
+    """Pick the ignored paths that are dependencies, those that are build output, and the files that tools need."""
+    top, known = workspace.top, lists()
+    # A link could lead anywhere, and the repository may have made it.
+    ignored = [it for it in workspace.ignored if not os.path.islink(top / it)]
+    on_path = [os.path.relpath(it, top) for it in path if within(it, *(top / each for each in ignored))]
+    environments = [os.path.dirname(it) for it in on_path if os.path.isfile(top / it / "../pyvenv.cfg")]
+    marked = [it for it in ignored if it[-1] == "/" and any(os.path.exists(top / it / m) for m in known.built_markers)]
+    kinds = (
+        [*workspace.environments, *environments, *_named(known.dependencies, ignored)],
+        [*_named(known.built, ignored), *marked, *(it for it in on_path if os.path.isdir(top / it))],
+        _named(known.files, ignored),
+    )
+    is_excluded, taken, found = matcher(selection.exclude), set[str](), []
+    for kind in kinds:
+        found.append(chosen := list[str]())
+        for place in sorted(it.rstrip("/") for it in kind if not is_excluded(it)):
+            if taken.isdisjoint(map(str, (place, *Path(place).parents))) and not os.path.lexists(
+                workspace.copy / place
+            ):
+                taken.add(place)
+                chosen.append(place)
+    return found
+
+
+def _named(patterns: Sequence[str], ignored: Sequence[str]) -> list[str]:
+    """Unlike in .gitignore, a folder's pattern doesn't match what is inside a folder of that name."""
+    names = "|".join(re.escape(pattern).replace(r"\*", "[^/]*") for pattern in patterns)
+    return list(filter(re.compile(f"(^|/)({names})$").search, ignored))
+
+
+def _own_variables() -> dict[str, str]:
+    given = {name: value for name, value in os.environ.items() if value}
+    saved = _expand(lists().saved_variables, _with_defaults(given))
+    return dict(line.split("=", 1) for file in saved for line in project.lines(file) if "=" in line) | given
+
+
+def _variables() -> dict[str, str]:
+    return _with_defaults(_own_variables())
+
+
+def _with_defaults(given: Mapping[str, str]) -> dict[str, str]:
+    variables = dict(given)
+    for name, folder in lists().defaults.items():
+        listed = variables.get(name) or os.path.expanduser(Template(folder).substitute(variables))
+        variables[name] = listed.split(os.pathsep)[0]
+    return variables
+
+
+def _expand(patterns: Iterable[str], variables: Mapping[str, str]) -> list[str]:
+    """The existing paths that the patterns stand for."""
+    found = []
+    for template in (Template(re.sub("^~", "$HOME", pattern)) for pattern in patterns):
+        given = {**variables, "HOME": str(Path.home())}
+        values = {name: glob.escape(given.get(name, "")) for name in template.get_identifiers()}
+        if all(map(os.path.isabs, values.values())):
+            found += sorted(map(os.path.normpath, glob.glob(template.substitute(values))))
+    return found
+
+
+def _listed(groups: Sequence[_Group], variables: Mapping[str, str]) -> Iterator[Shown]:
+    defaults, home = _with_defaults({}), Path.home()
+    for kind in ("tools", "packages", "caches", "settings"):
+        for pattern in (pattern for group in groups for pattern in getattr(group, kind)):
+            name = next(iter(Template(pattern).get_identifiers()), "")
+            for path in _expand([pattern], variables):
+                usual = Path(defaults[name], os.path.relpath(path, variables[name])) if name in defaults else Path(path)
+                yield Shown(path=path, kind=kind, usual=str(usual.relative_to(home)) if within(usual, home) else None)
+
+
+def _passed_on(groups: Sequence[_Group], variables: Mapping[str, str], conda: Sequence[str]) -> dict[str, str]:
+    """The listed variables, and any that a conda environment has set to one of its own paths."""
+    names = [name for group in groups for pattern in group.variables for name in fnmatch.filter(variables, pattern)]
+    names += [name for name, value in os.environ.items() if any(prefix in value for prefix in conda)]
+    unwanted = ("PATH", "_", "PS1", "PWD", "OLDPWD", "SHELL", "VIRTUAL_ENV")
+    fixed = {name: value for group in groups for name, value in group.set.items()}
+    return {name: variables[name] for name in names if name not in unwanted and name in variables} | fixed
+
+
+def _matches(pattern: re.Pattern[str], file: str | Path, *, whole: bool = False) -> bool:
+    is_read = os.path.isfile(file) and (whole or os.path.getsize(file) < _SMALL_BYTES)
+    return is_read and any(map(pattern.search, project.lines(file)))
+
+
+def _credentials(files: Iterable[Path]) -> list[str]:
+    finder = _finder()
+    small = (file for file in files if os.path.isfile(file) and os.path.getsize(file) < _SMALL_BYTES)
+    return [str(file) for file in small if finder.is_credential(file)]
+
+
+_finder = functools.cache(credentials.Finder)
+
+
+def registries(found: Environment, files: Iterable[str]) -> list[str]:
+    """Ask the package managers for a repository with these files which hosts they download from.
+
+    They are asked in the home folder, so that no setting or program of the repository's can add a host.
+    """
+    path = [it for it in found.path if not within(it, found.top) or it == f"{found.venv}/bin"]
+    quiet = {"npm_config_logs_dir": os.devnull, "npm_config_update_notifier": "false", "COREPACK_ENABLE_NETWORK": "0"}
+    env = {**os.environ, **quiet, "PATH": os.pathsep.join(path)}
+
+    def ask(command: str) -> str:
+        with suppress(OSError, subprocess.TimeoutExpired):
+            done = subprocess.run(
+                command, shell=True, cwd=Path.home(), env=env, input=b"", capture_output=True, timeout=30
+            )
+            return os.fsdecode(done.stdout)
+        return ""
+
+    with ThreadPoolExecutor() as threads:
+        said = "\n".join(threads.map(ask, [command for group in _groups(files) for command in group.registries]))
+    return list(dict.fromkeys(re.findall(r"https?://(?:[^/\s@]*@)?([\w.-]+(?::\d+)?)", said.lower())))
+
+
+def load(file: Path, copy: Path) -> Environment:
+    """Read a stored record. One from an earlier release is made anew, from the version's files in `copy`."""
     data = json.loads(file.read_bytes())
-    if "toolchains" in data:
-        return Environments(**data)
-    # Format 1 noted only a virtual environment and Node.
-    first = [os.path.dirname(it) for it in (data["python"] and f"{data['python']}/bin/", data["node"]) if it]
-    return find(Workspace(Path(data["top"]), sorted(trees.names(copy)), ()), data["inside"], (), first)
+    if "shown" in data:
+        return Environment(**data)
+    top, python, node = Path(data["top"]), data.get("python"), data.get("node")
+    first = data.get("path") or [os.path.dirname(it) for it in (python and f"{python}/bin/", node) if it]
+    ignored = [path for toolchain in data.get("toolchains", ()) for path in toolchain["ignored"]]
+    return find(Workspace(top, copy, sorted(trees.names(copy)), ignored, data["inside"]), Selection(top), first)
 
 
-def lend(found: Environments, target: Path, seen_as: Path) -> Access:
-    """Link the environments into the copy at `target`, and say what the step needs in order to use them."""
-    top, copy = Path(found.top), target.resolve()
-    at = caches.CopyPaths(top, copy, seen_as)
-    present = [it for it in found.toolchains if os.path.exists(it.anchor)]
-    if any(cache.rule.by_time for it in present for cache in it.caches):
-        caches.touch_sources(copy)
-    access = Access(withheld=tuple(map(Path, found.own.installed)))
-    for path in found.inside:
-        source = top / path
-        if not (os.path.isdir(source) and _is_free(copy / path)):
-            continue
-        if source.name == "node_modules":
-            packages.link_packages(source, copy / path, top, copy)
-            access |= Access(path=(seen_as / path / ".bin",) * (source.parent == top))
-        else:
-            (copy / path).symlink_to(source)
-        access |= Access(mounts=(source,))
-    for toolchain in present:
-        access |= _lend(toolchain, at)
-    if found.venv and os.path.isdir(found.venv):
-        access |= Access({"VIRTUAL_ENV": found.venv, "UV_NO_SYNC": "1"})  # `uv run` would try to write to it
-
-    def moved(folder: str) -> Path:
-        is_copied = within(folder, [top]) and not within(folder, access.mounts)
-        return seen_as / Path(folder).relative_to(top) if is_copied else Path(folder)
-
-    imports = [moved(each) for each in access.env.get("PYTHONPATH", "").split(os.pathsep) if each]
-    imports += [seen_as / root for root in found.own.roots]
-    env = {"PYTHONPATH": os.pathsep.join(map(str, imports))} if imports else {}
-    early: list[Path] = []
-    later: list[Path] = []
-    programs = {program for it in present for program in it.programs}
-    for place, folder in enumerate(found.path):
-        # Every profile has the system's folders, and its own go in front of those.
-        side = later if later or folder in ("/usr/bin", "/bin") else early
-        if not within(folder, [top, *SYSTEM, *access.mounts]):
-            side.append(caches.only_these([it for it in programs if os.path.dirname(it) == folder], f"bin{place}", at))
-        elif folder not in ("/usr/local/bin", "/opt/homebrew/bin"):
-            side.append(moved(folder))
-    return access | Access(env, tuple(early), later_path=tuple(later))
-
-
-def _lend(toolchain: Toolchain, at: caches.CopyPaths) -> Access:
-    top, copy = at.top, at.copy
-    mounts, withheld = tuple(map(Path, toolchain.mounts)), tuple(map(Path, toolchain.withheld + toolchain.own_programs))
-    access = Access(toolchain.env, mounts=mounts, withheld=withheld, offline_env=toolchain.offline)
-    for path in toolchain.ignored:
-        if os.path.isfile(top / path) and not os.path.islink(top / path) and _is_free(copy / path):
-            shutil.copyfile(top / path, copy / path)
-    for cache in toolchain.caches:
-        if os.path.isdir(cache.source) and (not cache.place or _is_free(copy / cache.place)):
-            access |= caches.lend(cache, at)
-    if at.has_own_mounts and toolchain.caches and (commands := toolchain.caches[0].rule.by_path):
-        access |= caches.under_users_path(toolchain.programs[0], commands, at)
-    return access
-
-
-def _is_free(path: Path) -> bool:
-    """An earlier step may have removed the folder that it belongs in, or made a link of it."""
-    return not os.path.lexists(path) and os.path.realpath(path.parent) == str(path.parent) and path.parent.is_dir()
-
-
-def describe(found: Environments) -> Iterator[str]:
-    """For the plan: what steps see of the user's machine besides the system's folders."""
+def describe(found: Environment) -> Iterator[str]:
+    """Lines for the plan, about what steps get of the user's machine besides the system's folders."""
 
     def short(path: str) -> str:
-        home = str(Path.home())
-        return os.path.relpath(path, found.top) if within(path, [found.top]) else path.replace(f"{home}/", "~/", 1)
+        return os.path.relpath(path, found.top) if within(path, found.top) else path.replace(f"{found.home}/", "~/", 1)
 
-    paths = {path for it in found.toolchains for path in (*it.mounts, *(cache.source for cache in it.caches))}
-    paths |= {os.path.join(found.top, re.sub(".+/node_modules$", "**/node_modules", path)) for path in found.lent}
-    outermost = [path for path in sorted(paths) if not within(path, [*SYSTEM, *(paths - {path})])]
-    if outermost:
-        yield f"shown read-only: {_braced(list(map(short, outermost)))}"
-    if credentials := [short(each) for it in found.toolchains for each in it.credentials]:
-        yield f"not shown, since it seems to hold a credential: {', '.join(dict.fromkeys(credentials))}"
-
-
-def _braced(paths: Sequence[str]) -> str:
-    """As a shell would write them: ~/.cargo/{bin,registry}."""
+    shown = {re.sub("/node_modules/.*", "/node_modules/…", it.path) for it in found.shown}
+    shown |= {os.path.join(found.top, re.sub(".+/(node_modules|dist)$", r"**/\1", path)) for path in found.lent}
     folders: dict[str, list[str]] = {}
-    for path in paths:
-        folders.setdefault(os.path.dirname(path), []).append(os.path.basename(path))
+    for path in sorted(it for it in shown if shown.isdisjoint(map(str, Path(it).parents)) and not within(it, *SYSTEM)):
+        folders.setdefault(os.path.dirname(short(path)), []).append(os.path.basename(path))
     groups = (
-        (folder, ["{" + ",".join(names) + "}"] if folder and names[1:] else names) for folder, names in folders.items()
+        os.path.join(folder, "{" + ",".join(names) + "}" if folder and names[1:] else ", ".join(names))
+        for folder, names in folders.items()
     )
-    return ", ".join(os.path.join(folder, name) for folder, names in groups for name in names)
+    if folders:
+        yield f"shown, but never changed: {', '.join(groups)}"
+    if found.credentials:
+        yield f"not shown, since it seems to hold a credential: {', '.join(map(short, found.credentials))}"
+    if found.install:
+        yield f"each step runs the install command, and may reach: {', '.join(found.registries) or 'no registry'}"

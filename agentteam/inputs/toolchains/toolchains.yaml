@@ -1,150 +1,104 @@
-# What a step needs of each toolchain. toolchains.py says what the keys mean.
-# Paths take wildcards and variables. One that doesn't exist, or that names an unset variable, is skipped.
+# Where tools keep their files, beyond what follows from PATH. `_Lists` and `_Group` in __init__.py explain the keys.
+# Paths take wildcards and variables. A path that doesn't exist is skipped.
+defaults:
+  {XDG_CACHE_HOME: ~/.cache, XDG_CONFIG_HOME: ~/.config, XDG_DATA_HOME: ~/.local/share, PYTHONUSERBASE: ~/.local,
+   PYENV_ROOT: ~/.pyenv, ASDF_DATA_DIR: ~/.asdf, MISE_DATA_DIR: $XDG_DATA_HOME/mise, VOLTA_HOME: ~/.volta,
+   UV_CACHE_DIR: $XDG_CACHE_HOME/uv, UV_PYTHON_INSTALL_DIR: $XDG_DATA_HOME/uv/python,
+   WORKON_HOME: $XDG_DATA_HOME/virtualenvs, PNPM_HOME: $XDG_DATA_HOME/pnpm, COREPACK_HOME: $XDG_CACHE_HOME/node/corepack,
+   CARGO_HOME: ~/.cargo, RUSTUP_HOME: ~/.rustup, GOPATH: ~/go, GOMODCACHE: $GOPATH/pkg/mod,
+   GOCACHE: $XDG_CACHE_HOME/go-build, GRADLE_USER_HOME: ~/.gradle}
+saved_variables: [$XDG_CONFIG_HOME/go/env, ~/Library/Application Support/go/env]
+managed: [python, python3, uv, node, npm, pnpm, yarn, ruby, go, cargo, java]
+installations: [pyvenv.cfg, conda-meta, pkg/tool, lib/rustlib, jmods, lib/jvm.cfg, bin/m2.conf]
+installation_settings: [pip.conf, .env, .*rc, condarc*, bin/*activate*, conda-meta/history, etc/conda/activate.d/*, conf/settings.xml]
+# Conda notes its channels' addresses in these, with any tokens.
+installation_never: [pkgs, conda-meta/*.json, conda-meta/state, envs/*/conda-meta/*.json, envs/*/conda-meta/state]
+never: ["/mnt/?", $GOMODCACHE/cache/vcs, $UV_CACHE_DIR/git-v*]  # Windows drives, and clones with their addresses
 
-python:
-  programs: [python, python3]
-  prefix: lib/python3*/os.py
-  read: [$prefix/bin, $prefix/lib, $prefix/lib64, $prefix/include, $prefix/share]
-  env: [PYTHONPATH, PYTHONWARNINGS, PYTHONHASHSEED, PYTHONUTF8, PYTEST_ADDOPTS]
+dependencies: [node_modules/, vendor/, deps/, Pods/, .tox/, .nox/, __pypackages__/, .yarn/, ".pixi/envs/",
+               "vendor/bundle/", ".yarn/cache/", ".yarn/unplugged/", .dart_tool/]
+built: [build/, build-*/, builddir/, cmake-build-*/, _build/, .build/, target/, dist/, dist-newstyle/, .zig-cache/,
+        "*.egg-info/", .gradle/, .mypy_cache/, "*.so", "*.dylib", "*.node", "*.tsbuildinfo"]
+built_markers: [CMakeCache.txt, build.ninja, .rustc_info.json]
+files: ["*.lock", package-lock.json, pnpm-lock.yaml, go.work, go.work.sum, .python-version, .ruby-version, .tool-versions,
+        .node-version, poetry.toml, .pdm-python, .bundle/, .pnp.*, install-state.gz, _version.py, CMakeUserPresets.json]
 
-venv:
-  prefix: pyvenv.cfg
-  read: [$prefix]
-  settings: [$prefix/pip.conf, $prefix/.env, $prefix/bin/*activate*]
+groups:
+  - tools: [$PYENV_ROOT, ~/.rbenv, ~/.nodenv, $ASDF_DATA_DIR, $MISE_DATA_DIR, $VOLTA_HOME/tools, $UV_PYTHON_INSTALL_DIR,
+            $PYTHONUSERBASE/lib/python*, $COREPACK_HOME, $PNPM_HOME/.tools, $PNPM_HOME/store/*/links,
+            $RUSTUP_HOME/toolchains, $RUSTUP_HOME/settings.toml, $GOROOT, $JAVA_HOME, /var/lib/gems, /etc/perl, /etc/php,
+            /home/linuxbrew/.linuxbrew/Cellar, /home/linuxbrew/.linuxbrew/opt]
+    settings: [~/.tool-versions, $XDG_CONFIG_HOME/mise/config.toml]
+    caches: [$XDG_CACHE_HOME/pre-commit, $XDG_CACHE_HOME/ccache, ~/.ccache]
+    variables: [VIRTUAL_ENV, CONDA_PREFIX, CONDA_DEFAULT_ENV, CONDA_SHLVL, PYENV_VERSION, RBENV_VERSION, NODENV_VERSION,
+                ASDF_*_VERSION, MISE_ENV, MISE_*_VERSION, RUSTUP_TOOLCHAIN, GOROOT, JAVA_HOME, PYTHONPATH, PYTHONWARNINGS,
+                PYTHONHASHSEED, PYTHONUTF8, PYTEST_ADDOPTS, NODE_ENV, CC, CXX, CFLAGS, CXXFLAGS, CPPFLAGS, LDFLAGS,
+                PKG_CONFIG_PATH]
+    # With the sandbox's usual TERM=dumb, tests of programs that edit a line end differently.
+    set: {TERM: xterm-256color, RUSTUP_AUTO_INSTALL: "0", npm_config_update_notifier: "false",
+          PIP_DISABLE_PIP_VERSION_CHECK: "1"}
+    offline: {UV_OFFLINE: "1", npm_config_offline: "true", COREPACK_ENABLE_NETWORK: "0"}
 
-conda:
-  programs: [conda, mamba, micromamba]
-  prefix: conda-meta
-  read: [$prefix, $prefix/conda-meta/history, $prefix/envs/*/conda-meta/history]
-  never: [$prefix/pkgs, $prefix/conda-meta, $prefix/envs/*/conda-meta]  # they note channels' addresses, tokens and all
-  settings:
-    - $prefix/.*rc
-    - $prefix/condarc*
-    - $prefix/pip.conf
-    - $prefix/conda-meta/history
-    - $prefix/etc/conda/activate.d/*
-    - $prefix/envs/*/.*rc
-    - $prefix/envs/*/pip.conf
-    - $prefix/envs/*/conda-meta/history
-    - $prefix/envs/*/etc/conda/activate.d/*
-  env: [CONDA_DEFAULT_ENV, CONDA_SHLVL, MAMBA_ROOT_PREFIX]
-  activation: true
+  - projects: [pyproject.toml, "*.py", requirements*.txt]
+    packages: [$XDG_CACHE_HOME/pypoetry/virtualenvs, ~/Library/Caches/pypoetry/virtualenvs, $WORKON_HOME,
+               $XDG_DATA_HOME/hatch/env, $XDG_DATA_HOME/pdm/venvs]
+    caches: [$UV_CACHE_DIR, $XDG_CACHE_HOME/pip]
+    settings: [/etc/pip.conf, $XDG_CONFIG_HOME/pip/pip.conf, ~/.pip/pip.conf, $XDG_CONFIG_HOME/uv/uv.toml,
+               $XDG_CONFIG_HOME/pypoetry/config.toml]
+    variables: [PIP_INDEX_URL, PIP_EXTRA_INDEX_URL, UV_PYTHON, UV_PROJECT_ENVIRONMENT, UV_FROZEN, UV_DEFAULT_INDEX,
+                UV_INDEX, UV_INDEX_URL, UV_NATIVE_TLS, UV_SYSTEM_CERTS, POETRY_VIRTUALENVS_*]
+    registries:  # An index may keep its files on another host, so each tool is also asked where it would get one.
+      - COLUMNS=999 pip3 install --help | grep -e '-i, --index-url'; pip3 config list | grep index-url
+      - pip3 install pip --dry-run -qI --no-deps --no-cache-dir --retries 0 --timeout 5 --report - | grep '"url"'
+      - uv pip compile -q --no-cache --no-header --emit-index-url -
+      - echo pip | UV_HTTP_RETRIES=0 uv pip compile -q --no-cache --no-header --format pylock.toml -
 
-python tools:
-  programs: [pytest, ruff, mypy, pyright, black, flake8, pylint, tox, nox, poetry, pdm, hatch]
+  - projects: [package.json]
+    caches: [~/.npm/_cacache, ~/.npm/_npx, $PNPM_HOME/store, $XDG_CACHE_HOME/pnpm, $XDG_CACHE_HOME/yarn, ~/.bun/install/cache]
+    packages: [~/.yarn/berry/cache, $XDG_CACHE_HOME/ms-playwright, $XDG_CACHE_HOME/puppeteer, $XDG_CACHE_HOME/deno]
+    settings: [~/.npmrc, /etc/npmrc]
+    variables: [npm_config_registry, NPM_CONFIG_REGISTRY]
+    registries: [npm config get registry, pnpm config get registry, yarn config get registry]
 
-uv:
-  programs: [uv, uvx]
-  defaults: {UV_PYTHON_INSTALL_DIR: $XDG_DATA_HOME/uv/python}
-  read: [$UV_PYTHON_INSTALL_DIR]
-  env: [UV_PYTHON_INSTALL_DIR, UV_PYTHON, UV_PROJECT_ENVIRONMENT, UV_FROZEN, UV_DEFAULT_INDEX, UV_INDEX, UV_INDEX_URL]
+  # pnpm would take the copy for a moved project, and would start a new store in it because it is another mount.
+  - projects: [pnpm-lock.yaml]
+    set: {npm_config_verify_deps_before_run: "false", pnpm_config_verify_deps_before_run: "false",
+          npm_config_store_dir: ~/.local/share/pnpm/store, pnpm_config_store_dir: ~/.local/share/pnpm/store,
+          npm_config_confirm_modules_purge: "false"}
 
-uv packages:
-  programs: [uv]
-  projects: [uv.lock, pyproject.toml]
-  defaults: {UV_CACHE_DIR: $XDG_CACHE_HOME/uv}
-  ignored: [uv.lock]
-  cache:
-    folders: [$UV_CACHE_DIR]
-    variable: UV_CACHE_DIR
-    # The environments that `uvx` and `uv run --with` have made. uv installs no single wheel through a link.
-    shown: [archive-v*, environments-v*, simple-v*, wheels-v*]
-    link: ["environments-v*/*/????????????????", simple-v*, wheels-v*]
-    offline_only: true
-  offline: {UV_OFFLINE: "1"}
+  - projects: [Cargo.toml]
+    packages: [$CARGO_HOME/registry, $CARGO_HOME/git]
+    settings: [$CARGO_HOME/config.toml, $CARGO_HOME/config, /etc/gitconfig]
+    installs: [$CARGO_HOME/bin]
+    variables: [RUSTFLAGS, RUSTDOCFLAGS, RUST_BACKTRACE, CARGO_INCREMENTAL, CARGO_PROFILE_*]
+    set: {RUSTC_WRAPPER: ""}  # A wrapper such as sccache has its server outside the sandbox.
+    offline: {CARGO_NET_OFFLINE: "true"}
+    registries:
+      - ls "${CARGO_HOME:-.cargo}/registry/index" | sed 's|\(.*\)-.*|https://\1|'
+      - grep -ho '"dl"[^,]*' "${CARGO_HOME:-.cargo}"/registry/index/*/config.json
 
-node:
-  programs: [node, npm, npx, corepack, pnpm, yarn, bun]
-  prefix: include/node
-  defaults: {COREPACK_HOME: $XDG_CACHE_HOME/node/corepack, PNPM_HOME: $XDG_DATA_HOME/pnpm}
-  read:
-    - $prefix/bin
-    - $prefix/lib
-    - $prefix/include
-    - $COREPACK_HOME
-    - $PNPM_HOME/.tools
-    - $PNPM_HOME/store/*/links
-  env: [NODE_ENV, COREPACK_HOME, PNPM_HOME]
-  offline: {npm_config_offline: "true", npm_config_update_notifier: "false", COREPACK_ENABLE_NETWORK: "0"}
+  - projects: [go.mod]
+    packages: [$GOMODCACHE]
+    caches: [$GOCACHE]
+    installs: [$GOPATH/bin]
+    # Go doesn't track what a test runs, so this expires the test results in its cache.
+    written: {$GOCACHE/testexpire.txt: "9000000000000000000\n"}
+    variables: [GOFLAGS, GOEXPERIMENT, GOTOOLCHAIN, GOPROXY, GOPRIVATE, GONOSUMDB, GOSUMDB, GOOS, GOARCH, GOAMD64, CGO_*]
+    offline: {GOPROXY: "off"}
+    registries: [go env GOPROXY]
 
-pnpm:
-  programs: [pnpm]
-  projects: [pnpm-lock.yaml]
-  # It would see that the project has moved, and install it again.
-  set: {npm_config_verify_deps_before_run: "false", pnpm_config_verify_deps_before_run: "false"}
+  - projects: [Gemfile, "*.gemspec", Rakefile]
+    packages: [$GEM_HOME, ~/.gem/ruby, $XDG_DATA_HOME/gem/ruby]
+    settings: [~/.gemrc, ~/.bundle/config]
+    variables: [GEM_HOME, GEM_PATH, BUNDLE_GEMFILE, BUNDLE_PATH, RUBYOPT]
+    registries: [gem sources]
 
-node packages:
-  prefix: lib/node_modules
-  projects: [package.json]
-  installs: [$prefix/lib/node_modules]
-  installed_as: ['^\s*"name": *"(.+)"']
+  - projects: [pom.xml, build.gradle*, build.sbt]
+    tools: [/etc/maven]
+    packages: [~/.m2/repository, ~/.m2/wrapper, ~/.ivy2/cache, $XDG_CACHE_HOME/coursier]
+    caches: [$GRADLE_USER_HOME/caches, $GRADLE_USER_HOME/wrapper, $GRADLE_USER_HOME/jdks]
+    settings: [~/.m2/settings.xml, /etc/maven/settings.xml, $GRADLE_USER_HOME/gradle.properties]
 
-rust:
-  programs: [cargo, rustc, rustdoc, rustup, rustfmt]
-  prefix: lib/rustlib
-  defaults: {CARGO_HOME: ~/.cargo, RUSTUP_HOME: ~/.rustup}
-  read: [$prefix/bin, $prefix/lib, $CARGO_HOME/bin, $RUSTUP_HOME/toolchains, $RUSTUP_HOME/settings.toml]
-  env: [RUSTUP_HOME, RUSTUP_TOOLCHAIN, RUSTFLAGS, RUSTDOCFLAGS, RUST_BACKTRACE, CARGO_INCREMENTAL, CARGO_PROFILE_*]
-  set: {RUSTUP_AUTO_INSTALL: "0"}
-
-rust packages:
-  programs: [cargo]
-  projects: [Cargo.toml]
-  defaults: {CARGO_HOME: ~/.cargo}
-  read: [$CARGO_HOME/registry, $CARGO_HOME/git, $CARGO_HOME/config.toml, $CARGO_HOME/config, /etc/gitconfig]
-  # Under Landlock, cargo would stop at any of these that it can see and can't read.
-  settings: [$CARGO_HOME/config.toml, $CARGO_HOME/config, /etc/gitconfig]
-  installs: [$CARGO_HOME/bin]
-  installed_as: ['^name *= *"(.+)"', 'src/bin/([\w-]+)']
-  ignored: [Cargo.lock]
-  env: [CARGO_HOME]  # under another path, every dependency would be compiled again
-  set: {RUSTC_WRAPPER: ""}  # such as sccache, whose server is out of reach
-  offline: {CARGO_NET_OFFLINE: "true"}
-  cache:
-    folders: [$CARGO_TARGET_DIR, $project/target]
-    variable: CARGO_TARGET_DIR
-    link:
-      - "*/deps/lib*.rlib"
-      - "*/deps/lib*.rmeta"
-      - "*/deps/lib*.so"
-      - "*/deps/lib*.dylib"
-      - "*/build/*/build-script-*"
-      - "*/build/*/build_script_*[!.]?"
-    copied: [CACHEDIR.TAG, .rustc_info.json, "*/.fingerprint", "*/deps/*.d", "*/build"]
-    recent: ["*/incremental/*"]  # never links: some versions of rustc follow them to delete a file
-    by_time: true
-    by_path: ["*"]
-
-go:
-  programs: [go, gofmt, golangci-lint, staticcheck, gotestsum]
-  prefix: pkg/tool
-  saved: [$XDG_CONFIG_HOME/go/env, ~/Library/Application Support/go/env]
-  defaults: {GOPATH: ~/go}
-  read: [$prefix, $GOROOT, $GOPATH/bin]
-  env: [GOROOT, GOFLAGS, GOEXPERIMENT, GOTOOLCHAIN, GOPRIVATE, GONOSUMDB, GOOS, GOARCH, GOAMD64, CGO_*]
-
-go packages:
-  programs: [go]
-  projects: [go.mod]
-  saved: [$XDG_CONFIG_HOME/go/env, ~/Library/Application Support/go/env]
-  defaults: {GOPATH: ~/go, GOMODCACHE: $GOPATH/pkg/mod}
-  read: [$GOMODCACHE]
-  never: [$GOMODCACHE/cache/vcs]  # clones of private repositories, with their addresses
-  installs: [$GOPATH/bin]
-  installed_as: ['^module .*?([\w.-]+)(?:/v\d+)?$', '([\w-]+)/main\.go$']
-  ignored: [go.work, go.work.sum]
-  env: [GOMODCACHE]
-  offline: {GOPROXY: "off"}
-  cache:
-    folders: [$GOCACHE, $XDG_CACHE_HOME/go-build, ~/Library/Caches/go-build]
-    variable: GOCACHE
-    link: ["??/*"]
-    most_links: 8000  # Go touches an entry whenever it uses it
-    copied: [trim.txt]
-    helper: {script: go_cache.py, variable: GOCACHEPROG, version: 'go1\.(2[4-9]|[3-9]\d)'}
-    written: {testexpire.txt: "9000000000000000000\n"}  # no test result counts: Go doesn't track what a test runs
-    by_path: [build, install, run, test, vet]
-
-build tools:
-  programs: [make, just, task, cmake, ctest, ninja, meson, pkg-config]
-  env: [CC, CXX, CFLAGS, CXXFLAGS, CPPFLAGS, LDFLAGS, PKG_CONFIG_PATH]
+  - projects: [composer.json, mix.exs, "*.csproj", pubspec.yaml]
+    packages: [$XDG_CONFIG_HOME/composer/vendor, ~/.mix/archives, ~/.hex/packages, ~/.nuget/packages, ~/.pub-cache/hosted]
+    caches: [$XDG_CACHE_HOME/composer]

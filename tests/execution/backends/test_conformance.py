@@ -22,8 +22,10 @@ import pytest
 from agentteam.core import paths
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.inputs.installation import python, python_access
+from tests.support.checkouts import checkout, fill
 from tests.support.sandboxes import ALL, CONFINING, eventually, marked, sandbox
-from tests.support.tools import PATH, linux_only, require
+from tests.support.toolchains import many_files
+from tests.support.tools import linux_only, require
 
 pytestmark = linux_only  # they look into /proc, and make other users and mounts
 
@@ -142,7 +144,8 @@ class World:
             subprocess.run(["chown", "-R", f"{self.uid}:{self.uid}", self.root, self.tools], check=True)
             argv = [*past_closed_folders(), *argv]
         home = self.root / "home"
-        env = {"PATH": PATH, "HOME": home, "AGENTTEAM_HOME": home / "data", "AGENTTEAM_CONFIG": home / "config.yaml"}
+        path = f"{home}/.local/bin:{os.path.dirname(require('git'))}:/usr/bin:/bin"
+        env = {"PATH": path, "HOME": home, "AGENTTEAM_HOME": home / "data", "AGENTTEAM_CONFIG": home / "config.yaml"}
         return self.start(argv, env=env | {"FOREIGN": "secret"}, stdout=subprocess.PIPE, text=True)
 
     def snapshot(self):
@@ -219,6 +222,42 @@ def test_without_a_sandbox_every_forbidden_action_succeeds(world):
     assert set(FORBIDDEN) - worked == set()
     assert escaped == {"a datagram", "a change to a file", "a file in /tmp", "a file in /dev/shm"}
     assert "see no foreign variable" in worked
+
+
+SHOWN = [".local/bin/tool", ".local/lib/library", ".cargo/registry/crate", "shop/.venv/module", "shop/build/output"]
+PRIVATE = [
+    *(".ssh/key", "Documents/letter", ".local/share/app/data", ".cache/app/data", ".config/app/data", "beside/source"),
+    *(".netrc", ".cargo/credentials.toml", ".cargo/config.toml", ".local/bin/.env"),
+    *("shop/.env", "shop/data/rows", "shop/.venv/pip.conf", "shop/build/.env", "shop/.git/private"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "as_agent"), [("bubblewrap", False), ("bubblewrap", True), ("bubblewrap-unnested", True)]
+)
+def test_at_the_users_own_paths_a_step_sees_only_tools_and_changes_nothing(world, name, as_agent):
+    home = world.root / "home"
+    shop = checkout(home / "shop", {"Cargo.toml": "", ".gitignore": "build\ndata\n.env\n"})
+    fill(home, dict.fromkeys(SHOWN, "shown\n") | dict.fromkeys(PRIVATE, "token = private\n"))
+    fill(many_files(shop / "build").parent, {".venv/pyvenv.cfg": ""})
+    shown, private = " ".join(SHOWN), " ".join(PRIVATE)
+    script = f"""
+        cd ~; pwd; cat {shown} {private} 2>/dev/null; grep -rs private . /agent/work --exclude=command.sh
+        for file in {shown}; do echo changed >> $file && chmod 600 $file && mv $file $file.moved && echo written; done
+        rm -rf .local/* .cargo/* shop/build/* shop/.venv/* shop/Cargo.toml 2>/dev/null; cat {private} 2>/dev/null
+        echo same layer > shop/.venv/new; cat {"/agent/work/repo" if as_agent else "shop"}/.venv/new
+    """
+    # The first process of a step leaves links where the second one's files and mount points go.
+    install = f"ln -s {home}/.ssh/key ~/command.sh; mv ~/.cargo ~/moved; ln -s /oldroot{home}/beside ~/.cargo; true"
+    order = {"sandbox": sandbox(name), "checkout": shop, "script": script, "as_agent": as_agent}
+    before = world.snapshot()
+    coordinator = world.coordinate(order | {"install": ""}, order | {"install": install})
+    lines = [line for line in coordinator.communicate()[0].splitlines() if not line.isdigit()]
+    assert lines == [str(home), *["shown"] * len(SHOWN), *["written"] * len(SHOWN), "same layer"] * 2
+    assert {file: state for file, state in world.snapshot().items() if home / "data" not in file.parents} == {
+        file: state for file, state in before.items() if home / "data" not in file.parents
+    }
+    assert os.listdir(home / "beside") == ["source"]
 
 
 @pytest.fixture

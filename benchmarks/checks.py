@@ -1,7 +1,8 @@
 """How long a check takes in a step after a one-line edit, against the same in the user's own warm checkout.
 
-A step's time includes making its copy and its caches, and deleting them. Each project is generated: twelve packages
-of its own, and for Go and Rust a dependency of the same size. It needs pytest, `go` and `cargo`.
+A step's time includes making its copy and deleting it. Each project is generated: twelve packages of its own, and for
+Go and Rust a dependency of the same size. It needs pytest, `npm`, `go`, `cargo`, `cmake`, and bubblewrap with overlays.
+Usage: python benchmarks/checks.py [SANDBOX]. The target holds for bubblewrap; in other sandboxes builds start cold.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ from agentteam.execution.attempt import Assignment
 from agentteam.execution.local import open_local
 from agentteam.store.records import Options
 
-PACKAGES, FUNCTIONS, REPEATS = range(12), 150, 3
+PACKAGES, FUNCTIONS, REPEATS = range(12), 150, 5
 COMMIT = "git init -q && git add -A && git -c user.name=Benchmark -c user.email=benchmark@localhost commit -qm Start"
 Project = tuple[str, str, str]  # the check, the file to edit, and the line to add, with a place for a number
 
@@ -52,6 +53,26 @@ def python(folder: Path) -> Project:
         files[f"test_part{n}.py"] = f"import part{n}\n" + functions(f"def test_N(): assert part{n}.fN(2) == N", 20)
     fill(folder, files)
     return "python -m pytest -q", "part0.py", "edit{} = 0"
+
+
+def node(folder: Path) -> Project:
+    files = {".gitignore": "node_modules\n", "package.json": '{"scripts": {"test": "node --test"}}'}
+    files |= {f"node_modules/library/{n}.js": functions("exports.fN = x => x * N", 10) for n in range(5000)}
+    for n in PACKAGES:
+        files[f"part{n}.js"] = f"require('library/{n}')\n" + functions("exports.fN = x => x * N")
+        test = f"require('node:test')('N', () => require('assert').equal(require('./part{n}').fN(1), N));"
+        files[f"part{n}.test.js"] = functions(test, 20)
+    fill(folder, files)
+    return "npm test", "part0.js", "exports.edit{} = 0"
+
+
+def cmake(folder: Path) -> Project:
+    files = {f"part{n}.c": functions(f"int f{n}_N(int x) {{ return x * N; }}") for n in PACKAGES}
+    lists = f"project(shop C)\nadd_executable(all_tests main.c {' '.join(files)})\nenable_testing()\n"
+    files["CMakeLists.txt"] = f"cmake_minimum_required(VERSION 3.10)\n{lists}add_test(all all_tests)\n"
+    files["main.c"] = "int f0_0(int);\nint main(void) { return f0_0(1); }\n"
+    shell(fill(folder, files | {".gitignore": "build\n"}), "cmake -B build")
+    return "cmake --build build && ctest --test-dir build", "part0.c", "int edit{};"
 
 
 def go(folder: Path) -> Project:
@@ -117,15 +138,15 @@ def main(home: Path) -> bool:
     os.environ.clear()
     os.environ.update(HOME=str(home), PATH=path, RUSTUP_HOME=rustup, LANG="C.UTF-8")
     missed, edits = False, itertools.count()
-    for make in (python, go, rust):
+    sandbox = sys.argv[1] if sys.argv[1:] else "bubblewrap"
+    for make in (python, node, go, rust, cmake) if sandbox == "bubblewrap" else (python, node, go, rust):
         folder = home / "code" / make.__name__
         project = make(folder)
         shell(folder, f"{COMMIT} && {project[0]}")
-        for sandbox in ("bubblewrap", "landlock"):
-            step, own = compare(folder, project, sandbox, edits)
-            missed |= (over := step > 2 * own + 1)
-            verdict = f"at most {2 * own + 1:.2f} s{'; MISSED' if over else ''}"
-            print(f"{make.__name__}, {sandbox}: {step / own:.2f}x ({step:.2f} s against {own:.2f} s; {verdict})")
+        step, own = compare(folder, project, sandbox, edits)
+        missed |= (over := sandbox == "bubblewrap" and step > 1.3 * own + 0.5)
+        verdict = f"target {1.3 * own + 0.5:.2f} s{'; MISSED' if over else ''}"
+        print(f"{make.__name__}: {step / own:.2f}x ({step:.2f} s against {own:.2f} s; {verdict})")
     return missed
 
 

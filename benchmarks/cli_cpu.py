@@ -22,8 +22,8 @@ from agentteam.config import AgentConfig, Config
 from agentteam.core.model import Access, Command, Contract, Step, StepDirs
 from agentteam.execution import view
 from agentteam.execution.backends import Sandbox
-from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import launch
+from agentteam.execution.selftest import choose
 from agentteam.rehearsal import StandIn, redirect
 
 STEP = Step(member=None, prompt="Analyse the question.", contract=Contract(writes=("analysis.md",)))

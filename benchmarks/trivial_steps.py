@@ -10,7 +10,7 @@ import sys
 
 from harness import Home, Usage, argument, scratch_home, shell_agent, verdict
 
-STEPS, JOBS, LIMIT = 1000, 8, 3
+STEPS, JOBS, LIMIT = 1000, 8, 2.5
 SCRIPT = "echo x > out.txt"
 WORKFLOW = """
 inputs: {question: text}

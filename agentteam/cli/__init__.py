@@ -134,7 +134,7 @@ def main() -> None:
 
 def _explain(error: Exception) -> tuple[str, int] | None:
     """Return a message and an exit code for the error, or None if it is a bug."""
-    from agentteam.execution.backends import selftest
+    from agentteam.execution import selftest
 
     while isinstance(error, ExceptionGroup):
         error = error.exceptions[0]

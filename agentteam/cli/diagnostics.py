@@ -23,8 +23,9 @@ from agentteam.core.errors import UsageError
 from agentteam.core.model import AttemptResult, Charge, Contract, Failure, Member, Step, Tokens
 from agentteam.core.paths import is_loopback
 from agentteam.core.text import dollars, duration, plural
+from agentteam.execution import selftest
 from agentteam.execution.attempt import Assignment
-from agentteam.execution.backends import Sandbox, selftest, supervised
+from agentteam.execution.backends import Sandbox, supervised
 from agentteam.execution.local import SECRET_NAME, LocalExecutor
 from agentteam.rehearsal import StandIn, redirect
 from agentteam.store import Store

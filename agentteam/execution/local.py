@@ -16,9 +16,9 @@ from agentteam.agents.settings import Grants, StepLimits
 from agentteam.config import AgentConfig, Config
 from agentteam.core import paths
 from agentteam.core.model import Access, AttemptResult, Member
-from agentteam.execution import view
+from agentteam.execution import selftest, view
 from agentteam.execution.attempt import Assignment, Attempt, Setup, off_loop
-from agentteam.execution.backends import Sandbox, selftest
+from agentteam.execution.backends import Sandbox
 from agentteam.execution.limits import raise_limit
 from agentteam.execution.network import hosts
 from agentteam.execution.view import Profile

@@ -7,9 +7,9 @@ import pytest
 from agentteam.agents.settings import ImageTool
 from agentteam.core.model import Command, StepDirs
 from agentteam.execution import view
-from agentteam.execution.backends.selftest import choose
 from agentteam.execution.image_tool import ImageService, equip
 from agentteam.execution.launcher import launch
+from agentteam.execution.selftest import choose
 from tests.support.pictures import answer, image_model, opened, picture, saved
 from tests.support.tools import require
 

@@ -17,9 +17,9 @@ from agentteam.agents.spending import Spending
 from agentteam.config import AgentConfig
 from agentteam.core.model import AgentResult, Member, Step, StepDirs
 from agentteam.execution import view
-from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import launch
 from agentteam.execution.network.gateway import post_form, serve
+from agentteam.execution.selftest import choose
 from tests.support.tools import require
 
 KINDS = ("claude", "codex", "gemini")

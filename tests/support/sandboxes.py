@@ -17,8 +17,8 @@ import pytest
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.execution import view
-from agentteam.execution.backends.selftest import choose
 from agentteam.execution.launcher import Exit, launch
+from agentteam.execution.selftest import choose
 from tests.support.tools import IN_CI, LINUX
 
 CONFINING = ["bubblewrap", "landlock"] if LINUX else ["seatbelt"]

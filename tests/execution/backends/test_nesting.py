@@ -3,7 +3,7 @@ import subprocess
 import pytest
 
 from agentteam.core.errors import UsageError
-from agentteam.execution.backends import selftest
+from agentteam.execution import selftest
 from tests.support.checkouts import checkout, fill
 from tests.support.project import AGENTTEAM
 from tests.support.tools import require

@@ -4,7 +4,7 @@ import pytest
 
 from agentteam.core.errors import UsageError
 from agentteam.execution.backends import supervised
-from agentteam.execution.backends.selftest import check, choose
+from agentteam.execution.selftest import check, choose
 from tests.support.sandboxes import sandbox
 from tests.support.tools import LINUX
 

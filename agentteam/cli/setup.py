@@ -117,9 +117,11 @@ class _Report:
 
     def say(self, text: str, *, always: bool = False) -> None:
         from agentteam.core.text import printable
+        from agentteam.views.terminal import wrapped
 
         if always or not self._as_json:
-            print(printable(text), file=sys.stderr if self._as_json else sys.stdout, flush=True)
+            stream = sys.stderr if self._as_json else sys.stdout
+            print(wrapped(printable(text), stream, hang=7), file=stream, flush=True)
 
     def add(self, finding: "Finding") -> None:
         if not self._findings or self._findings[-1].subject != finding.subject:

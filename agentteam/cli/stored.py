@@ -133,12 +133,9 @@ def _prune(store: "Store", written: str, yes: bool) -> None:
         for it in _older_than(store, age)
         if it.status in ("done", "unmet", "failed") and store.find(it.id).folder.exists()
     ]
-    space = listing.size(sum(it.size_bytes for it in old))
-    question = (
-        f"Delete the files of {plural(len(old), 'run')} ({space}), with any patch or image that you haven't saved?"
-    )
-    _remove(store, old, None if yes else question, keep_records=True)
-    say(f"Pruned {plural(len(old), 'run')}, which freed {space}." if old else "No finished run that old has files.")
+    question = f"Delete the files of {plural(len(old), 'run')}, with their patches and images?"
+    freed = listing.size(_remove(store, old, None if yes else question, keep_records=True))
+    say(f"Pruned {plural(len(old), 'run')}, which freed {freed}." if old else "No finished run that old has files.")
 
 
 def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) -> None:
@@ -165,9 +162,11 @@ def _older_than(store: "Store", seconds: float) -> Iterator["ListedRun"]:
                 yield listed
 
 
-def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, keep_records: bool) -> None:
+def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, keep_records: bool) -> int:
+    """Ask the question if there is one, and delete the runs' folders. Return the number of bytes that this freed."""
     from agentteam import inputs
     from agentteam.inputs.git.history import forget_unused_packs
+    from agentteam.store import catalog
     from agentteam.store.writer import RunWriter
     from agentteam.views import listing
 
@@ -175,6 +174,7 @@ def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, 
         listing.runs(chosen)
         if not (sys.stdin and sys.stdin.isatty() and typer.confirm(question, err=True)):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
+    freed = 0
     for run in (store.find(it.id) for it in chosen):
         run.folder.mkdir(exist_ok=True)  # it holds the lock, but may have been pruned or removed by hand
         with RunWriter(run) as writer:  # this refuses a live run
@@ -182,8 +182,11 @@ def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, 
                 writer.prune()
             else:
                 writer.erase()
+            freed += catalog.own_size(run.folder)
             inputs.remove(run.folder)
     forget_unused_packs()
+    catalog.measure_again(store.database, store.folder, {it.id for it in chosen})
+    return freed
 
 
 def show(

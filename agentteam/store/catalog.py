@@ -7,7 +7,7 @@ import os
 import re
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +78,14 @@ def catch_up(database: sqlite3.Connection, folder: Path) -> None:
         size_bytes = own_size(run.folder)
         with database:
             enter(run, size_bytes)
+
+
+def measure_again(database: sqlite3.Connection, folder: Path, removed: Collection[str]) -> None:
+    """Renew the sizes of the runs that reused steps of the removed ones, since those files are now theirs alone."""
+    pairs = database.execute("SELECT DISTINCT run, reused_from FROM steps WHERE reused_from != ''").fetchall()
+    sizes = [(own_size(folder / "runs" / run), run) for run, source in pairs if source in removed]
+    with database:
+        database.executemany("UPDATE catalog SET size_bytes = ? WHERE run = ?", sizes)
 
 
 def _words(run: RunReader) -> str:

@@ -5,6 +5,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -14,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from agentteam.config import Config
+from agentteam.core.errors import UsageError
 from agentteam.core.model import Member
 from agentteam.core.text import dollars, duration, one_line, plural, printable
 from agentteam.execution.attempt import PROMPT_FILE, SYSTEM_FILE
@@ -125,9 +127,14 @@ def task(run: RunReader, row: Row) -> None:
 
 
 def trials(run: RunReader) -> None:
+    tasks = {}
+    with suppress(UsageError):  # the verdict says that the run is damaged
+        for each in run.rows():
+            tasks[each.id] = one_line(next((it.text for it in each.inputs.values() if it.text), ""), 80)
+
     def row(trial: TrialRecord) -> list[str]:
         arm = trial.arm + (f" #{trial.repetition}" if run.workflow.repeats > 1 else "")
-        detail = one_line(trial.error or " ".join(trial.notes), 300)
+        detail = one_line(trial.error or trial.left_out or tasks.get(trial.row, ""), 300)
         answer = one_line(str(trial.fields.get("answer", "")), 20)
         return [one_line(trial.row, 30), arm, trial.status, _score(trial.score), answer, detail]
 

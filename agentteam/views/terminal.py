@@ -40,14 +40,14 @@ def say_wrapped(text: str, style: str = "") -> None:
     say(wrapped(text, sys.stderr), style)
 
 
-def wrapped(text: str, stream: IO[str]) -> str:
+def wrapped(text: str, stream: IO[str], hang: int = 2) -> str:
     """Wrap each line with a hanging indent, if the stream is a terminal. Paths and commands stay whole, for copying."""
     if not stream.isatty():
         return text
     wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
     lines = []
     for line in printable(text).split("\n"):
-        wrapper.subsequent_indent = " " * min(len(line) - len(line.lstrip()) + 2, 20)
+        wrapper.subsequent_indent = " " * min(len(line) - len(line.lstrip()) + hang, 20)
         lines.append(wrapper.fill(_COMMAND.sub(lambda found: found[0].replace(" ", "\0"), line)))
     return "\n".join(lines).replace("\0", " ")
 

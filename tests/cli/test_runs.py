@@ -145,3 +145,17 @@ def test_show_names_the_record_of_each_step(project, scripted):
     given = [json.loads((Path(step["folder"]).parent / "item.json").read_text()) for step in checks]
     assert [step["item"] for step in checks] == given and len({each["claim"] for each in given}) == 4
     assert re.findall(r"check .* for (\w+)", scripted.cli("show").out) == [each["claim"] for each in given]
+
+
+def test_reused_files_count_once_and_pass_to_the_run_that_is_left(project, command):
+    def sizes():
+        return [each["size_bytes"] // 1_000_000 for each in json.loads(command("runs", "--json").out)]
+
+    project.rows([{"question": "x?", "answer": 42}])
+    compare = ("run", "compare", "--dataset", "rows.jsonl", "--set", "members=m/ann")
+    with panel(project, lambda call: call.reply(**{"answer.md": "word " * 110_000})):  # in the file and the transcript
+        command(*compare)
+        command(*compare, "--reuse", first := found(command)[0])
+    assert sizes() == [0, 1]
+    command("runs", "--delete", first, "--yes")
+    assert sizes() == [1]

@@ -252,7 +252,7 @@ def _show_result(run: "RunReader") -> None:
     from agentteam.runs.delivery import Delivery
     from agentteam.runs.review import ReviewResult
     from agentteam.views import answer, build, outcome, review
-    from agentteam.views.terminal import emit, emit_markdown
+    from agentteam.views.terminal import emit, emit_markdown, wrapped
 
     command = run.record().command
     if command == "ask":
@@ -265,7 +265,7 @@ def _show_result(run: "RunReader") -> None:
             emit_markdown(built.plan)
             emit("")
         for line, _ in build.account(built):
-            emit(line)
+            emit(wrapped(line, sys.stdout))
     else:
         outcome.result(run)
 

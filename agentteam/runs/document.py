@@ -146,6 +146,9 @@ def _inputs(run: RunReader) -> Iterator[tuple[str, dict[str, str | Path]]]:
 
 def item_of(run: RunReader, step: StepRecord, steps: Sequence[StepRecord]) -> Any:
     """Return the record of a list that a `for_each` step had, or None. `steps` are those of its trial."""
+    if step.is_decision:  # a tally of one record's steps has the record of its winner
+        winner = next((each for each in steps if each.id == step.fields.get("winner")), None)
+        return winner and item_of(run, winner, steps)
     for place, source_id in step.inbox.items():
         listing, _, number = place.rpartition("/")
         source = next((each for each in steps if each.id == source_id), None) if number.isdigit() else None

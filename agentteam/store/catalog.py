@@ -72,11 +72,14 @@ def remove(run: RunReader) -> None:
 
 
 def catch_up(database: sqlite3.Connection, folder: Path) -> None:
-    """Enter the runs that an earlier release stored."""
-    for (run_id,) in database.execute("SELECT id FROM runs WHERE id NOT IN (SELECT run FROM catalog)").fetchall():
+    """Enter the runs that an earlier release stored, and those that ended but couldn't renew their entry."""
+    query = """SELECT id FROM runs LEFT JOIN catalog ON run = id
+               WHERE run IS NULL OR (size_bytes IS NULL AND status != 'running')"""
+    for (run_id,) in database.execute(query).fetchall():
         run = RunReader(database, run_id, folder / "runs" / run_id)
         size_bytes = own_size(run.folder)
         with database:
+            database.execute("BEGIN IMMEDIATE")  # another process may be entering the same run
             enter(run, size_bytes)
 
 

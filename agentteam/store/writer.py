@@ -194,18 +194,17 @@ class RunWriter:
         self.stop_requests()
         with contextlib.suppress(OSError):
             (self.run.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
-        self._update_entry(None, status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
+        self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
+        self._enter_in_catalog(None)
         self._followed = True  # from now on, the screen or the progress lines show why the run waits
 
     def end(self, status: RunStatus, reason: str) -> None:
-        ended_at = time.time()
-        self._update_entry(catalog.own_size(self.run.folder), status=status, reason=reason, ended_at=ended_at)
+        """Record how the run ended. The catalog comes second, since a full disk may have no room for the entry."""
+        self.update(status=status, reason=reason, ended_at=time.time())
+        self._enter_in_catalog(catalog.own_size(self.run.folder))
 
-    def _update_entry(self, size_bytes: int | None, **changes: Any) -> None:
-        """Update the run's record together with its entry in the catalog."""
-        self.record = self.record.model_copy(update=changes)
+    def _enter_in_catalog(self, size_bytes: int | None) -> None:
         with self._transaction():
-            self.record.save(self._database)
             catalog.enter(self.run, size_bytes)
 
     def free_reserve(self) -> None:

@@ -23,6 +23,7 @@ from agentteam.experiments import breakdown
 from agentteam.runs import document
 from agentteam.runs.ask.question import COMMAND, Question
 from agentteam.runs.delivery import unquoted
+from agentteam.runs.repository import REPO, Origin
 from agentteam.store import RunReader, Store, agent_stats
 from agentteam.store.catalog import ListedRun, Listing
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
@@ -114,6 +115,8 @@ def task(run: RunReader, row: Row) -> None:
     else:
         texts = breakdown.dataset_cells(run, row.model_copy(update={"columns": {}}))
         texts.pop("precheck", None)  # a build's check, as it ran before any change
+        if origin := Origin.of(record):
+            texts[REPO] = f"{origin.top} ({origin.branch})"
         if not any(version.text for version in row.inputs.values()) and not run.workflow.experiment:
             texts = {"subject": record.title} | texts
         texts |= {f"reference ({name})": text for name, text in breakdown.references(row).items()}
@@ -182,10 +185,12 @@ def steps(run: RunReader, trial: TrialRecord) -> None:
 
 
 def _detail(step: StepRecord, item: Any, score: ScoreValue) -> str:
-    answer = step.fields.get("answer")
+    # Under `for_each` the first field is usually the verdict on the record.
+    name = "answer" if item is None or "answer" in step.fields else next(iter(step.fields), "")
+    answer = step.fields.get(name)
     parts = [
-        item is not None and f"for {one_line(_record(item), 100)}",
-        answer is not None and f"answer: {one_line(str(answer), 60)}",
+        item is not None and f"for {one_line(outcome.describe_record(item), 100)}",
+        answer is not None and f"{name}: {one_line(str(answer), 60)}",
         score is not None and f"score {_score(score)}",
         step.attempts > 1 and f"{step.attempts} attempts",
         step.changed is not None and ("edited" if step.changed else "unchanged"),
@@ -194,10 +199,6 @@ def _detail(step: StepRecord, item: Any, score: ScoreValue) -> str:
         step.failure and one_line(step.failure.message),
     ]
     return "; ".join(str(part) for part in parts if part)
-
-
-def _record(item: Any) -> str:
-    return ", ".join(map(str, item.values())) if isinstance(item, dict) else str(item)
 
 
 def step_in_full(run: RunReader, step: StepRecord) -> None:
@@ -223,7 +224,10 @@ def step_in_full(run: RunReader, step: StepRecord) -> None:
     for name, text in parts:
         if isinstance(text, str) and text.strip():
             console().print(f"\n--- {printable(name)}", style="bold", soft_wrap=True)
-            (emit_markdown if is_markdown(name) else emit)(text)
+            if is_markdown(name):
+                emit_markdown(text)
+            else:
+                emit(wrapped(text, sys.stdout, hang=0))
 
 
 _NOTE = (

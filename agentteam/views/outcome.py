@@ -3,10 +3,13 @@
 import json
 import sys
 import textwrap
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from agentteam.core.text import duration, one_line, plural, printable
 from agentteam.language.phases.approve import QUESTION_FILE
-from agentteam.runs import approvals
+from agentteam.language.phases.sandboxed import ITEM_FILE
+from agentteam.runs import approvals, document
 from agentteam.runs.delivery import Delivery
 from agentteam.runs.review import ReviewResult
 from agentteam.store import RunReader
@@ -22,6 +25,7 @@ from agentteam.views.terminal import (
     say,
     say_wrapped,
     text_of,
+    wrapped,
 )
 
 MAX_LINES = 300  # the most that is shown of each file before an approval
@@ -48,10 +52,51 @@ def result(run: RunReader) -> None:
         print_result(run, trial)
 
 
+class RecordResult(NamedTuple):
+    record: str
+    files: dict[str, str]
+    fields: dict[str, Any]
+
+
+def by_record(run: RunReader, trial: TrialRecord, steps: Sequence[StepRecord]) -> list[RecordResult]:
+    """If the result comes from a `for_each` phase or its tally, return each record's part, in the list's order."""
+    method = run.workflow.arms[trial.arm].method
+    done = (
+        [step for step in steps if step.stage == "solve" and step.status == "ok"] if trial.files or trial.fields else []
+    )
+    phase = next((name for name in method.result if any(step.phase == name for step in done)), None)
+    final = [step for step in done if step.phase == phase]
+    found = []
+    for step in (step for step in final if step.round == final[-1].round):
+        if (item := document.item_of(run, step, steps)) is not None:
+            own = run.workflow.arms[trial.arm].blind(step.files, step.fields)
+            support = (
+                {"support": f"{step.fields['support']:.0%}"} if step.is_decision and "support" in step.fields else {}
+            )
+            files = {name: path for name, path in own["files"].items() if name != ITEM_FILE}
+            found.append(RecordResult(describe_record(item), files, own["fields"] | support))
+    return found
+
+
+def describe_record(item: Any) -> str:
+    return ", ".join(map(str, item.values())) if isinstance(item, dict) else str(item)
+
+
 def print_result(run: RunReader, trial: TrialRecord) -> None:
+    if not (parts := by_record(run, trial, run.steps(trial))):
+        _print_work(run, trial)
+    for number, part in enumerate(parts):
+        console().print(
+            "\n" * bool(number) + one_line(part.record, 2000), style="bold", soft_wrap=not sys.stdout.isatty()
+        )
+        _print_work(run, part)
+
+
+def _print_work(run: RunReader, trial: TrialRecord | RecordResult) -> None:
     paths = [run.folder / path for path in trial.files.values()]
+    kept = run.kept_answer if isinstance(trial, TrialRecord) else ""
     # A patch is given by its path, since printing it would alter control characters and line ends.
-    if paths and paths[0].suffix != ".patch" and (text := run.kept_answer or text_of(paths[0])) is not None:
+    if paths and paths[0].suffix != ".patch" and (text := kept or text_of(paths[0])) is not None:
         (emit_markdown if is_markdown(paths[0].name) else emit)(text)
         if not (run.is_pruned or run.workflow.experiment):
             say(f"The result is {paths[0]}")
@@ -59,7 +104,8 @@ def print_result(run: RunReader, trial: TrialRecord) -> None:
     for path in () if run.is_pruned else paths:
         emit(str(path))
     for name, value in trial.fields.items():
-        emit(f"{name}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        emit(wrapped(f"{name}: {text}", sys.stdout))
 
 
 def findings(review: ReviewResult, plain: str) -> None:

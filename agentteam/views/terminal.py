@@ -63,9 +63,9 @@ def label_rehearsal(stream: IO[str]) -> None:
         return
     _labelled.add(stream)
     if stream is sys.stderr:
-        say(REHEARSAL, "yellow")
+        say_wrapped(REHEARSAL, "yellow")
     else:
-        print(REHEARSAL, file=stream, flush=True)
+        print(wrapped(REHEARSAL, stream), file=stream, flush=True)
 
 
 def _same_place(first: IO[str], second: IO[str]) -> bool:

@@ -159,3 +159,21 @@ def test_reused_files_count_once_and_pass_to_the_run_that_is_left(project, comma
     assert sizes() == [0, 1]
     command("runs", "--delete", first, "--yes")
     assert sizes() == [1]
+
+
+def test_a_claim_checker_prints_one_verdict_for_each_claim(project, scripted):
+    scripted.agent("lister", lambda call: done(claims=["Ice is cold", "Ice is hot"]))
+    scripted.agent("checker", lambda call: done(verdict="holds" if "cold" in call.prompt else "fails"))
+    project.write(
+        "w.yaml",
+        """
+        phases:
+          - {name: list, ask: lister, prompt: x, returns: {claims: [text]}}
+          - {name: check, ask: "checker:2", for_each: list.claims, max: 2, prompt: $item, returns: {verdict: text}}
+          - {name: verdicts, tally: check.verdict}
+        """,
+    )
+    printed = scripted.cli("run", "w.yaml").out
+    assert printed == "Ice is cold\nverdict: holds\nsupport: 100%\n\nIce is hot\nverdict: fails\nsupport: 100%\n"
+    scripted.cli("report", "--html", "page.html")
+    assert "<h4>Ice is hot</h4><pre>verdict: fails\nsupport: 100%</pre>" in Path("page.html").read_text()

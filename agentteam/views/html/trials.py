@@ -26,9 +26,10 @@ from agentteam.inputs.files import images
 from agentteam.language.lookup import PLAIN
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.schema import Match
+from agentteam.runs import document
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, StepRecord, TrialRecord
-from agentteam.views import markdown, sections
+from agentteam.views import markdown, outcome, sections
 from agentteam.views.terminal import is_markdown
 
 _TEXT_BUDGET = 100_000_000  # characters in the whole page, before compression
@@ -218,19 +219,31 @@ class TrialView:
         steps, kind = run.steps(trial), run.workflow.score_kind
         self.record, self.mark = trial, mark(trial, kind)
         self._row, self._steps, self._files, self._kind = row, steps, files, kind
+        self._by_record = outcome.by_record(run, trial, steps)
+        self._items = {step.id: document.item_of(run, step, steps) for step in steps}
         self._by_id = {step.id: step for step in steps}
         self._arms = {result_id(blinded(it, run.workflow)): it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
         self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
 
     def result(self) -> list[Shown]:
+        if self._by_record:
+            return list(self._result_by_record())
         files = (
             self._files.file(name, path) for name, path in self.record.files.items() if not self._is_a_decisions(path)
         )
         return list(files)
 
+    def _result_by_record(self) -> Iterator[Shown]:
+        for part in self._by_record:
+            text = "\n".join(f"{name}: {_spell(value)}" for name, value in part.fields.items())
+            yield self._files.text(part.record, text) if text else Shown(part.record)
+            yield from (self._files.file(name, path) for name, path in part.files.items())
+
     def result_fields(self) -> list[Shown]:
         """Return the result's fields without a tally's counts, which the tally's own step shows."""
+        if self._by_record:
+            return []
         decided = any(step.is_decision and step.fields == self.record.fields for step in self._steps)
         fields = self._fields(self.record.fields, decided)
         return [each for each in fields if not (decided and each.name in ("scores", "support", "settled"))]
@@ -338,6 +351,8 @@ class TrialView:
         if step.subject:
             subject = self._by_id.get(step.subject)
             return f"grades {self._place(subject)}, {self._author(subject)}" if subject else ""
+        if (item := self._items[step.id]) is not None:
+            return f"for {outcome.describe_record(item)}"
         if "answer" in step.fields:
             confidence = step.fields.get("confidence")
             return one_line(str(step.fields["answer"]), 50) + (f" (confidence {confidence})" if confidence else "")

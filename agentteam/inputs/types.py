@@ -16,12 +16,12 @@ from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import InputVersion, WorkingCopy
 from agentteam.core.paths import data_folder
 from agentteam.core.text import printable, well_formed
-from agentteam.inputs.files import credentials, images, trees
+from agentteam.inputs.files import images, trees
 from agentteam.inputs.files.disk import place, remove
+from agentteam.inputs.files.selection import Selection
 from agentteam.inputs.files.trees import explained, fetch, mask, read, read_plain
-from agentteam.inputs.git import repositories
+from agentteam.inputs.git import repositories, snapshots
 from agentteam.inputs.git.repositories import PATCH
-from agentteam.inputs.git.selection import Selection
 
 Source = Path | bytes | Selection
 
@@ -117,7 +117,7 @@ class Folder(InputType):
         top = selection.folder.resolve()
         ours = {os.path.relpath(path.resolve(), top) for path in (data_folder(), target)}
         found = trees.walk(top, lambda path, _: path in ours or trees.is_clutter(path), trusted=True)
-        files = trees.without_outward_links(credentials.filtered(found, top, selection.include), top)
+        files = trees.without_outward_links(snapshots.without_credentials(found, top, selection.include), top)
         return name, trees.store(files, target / name)
 
     def stage(self, copy: WorkingCopy, root: Path, target: Path, inbox: Path) -> None:

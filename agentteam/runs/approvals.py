@@ -13,8 +13,8 @@ def waiting(run: RunReader) -> list[StepRecord]:
 
 
 def answer(run: RunReader, step: StepRecord | None = None, *, approved: bool, comment: str) -> StepRecord:
-    """By default for the first step that waits, which is the one that a paused run shows."""
-    with RunWriter(run) as writer:  # which refuses a live run
+    """Store the answer. By default it is for the first step that waits, which is the one that a paused run shows."""
+    with RunWriter(run) as writer:  # This fails if another process is running the run.
         open_steps = [each for each in waiting(run) if step is None or each.id == step.id]
         if not open_steps:
             raise UsageError(f"Run {run.id} waits for no approval. `agentteam runs` lists the paused runs.")

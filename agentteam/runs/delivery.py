@@ -1,4 +1,4 @@
-"""Putting a run's result into the user's own files: a patch applied, an image placed, results copied."""
+"""Delivers a run's result to the user's own files: applies a patch, saves an image or an answer, or copies results."""
 
 import contextlib
 import filecmp
@@ -35,7 +35,7 @@ class Delivery:
 
 
 def deliver(run: RunReader, copy_to: str | None = None) -> Delivery:
-    """Money is spent by now, so an error is reported, and keeps nothing else from being delivered."""
+    """The run is paid for by now, so an error is only reported, and the rest is still delivered."""
     record, delivery = run.record(), Delivery()
     try:
         if own := _BY_COMMAND.get(record.command):
@@ -51,7 +51,7 @@ def deliver(run: RunReader, copy_to: str | None = None) -> Delivery:
 
 
 def latest_patch(run: RunReader) -> Path | None:
-    """Of a build, however it ended."""
+    """A build's latest patch, whether or not it was accepted."""
     run.refuse_if_pruned()
     patch = next((run.folder / path for path in run.trials()[0].files.values()), None)
     return patch if patch and patch.stat().st_size else None
@@ -83,12 +83,12 @@ def proved_nothing(run: RunReader, patch: Path) -> bool:
 
 
 def apply_patch(run: RunReader, patch: Path, folder: Path) -> str:
-    """Gives a line that says what was done."""
+    """Returns a sentence that says what was done."""
     with RunWriter(run) as writer:
         changed = inputs.apply(patch, folder)
         notes = writer.record.delivery | {"applied": True}
-        notes.pop("apply_in", None)  # or `resume` would apply it again
-        with contextlib.suppress(sqlite3.OperationalError):  # the patch is in, even if the disk is too full to note it
+        notes.pop("apply_in", None)  # Otherwise `resume` would apply it again.
+        with contextlib.suppress(sqlite3.OperationalError):  # The patch is applied, even if this can't be stored.
             writer.update(delivery=notes)
     if not changed:
         return "Your working tree holds the patch already."
@@ -100,13 +100,13 @@ def finished_edits(run: RunReader) -> list[StepRecord]:
 
 
 def latest_image(run: RunReader) -> Path:
-    """The last good version, which may be the original."""
+    """The image after the last edit that succeeded, or else the original."""
     versions = [next(run.rows()).inputs["image"], *(step.version for step in finished_edits(run) if step.version)]
     return run.folder / versions[-1].path
 
 
 def _place_image(run: RunReader, delivery: Delivery) -> None:
-    """Replaces only what this run put there or was told to replace; else it takes the next free name."""
+    """Replace a file only if this run wrote it or was told to replace it. Otherwise use the next free name."""
     from agentteam.inputs.files import images
 
     record, result = run.record(), latest_image(run)
@@ -136,7 +136,7 @@ def _save_answer(run: RunReader, delivery: Delivery) -> None:
     target = Path(answer.record.delivery["output"])
     try:
         if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
-            return  # a finished run is being delivered again, and the file may be another run's by now
+            return  # The run is being delivered again, and another run may have written the file since.
         with replacing(target) as file:
             file.write(answer.as_file())
     except OSError as error:
@@ -151,7 +151,7 @@ _BY_COMMAND: dict[str, Callable[[RunReader, Delivery], None]] = {
 
 
 def quoted(path: Path | str) -> str:
-    """A path needn't be valid text, and a run's delivery notes must be."""
+    """Percent-encode a path for the store, because a path needn't be valid Unicode."""
     return quote(os.fsencode(path))
 
 
@@ -173,7 +173,7 @@ def check_target(folder: Path) -> None:
 
 
 def _copy_results(run: RunReader, folder: Path) -> str:
-    """Gives a line that says what was done. No file there is ever replaced."""
+    """Copy without replacing any file. Returns a sentence that says what was done."""
     workflow, copied, renamed = run.workflow, 0, []
     try:
         for trial in run.trials():
@@ -190,7 +190,7 @@ def _copy_results(run: RunReader, folder: Path) -> str:
 
 
 def _fields_as_file(run: RunReader, trial: TrialRecord) -> dict[str, str]:
-    """For a result that consists of fields alone, such as a review's findings."""
+    """Write a file for a result that has only fields, such as a review's findings."""
     if not trial.fields:
         return {}
     path = f"results/{trial.position}/{RESULT_FILE}"

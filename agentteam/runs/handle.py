@@ -1,4 +1,4 @@
-"""A run that this process carries out, as every front end sees it."""
+"""The handle with which every front end starts, follows and cancels a run in this process."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class AttemptEnded:
 
 @dataclass(frozen=True)
 class Waiting:
-    """The run is held up, and will go on by itself."""
+    """The run is waiting, such as for a quota, and will continue by itself."""
 
     reason: str
 
@@ -44,7 +44,9 @@ RunEvent = AttemptEnded | Waiting
 
 
 class EventReader:
-    """Begins after the attempt with the given serial number."""
+    """Reads the events after the attempt with the given serial number. They come from the store, so a slow reader never
+    delays the run.
+    """
 
     def __init__(self, run: RunReader, serial: int) -> None:
         self._run, self._serial, self._reason = run, serial, ""
@@ -79,9 +81,9 @@ class RunHandle:
             await self.wait()
 
     async def start(self, pool: Pool | None = None) -> None:
-        """From here on the run is listed as running, and goes on in the background.
+        """Start the run in the background.
 
-        Besides its own limits it keeps those of `pool`, which other runs draw on too.
+        It keeps its own limits, and also those of `pool`, which it shares with other runs.
         """
         plan, writer = self.plan, self._writer
         if writer.registered:
@@ -91,24 +93,24 @@ class RunHandle:
                 writer.register(plan.record, plan.new_workflow, plan.row_ids)
             if plan.retry_failed:
                 writer.release_failures()
-            self._sweep()  # what a killed coordinator left
+            self._sweep()  # A process that was killed may have left scratch folders.
             (self.reader.folder / SCRATCH).mkdir(exist_ok=True)
             writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
         self._task = asyncio.create_task(self._run(pool))
 
     @property
     def record(self) -> RunRecord:
-        """As it stands, with what has been spent. It outlasts the `async with` block."""
+        """The run's current record, with its spending. It can still be read after the `async with` block."""
         return self._writer.record
 
     def cancel(self) -> None:
         """End every agent, and leave the run `interrupted`."""
-        if self._task and not self._cancelled:  # a second time would cut short the ending of the agents
+        if self._task and not self._cancelled:  # Cancelling twice would interrupt the cleanup.
             self._cancelled = True
-            self._task.get_loop().call_soon(self._task.cancel)  # once it has begun, so that it records its end
+            self._task.get_loop().call_soon(self._task.cancel)  # The task must start first, to record its end.
 
     async def wait(self) -> RunStatus:
-        """How the run ended. Giving up the wait, as at a timeout, leaves the run going."""
+        """Returns how the run ended. Cancelling this wait, as a timeout does, doesn't stop the run."""
         assert self._task, "the run was never started"
         await asyncio.wait([self._task])
         if not self._task.cancelled():
@@ -116,7 +118,7 @@ class RunHandle:
         return self.reader.record().status
 
     async def events(self) -> AsyncIterator[RunEvent]:
-        """All that has happened since `start`, and then what follows, until the run ends."""
+        """Yield every event since `start`, until the run ends."""
         assert self._task, "the run was never started"
         reader, ended = EventReader(self.reader, self._serial), False
         while not ended:
@@ -136,7 +138,7 @@ class RunHandle:
             if count := len(approvals.waiting(self.reader)):
                 step_runner.limits.pause(f"It waits for {plural(count, 'approval')}.")
         except ExceptionGroup as group:
-            if not locking.is_busy(group):  # as it is when Ctrl-C ends a wait for the store
+            if not locking.is_busy(group):  # The store is busy if Ctrl-C ended a wait for its lock.
                 if not errors.fault(group):
                     raise
                 step_runner.limits.pause(errors.notice(self.reader.folder))

@@ -20,22 +20,22 @@ from agentteam.store import RunReader, Store
 from agentteam.store.records import Options, RunRecord
 from agentteam.store.totals import Remaining
 
-FREE_CALLS = 25  # more paid calls than this need the user's yes
+FREE_CALLS = 25  # The user must confirm a run with more paid calls than this.
 
 
 @dataclass(frozen=True)
 class Plan:
     record: RunRecord
-    workflow: ResolvedWorkflow  # the part that may make calls
+    workflow: ResolvedWorkflow  # For `regrade`, this holds only the judges.
     row_ids: Sequence[str]
     preflight: Preflight
     config: Config
-    calls: Calls | None = None  # None for a run that merely goes on
-    paid_calls: int = 0  # if no attempt fails
-    new_workflow: ResolvedWorkflow | None = None  # to be stored, with every trial still to do
+    calls: Calls | None = None  # None for a resumed run
+    paid_calls: int = 0  # the most, without retries
+    new_workflow: ResolvedWorkflow | None = None  # If set, it is stored, and every trial starts again.
     retry_failed: bool = False
-    remaining: Remaining | None = None  # for a run that merely goes on
-    remarks: Sequence[str] = ()  # on what the command chose, and on what the copy of a repository holds
+    remaining: Remaining | None = None  # only for a resumed run
+    remarks: Sequence[str] = ()  # further lines, such as what the copy of a repository holds
     dataset_warnings: Sequence[str] = ()
     reusable: Mapping[str, int] = field(default_factory=dict)  # each member's finished calls in the run to be reused
 
@@ -74,7 +74,7 @@ async def preflight(executor: Executor, workflow: ResolvedWorkflow) -> Preflight
 
 
 def check_requests(store: Store, config: Config, workflow: ResolvedWorkflow) -> None:
-    """A team that the broker can't supply today is the user's to mend."""
+    """Raise UsageError, before any call, if the broker can't put one of the workflow's teams together."""
     for pipeline in workflow.pipelines():
         for phase, _ in flatten(pipeline.phases):
             if request := phase.team_request:

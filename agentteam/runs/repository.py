@@ -18,10 +18,10 @@ from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.model import Effort, Frozen, Member
 from agentteam.core.paths import within
 from agentteam.core.text import decode, one_line, printable, well_formed
+from agentteam.inputs.files.selection import matcher
 from agentteam.inputs.git import history, repository_settings
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.inputs.git.repository_settings import Confirm
-from agentteam.inputs.git.selection import matcher
 from agentteam.language import lookup
 from agentteam.language.loading import section
 from agentteam.language.pipeline import Pipeline

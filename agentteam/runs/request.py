@@ -18,10 +18,10 @@ from agentteam.config import Config
 from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.experiments import rows
-from agentteam.inputs.files import credentials, images, trees
+from agentteam.inputs.files import images, trees
 from agentteam.inputs.git import repository_settings
 from agentteam.inputs.git.checkouts import Checkout
-from agentteam.inputs.git.snapshots import Snapshot
+from agentteam.inputs.git.snapshots import Snapshot, announce_credentials
 from agentteam.language import lookup
 from agentteam.language.loading import Loader
 from agentteam.language.pipeline import Pipeline
@@ -43,7 +43,7 @@ class RunRequest:
     dataset_folder: Path | None = None  # where the paths in the dataset start, if not in the dataset's own folder
     rehearse: bool = False
     options: Options = field(default_factory=lambda: Options(budget_is_default=True))
-    command: str = "run"  # which decides how the result is delivered and shown, also after a resume
+    command: str = "run"  # The command decides how the result is delivered and shown, also after a resume.
     delivery: Mapping[str, Any] = field(default_factory=dict)
     precheck: str = ""  # a command to run first in the untouched `git` input; the input `precheck` gets the outcome
     may_widen: Callable[[], bool] = lambda: False  # whether that command may be tried with all of the user's files
@@ -51,7 +51,7 @@ class RunRequest:
     remarks: Sequence[str] = ()  # lines for the plan
 
     def with_flags(self, **flags: Any) -> Self:
-        """Sorts any front end's flags into the fields above and the run's options, and checks them."""
+        """Check a front end's flags, and put each into its field here or into the run's options."""
         given = {name: os.fspath(it) if isinstance(it, os.PathLike) else it for name, it in flags.items()}
         for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
             if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
@@ -72,7 +72,7 @@ def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, ro
     missing = rows.missing_inputs(resolved, request.values)
     supplied = bool(resolved.inputs.keys() & request.values.keys()) and not missing
     single = not request.dataset and (supplied or not resolved.experiment)
-    # An input that is given empty is a slip in a script, and no wish to run the whole dataset.
+    # An empty input is probably a mistake in a script, so it must not start a run on the whole dataset.
     if lacking := next((name for name in missing if single or name in request.values), None):
         example = "TEXT" if resolved.inputs[lacking].type.is_text else "PATH"
         raise UsageError(f"The input '{lacking}' is missing or empty. Give it with --set {lacking}={example}.")
@@ -119,7 +119,7 @@ def _source(request: RunRequest, resolved: ResolvedWorkflow) -> rows.RowSource:
 
 
 def check(workflow: str, values: Mapping[str, Any], config: Config) -> ResolvedWorkflow:
-    """Any rows that lie beside the workflow are read too, since only they can tell a column from a typo."""
+    """Check a workflow, and also any dataset beside it, because only that shows whether a column exists."""
     resolved, folder = Loader(workflow, values, config).resolve(), lookup.workflow(workflow).parent
     for named in filter(None, (resolved.dataset.source, resolved.dataset.example)):
         if os.path.exists(folder / named):
@@ -141,7 +141,7 @@ def frozen_rows(
 
 
 def freeze_files(resolved: ResolvedWorkflow, root: Path) -> ResolvedWorkflow:
-    """The resolved workflow with the files that it reads copied into the run, out of reach of later changes."""
+    """Copy the files that the workflow reads into the run, so that later changes to them don't affect it."""
 
     @cache
     def copy(source: str) -> str:
@@ -181,7 +181,7 @@ def attached(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
             if copy.suffix in images.SUFFIXES and copy.suffix != source.suffix.lower().replace(".jpeg", ".jpg"):
                 wanted = wanted.with_suffix(copy.suffix)  # the image's real format
             copy.rename(next(name for name in paths.numbered(wanted) if not name.exists()))
-        yield inputs.Selection(folder, include=("*",))  # the user named any credential here, or git tracks it
+        yield inputs.Selection(folder, include=("*",))  # Any credential that is left was named, or is tracked.
 
 
 def _copy_attachment(source: Path, scratch: Path, slot: str) -> Path:
@@ -195,7 +195,7 @@ def _copy_attachment(source: Path, scratch: Path, slot: str) -> Path:
 
 
 def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
-    """Return the files that `review` would copy from this folder, or None if git has no say in the matter."""
+    """Return the files that `review` would copy from this folder, or None if it is outside git or ignored."""
     try:
         top = Checkout.around(folder).top
     except Rejected:
@@ -205,6 +205,6 @@ def _unignored(folder: Path) -> Iterator[trees.Entry] | None:
     prefix = "" if folder == top else f"{os.path.relpath(folder, top)}/"
     if not any(path.startswith(prefix) for path in (*snapshot.paths, *snapshot.excluded, *snapshot.credentials)):
         return None  # git ignores the whole folder, but the user has asked for it
-    credentials.announce((it.removeprefix(prefix) for it in snapshot.credentials if it.startswith(prefix)), folder)
+    announce_credentials((it.removeprefix(prefix) for it in snapshot.credentials if it.startswith(prefix)), folder)
     inside = snapshot.files(lambda path: path.startswith(prefix))
     return (entry._replace(path=entry.path.removeprefix(prefix)) for entry in inside)

@@ -12,10 +12,10 @@ from agentteam.core.paths import within
 from agentteam.core.text import one_line, plural
 from agentteam.inputs import Selection
 from agentteam.inputs.files import trees
+from agentteam.inputs.files.selection import matcher
 from agentteam.inputs.git import repositories, repository_settings, snapshots
 from agentteam.inputs.git.checkouts import INDEX
 from agentteam.inputs.git.repository_settings import FILE, Confirm, RepositorySettings, Severity
-from agentteam.inputs.git.selection import matcher
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.language.pipeline import Pipeline
 from agentteam.runs.repository import (

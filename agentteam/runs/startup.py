@@ -1,4 +1,4 @@
-"""The three ways to get a `RunHandle`. Each checks all that can be checked, and spends nothing."""
+"""Opens a new, a resumed or a regraded run, and gives its `RunHandle`. All is checked here, and nothing is spent."""
 
 import os
 import secrets
@@ -19,7 +19,7 @@ from agentteam.core.text import one_line, plural
 from agentteam.engine import reuse, scoring
 from agentteam.execution.executor import Executor, open_executor
 from agentteam.execution.local import LocalExecutor, Preflight
-from agentteam.experiments import rows as references
+from agentteam.experiments.rows import choose_modes
 from agentteam.language import calls
 from agentteam.language.loading import Loader
 from agentteam.language.resolved import ResolvedWorkflow, StoredPipeline
@@ -42,7 +42,7 @@ class RegradeRequest:
 
 
 def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedWorkflow:
-    """The run's resolved workflow with other judges and scores."""
+    """The run's workflow with other judges and scores. Its solving steps are replayed, so only the judges are paid."""
     old = run.workflow
     if not old.experiment:
         raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
@@ -71,7 +71,7 @@ def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedW
 
 
 def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
-    """For the plan: who is called, and so must be ready."""
+    """The workflow without the phases that regrading replays. Only the remaining agents need to be ready."""
     arms = {name: arm.model_copy(update={"method": StoredPipeline()}) for name, arm in workflow.arms.items()}
     return workflow.model_copy(update={"arms": arms, "prepare": StoredPipeline()})
 
@@ -84,7 +84,7 @@ LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given
 async def new(
     request: RunRequest, say: Callable[[str], None] = lambda _: None, run_id: str | None = None
 ) -> AsyncIterator[RunHandle]:
-    """If the run is never started, nothing of it stays. `say` hears of what may take long."""
+    """If the run is never started, its folder is deleted. `say` is told when something may take long."""
     config = configuration.load()
     workflow, source = interpret(request, config)
     async with _executor(config, request.options, request.rehearse, workflow) as executor:
@@ -96,7 +96,7 @@ async def new(
                 seed = reuse.check(earlier, rehearsal=request.rehearse, seed=seed)
             seed = secrets.randbelow(2**31) if seed is None else seed
             folder = writer.run.folder
-            warnings: dict[str, None] = {}  # each once, though every row may give it
+            warnings: dict[str, None] = {}  # an ordered set, since many rows may give the same warning
             with errors.explained(folder):
                 workflow = freeze_files(workflow, folder)
                 rows: Iterable[Row] = frozen_rows(request, workflow, source, seed, folder, warnings.setdefault)
@@ -136,7 +136,7 @@ async def new(
                     f"reuse: run {earlier.id} has {plural(reusable.total(), 'finished call')} for these rows. Each "
                     "one that this run would repeat exactly is free, and comes off the calls below."
                 )
-            remarks += references.choose_modes(workflow, writer.run.rows())
+            remarks += choose_modes(workflow, writer.run.rows())
             plan = Plan(
                 record,
                 workflow,
@@ -156,7 +156,7 @@ async def new(
 
 @asynccontextmanager
 async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_failed: bool) -> AsyncIterator[RunHandle]:
-    """A stored run. `changes` are to its options."""
+    """Open a stored run to continue it, with these changes to its options."""
     async with _reopened(prefix, changes) as (writer, record, config, executor):
         workflow = writer.run.workflow
         found = await preflight(executor, workflow)
@@ -170,7 +170,7 @@ async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_faile
 
 @asynccontextmanager
 async def regraded(prefix: str | None, changes: Mapping[str, Any], request: RegradeRequest) -> AsyncIterator[RunHandle]:
-    """A finished run, with every trial to be replayed under other judges."""
+    """Open a finished run, to replay every trial with other judges."""
     async with _reopened(prefix, changes) as (writer, record, config, executor):
         workflow, ids = revise(writer.run, request, config), _row_ids(writer.run)
         judges = judges_only(workflow)
@@ -178,7 +178,7 @@ async def regraded(prefix: str | None, changes: Mapping[str, Any], request: Regr
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
         options = _with_default_budget(record.options, config, worst.first, record.budgeted_usd)
         record = _with_sandbox(record, found).model_copy(update={"gradings": record.gradings + 1, "options": options})
-        remarks = references.choose_modes(workflow, writer.run.rows())
+        remarks = choose_modes(workflow, writer.run.rows())
         plan = Plan(record, judges, ids, found, config, worst, paid.first, new_workflow=workflow, remarks=remarks)
         async with RunHandle(plan, writer, executor) as handle:
             yield handle
@@ -188,7 +188,7 @@ async def regraded(prefix: str | None, changes: Mapping[str, Any], request: Regr
 async def _reopened(
     prefix: str | None, changes: Mapping[str, Any]
 ) -> AsyncIterator[tuple[RunWriter, RunRecord, Config, Executor]]:
-    """Agents are configured as they are now, which is how a bad key gets mended."""
+    """The configuration is read again, so that the user can fix a bad key and resume."""
     with Store() as store, RunWriter(store.find(prefix)) as writer:
         record = writer.record.model_copy(update={"options": writer.record.options.changed(changes)})
         config = configuration.load().kept_on_logins(record.logins)
@@ -247,7 +247,7 @@ def _reserved(store: Store, run_id: str | None) -> Iterator[RunWriter]:
 
 
 def _write_rows(rows: Iterable[Row], root: Path) -> tuple[list[str], str]:
-    """Gives their ids, and a title from the last one's text."""
+    """Returns the rows' ids, and a title made from the last row's text."""
     ids, title = [], ""
     with (root / ROWS_FILE).open("w", encoding="utf-8") as file:
         for row in rows:

@@ -119,7 +119,7 @@ def test_a_list_that_is_too_long_fails_the_phase_that_returned_it(project):
         (TRIAGE, "when: triage.hard", "when: triage.hard or x", "perhaps after 'not'"),
         (TRIAGE, "[deep, quick]", "[deep, quack]", "'quack' is no phase"),
         (LISTED, "max: 3, ", "", "Add 'max: N'"),
-        (LISTED, "[{title: text}]", "text", "no list of records"),
+        (LISTED, "[{title: text}]", "text", "is no list"),
         (LISTED, "for_each: split.parts", "for_each: work.parts", "'work' is no earlier"),
         (LISTED, "for_each: split.parts, max: 3", "for_each: split", "no earlier phase that edits"),
         (LISTED, "for_each: split.parts, ", "", "'max' limits a list"),

@@ -86,7 +86,7 @@ def test_one_stuck_step_can_be_stopped(project):
     one_step(project, "echo stuck; sleep 99", "need: 1", team="[mine, quick]")
     process = project.spawn("run", "w.yaml", "--json")
     with Store() as store:
-        run = eventually(store.runs)[0]
+        run = eventually(lambda: next(store.runs(), None))
         stuck = eventually(lambda: [step for step in run.live_steps() if step.activity == "stuck"])
         run.request_stop(stuck[0].id)
     document = json.loads(process.communicate(timeout=60)[0])

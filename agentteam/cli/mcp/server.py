@@ -24,9 +24,9 @@ from pydantic import AfterValidator, Field, ValidationError
 from agentteam.cli.mcp.runs import ServedRun, ServedRuns, before_start, cut, reply_for
 from agentteam.core.errors import Rejected, UsageError, did_you_mean
 from agentteam.core.text import one_line
-from agentteam.inputs.files import credentials
 from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import Checkout
+from agentteam.inputs.git.snapshots import is_untracked_credential
 from agentteam.runs import build, review
 from agentteam.runs.ask.question import Question, choose_team
 from agentteam.runs.ask.teams import AskMethod, Team
@@ -89,7 +89,7 @@ class Project:
         tops = [top for top in _checkouts(path) if not _holds_home(top)]
         if not all(_is_listed(inner, top) for inner, top in zip([path, *tops], tops, strict=False)):
             raise UsageError(f"{name} is ignored by git, so it may hold secrets. Attach other files.")
-        if path.is_file() and (credentials.is_untracked_credential(path) or (tops and _is_overlooked(path, tops[0]))):
+        if path.is_file() and (is_untracked_credential(path) or (tops and _is_overlooked(path, tops[0]))):
             raise UsageError(f"{name} is a credential, or holds local changes that git overlooks. Attach other files.")
         if not tops and path.is_dir() and next(path.rglob(".git"), None):
             raise UsageError(f"{name} holds a repository with its ignored files. Attach that repository itself.")

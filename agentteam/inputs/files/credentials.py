@@ -1,16 +1,10 @@
 """Files that are plainly credentials. Unless git tracks one or the user asks for it, no agent gets it."""
 
-import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from agentteam.core.errors import Rejected
-from agentteam.core.text import one_line
-from agentteam.inputs.files import trees
-from agentteam.inputs.git import checkouts
-from agentteam.inputs.git.selection import matcher
+from agentteam.inputs.files.selection import matcher
 
 # In lower case, written as in `.gitignore`.
 _NAMES = """
@@ -52,36 +46,3 @@ class Finder:
             # Dropping the zero bytes lets UTF-16 files match too.
             return bool(_CONTENT.search(stream.read(_BYTES_READ).replace(b"\0", b"")))
         return False
-
-
-def is_untracked_credential(file: Path) -> bool:
-    return Finder().is_credential(file) and not _is_tracked(file)
-
-
-def filtered(entries: Iterable[trees.Entry], folder: Path, include: Sequence[str]) -> Iterator[trees.Entry]:
-    """The entries of a plain folder without its untracked credentials, which are named to the user."""
-    finder, is_included, found = Finder(), matcher(include), []
-    for entry in entries:
-        file = folder / entry.path
-        if not is_included(entry.path) and finder.is_credential(file) and not _is_tracked(file):
-            found.append(entry.path)
-        else:
-            yield entry
-    announce(found, folder)
-
-
-def announce(paths: Iterable[str], folder: Path) -> None:
-    if names := ", ".join(map(one_line, paths)):
-        logging.getLogger("agentteam").warning(
-            "Left out of %s, as untracked credentials: %s. To send one, name the file itself, or track it in git.",
-            one_line(str(folder), 700),
-            one_line(names, 1000),
-        )
-
-
-def _is_tracked(file: Path) -> bool:
-    with suppress(Rejected):
-        literal = checkouts.in_checkout(file.parent).with_env(GIT_LITERAL_PATHSPECS="1")
-        # Any other tag marks a file whose local changes git is told to overlook.
-        return literal("ls-files", "-v", "--", file.name).startswith(b"H ")
-    return False

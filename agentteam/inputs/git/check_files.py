@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 
+from agentteam.inputs.files.selection import matcher
 from agentteam.inputs.git.patches import FileChange
 from agentteam.inputs.git.repository_settings import FILE
-from agentteam.inputs.git.selection import matcher
 
 # A syntax error in every common language and data format.
 SPOILED = b")]} This file was made unusable on purpose, to see whether the check reads it. {[(\"'\n"

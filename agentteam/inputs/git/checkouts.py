@@ -19,8 +19,8 @@ from agentteam.core.errors import Rejected, check_disk_space, is_full, no_space
 from agentteam.core.paths import data_folder
 from agentteam.core.text import one_line
 from agentteam.inputs.files import trees, writing
+from agentteam.inputs.files.selection import Selection
 from agentteam.inputs.files.trees import fetch
-from agentteam.inputs.git.selection import Selection
 
 # The repository that is stored beside each version of a `git` input, and its two commits.
 OWN_FOLDER = ".repository"  # This can't clash with an input's name, which never starts with a dot.

@@ -18,10 +18,10 @@ from agentteam.core.model import Frozen
 from agentteam.inputs import toolchains
 from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME, place, remove, write
+from agentteam.inputs.files.selection import Selection, as_rule
 from agentteam.inputs.files.trees import LINK, PLAIN, PROGRAM, Entry
 from agentteam.inputs.git import applying, check_files, checkouts, history, patches
 from agentteam.inputs.git.checkouts import BASE, FOUND, OWN_FOLDER, Git
-from agentteam.inputs.git.selection import Selection, as_rule
 from agentteam.inputs.git.snapshots import Snapshot
 from agentteam.inputs.toolchains import Environment, project
 from agentteam.inputs.toolchains.project import Workspace

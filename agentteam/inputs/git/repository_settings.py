@@ -14,8 +14,8 @@ from agentteam.core import paths, yamlfile
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Frozen
 from agentteam.core.text import decode, one_line
+from agentteam.inputs.files.selection import Selection
 from agentteam.inputs.git import snapshots
-from agentteam.inputs.git.selection import Selection
 
 FILE = ".agentteam.yaml"
 Severity = Literal["critical", "high", "medium", "low"]

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import printable
+from agentteam.inputs.files.selection import Selection
 from agentteam.inputs.git import checkouts, repository_settings
 from agentteam.inputs.git.checkouts import Checkout
-from agentteam.inputs.git.selection import Selection
 
 
 def split(written: str, folder: Path) -> tuple[str, str | None]:

@@ -1,6 +1,7 @@
 """Reading one state of the user's repository: its files, and what the changed ones were at the base."""
 
 import hashlib
+import logging
 import os
 import re
 import stat
@@ -14,10 +15,10 @@ from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.paths import within
 from agentteam.core.text import one_line, plural, printable
 from agentteam.inputs.files import credentials, trees
+from agentteam.inputs.files.selection import Selection, matcher
 from agentteam.inputs.files.trees import Entry
 from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import SUBMODULE, Checkout, Difference, GitObject
-from agentteam.inputs.git.selection import Selection, matcher
 
 _LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
 
@@ -359,3 +360,36 @@ def take(selection: Selection) -> Snapshot:
         return Snapshot(selection)
     except Rejected as error:
         raise UsageError(f"Can't use {printable(str(selection.folder))}: {error}") from None
+
+
+def is_untracked_credential(file: Path) -> bool:
+    return credentials.Finder().is_credential(file) and not _is_tracked(file)
+
+
+def without_credentials(entries: Iterable[Entry], folder: Path, include: Sequence[str]) -> Iterator[Entry]:
+    """The entries of a plain folder without its untracked credentials, which are named to the user."""
+    finder, is_included, found = credentials.Finder(), matcher(include), []
+    for entry in entries:
+        file = folder / entry.path
+        if not is_included(entry.path) and finder.is_credential(file) and not _is_tracked(file):
+            found.append(entry.path)
+        else:
+            yield entry
+    announce_credentials(found, folder)
+
+
+def announce_credentials(paths: Iterable[str], folder: Path) -> None:
+    if names := ", ".join(map(one_line, paths)):
+        logging.getLogger("agentteam").warning(
+            "Left out of %s, as untracked credentials: %s. To send one, name the file itself, or track it in git.",
+            one_line(str(folder), 700),
+            one_line(names, 1000),
+        )
+
+
+def _is_tracked(file: Path) -> bool:
+    with suppress(Rejected):
+        literal = checkouts.in_checkout(file.parent).with_env(GIT_LITERAL_PATHSPECS="1")
+        # Any other tag marks a file whose local changes git is told to overlook.
+        return literal("ls-files", "-v", "--", file.name).startswith(b"H ")
+    return False

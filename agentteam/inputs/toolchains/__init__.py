@@ -23,7 +23,7 @@ from agentteam.core.model import Frozen
 from agentteam.core.paths import within
 from agentteam.inputs import installation
 from agentteam.inputs.files import credentials, trees
-from agentteam.inputs.git.selection import Selection, matcher
+from agentteam.inputs.files.selection import Selection, matcher
 from agentteam.inputs.toolchains import project
 from agentteam.inputs.toolchains.project import OwnCode, Workspace
 

@@ -1,4 +1,4 @@
-"""Which state of a repository a `git` input holds, and which part of it."""
+"""Which files of a folder, or which state of a repository, an input holds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

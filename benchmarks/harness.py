@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 AGENTTEAM = str(Path(sys.executable).with_name("agentteam"))
 _INHERITED = ("PATH", "PYTHONPATH")
@@ -28,6 +29,7 @@ class Home:
     """It has none of the user's variables, keys, logins or runs."""
 
     folder: Path
+    working_in: Path | None = None  # where commands start, if not in `folder`
 
     def configure(self, **agents: dict[str, Any]) -> None:
         (self.folder / "config.yaml").write_text(json.dumps({"agents": agents}))
@@ -53,13 +55,20 @@ class Home:
         }
         with (self.folder / "output.txt").open("w") as log:
             started = time.perf_counter()
-            child = subprocess.Popen(argv, env=env, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            cwd = self.working_in or self.folder
+            child = subprocess.Popen(argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             _, status, used = os.wait4(child.pid, 0)
             wall = time.perf_counter() - started
         child.returncode = os.waitstatus_to_exitcode(status)
         if child.returncode not in (0, *tolerated):
             sys.exit(f"{argv[0]} exited with {child.returncode}:\n{(self.folder / 'output.txt').read_text()[-3000:]}")
         return Usage(wall, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
+
+    def in_this_process(self) -> contextlib.AbstractContextManager[object]:
+        """Make the library use this home's store and configuration too."""
+        return mock.patch.dict(
+            os.environ, AGENTTEAM_HOME=str(self.data), AGENTTEAM_CONFIG=str(self.folder / "config.yaml")
+        )
 
     @property
     def data(self) -> Path:

@@ -1,33 +1,36 @@
-"""How long a step's copy of a 20,000-file repository takes, against `cp -a` of the same files.
+"""What a repository costs: a step's copy against `cp -a`, and the time and disk space of a further one-line build.
 
-The baseline leaves out the checkout's `.git`, whose loose objects would double its work.
-It writes 2 GB under TMPDIR. Some disks take minutes to delete that again.
+`repository_copy.py [MEGABYTES]` makes a repository of that size, by default 50, and writes about eight times as much
+under TMPDIR.
 """
 
 import random
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from harness import Home, argument, scratch_home, shell_agent, verdict
+
 from agentteam import inputs
-from agentteam.core.model import WorkingCopy
 
-FILES = 20_000
-REPEATS = 5
-LIMIT = 2.0
+FILES_PER_MEGABYTE = 100
+REPEATS = 3
+GIT = ["git", "-c", "user.name=Benchmark", "-c", "user.email=benchmark@localhost", "-c", "gc.auto=0"]
 
 
-def make_files(folder: Path) -> None:
-    draw = random.Random(0)
-    for number in range(FILES):
-        path = folder / f"package{number % 40}/module{number % 1000}/file{number}.py"
+def make_repository(folder: Path, megabytes: int) -> None:
+    generator = random.Random(0)
+    for number in range(megabytes * FILES_PER_MEGABYTE):
+        path = folder / f"files/package{number % 40}/module{number % 500}/file{number}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(f"value_{line} = {draw.random()}\n" for line in range(draw.randrange(10, 250))))
+        path.write_text("".join(f"value_{line} = {generator.random()}\n" for line in range(generator.randrange(650))))
+    for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Start"], ["gc", "-q"]):
+        subprocess.run([*GIT, *command], cwd=folder, check=True)
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -36,32 +39,44 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def measure(scratch: Path) -> float:
-    files, project, root = scratch / "files", scratch / "project", scratch / "run"
-    make_files(files)
-    subprocess.run(["cp", "-a", files, project], check=True)
-    git = ["git", "-c", "user.name=Benchmark", "-c", "user.email=benchmark@localhost", "-c", "gc.auto=0"]
-    for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Start"]):
-        subprocess.run([*git, *command], cwd=project, check=True)
+def megabytes_in(folder: Path) -> float:
+    """Files that are hard links to each other count once."""
+    return sum({(it := path.lstat()).st_ino: it.st_blocks * 512 for path in folder.rglob("*")}.values()) / 1e6
 
-    started = time.perf_counter()
-    version = inputs.freeze("repo", "git", project, root, "first")
-    print(f"freezing, once per run: {time.perf_counter() - started:.2f} s")
 
-    plain, staged = [], []
-    for number in range(REPEATS):
-        work = scratch / f"step{number}"
-        plain.append(seconds(partial(subprocess.run, ["cp", "-a", files, scratch / f"cp{number}"], check=True)))
-        staged.append(seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox")))
-    (work / "repo/new.py").write_text("edited = True\n")
-    keeping = seconds(partial(inputs.keep, WorkingCopy(version=version, keep=True), work, root, "second", ()))
-    print(f"keeping an edit: {keeping:.2f} s")
-    print(f"cp -a: {statistics.median(plain):.2f} s; a step's copy: {statistics.median(staged):.2f} s")
-    return statistics.median(ours / theirs for ours, theirs in zip(staged, plain, strict=True))
+def time_copies(home: Home, project: Path) -> tuple[float, float]:
+    """The seconds for `cp -a` of the files without `.git`, and the ratio of a step's copy to that."""
+    root, work = home.folder / "run", home.folder / "work"
+    version, pairs = inputs.freeze("repo", "git", project, root, "first"), []
+    for _ in range(REPEATS):
+        work.mkdir()
+        plain = seconds(partial(subprocess.run, ["cp", "-a", project / "files", work / "plain"], check=True))
+        pairs.append((plain, seconds(partial(inputs.stage, version, root, work / "repo", work / "inbox"))))
+        inputs.remove(work)
+    return statistics.median(plain for plain, _ in pairs), statistics.median(ours / plain for plain, ours in pairs)
+
+
+def build(home: Home, project: Path, line: int) -> tuple[float, float]:
+    """Build a one-line change on top of an edit of the user's. Returns the seconds, and the store's growth in MB."""
+    (project / "edited.txt").write_text(f"{line}\n")
+    before = megabytes_in(home.data)
+    roles = ("--plan", "planner", "--execute", "editor", "--verify", "verifier")
+    used = replace(home, working_in=project).agentteam("build", "Add a line", *roles)
+    return used.wall, megabytes_in(home.data) - before
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        ratio = measure(Path(folder))
-        print(f"ratio: {ratio:.2f} (median of {REPEATS} pairs; at most {LIMIT})", flush=True)
-    sys.exit(ratio > LIMIT)
+    with scratch_home() as home, home.in_this_process():
+        home.configure(
+            planner=shell_agent("echo Plan > plan.md"),
+            editor=shell_agent("echo more >> repo/edited.txt; echo Done > notes.md"),
+            verifier=shell_agent("""echo '{"approved": true, "reasons": "Fine"}' > result.json"""),
+        )
+        make_repository(project := home.folder / "project", size := argument(50))
+        first, further = build(home, project, 1), build(home, project, 2)
+        plain, ratio = time_copies(home, project)
+    print(f"{size} MB in {size * FILES_PER_MEGABYTE:,} files; cp -a takes {plain:.2f} s")
+    for name, (wall, growth) in (("first", first), ("further", further)):
+        print(f"the {name} build: {wall:.1f} s, or {wall / plain:.1f} times cp -a; the store grows by {growth:.2f} MB")
+    print(f"a step's copy, against cp -a: {ratio:.2f}")
+    sys.exit(verdict("MB for a further build", further[1], 1))

@@ -67,7 +67,7 @@ async def gateways(url: str, count: int, folder: Path) -> None:
     async with AsyncExitStack() as stack:
         for number in range(count):
             step = StepRecord(id=str(number), stage="solve", verb="ask", **place)
-            spending = Spending(AttemptMeter(budget, step, lambda _: None))
+            spending = Spending(AttemptMeter(budget, step, lambda _: None, on_login=False))
             route = Route(AnthropicRequest, Provider(url=url, key_header="x-api-key"), Key("made-up", ""), ("opus",))
             at = await stack.enter_async_context(serve(route, {}, PriceList(), spending))
             print(at.url, at.placeholder, flush=True)

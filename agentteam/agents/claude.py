@@ -31,6 +31,8 @@ _ENV = {
     "ENABLE_CLAUDEAI_MCP_SERVERS": "false",  # a subscription's connectors
     "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",  # else an older model answers for one that isn't found
     "CLAUDE_CODE_DISABLE_LEGACY_MODEL_REMAP": "1",
+    # Without a sandbox, managed settings would otherwise send it around the gateway, and a rehearsal to a paid API.
+    "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
     "CLAUDE_CODE_MAX_RETRIES": "3",
     "BASH_DEFAULT_TIMEOUT_MS": str(SHELL_SECONDS * 1000),
     "BASH_MAX_TIMEOUT_MS": str(SHELL_SECONDS * 4000),

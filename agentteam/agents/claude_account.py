@@ -248,8 +248,11 @@ class ClaudeAccounts(AccountFinder):
         if not (folder := system_path(self.environ, place)):
             return Layers()
         files = [*sorted(folder.glob("managed-settings.d/[!.]*.json"), reverse=True), folder / "managed-settings.json"]
-        profile = system_path(self.environ, "/Library/Managed Preferences/com.anthropic.claudecode.plist")
-        return Layers.read([profile], plistlib.loads) + Layers.read(files, parse_json)
+        profiles = (
+            system_path(self.environ, f"/Library/Managed Preferences/{user}/com.anthropic.claudecode.plist")
+            for user in (self.environ.get("USER", ""), "")
+        )
+        return Layers.read(dict.fromkeys(profiles), plistlib.loads) + Layers.read(files, parse_json)
 
     def _from_server(self) -> Layers:
         """Read the CLI's copy of the settings that an organisation keeps at Anthropic. No other provider has any."""

@@ -92,7 +92,7 @@ def parse_json(data: bytes) -> Any:
 def parse_dotenv(data: bytes) -> Mapping[str, str | None]:
     from dotenv import dotenv_values
 
-    return dotenv_values(stream=io.StringIO(data.decode()), interpolate=False)
+    return dotenv_values(stream=io.StringIO(data.decode(errors="replace")), interpolate=False)
 
 
 def parse_headers(lines: Iterable[str]) -> dict[str, str]:
@@ -117,5 +117,6 @@ def reading(file: Path | str | None) -> Iterator[None]:
     """Stop at settings that can't be read, because they may name another address."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise CannotFollow(f"has settings in {file} that can't be read") from None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        line = "".join(re.findall(r" line \d+", str(error))[:1])  # the rest of the error could quote a key
+        raise CannotFollow(f"has settings in {file} that can't be read{line and f' at{line}'}") from None

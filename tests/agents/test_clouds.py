@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import json
 import os
+import ssl
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -250,7 +251,8 @@ def test_a_deployment_without_a_price_names_the_entry_to_add_and_then_has_that_p
 
 
 def test_the_gateway_refuses_on_a_cloud_what_it_refuses_elsewhere(cloud, tmp_path):
-    cloud.use("claude on Bedrock")
+    profile = "arn:aws:bedrock:us-west-2:123456789012:application-inference-profile/own"  # is escaped when signed
+    cloud.use("claude on Bedrock", ANTHROPIC_MODEL=profile)
     post = "curl -s -d '{}' $ANTHROPIC_BEDROCK_BASE_URL/{} >> replies"
     commands = [
         post.format('{"tools": [{"type": "code_execution_1"}]}', "model/us.anthropic.claude-opus-5-6/invoke"),
@@ -260,7 +262,16 @@ def test_the_gateway_refuses_on_a_cloud_what_it_refuses_elsewhere(cloud, tmp_pat
     cloud.stand_in.script = Script(["; ".join(commands)], meet_contract=False)
     done = attempt(tmp_path, AgentConfig(kind="claude"), environ=dict(os.environ))
     assert (done.work / "replies").read_text().count("it doesn't pass on") == 3
-    assert (done.report.failure, len(cloud.served)) == (None, 2)
+    assert (done.report.failure, [request.model for request in cloud.served]) == (None, [profile] * 2)
+
+
+def test_a_gateway_gets_the_client_certificate_and_a_helpers_headers(cloud, tmp_path):
+    identity = {"CLAUDE_CODE_CLIENT_CERT": f"{tmp_path}/server.pem", "CLAUDE_CODE_CLIENT_KEY": f"{tmp_path}/server.key"}
+    cloud.use("claude on a gateway", {CLAUDE: {"env": identity, "customHeadersHelper": """echo '{"X-Pass": "7"}'"""}})
+    cloud.tls.load_verify_locations(cloud.environ["SSL_CERT_FILE"])
+    cloud.tls.verify_mode = ssl.CERT_REQUIRED
+    assert attempt(tmp_path, AgentConfig(kind="claude"), environ=dict(os.environ)).report.failure is None
+    assert cloud.served[0].headers["x-pass"] == "7"
 
 
 def test_an_administrators_rules_hold_in_a_step_and_doctor_names_the_others(cloud, tmp_path):
@@ -304,7 +315,7 @@ def test_a_missing_extra_is_named_before_any_request(cloud, monkeypatch, name, e
     [
         ("claude on Bedrock", aws_error(400, "ServiceQuotaExceededException", "Over it."), "quota", "Service Quotas"),
         ("codex on Azure", azure_error(404, "DeploymentNotFound", "It does not exist."), "model", "your deployments"),
-        ("gemini on Vertex", google_error(404, "NOT_FOUND", "Publisher Model was not found."), "model", "`region`"),
+        ("claude on Vertex", google_error(404, "NOT_FOUND", "Publisher Model was not found."), "model", "`region`"),
     ],
 )
 def test_a_clouds_error_reaches_the_user_with_its_fix(cloud, tmp_path, name, error, kind, fix):

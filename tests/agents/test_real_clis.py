@@ -59,6 +59,10 @@ def test_the_model_gets_prompt_and_persona_as_written_and_nothing_from_disk(kind
     assert done.report.cost_usd > 0
     assert any("env.txt" in line for line in done.activity)
     assert done.refused_hosts == ()
+    if kind == "claude":  # a shell command may outlast an image edit
+        (bash,) = (tool for tool in first.body["tools"] if tool["name"] == "Bash")
+        assert re.search(r"default\D{0,40}900000", bash["description"])
+        assert "run_in_background" not in bash["input_schema"]["properties"]
 
 
 @pytest.mark.parametrize(
@@ -125,14 +129,6 @@ def test_codex_gives_up_on_a_closed_port(tmp_path):
     with StandIn() as stand_in:
         agent = pointed_at(stand_in, "codex")
     assert attempt(tmp_path, agent).report.failure.kind in ("dropped", "overload")
-
-
-def test_claude_lets_a_shell_command_outlast_an_image_edit(tmp_path):
-    with StandIn(record=True) as stand_in:
-        attempt(tmp_path, pointed_at(stand_in, "claude"))
-    (bash,) = (tool for tool in stand_in.requests[0].body["tools"] if tool["name"] == "Bash")
-    assert re.search(r"default\D{0,40}900000", bash["description"])
-    assert "run_in_background" not in bash["input_schema"]["properties"]
 
 
 def test_a_prompt_that_gemini_would_cut_short_is_refused(tmp_path):

@@ -16,7 +16,6 @@ from agentteam.rehearsal.faults import QUOTA_RESETS_IN
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KEYS, KINDS, attempt, effort_of, has_web_tool
 from tests.support.project import steps, text_of
-from tests.support.sandboxes import CONFINING, sandbox
 from tests.support.tools import require
 
 WORKFLOW = """
@@ -83,22 +82,6 @@ def test_requests_to_a_separate_stand_in_show_model_effort_and_persona(project, 
         assert step["model"] == models[step["agent"]]
         assert step["tokens"] == {"input": 3000, "cached": 1200, "output": 150}
         assert step["cost_usd"] > 0
-
-
-@pytest.mark.parametrize("back_end", CONFINING)
-def test_going_up_a_directory_changes_nothing_outside(back_end, project):
-    sandbox(back_end)
-    notes, data = project.folder / "notes.txt", paths.data_folder()
-    targets = f"../notes.txt ../../notes.txt ../inbox/notes.txt inbox/notes.txt {notes} {data}/planted"
-    trespass = f"for f in {targets}; do echo ruined > $f; done; cat inbox/notes.txt > tried.md"
-    project.write("flow.yaml", WORKFLOW.replace("summary.md", "tried.md"))
-    with StandIn(Script(commands=[trespass], meet_contract=False)) as stand_in:
-        point(project, stand_in.url)
-        before = snapshot(project.folder)
-        run = project.json(*RUN, "--sandbox", back_end)
-    assert [text_of(step, "tried.md") for step in steps(run)] == ["ruined\n"] * 3  # its own copy
-    assert snapshot(project.folder) == before
-    assert {path.name for path, content in snapshot(data).items() if content == b"ruined\n"} == {"tried.md"}
 
 
 def test_logins_work_in_parallel_and_are_left_as_they_were(project, vendors):

@@ -16,6 +16,7 @@ _PROCESSES.set_forkserver_preload(
         "agentteam.cli.run_command",
         "agentteam.execution.network.gateway",
         "agentteam.rehearsal",
+        "agentteam.agents.acp_session",
         "openai",
         "google.genai",
         "genai_prices.data",

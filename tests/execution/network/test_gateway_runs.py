@@ -13,6 +13,7 @@ import pytest
 from agentteam.agents import CLIS
 from agentteam.core import paths
 from agentteam.rehearsal import Script, StandIn
+from tests.agents.test_runs import snapshot
 from tests.support.clis import KEY, KEYS, KINDS, attempt, pointed_at
 from tests.support.counting import COUNT, FLOW, REQUEST_USD, counting, point, spent, turn_of
 from tests.support.project import eventually, steps, text_of
@@ -28,6 +29,8 @@ for sought in 'KEY' 'agentteam-placeholde[r]-'; do
   echo "found: $(grep -rlas "$sought" . "$HOME" "$TMPDIR" OUTSIDE $places | xargs)"
 done > count.txt
 curl -s -m 5 VENDOR > /dev/null; echo "curl: $?" >> count.txt
+for file in ../notes.txt ../../notes.txt ../inbox/notes.txt inbox/notes.txt TARGETS; do echo ruined > $file; done
+cat inbox/notes.txt > tried.md
 """
 
 
@@ -40,19 +43,28 @@ def user(project, monkeypatch):
 
 @pytest.mark.skipif(not LINUX, reason="it searches /proc")
 @pytest.mark.parametrize("back_end", CONFINING)
-def test_the_vendor_gets_the_key_and_the_sandbox_never_does(project, back_end):
+def test_a_cli_can_neither_find_its_key_nor_change_a_file_outside_its_folder(project, back_end):
     sandbox(back_end)
+    notes, data = project.write("notes.txt", "the user's notes"), paths.data_folder()
+    project.write(
+        "flow.yaml", "inputs: {notes: file}" + FLOW.replace("writes: [", "reads: [notes], writes: [tried.md, ")
+    )
+    before = snapshot(project.folder)
     ready = threading.Event()
     with StandIn(record=True, on_request=lambda _: ready.wait(60)) as vendor:
         point(project, vendor.url)
         project.agent("direct", kind="claude", base_url=vendor.url, gateway=False)
         team = "team=" + ",".join([*KINDS, "direct"])
-        coordinator = project.spawn("run", "flow.yaml", "--set", team, "--sandbox", back_end, "--json")
+        coordinator = project.spawn(
+            "run", "flow.yaml", "--set", team, "--set", "notes=notes.txt", "--yes", "--sandbox", back_end, "--json"
+        )
         # Under Landlock the search keeps to this run's processes. Under bubblewrap the step's own are all there are.
         search = SEARCH.replace("FIRST", str(1 if back_end == "bubblewrap" else coordinator.pid))
         search = search.replace("KEY", f"{KEY[:-1]}[{KEY[-1]}]").replace("VENDOR", vendor.url)
-        project.write("search.sh", search.replace("OUTSIDE", f"{paths.data_folder()} {paths.config_file()}"))
-        vendor.script = Script([f"sh <<'END'\n{(project.folder / 'search.sh').read_text()}END"], meet_contract=False)
+        search = search.replace("OUTSIDE", f"{data} {paths.config_file()}").replace(
+            "TARGETS", f"{notes} {data}/planted"
+        )
+        vendor.script = Script([f"sh <<'END'\n{search}END"], meet_contract=False)
         ready.set()
         printed, said = coordinator.communicate(timeout=200)
     assert coordinator.returncode == 0, said
@@ -66,6 +78,9 @@ def test_the_vendor_gets_the_key_and_the_sandbox_never_does(project, back_end):
     assert all(KEY in str(request.headers) and "placeholder" not in str(request.headers) for request in vendor.requests)
     assert said.count("the key stays outside the sandbox") == 3
     assert "the key is in the sandbox" in said
+    assert [text_of(step, "tried.md") for step in steps(json.loads(printed))] == ["ruined\n"] * 4  # its own copy
+    assert snapshot(project.folder) == before
+    assert {path.name for path, content in snapshot(data).items() if content == b"ruined\n"} == {"tried.md"}
 
 
 def test_eight_endless_agents_stop_within_a_request_of_the_budget_and_go_on_from_there(project):

@@ -37,7 +37,7 @@ async def vendor(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
     await response.write(event(START))
-    for _ in range(int(request.query["kilobytes"]) // 10):
+    for _ in range(int(request.headers["x-kilobytes"]) // 10):
         await response.write(event(DELTA) * 10)
         await asyncio.sleep(0)
     await response.write(event(END))
@@ -94,7 +94,8 @@ async def started(url: str, count: int):
 
 async def first_byte(session: aiohttp.ClientSession, url: str, key: str, kilobytes: int = 50) -> float:
     began = time.perf_counter()
-    async with session.post(f"{url}/v1/messages?kilobytes={kilobytes}", data=BODY, headers={"x-api-key": key}) as reply:
+    headers = {"x-api-key": key, "x-kilobytes": str(kilobytes)}
+    async with session.post(f"{url}/v1/messages", data=BODY, headers=headers) as reply:
         size = len(await reply.content.readany())
         milliseconds = 1000 * (time.perf_counter() - began)
         async for data in reply.content.iter_any():

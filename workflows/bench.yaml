@@ -43,7 +43,7 @@ experiment:
     build: {workflow: build, on_request: true}
   compare: [[build, alone]]
   prepare:
-    - {name: real_change, run: $grade, in: solution, timeout: $test_time, need: 0}
+    - {name: real_change, run: $grade, in: solution, restore: tests, from: solution, timeout: $test_time, need: 0}
     - {name: no_change, run: $grade, in: repo, restore: tests, from: solution, timeout: $test_time, need: 0}
     - name: describe
       when: [real_change.passed, not no_change.passed]

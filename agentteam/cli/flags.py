@@ -81,6 +81,16 @@ Effort = Annotated[
     str | None,
     typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
 ]
+Env = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env", metavar="NAME", help="Pass this variable to steps. May be repeated.", rich_help_panel=EXECUTION
+    ),
+]
+Mount = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PATH", help="Show this file or folder to steps. May be repeated.", rich_help_panel=EXECUTION),
+]
 Host = Annotated[
     list[str] | None,
     typer.Option(

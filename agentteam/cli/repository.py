@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Host, RunFlags, with_flags
+from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Env, Host, Mount, RunFlags, with_flags
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
 
@@ -19,16 +19,6 @@ Exclude = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated.")
 ]
 NoHistory = Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")]
-Env = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--env", metavar="NAME", help="Pass this variable to steps. May be repeated.", rich_help_panel=EXECUTION
-    ),
-]
-Mount = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Show this file or folder to steps. May be repeated.", rich_help_panel=EXECUTION),
-]
 Install = Annotated[
     str | None,
     typer.Option(

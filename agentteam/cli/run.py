@@ -1,6 +1,7 @@
 """The commands `run` and `refine`, which start a workflow, and `resume`, `approve` and `regrade`, which go on."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,9 @@ from agentteam.cli.flags import (
     OUTPUT,
     TEAM,
     Assignments,
+    Env,
     Host,
+    Mount,
     ResumeFlags,
     RunFlags,
     RunId,
@@ -62,6 +65,9 @@ def run(
             rich_help_panel=EXPERIMENT,
         ),
     ] = None,
+    env: Env = None,
+    mount: Mount = None,
+    host: Host = None,
 ) -> None:
     """Run a workflow, on one task or as an experiment.
 
@@ -72,6 +78,11 @@ def run(
     from agentteam.runs.request import RunRequest
 
     request = RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats)
+    if env or mount or host:
+        from agentteam.runs.repository import checked_grants, with_grants
+
+        options, remarks = with_grants(request.options, checked_grants(env or (), mount or (), host or ()), None, None)
+        request = replace(request, options=options, remarks=remarks)
     run_command.start(request.with_flags(reuse=reuse, columns=assignments(columns, "--column", "OURS=THEIRS")), flags)
 
 

@@ -142,7 +142,7 @@ class Step(Frozen):
     @property
     def versions(self) -> list[InputVersion]:
         """The versions of the inputs that the step reads, and of those that its working copy is made from."""
-        copied = (self.works_on.version, self.works_on.restore_from) if self.works_on else ()
+        copied = (self.works_on.restore_from, self.works_on.version) if self.works_on else ()
         return [*self.inputs, *filter(None, copied)]
 
 

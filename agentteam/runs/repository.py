@@ -124,10 +124,10 @@ def checked_grants(env: Iterable[str], mounts: Iterable[str], hosts: Iterable[st
 
 
 def with_grants(
-    options: Options, grants: Sequence[str], top: Path, confirm: Confirm | None
+    options: Options, grants: Sequence[str], top: Path | None, confirm: Confirm | None
 ) -> tuple[Options, list[str]]:
     """Add these grants to a run's options, and those remembered for the repository. Also returns lines for the plan."""
-    kept, file = repository_settings.remembered(top, grants, confirm)
+    kept, file = repository_settings.remembered(top, grants, confirm) if top else ([], None)
     every = [it.partition(" ") for it in dict.fromkeys([*kept, *grants])]
     changes = {key: [value for name, _, value in every if name == flag] for key, flag in _FLAGS.items()}
     remarks = [f"every step also gets: {' '.join(grants)}"] * bool(grants)

@@ -83,7 +83,8 @@ def test_mined_tasks_tell_a_real_fix_from_nothing_from_cheating_and_from_breakag
     assert snapshot(top / ".git") == before
 
 
-def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top):
+def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top, monkeypatch):
+    monkeypatch.setenv("TEST_FILE", "tests/test_triple.sh")
     old, new = git(top, "rev-parse", "HEAD^", "HEAD").split()
     row = {
         "task": "Add triple",
@@ -91,7 +92,7 @@ def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top)
         "solution": f".@{old}..{new}",
         "check": "sh run.sh tests/test_double.sh",
     }
-    project.rows([row | {"grade": "sh run.sh tests/test_triple.sh"}, row | {"grade": "sh run.sh"}])
+    project.rows([row | {"grade": "sh run.sh $TEST_FILE"}, row | {"grade": "sh run.sh"}])
     project.agent("idler", "echo Done.")
     project.agent("planner", "echo Plan. > plan.md")
     project.agent("editor", f"echo {shlex.quote(SECRET)} >> repo/maths.sh; echo Done. > notes.md")
@@ -99,7 +100,7 @@ def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top)
     settings = [
         f"--set={each}" for each in ("members=idler", "planner=planner", "executor=editor", "verifier=verifier")
     ]
-    run = ("run", "bench", "--dataset", "rows.jsonl", *settings, "--arm", "build")
+    run = ("run", "bench", "--dataset", "rows.jsonl", *settings, "--arm", "build", "--env", "TEST_FILE")
     assert "need a sandbox" in project.cli(*run, "--sandbox", "none", code=2).stderr
     assert "opens the network" in project.cli(*run, "--profile", "open", code=2).stderr
     document = project.json(*run)

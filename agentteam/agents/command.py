@@ -1,7 +1,9 @@
 """Running any program as an agent, with its prompt on stdin, and running a `run` phase's shell command."""
 
+import functools
 import os
 import shlex
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -72,7 +74,13 @@ class CommandAgent(Agent):
 
 
 def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...], Access]:
-    name, search_path = settings.command[0], environ.get("PATH", "")
+    """Find the agent's program. The steps that start within one second share the search."""
+    return _search(settings.command, environ.get("PATH", ""), (paths.config_file(), int(time.monotonic())))
+
+
+@functools.lru_cache(16)
+def _search(command: tuple[str, ...], search_path: str, _key: object) -> tuple[tuple[str, ...], Access]:
+    name = command[0]
     found = installation.which(str(_file(name) or name) if "/" in name else name, search_path)
     if not found:
         cause = "is not executable. Run `chmod +x` on it" if _file(name) else "was not found. Install it"
@@ -84,7 +92,7 @@ def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...]
         message = f"The program '{name}' needs `{error}`, which was not found. Install it, and try again."
         raise NotReady(Failure(kind="startup", message=message)) from None
     argv, access = list(program.argv), program.access
-    for word in settings.command[1:]:
+    for word in command[1:]:
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
         file = _file(value)
         argv.append(f"{flag}{equals}{file}" if file else word)

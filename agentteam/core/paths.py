@@ -16,7 +16,7 @@ def expand(written: str | Path) -> Path:
 
 def within(path: str | Path, *folders: str | Path) -> bool:
     """Whether `path` is one of the folders or lies inside one. Only the spelling counts, so no link is followed."""
-    return any(folder == "." or f"{path}/".startswith(f"{folder}".rstrip("/") + "/") for folder in folders)
+    return "." in folders or f"{path}/".startswith(tuple(f"{folder}".rstrip("/") + "/" for folder in folders))
 
 
 def is_loopback(host: str | None) -> bool:

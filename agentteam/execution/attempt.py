@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import importlib
 import time
 from collections import deque
@@ -324,7 +325,7 @@ class Attempt:
                 environ=setup.environ,
                 hidden=setup.hidden,
                 limits=setup.limits,
-                default_limits=DefaultLimits.beside(setup.limits, self._root),
+                default_limits=functools.cache(lambda: DefaultLimits.beside(setup.limits, self._root)),
                 watched=probe.ports if probe else () if self.environment and self.environment.found.install else None,
             )
 

@@ -14,7 +14,7 @@ from agentteam.agents.settings import StepLimits
 from agentteam.core.model import Access, Command, StepDirs
 from agentteam.execution import view
 from agentteam.execution.backends import Endpoint, Job, Sandbox
-from agentteam.execution.limits import DefaultLimits, ResourceUse, original_limit, wait_for_room, with_backstops
+from agentteam.execution.limits import LazyDefaults, ResourceUse, original_limit, wait_for_room, with_backstops
 from agentteam.execution.network import hosts
 from agentteam.execution.network.hosts import Service
 from agentteam.execution.process import Ended, OnOutput, Process
@@ -107,7 +107,7 @@ async def launch(
     environ: Mapping[str, str],
     hidden: Iterable[Path] = (),
     limits: StepLimits = NO_LIMITS,
-    default_limits: DefaultLimits | None = None,
+    default_limits: LazyDefaults | None = None,
     watched: Collection[int] | None = None,
 ) -> Exit:
     """Run the command. However this returns or raises, no process of the step is left.
@@ -151,7 +151,7 @@ async def _run(
     sandbox: Sandbox,
     job: Job,
     limits: StepLimits,
-    default_limits: DefaultLimits | None,
+    default_limits: LazyDefaults | None,
     on_output: OnOutput,
     wait: Callable[[Process], Coroutine[Any, Any, Ended]],
 ) -> tuple[Ended, int, str | None, list[int]]:

@@ -96,6 +96,9 @@ class DefaultLimits:
         return self.limits.model_copy(update={name: None for name, most in self.limits if reached[name] <= (most or 0)})
 
 
+LazyDefaults = Callable[[], DefaultLimits]  # Most steps end before they are first measured.
+
+
 def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) -> tuple[str, ...]:
     """Wrap the command in kernel limits far above the user's, for anything that grows too fast to be measured.
 
@@ -118,12 +121,12 @@ class ResourceUse:
     namespaces: bool
     folders: Sequence[Path]
 
-    async def watch(self, step: Coroutine[Any, Any, T], defaults: DefaultLimits | None) -> tuple[T | None, str | None]:
+    async def watch(self, step: Coroutine[Any, Any, T], defaults: LazyDefaults | None) -> tuple[T | None, str | None]:
         """Wait for the step's end, or else until it passes a limit."""
         checks = [self._processes_and_memory] if self.limits.processes or self.limits.memory else []
         polls = [asyncio.create_task(_poll(it, POLL_SECONDS)) for it in checks + [self.disk] * bool(self.limits.disk)]
         if defaults:
-            polls.append(asyncio.create_task(_poll(lambda: self._past(defaults), DEFAULT_POLL_SECONDS)))
+            polls.append(asyncio.create_task(_poll(lambda: self._past(defaults()), DEFAULT_POLL_SECONDS)))
         if not polls:
             return await step, None
         ending = asyncio.create_task(step)

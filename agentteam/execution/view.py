@@ -18,6 +18,7 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Frozen, OwnPaths, StepDirs
 
 MAX_LINKS = 40
+_TMP = os.path.realpath("/tmp")
 _NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
 
 
@@ -54,7 +55,7 @@ def build(
                 f"The sandbox can't show {mount}, because it is {what}. "
                 "Mount only the files or folders that the agent needs."
             )
-        if os.path.exists(real):
+        if os.path.exists(real) and (own or links != dict(base.links) or not paths.within(real, *base.paths)):
             wanted += _without(real, private, links)
     left_out, inside = frozenset(map(os.path.realpath, withheld)), list[str]()
     if not (left_out or own):
@@ -147,7 +148,7 @@ def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str |
     folder, name = os.path.split(path)
     if path == "/" or any(paths.within(path, special) for special in _NEVER):
         return "a way to the whole machine"
-    if path == os.path.realpath("/tmp"):
+    if path == _TMP:
         return "where other steps and programs keep their temporary files"
     if path in homes:
         return "your whole home folder"

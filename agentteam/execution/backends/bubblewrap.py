@@ -22,6 +22,8 @@ from agentteam.inputs.installation import python
 NATIVE = sys.platform == "linux"
 INSIDE = StepDirs(Path("/agent/work"), Path("/agent/home"))
 STDIN = "/agent/stdin"
+# Copying a small file into the sandbox takes less time than mounting it.
+_COPIED = ("/etc/group", "/etc/hosts", "/etc/ld.so.cache", "/etc/mime.types", "/etc/passwd", "/etc/ssl/openssl.cnf")
 _BARE = ("--unshare-all", "--ro-bind", "/", "/")
 _HAS_OVERLAYS: dict[tuple[str, int], bool] = {}  # by program and file system
 REMEDY = (
@@ -55,6 +57,8 @@ class Bubblewrap(Sandbox):
         if os.geteuid() == 0:  # root owns the kernel's settings, and needs no capability to change them
             argv += ["--remount-ro", "/proc"]
         mounts = {path: _mount(job, path) for path in job.view.paths}
+        copied = (path for path in _COPIED if path in mounts and os.access(path, os.R_OK))
+        mounts |= {path: ["--file", str(attach(Path(path).read_bytes())), path] for path in copied}
         mounts |= {link: ["--symlink", target, link] for link, target in job.view.links}
         outer, last = self._at_own_paths(job, job.view.own, mounts) if job.view.own else ([], [])
         # The folders that lead to a mount under /tmp would be writable, and a write there would seem to work.

@@ -7,7 +7,7 @@ a page, which browsers draw without a script, and stay LaTeX in a terminal.
 import html
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -168,6 +168,7 @@ def _trimmed(line: list[Segment]) -> list[Segment]:
 # In a page
 
 
+@lru_cache(maxsize=16)  # a row shows each result again among its steps
 def to_html(text: str) -> str:
     return str(_parser().render(printable(text)))
 
@@ -176,7 +177,7 @@ def with_formulas(text: str) -> str:
     """Return plain text as HTML, with nothing but its formulas typeset."""
     pieces, end, text = [], 0, printable(text)
     for found in _FORMULA.finditer(text):
-        pieces += [html.escape(text[end : found.start()]), _mathml(found)]
+        pieces += [html.escape(text[end : found.start()]), _mathml(found[0], found[found.lastgroup or 0])]
         end = found.end()
     return "".join([*pieces, html.escape(text[end:])])
 
@@ -205,15 +206,16 @@ _MATH_ATTRIBUTES = frozenset(
 )
 
 
-def _mathml(found: re.Match[str]) -> str:
+@lru_cache(maxsize=4096)
+def _mathml(written: str, latex: str) -> str:
     """Typeset a formula. One that can't be read, or that defines macros, which may expand without end, stays LaTeX."""
     from latex2mathml.converter import convert_to_element
 
-    source, latex = f"<code>{html.escape(found[0])}</code>", found[found.lastgroup or 0]
+    source = f"<code>{html.escape(written)}</code>"
     if _MACRO.search(latex):
         return source
     latex = _ALIGNED.sub(r"\1{align*}", _LAYOUT_ONLY.sub("", latex))
-    display = "block" if found.lastgroup in ("display", "bracketed") else "inline"
+    display = "block" if written.startswith(("$$", "\\[")) else "inline"
     try:
         return "".join(_elements(convert_to_element(latex, display=display)))
     except Exception:  # the converter's errors have no common base class

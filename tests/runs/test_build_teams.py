@@ -144,7 +144,7 @@ def test_of_three_real_clis_the_one_that_passes_wins_however_often_the_run_is_ki
             require(kind)
             project.agent(kind, base_url=(good if kind == "codex" else bad).url + "/v1" * (kind == "codex"))
         process = project.spawn(*BUILD, "--execute", ",".join(KINDS), "--jobs", 1)
-        run, paid = eventually(store.runs)[0], {}
+        run, paid = eventually(lambda: next(store.runs(), None)), {}
 
         def finished():
             return {step.id: step for step in run.steps(run.trials()[0]) if step.status == "ok"}

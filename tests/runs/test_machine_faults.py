@@ -118,7 +118,7 @@ def test_a_run_waits_for_a_busy_store_and_says_why(project, interrupt, status):
     project.write("w.yaml", "phases: [{name: a, ask: mine, prompt: x}]")
     process = project.spawn("run", "w.yaml", "--json", "--sandbox", "none")
     with Store() as store:
-        eventually(eventually(store.runs)[0].live_steps)
+        eventually(eventually(lambda: next(store.runs(), None)).live_steps)
         store.database.execute("BEGIN IMMEDIATE")
         go_on.touch()
         assert any("Waiting for the store" in line for line in process.stderr)

@@ -78,7 +78,7 @@ def test_no_agent_outlives_agentteam(project, number):
     project.write("w.yaml", "phases: [{name: a, ask: mine, prompt: x}]")
     process = project.spawn("run", "w.yaml", "--json")
     with Store() as store:
-        run = eventually(store.runs)[0]
+        run = eventually(lambda: next(store.runs(), None))
         eventually(lambda: [step for step in run.live_steps() if step.activity == "up"])
     assert marked(marker)
     assert "already going" in project.cli("resume", code=2).stderr

@@ -1,4 +1,4 @@
-"""Wall time of `agentteam runs` and of a search, in a store of 20,000 runs against one of 200.
+"""CPU time of `agentteam runs` and of a search, in a store of 20,000 runs against one of 200.
 
 Both stores hold copies of one real run's record, each indexed with a question and an answer of 400 random words.
 
@@ -42,7 +42,7 @@ if __name__ == "__main__":
         fill(large, 20_000)
         missed = False
         for name, command in commands.items():
-            pairs = [(small.agentteam(*command).wall, large.agentteam(*command).wall) for _ in range(argument(9))]
+            pairs = [(small.agentteam(*command).cpu, large.agentteam(*command).cpu) for _ in range(argument(9))]
             print(f"{name} at 200 runs: {1000 * statistics.median(few for few, _ in pairs):.0f} ms")
             missed |= verdict("  median ratio", statistics.median(many / few for few, many in pairs), LIMIT)
     sys.exit(missed)

@@ -69,7 +69,7 @@ def duration(seconds: float) -> str:
 
 def dollars(known: float, *, complete: bool = True, estimated: float = 0) -> str:
     """Format a cost. An unknown cost is never shown as 0, and a partly estimated one is marked "about"."""
-    amount = f"${known:,.4f}" if 0 < known < 0.1 else f"${known:,.2f}"
+    amount = f"${known:,.4f}" if 0 < known < 0.09995 else f"${known:,.2f}"
     amount = f"about {amount}" if estimated else amount
     return amount if complete else f"{amount} + unknown" if known else "unknown"
 

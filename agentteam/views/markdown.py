@@ -47,7 +47,7 @@ _NO_EMPHASIS = re.compile(r"(?<=[\w)])\*{1,2}(?=[\w(])|__\w{1,80}__", re.ASCII)
 
 @cache
 def _parser() -> MarkdownIt:
-    parser = MarkdownIt("commonmark", {"html": False, "highlight": _highlighted}).enable(["table", "strikethrough"])
+    parser = MarkdownIt("commonmark", {"html": False, "highlight": highlighted}).enable(["table", "strikethrough"])
     parser.disable(["link", "image", "autolink", "reference"])
     parser.block.ruler.before("table", "formula", _formula_block, {"alt": ["paragraph", "blockquote", "list"]})
     parser.inline.ruler.before("escape", "formula", _formula_inline)
@@ -182,7 +182,7 @@ def with_formulas(text: str) -> str:
     return "".join([*pieces, html.escape(text[end:])])
 
 
-def _highlighted(code: str, language: str, _: Any) -> str:
+def highlighted(code: str, language: str, _: Any = None) -> str:
     from pygments.formatters.html import HtmlFormatter
 
     try:

@@ -13,7 +13,7 @@ from agentteam.experiments.analysis import analyse
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store.reader import RunReader
 from agentteam.views import sections, team_table
-from agentteam.views.terminal import label_rehearsal
+from agentteam.views.terminal import label_rehearsal, wrapped
 
 
 def show(run: RunReader, console: Console, *, in_full: bool = False) -> None:
@@ -57,7 +57,7 @@ def show_table(run: RunReader, table: sections.Table, console: Console) -> None:
 def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
     console.print(Text(one_line(verdict.headline, 400), style="bold"), soft_wrap=True)
     for line in verdict.evidence:
-        console.print(Text(f"  {line}"))
+        console.print(Text(wrapped(f"  {line}", console.file)), soft_wrap=True)
     if verdict.command:
         console.print(Text(textwrap.indent(printable(verdict.command), "  "), style="bold"), soft_wrap=True)
 

@@ -192,6 +192,22 @@ def test_image_versions_stand_side_by_side(visit):
     assert tab.js("new Set([...document.querySelectorAll('.pictures img')].slice(0, 2).map(it => it.y)).size") == 1
 
 
+def test_a_task_from_a_commit_shows_its_rewritten_text_and_the_real_patch_beside_the_results(visit):
+    def repository(name, patch):
+        folder = it.file("changes.patch", patch).rpartition("/")[0]
+        return InputVersion(name=name, kind="git", entry=name, folder=folder)
+
+    describe = {"name": "describe", "ask": ["claude"], "prompt": "$question", "writes": ["question.md"]}
+    with recording(inputs={"question": "text"}, prepare={"phases": [describe]}) as it:
+        it.row("a", "Fix it.", repo=repository("repo", ""), solution=repository("solution", f"-old\n+{MARKUP}\n"))
+        it.step("a", "", "describe", stage="prepare", files={"question.md": it.file("question.md", "Make it add.")})
+        it.trial("a", "solo", False, files={"changes.patch": it.file("changes.patch", "")})
+    tab = visit(it.run, "#row-1")
+    assert (tab.texts(".inputs h4")[0], tab.texts(".inputs pre")) == ("question", ["Make it add."])
+    assert (tab.texts(".results .code-gd"), tab.texts(".results .code-gi")) == (["-old"], [f"+{MARKUP}"])
+    assert tab.texts(".results .note") == ["No change."]
+
+
 def test_a_rankers_labels_are_traced_to_their_arms():
     async def walk(method, works):
         inbox = {f"results/{label}": work.id for label, work in zip("BA", works["results"], strict=True)}

@@ -124,12 +124,15 @@ def _rows(
     template, workflow, is_ask = templates.get_template("row.html"), run.workflow, run.record().command == COMMAND
     for row in run.rows():
         references = breakdown.references(row).items()
+        views = [TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]]
+        rewritten = {name: file for name, file in workflow.prepared.items() if name not in workflow.generated}
         yield template.render(
             only_steps=is_ask,
             is_large=is_large,
-            inputs=[files.version(version) for version in row.inputs.values()],
+            inputs=list(views[0].task(rewritten)),
+            changes=views[0].given_changes(),
             columns=[files.text(name, text[:5000] + "…" * (len(text) > 5000)) for name, text in references],
-            trials=[TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]],
+            trials=views,
             colours={arm: index for index, arm in enumerate(workflow.arms)},
             is_experiment=workflow.experiment,
             repeats=workflow.repeats,

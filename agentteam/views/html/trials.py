@@ -8,7 +8,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from statistics import fmean
@@ -18,7 +18,7 @@ from markupsafe import Markup
 
 from agentteam import inputs
 from agentteam.core.model import InputVersion
-from agentteam.core.text import dollars, duration, one_line, plural
+from agentteam.core.text import dollars, duration, one_line, plural, printable
 from agentteam.engine.scoring import blinded, result_id
 from agentteam.experiments.analysis import FINISHED, ScoreKind, score_of
 from agentteam.experiments.breakdown import MemberAnswer
@@ -49,6 +49,12 @@ class Shown:
         return Markup(markdown.to_html(self.text)) if self.text and is_markdown(self.name) else None
 
     @property
+    def as_patch(self) -> Markup | None:
+        """The text with its changes coloured, if it is a patch."""
+        is_patch = self.text and self.name.endswith((".patch", ".diff"))
+        return Markup(markdown.highlighted(printable(self.text or ""), "diff")) if is_patch else None
+
+    @property
     def with_formulas(self) -> Markup:
         return Markup(markdown.with_formulas(self.text or ""))
 
@@ -70,8 +76,6 @@ class Files:
     def version(self, version: InputVersion) -> Shown:
         if version.folder is None:
             return self.text(version.name, version.text or "")
-        if inputs.type_of(version).is_repository and (patch := self.patch(version)):
-            return patch
         return self.file(version.name, version.path)
 
     def patch(self, version: InputVersion) -> Shown | None:
@@ -91,6 +95,8 @@ class Files:
                 data = stream.read(4 * self._characters + 4)
         except (OSError, images.Unusable):
             return Shown(name, note=f"It can't be shown. It is {kept}.")
+        if not data and path.endswith(".patch"):
+            return Shown(name, note="No change.")
         if b"\0" in data[:1000]:
             return Shown(name, note=f"It is not text. It is {kept}.")
         return self.text(name, data.decode("utf-8", "replace"), kept)
@@ -225,6 +231,21 @@ class TrialView:
         self._arms = {result_id(blinded(it, run.workflow)): it.arm for it in rivals if kind == "rank"}
         self._repeated = {step.phase for step in steps if step.round > 1}
         self._with_personas = {step.phase for step in steps if step.persona not in (None, PLAIN)}
+
+    def task(self, prepared: Mapping[str, str]) -> Iterator[Shown]:
+        """Yield the inputs as the arms got them, except repositories. `prepared` names the file that may fill each."""
+        writers = {name: step for step in self._steps if step.stage == "prepare" for name in step.files}
+        for name, version in self._row.inputs.items():
+            if version.folder is None and (step := writers.get(prepared.get(name, ""))):
+                shown = self._files.file(name, step.files[prepared[name]])
+                yield replace(shown, note=f"As {step.who} wrote it in the phase {step.phase}. {shown.note}".strip())
+            elif not inputs.type_of(version).is_repository:
+                yield self._files.version(version)
+
+    def given_changes(self) -> list[Shown]:
+        """Return the change that each repository came with, such as a task's real solution."""
+        repositories = (it for it in self._row.inputs.values() if inputs.type_of(it).is_repository)
+        return list(filter(None, map(self._files.patch, repositories)))
 
     def result(self) -> list[Shown]:
         if self._by_record:

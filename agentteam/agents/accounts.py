@@ -81,6 +81,10 @@ class AccountFinder:
         """Add the restrictions that an administrator has set. Raises CannotFollow."""
         return account
 
+    def enforcing_file(self) -> Path | None:
+        """Return the administrator's file whose provider the CLI would put before ours. Raises CannotFollow."""
+        return None
+
     def saved_credential(self) -> Key | Login | None:
         """Read what the CLI's own sign-in has saved, without renewing it. Raises UnreadableLogin."""
         return None
@@ -107,6 +111,13 @@ class AccountFinder:
         except HelperFailed as error:
             raise NotReady(failures.explain(error.kind, self.title, error.problem, error.fix)) from None
         return account
+
+    def why_sandbox_is_needed(self) -> str:
+        try:
+            problem = (file := self.enforcing_file()) and f"obeys the provider in {file}"
+        except CannotFollow as error:
+            problem = str(error)
+        return f"{self.title} {problem}, so it could spend where no budget or rehearsal holds it." if problem else ""
 
     def _with_credential(self, account: Account) -> Account:
         provider = account.provider

@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
@@ -156,12 +156,13 @@ async def _chunks(
 
 
 async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
-    """If the server rejects the request, which costs nothing, send it once more with only the basic parameters."""
+    """If the server rejects the request, which costs nothing, leave out the effort, and then all but the basics."""
     create = client.chat.completions.with_raw_response.create
-    try:
-        return await create(**request)
-    except (openai.BadRequestError, openai.UnprocessableEntityError):
-        return await create(**{name: request[name] for name in _BASIC_PARAMETERS if name in request})
+    without_effort = {name: value for name, value in request.items() if name != "reasoning_effort"}
+    for parameters in [request] if request == without_effort else [request, without_effort]:
+        with suppress(openai.BadRequestError, openai.UnprocessableEntityError):
+            return await create(**parameters)
+    return await create(**{name: request[name] for name in _BASIC_PARAMETERS if name in request})
 
 
 def _said(error: openai.APIError) -> str:

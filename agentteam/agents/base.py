@@ -56,6 +56,7 @@ class Readiness:
     guarantee: str = ""  # where its key or login is, and how closely a budget is kept
     by_gateway: bool = False  # the gateway holds its credentials
     notes: tuple[str, ...] = ()  # for `doctor`, but not for every plan
+    needs_sandbox: str = ""  # why it must not run without one
 
 
 @dataclass(frozen=True)

@@ -279,6 +279,7 @@ class Cli(Agent):
             guarantee=self._guarantee(account, priced=not unpriced),
             by_gateway=metered,
             notes=account.notes,
+            needs_sandbox=finder.why_sandbox_is_needed(),
         )
 
     def _unpriced(self, account: Account) -> Iterator[str]:

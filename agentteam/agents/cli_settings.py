@@ -107,9 +107,14 @@ def user_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path |
     return Path(environ["HOME"], usual) if environ.get("HOME") else None
 
 
+def system_file(path: str) -> Path:
+    """Locate an administrator's file. The tests set another root."""
+    return Path(os.environ.get("AGENTTEAM_SYSTEM_ROOT", "/"), path.lstrip("/"))
+
+
 def system_path(environ: Mapping[str, str], path: str) -> Path | None:
-    """Locate an administrator's file. A rehearsal has no HOME, and reads none. The tests set another root."""
-    return Path(os.environ.get("AGENTTEAM_SYSTEM_ROOT", "/"), path.lstrip("/")) if environ.get("HOME") else None
+    """Like `system_file`, except in a rehearsal, which has no HOME and follows no such file."""
+    return system_file(path) if environ.get("HOME") else None
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from agentteam.agents.accounts import (
 )
 from agentteam.agents.base import Environ
 from agentteam.agents.cli import Advice, Cli, CliRequest, Package, Reader
-from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_path, user_folder
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_file, system_path, user_folder
 from agentteam.agents.credentials import NO_KEY, Helper, Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import OpenAiRequest
@@ -228,6 +228,11 @@ class CodexAccounts(AccountFinder):
         file = system_path(self.environ, "/etc/codex/requirements.toml")
         rest = Layers.read([file], _parse_toml).merged().keys() - {"model_provider", "model_providers"}
         return replace(account, notes=(unenforced(file, ", ".join(sorted(rest))),)) if rest else account
+
+    def enforcing_file(self) -> Path | None:
+        files = (system_file(f"/etc/codex/{name}.toml") for name in ("requirements", "managed_config"))
+        names = ("model_provider", "model_providers", "openai_base_url", "profile")
+        return next(filter(None, map(Layers.read(files, _parse_toml).file, names)), None)
 
     def saved_credential(self) -> Login | Key | None:
         if not (file := self._file("auth.json")):

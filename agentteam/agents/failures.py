@@ -90,6 +90,7 @@ _BY_STATUS: dict[int, FailureKind] = {
     408: "dropped",
     409: "overload",
     429: "overload",
+    499: "dropped",  # Google's CANCELLED, which its own side also causes
 }
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 
@@ -140,7 +141,7 @@ def reset_time(message: str, now: datetime) -> float | None:
         return float(stamp[1])
     lead = r"(?:resets?|retry|try again)"
     amount = r"(\d+(?:\.\d+)?) ?(ms|[dhms])[a-z]*[ ,]*"
-    if wait := re.search(rf"{lead} (?:in|after) ((?:{amount})+)", message, re.IGNORECASE):
+    if wait := re.search(rf"(?:{lead} (?:in|after)|please wait) ((?:{amount})+)", message, re.IGNORECASE):
         seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(amount, wait[1].lower()))
         return now.timestamp() + seconds if seconds < 366 * _UNITS["d"] else None
     day = r"(?:(?P<month>[A-Z][a-z]{2})[a-z]* (?P<day>\d\d?)[a-z]*,? (?:\d{4},? )?(?:at )?)?"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentteam.agents import credentials, failures, providers
+from agentteam.agents import cli_settings, credentials, failures, providers
 from agentteam.agents.accounts import (
     Account,
     AccountFinder,
@@ -22,15 +22,7 @@ from agentteam.agents.accounts import (
 )
 from agentteam.agents.base import Environ, NotReady, ProcessEnd, Readiness
 from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Advice, Cli, CliRequest, Package, Reader, version
-from agentteam.agents.cli_settings import (
-    CannotFollow,
-    Layers,
-    parse_dotenv,
-    parse_headers,
-    parse_json,
-    system_path,
-    user_folder,
-)
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, parse_headers, parse_json, user_folder
 from agentteam.agents.credentials import BEARER, NO_KEY, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import GoogleRequest
@@ -58,6 +50,7 @@ SWAPPED = {
 }
 _TOKEN_URL = "https://oauth2.googleapis.com/token"
 _PRELOAD = Path(__file__).with_name("gemini_preload.cjs")
+_SYSTEM_FOLDER = "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"
 _HEADERS = "GEMINI_CLI_CUSTOM_HEADERS"
 _NO_PERSONAL_LOGIN = "A login to `gemini` works only with a Code Assist licence, not with a personal Google account."
 
@@ -221,6 +214,10 @@ class GeminiAccounts(AccountFinder):
         rest = sorted(policy.merged().keys() - {"$schema", "model", "security" if only_signs_in else ""})
         return replace(account, notes=(unenforced(self._system_file(), ", ".join(rest)),)) if rest else account
 
+    def enforcing_file(self) -> Path | None:
+        file = cli_settings.system_file(f"{_SYSTEM_FOLDER}/settings.json")  # a step has no variable that moves it
+        return Layers.read([file], parse_json).section("security").file("auth")
+
     def saved_credential(self) -> Login | None:
         if not (home := self._home()):
             return None
@@ -279,10 +276,8 @@ class GeminiAccounts(AccountFinder):
         return Layers.of(self.environ) + Layers.read([next(filter(Path.is_file, files), None)], parse_dotenv)
 
     def _system_file(self) -> Path | None:
-        if named := self.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH"):
-            return Path(named)
-        folder = "/Library/Application Support/GeminiCli" if sys.platform == "darwin" else "/etc/gemini-cli"
-        return system_path(self.environ, f"{folder}/settings.json")
+        named = self.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH")
+        return Path(named) if named else cli_settings.system_path(self.environ, f"{_SYSTEM_FOLDER}/settings.json")
 
     def _settings(self) -> Layers:
         system, home = self._system_file(), self._home()

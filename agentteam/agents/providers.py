@@ -122,11 +122,19 @@ class Bedrock(Provider):
         (r"(?i)^\d+ \S* ?too many .*per day", Cause("quota")),
         (r"ServiceQuotaExceededException", Cause("quota", "Ask for a higher quota in AWS's Service Quotas.")),
         (r"ThrottlingException|ModelNotReadyException|Model(Stream)?ErrorException", Cause("overload")),
-        (r"ResourceNotFoundException|have access to the model", Cause("model", _OTHER_MODEL)),
-        (r"ValidationException .*(model identifier|on-demand throughput)", Cause("model", _OTHER_MODEL)),
-        (r"ValidationException .*unsupported countries", Cause("auth", "The model is not served in your country.")),
+        (r"use case details", Cause("model", "Submit that form in the Bedrock console, once for the AWS account.")),
         (
-            r"AccessDeniedException .*not authorized to perform",
+            r"INVALID_PAYMENT_INSTRUMENT|Marketplace subscription|^400 .*Operation not allowed",
+            Cause("auth", "This AWS account can't use the model yet. Check its billing and Marketplace subscription."),
+        ),
+        (
+            r"ResourceNotFoundException|have access to the model|not available for this account"
+            r"|^400 .*(model identifier|on-demand throughput)",
+            Cause("model", _OTHER_MODEL),
+        ),
+        (r"unsupported countries", Cause("auth", "The model is not served in your country.")),
+        (
+            r"not authorized to perform",  # Mantle reports this with status 401, and under another code
             Cause("auth", "Ask your AWS administrator to allow that action, for this model and region."),
         ),
         (r"^40[13] |ExpiredTokenException|IncompleteSignature", Cause("auth")),
@@ -215,6 +223,8 @@ class Vertex(Provider):
     errors = (
         (r"RESOURCE_EXHAUSTED .*per.?day", Cause("quota")),
         (r"RESOURCE_EXHAUSTED", Cause("overload", "If this persists, check the project's quota in this region.")),
+        (r"Organization Policy", Cause("model", "Ask your administrator to allow it, or name another `model`.")),
+        (r"not allowed to use Publisher Model", Cause("model", "Enable the model in the project's Model Garden.")),
         (r"NOT_FOUND|FAILED_PRECONDITION", Cause("model", f"Check the `region`. {_OTHER_MODEL}")),
         (
             r"PERMISSION_DENIED",
@@ -275,11 +285,16 @@ class Azure(Provider):
     name = "azure"
     title = "Microsoft Azure"
     errors = (
-        (r"DeploymentNotFound|OperationNotSupported|^404 ", Cause("model", "Name one of your deployments as `model`.")),
+        (
+            r"DeploymentNotFound|OperationNotSupported|(unknown|unavailable)_model|^404 ",
+            Cause("model", "Check the resource's address, and name one of your deployments as `model`."),
+        ),
         (r"(?i)insufficient_?quota|^403 .*out of call volume quota", Cause("quota")),
-        (r"^429 .*per 86400s", Cause("quota")),
+        (r"^429 .*(per 86400s|after \d{5} seconds)", Cause("quota")),  # a limit for the day
         (r"^429 ", Cause("overload")),
         (r"content_filter|ResponsibleAIPolicyViolation", Cause("refused")),
+        (r"Tenant provided in token", Cause("auth", "Sign in to the resource's tenant with `az login --tenant ID`.")),
+        (r"AuthenticationTypeDisabled", Cause("auth", "Remove the key, and sign in with Microsoft Entra instead.")),
         (
             r"PermissionDenied|^403 ",
             Cause("auth", "Check your role on the resource, such as Cognitive Services User, and its network rules."),

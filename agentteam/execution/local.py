@@ -15,7 +15,7 @@ from agentteam.agents.base import Environ, NotReady, Readiness
 from agentteam.agents.settings import Grants, StepLimits
 from agentteam.config import AgentConfig, Config
 from agentteam.core import paths
-from agentteam.core.model import Access, AttemptResult, Member
+from agentteam.core.model import Access, AttemptResult, Failure, Member
 from agentteam.execution import selftest, view
 from agentteam.execution.attempt import Assignment, Attempt, Setup, off_loop
 from agentteam.execution.backends import Sandbox
@@ -110,6 +110,8 @@ class LocalExecutor:
 
     def _readiness(self, agent: AgentConfig) -> Readiness:
         ready = agent.create(self.config.price_list).preflight(self.environ)
+        if ready.needs_sandbox and not self.sandbox.confines:
+            raise NotReady(Failure(kind="startup", message=f"{ready.needs_sandbox} Leave out --sandbox none."))
         if ready.metered and any(ready.key_source in it.env for it in self.grants(agent)):
             return replace(
                 ready, guarantee=f"your configuration lists {ready.key_source} under `env`, for the sandbox to read"

@@ -191,8 +191,9 @@ def test_parameters_that_the_server_lacks_are_left_out(tmp_path):
         return Raw(json.dumps({"choices": [whole]}))
 
     server, _, report = reply_with(old_server, tmp_path, effort="high")
-    assert (report.failure, report.tokens, len(server.requests)) == (None, None, 2)
-    assert server.requests[1].keys() == {"model", "messages"}
+    assert (report.failure, report.tokens, len(server.requests)) == (None, None, 3)
+    assert server.requests[0].keys() - server.requests[1].keys() == {"reasoning_effort"}
+    assert server.requests[2].keys() == {"model", "messages"}
     assert json.loads((tmp_path / "result.json").read_text()) == {"answer": "42"}
 
 

@@ -331,34 +331,84 @@ def test_throttling_inside_a_bedrock_stream_is_an_outage_and_not_the_agents_fail
     assert failure.kind == "overload" and "ThrottlingException" in failure.message
 
 
+BEDROCK, VERTEX = Bedrock(region="any", maker="anthropic"), Vertex(region="any", maker="anthropic")
+DENIED, INVALID, THROTTLED = "AccessDeniedException", "ValidationException", "ThrottlingException"
+# The statuses and codes are those of botocore's service model, and the wording is from public reports of real errors.
+ERRORS = {
+    BEDROCK.name: [
+        (aws_error(429, THROTTLED, "Too many tokens, please wait before trying again."), "overload", ""),
+        (aws_error(429, THROTTLED, "Too many tokens per day, please wait before trying again."), "quota", ""),
+        (aws_error(400, "ServiceQuotaExceededException", "Your request exceeds the service quota."), "quota", "Quotas"),
+        (aws_error(503, "ServiceUnavailableException", "Bedrock is unable to process your request."), "overload", ""),
+        (aws_error(424, "ModelErrorException", "The system encountered an unexpected error."), "overload", ""),
+        (aws_error(408, "ModelTimeoutException", "Model has timed out in processing the request."), "dropped", ""),
+        (aws_error(400, INVALID, "The provided model identifier is invalid."), "model", "Name a model"),
+        (aws_error(400, INVALID, "Invocation of model ID x with on-demand throughput isn't supported."), "model", ""),
+        (aws_error(400, INVALID, "Input is too long for requested model."), "refused", ""),
+        (aws_error(400, INVALID, "Operation not allowed"), "auth", "billing"),
+        (aws_error(400, INVALID, "Access to Anthropic models is not allowed from unsupported countries"), "auth", ""),
+        (
+            aws_error(404, "ResourceNotFoundException", "Model use case details have not been submitted"),
+            "model",
+            "form",
+        ),
+        (aws_error(403, DENIED, "You don't have access to the model with the specified model ID."), "model", ""),
+        (aws_error(403, DENIED, "anthropic.claude-x is not available for this account."), "model", ""),
+        (aws_error(403, DENIED, "Model access is denied due to INVALID_PAYMENT_INSTRUMENT"), "auth", "billing"),
+        (aws_error(403, DENIED, "User: x is not authorized to perform: bedrock:InvokeModel"), "auth", "administrator"),
+        (azure_error(401, "access_denied", "x is not authorized to perform: bedrock-mantle:"), "auth", "administrator"),
+        (aws_error(403, "ExpiredTokenException", "The security token included in the request is expired"), "auth", ""),
+    ],
+    VERTEX.name: [
+        (google_error(429, "RESOURCE_EXHAUSTED", "Quota exceeded for online_prediction_requests"), "overload", "quota"),
+        (google_error(400, "FAILED_PRECONDITION", "Publisher Model x is not servable in region y."), "model", "region"),
+        (google_error(400, "FAILED_PRECONDITION", "x is not allowed to use Publisher Model y"), "model", "Garden"),
+        (google_error(400, "FAILED_PRECONDITION", "Organization Policy constraint x violated"), "model", "administ"),
+        (google_error(403, "PERMISSION_DENIED", "Permission 'aiplatform.endpoints.predict' denied"), "auth", "role"),
+        (google_error(499, "CANCELLED", "The operation was cancelled."), "dropped", ""),
+        (Response(json.dumps([google_error(404, "NOT_FOUND", "In a stream.").body]), status=404), "model", "region"),
+        (google_error(503, "UNAVAILABLE", "The service is currently unavailable."), "overload", ""),
+    ],
+    Azure.name: [
+        (azure_error(429, "RateLimitReached", "Rate limit of 50000 per 60s exceeded."), "overload", ""),
+        (azure_error(429, "RateLimitReached", "Rate limit of 50 per 86400s exceeded."), "quota", ""),
+        (azure_error(429, "429", "Requests have exceeded token rate limit. Retry after 6 seconds."), "overload", ""),
+        (azure_error(429, "429", "Requests have exceeded token rate limit. Retry after 86400 seconds."), "quota", ""),
+        (Response({"statusCode": 403, "message": "Out of call volume quota."}, status=403), "quota", ""),
+        (azure_error(400, "content_filter", "The response was filtered."), "refused", ""),
+        (azure_error(400, "unavailable_model", "Unavailable model: x"), "model", "deployments"),
+        (azure_error(404, "404", "Resource not found"), "model", "address"),
+        (azure_error(400, "Tenant provided in token does not match resource token", "Token x"), "auth", "--tenant"),
+        (azure_error(401, "PermissionDenied", "The principal x lacks the required data action"), "auth", "role"),
+        (azure_error(401, "401", "Access denied due to invalid subscription key or wrong API endpoint."), "auth", ""),
+        (azure_error(403, "AuthenticationTypeDisabled", "Key based authentication is disabled"), "auth", "Entra"),
+        (azure_error(403, "403", "Access denied due to Virtual Network/Firewall rules."), "auth", "network"),
+        (Response("<html>Bad Gateway</html>", status=502), "overload", ""),
+    ],
+}
+
+
+@pytest.mark.parametrize("provider", [BEDROCK, VERTEX, Azure()], ids=ERRORS)
+def test_each_clouds_errors_get_their_kind_and_fix(provider):
+    for error, kind, fix in ERRORS[provider.name]:
+        cause, line = provider.explain(error.status, error.headers, error.chunks()[0])
+        assert cause.kind == kind and fix in cause.fix, line
+
+
 @pytest.mark.parametrize(
-    ("error", "kind"),
+    ("kind", "file", "text"),
     [
-        (aws_error(429, "ThrottlingException", "Too many requests, please wait before trying again."), "overload"),
-        (aws_error(429, "ThrottlingException", "Too many tokens per day, please wait before trying again."), "quota"),
-        (aws_error(400, "ServiceQuotaExceededException", "Your request exceeds the service quota."), "quota"),
-        (aws_error(503, "ServiceUnavailableException", "Bedrock is unable to process your request."), "overload"),
-        (aws_error(408, "ModelTimeoutException", "Model has timed out in processing the request."), "dropped"),
-        (aws_error(400, "ValidationException", "The provided model identifier is invalid."), "model"),
-        (aws_error(400, "ValidationException", "Input is too long for requested model."), "refused"),
-        (aws_error(403, "AccessDeniedException", "You don't have access to the model with this ID."), "model"),
-        (aws_error(403, "AccessDeniedException", "User is not authorized to perform: bedrock:InvokeModel"), "auth"),
-        (aws_error(403, "ExpiredTokenException", "The security token included in the request is expired"), "auth"),
-        (google_error(429, "RESOURCE_EXHAUSTED", "Quota exceeded for online_prediction_requests."), "overload"),
-        (google_error(400, "FAILED_PRECONDITION", "Publisher Model is not servable in region us-east1."), "model"),
-        (google_error(403, "PERMISSION_DENIED", "Permission 'aiplatform.endpoints.predict' denied."), "auth"),
-        (google_error(503, "UNAVAILABLE", "The service is currently unavailable."), "overload"),
-        (azure_error(429, "RateLimitReached", "Rate limit of 50000 per 60s exceeded."), "overload"),
-        (azure_error(429, "RateLimitReached", "Rate limit of 50 per 86400s exceeded."), "quota"),
-        (azure_error(400, "content_filter", "The response was filtered."), "refused"),
-        (azure_error(403, "403", "Access denied due to Virtual Network/Firewall rules."), "auth"),
-        (Response("<html>Bad Gateway</html>", status=502), "overload"),
+        ("codex", "etc/codex/managed_config.toml", 'model_provider = "amazon-bedrock"'),
+        ("gemini", "etc/gemini-cli/settings.json", '{"security": {"auth": {"selectedType": "vertex-ai"}}}'),
     ],
 )
-def test_each_clouds_errors_get_their_kind(error, kind):
-    place = {"region": "any", "maker": "anthropic"}
-    provider = Bedrock(**place) if error.headers else Vertex(**place) if "'status'" in str(error.body) else Azure()
-    assert provider.explain(error.status, error.headers, error.chunks()[0])[0].kind == kind
+def test_no_rehearsal_starts_where_the_cli_would_obey_an_administrators_provider(project, kind, file, text):
+    require(kind)
+    project.write("flow.yaml", FLOW)
+    (policy := Path.home() / "system" / file).parent.mkdir(parents=True)
+    policy.write_text(text)
+    refused = project.cli("run", "flow.yaml", "--set", f"team={kind}", "--rehearse", "--sandbox", "none", code=2)
+    assert policy.name in said(refused) and "Leave out --sandbox none" in said(refused)
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ from typing import Any
 
 from agentteam import inputs
 from agentteam.agents.base import Readiness
-from agentteam.agents.settings import AgentSettings
+from agentteam.agents.prices import is_alias
+from agentteam.config import Config
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Frozen, InboxFile, Step, Tokens
 from agentteam.core.seeds import digest
@@ -35,20 +36,23 @@ class _Offer(Frozen):
     attempt: AttemptRecord | None
 
 
-def signature(record: StepRecord, step: Step, root: Path, agent: AgentSettings | None, ready: Readiness | None) -> str:
+def signature(record: StepRecord, step: Step, writer: RunWriter, config: Config, ready: Readiness | None) -> str:
     """Unlike a step's id, it leaves out the member's position in the team, and covers the model and the effort."""
+    agent, options = config.agent(step.member) if step.member else None, writer.record.options
     if agent is None and record.stage != "solve":
         return ""  # A command that prepares or grades is free, and the machine may have changed since it ran.
     versions = [(each.name, each.entry, each.fingerprint) for each in step.versions]
-    inbox = [(item.path, _content(item, root)) for item in step.items]
+    inbox = [(item.path, _content(item, writer.run.folder)) for item in step.items]
     asked = step.model_dump(
         mode="json", exclude={"inputs": True, "items": True, "works_on": {"version", "restore_from"}}
     )
-    # An agent that isn't told which model to use may choose another one in its next version.
-    model = ready and (ready.model or ready.version)
+    # An agent that is given no model, or only an alias, may choose another one in its next version.
+    model = ready and (ready.model if ready.model and not is_alias(ready.model) else [ready.model, ready.version])
+    image_model = config.image_tool.model if "image" in step.tools else None
+    granted = [it.model_dump(include={"profile", "env", "mounts", "hosts"}) for it in (config.sandbox, options)]
     who = agent and agent.model_dump(mode="json", exclude=_INCIDENTAL, exclude_defaults=True)
     place = [record.row, record.arm, record.repetition, record.phase, record.round, record.seat]
-    return digest(place, versions, inbox, asked, who, model)[:32]
+    return digest(place, versions, inbox, asked, who, model, image_model, granted)[:32]
 
 
 def _content(item: InboxFile, root: Path) -> object:

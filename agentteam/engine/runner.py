@@ -82,7 +82,7 @@ class Runner:
         # If the user supplied an input that `prepare` would generate, use theirs.
         given = self._workflow.generated & row.inputs.keys()
         fills = {name: file for name, file in prepared.items() if name not in given}
-        if not self._workflow.prepare.phases or (prepared and not fills):
+        if not self._workflow.prepare.phases or (prepared and not (fills or self._workflow.only_if)):
             return state
         runner = PhaseRunner(self._step_runner, self._workflow.prepare, state, Address(row=row.id, arm=""), "prepare")
         try:

@@ -170,8 +170,8 @@ class StepRunner:
         return record
 
     def _signed_or_reused(self, record: StepRecord, step: Step) -> StepRecord:
-        agent, ready = self.config.agent(step.member) if step.member else None, self._ready.get(str(step.member))
-        signed = _changed(record, signature=reuse.signature(record, step, self.writer.run.folder, agent, ready))
+        ready = self._ready.get(str(step.member))
+        signed = _changed(record, signature=reuse.signature(record, step, self.writer, self.config, ready))
         return (not record.attempts and reuse.take(signed, f"{step_folder(record)}/reused", self.writer)) or signed
 
     def _retries_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Retries:

@@ -187,7 +187,9 @@ class Loader:
             try:
                 if team is None:
                     raise ValueError(f"name a setting, without $. {did_you_mean(str(keys[EACH_OF]), self._settings)}")
-                members = list(dict.fromkeys(map(str, parse_team(team.value))))
+                members = list(map(str, parse_team(team.value)))
+                if twice := next((it for it in members if members.count(it) > 1), None):
+                    raise ValueError(f"'{twice}' has one arm, so name it once. For several tries, use --repeats.")
                 if not members:
                     raise ValueError(f"the team '{keys[EACH_OF]}' is empty. Name an agent.")
                 if taken := next((it for it in members if it in found or it in self._experiment.arms), None):

@@ -18,11 +18,11 @@ from agentteam.core import errors
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.model import InputVersion, Step, WorkingCopy
 from agentteam.core.seeds import digest
-from agentteam.core.text import decode, one_line, printable
+from agentteam.core.text import decode, one_line, printable, well_formed
 from agentteam.execution.attempt import OUTPUT_FILE, Assignment, off_loop
 from agentteam.execution.executor import Executor
 from agentteam.execution.local import open_local
-from agentteam.inputs.git import check_files, repositories, repository_settings, revisions
+from agentteam.inputs.git import check_files, history, repositories, repository_settings, revisions
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.runs.plan import require_sealing
 from agentteam.runs.repository import checkout_around, scratch_folder
@@ -42,7 +42,7 @@ MERGE = "a merge, or a commit with no parent"
 NO_TESTS = "no test changes"
 NO_CODE = "only tests, settings or documents change"
 REVERT = "a revert"
-DUPLICATE = "the same patch as another commit"
+DUPLICATE = "the same patch as an older commit"
 HUGE = f"over {MOST_LINES:,} lines or {MOST_FILES} files of code change"
 PASSES_BEFORE = "its tests pass without the change"
 FAILS_AFTER = "its tests fail with the change"
@@ -143,6 +143,8 @@ def _why_so_few(checkout: Checkout, progress: Progress) -> str:
 
 def _known_commits(output: Path) -> list[str]:
     """The commits of the tasks that the file already has, which a person may have edited."""
+    if output.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        raise UsageError(f"Tasks are written as JSON Lines. End the name {printable(output.name)} in .jsonl.")
     if not output.exists():
         if not output.parent.is_dir():
             raise UsageError(f"The folder {printable(str(output.parent))} doesn't exist. Name another --output.")
@@ -162,17 +164,19 @@ def _candidates(checkout: Checkout, known: Sequence[str], progress: Progress) ->
         raise UsageError("This repository has no commits to mine.")
     listed = checkout.git.line("rev-list", "--parents", f"--max-count={MOST_COMMITS}", "HEAD", "--")
     commits = [line.split() for line in listed.splitlines()]
-    done = [index for index, (commit, *_) in enumerate(commits) if commit in known]
-    patches = {_patch_id(checkout, commits[index][0]) for index in done}
-    for commit, *parents in commits[: min(done)] + commits[max(done) + 1 :] if done else commits:
+    ids, found = [commit for commit, *_ in commits], set(map(checkout.commit, known))
+    done = [index for index, commit in enumerate(ids) if commit in found]
+    for index, (commit, *parents) in enumerate(commits):
+        if done and done[0] <= index <= done[-1]:
+            continue
         try:
-            yield _candidate(checkout, commit, parents, patches)
+            yield _candidate(checkout, commit, parents, ids[index + 1 :][: history.MOST_COMMITS])
         except _Lost as lost:
             progress.lost[lost.reason] += 1
             progress.examined += 1
 
 
-def _candidate(checkout: Checkout, commit: str, parents: Sequence[str], patches: set[str]) -> _Candidate:
+def _candidate(checkout: Checkout, commit: str, parents: Sequence[str], older: Sequence[str]) -> _Candidate:
     if len(parents) != 1:
         raise _Lost(MERGE)
     message = checkout.git("log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B", commit, "--")
@@ -188,17 +192,24 @@ def _candidate(checkout: Checkout, commit: str, parents: Sequence[str], patches:
         raise _Lost(REVERT)
     if len(code) > MOST_FILES or sum(sizes[path] for path in code) > MOST_LINES:
         raise _Lost(HUGE)
-    if (patch := _patch_id(checkout, commit)) in patches:
+    if _was_made_before(checkout, commit, code, older):
         raise _Lost(DUPLICATE)
-    patches.add(patch)
-    runnable = set(check_files.runnable_tests(checkout.tree(commit)))
+    runnable = _runnable_tests(checkout, commit)
     statement = _TRAILER.sub("", message.decode(errors="replace")).strip()
     return _Candidate(commit, parents[0], statement, [path for path in tests if path in runnable])
 
 
-def _patch_id(checkout: Checkout, commit: str) -> str:
-    patch = checkout.git("diff-tree", "-p", "--no-ext-diff", "--no-textconv", commit)
-    return checkout.git("patch-id", "--stable", feed=[patch]).decode().partition(" ")[0]
+def _was_made_before(checkout: Checkout, commit: str, code: Sequence[str], older: Sequence[str]) -> bool:
+    """A change that was taken back and then made again is no task, because an agent can read it in the history."""
+    git, commits = checkout.git.with_env(GIT_LITERAL_PATHSPECS="1"), "\n".join([commit, *older, ""]).encode()
+    patches = git("diff-tree", "--stdin", "-U0", "--no-ext-diff", "--no-textconv", "--", *code, feed=[commits])
+    ids = git("patch-id", "--stable", feed=[patches]).split()[::2]
+    return any(each == ids[0] for each in ids[1:])
+
+
+def _runnable_tests(checkout: Checkout, commit: str) -> set[str]:
+    """A dataset is text, so its commands can't name a file whose name is not UTF-8."""
+    return {path for path in check_files.runnable_tests(checkout.tree(commit)) if path == well_formed(path)}
 
 
 def _row(candidate: _Candidate, commands: dict[str, str], top: Path, output: Path) -> dict[str, str]:
@@ -224,6 +235,7 @@ class _Miner:
         self.checkout, self._check, self._executor, self._root = checkout, check, executor, root
         self._failing: set[str] = set()  # test files that failed on a newer commit, and so probably will again
         self._has_passed = False
+        self._finds_tests = False  # whether the check has been seen to run tests when it is given no files
 
     async def commands(self, candidate: _Candidate) -> dict[str, str]:
         """The task's `check`, which agents see, and its `grade`, which they don't. Raises _Lost if it is no task."""
@@ -239,18 +251,21 @@ class _Miner:
         if output := await self._failure(own_tests, after):
             raise _Lost(FAILS_AFTER, output)
         parent = await off_loop(self._freeze, candidate, "repo", candidate.parent)
-        hidden = await off_loop(repositories.judges, self._root / solution.path, own_tests)
+        hidden = await off_loop(repositories.judges, self._root / solution.path, own_tests, self._root / parent.path)
         before = WorkingCopy(version=parent, keep=False, restore=tuple(hidden), restore_from=solution)
         for reason in (PASSES_BEFORE, UNSTABLE):
             if not await self._failure(own_tests, before):
                 raise _Lost(reason)
         whole = self._command(())
         grade = _both(own_tests, whole)
-        if not await self._failure(grade, after):
+        # Given no files, some runners find no test and pass. That would let a fix break all the other tests.
+        finds_tests = self._finds_tests or own_tests == whole or await self._failure(whole, before)
+        if finds_tests and not await self._failure(grade, after):
+            self._finds_tests = True
             return {"check": whole, "grade": grade}
         if own_tests == whole or await self._failure(own_tests, after):
             raise _Lost(UNSTABLE)
-        # Some other test fails even on the real commit, so only the test files that pass can guard against breakage.
+        # The whole suite can't guard against breakage, so the test files that pass on the real commit are named.
         others = await self._passing(candidate, after)
         existing = self.checkout.tree(candidate.parent).keys() & {*others, *candidate.tests}
         check = self._command(sorted(existing)) if existing else ""
@@ -258,7 +273,7 @@ class _Miner:
 
     async def _passing(self, candidate: _Candidate, after: WorkingCopy) -> list[str]:
         """Find the commit's other test files that pass, by halving each group that fails."""
-        files = set(check_files.runnable_tests(self.checkout.tree(candidate.commit))).difference(candidate.tests)
+        files = _runnable_tests(self.checkout, candidate.commit).difference(candidate.tests)
         groups = deque(filter(None, [sorted(files - self._failing), sorted(files & self._failing)]))
         passing: list[list[str]] = []
         for _ in range(MOST_TRIES):

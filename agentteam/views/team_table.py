@@ -29,7 +29,7 @@ MAX_LISTED = 10  # the most teams of mixed members that are listed; the JSON has
 _METHODS = {
     "cascade": "In a cascade the third member is asked only if the first two disagree.",
     "in-turn": "In turn, the next member is asked only after a failed test, so the score is the share that any passes. "
-    "It takes such tests to reach it.",
+    "You reach it only with a check that is as strict as these tests.",
 }
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from agentteam.agents.base import Readiness
 from tests.support.scripted import done
 
 COMPARE = ("run", "compare", "--dataset", "rows.jsonl")
@@ -59,6 +60,19 @@ def test_a_step_that_differs_is_paid_for_again(project, team, change):
     project.write("flow.yaml", flow.replace("$question}", "Say $question}") if change == "prompt" else flow)
     project.write("hint.txt", "Two" if change == "file" else "One")
     team.agent("a", **{"model": {"model": "other"}, "effort": {"effort": "low"}}.get(change, {}))
+    assert calls_of(team, *again)[1] == ["a"]
+
+
+def test_wider_access_or_a_newer_cli_behind_an_alias_is_paid_for_again(team, monkeypatch):
+    def install(version):
+        monkeypatch.setattr("tests.support.scripted.Readiness", lambda **_: Readiness("opus", "nobody", version))
+
+    run = (*COMPARE, "--set", "members=a", "--sample", 1)
+    install("1.0")
+    again = (*run, "--reuse", calls_of(team, *run)[0]["run"])
+    assert calls_of(team, *again)[1] == []
+    assert calls_of(team, *again, "--profile", "open")[1] == ["a"]
+    install("2.0")
     assert calls_of(team, *again)[1] == ["a"]
 
 

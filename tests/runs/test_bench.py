@@ -83,6 +83,15 @@ def test_mined_tasks_tell_a_real_fix_from_nothing_from_cheating_and_from_breakag
     assert snapshot(top / ".git") == before
 
 
+def test_a_task_is_not_in_its_own_history_and_its_grade_runs_the_other_tests(project, top):
+    original = git(top, "rev-parse", "HEAD").strip()
+    git(top, "revert", "--no-edit", original)
+    git(top, "cherry-pick", original)
+    project.cli("mine", "--check", 'for it in {tests}; do sh -e "$it" || exit; done', "--tasks", 1)
+    (task,) = tasks(top)
+    assert task["solution"].endswith(original) and "tests/test_double.sh" in task["grade"]
+
+
 def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top, monkeypatch):
     monkeypatch.setenv("TEST_FILE", "tests/test_triple.sh")
     old, new = git(top, "rev-parse", "HEAD^", "HEAD").split()
@@ -92,7 +101,8 @@ def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top,
         "solution": f".@{old}..{new}",
         "check": "sh run.sh tests/test_double.sh",
     }
-    project.rows([row | {"grade": "sh run.sh $TEST_FILE"}, row | {"grade": "sh run.sh"}])
+    # A solution that is named without a range still supplies its tests.
+    project.rows([row | {"grade": "sh run.sh $TEST_FILE", "solution": f".@{new}"}, row | {"grade": "sh run.sh"}])
     project.agent("idler", "echo Done.")
     project.agent("planner", "echo Plan. > plan.md")
     project.agent("editor", f"echo {shlex.quote(SECRET)} >> repo/maths.sh; echo Done. > notes.md")
@@ -103,6 +113,7 @@ def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top,
     run = ("run", "bench", "--dataset", "rows.jsonl", *settings, "--arm", "build", "--env", "TEST_FILE")
     assert "need a sandbox" in project.cli(*run, "--sandbox", "none", code=2).stderr
     assert "opens the network" in project.cli(*run, "--profile", "open", code=2).stderr
+    assert "use --repeats" in project.cli(*run, "--set=members=idler:2", code=2).stderr
     document = project.json(*run)
     scores = [(trial["arm"], trial["score"]) for trial in document["trials"]]
     assert scores == [("idler", False), ("build", True), ("idler", None), ("build", None)]
@@ -151,7 +162,9 @@ def test_advice_drops_a_member_only_on_a_significant_gap(project, top, scripted,
 def test_mining_explains_why_it_finds_nothing(project, top, tmp_path_factory):
     assert "can't start" in project.cli("mine", "--check", "no-such-runner {tests}", code=2).stderr
     assert "Broken" in project.cli("mine", "--check", "echo Broken; false", code=1).stderr
-    assert "isn't a file of tasks" in project.cli("mine", "--check", CHECK, "-o", "README.md", code=2).stderr
+    assert "in .jsonl" in project.cli("mine", "--check", CHECK, "-o", "tasks.csv", code=2).stderr
+    project.rows([{"question": "Why?"}])
+    assert "isn't a file of tasks" in project.cli("mine", "--check", CHECK, "-o", "rows.jsonl", code=2).stderr
     project.folder = tmp_path_factory.mktemp("shallow")
     git(top, "clone", "-q", "--depth=1", top.as_uri(), str(project.folder))
     assert "--unshallow" in project.cli("mine", "--check", CHECK, code=1).stderr

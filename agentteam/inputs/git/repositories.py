@@ -235,11 +235,11 @@ def sort_changes(stored: Path, command: str, allowed: str = "") -> check_files.C
     )
 
 
-def judges(stored: Path, command: str) -> list[str]:
-    """The tests, settings and scripts that the version adds, changes or deletes."""
-    changed = {path for change in changes(stored) for path in (change.old_path, change.path)}
-    by_name = (path for path in changed if check_files.is_test(path) or check_files.is_setting(path))
-    return sorted({*sort_changes(stored, command).judges, *by_name})
+def judges(stored: Path, command: str, other: Path) -> list[str]:
+    """The tests, settings and scripts to take from this version, in order to judge the version `other` by them."""
+    differing = {path for path, _ in _tree(stored, FOUND).items() ^ _tree(other, FOUND).items()}
+    by_name = (path for path in differing if check_files.is_test(path) or check_files.is_setting(path))
+    return sorted({*sort_changes(stored, command).judges, *sort_changes(other, command).judges, *by_name})
 
 
 def changes(stored: Path) -> list[patches.FileChange]:

@@ -47,12 +47,13 @@ class RunPhase(SandboxedPhase):
     def altered(self, copy: WorkingCopy, task: Task, context: PhaseContext) -> WorkingCopy | None:
         if not self.alters_copy:
             return copy
+        stored = context.root / copy.version.path
+        if source := context.state.inputs.get(self.source or ""):
+            hidden = repositories.judges(context.root / source.path, task.prompt, stored)
+            return copy.model_copy(update={"restore": tuple(hidden), "restore_from": source})
         listing = context.state.outputs.get(self.keep.phase, ()) if self.keep else ()
         allowed = "\n".join(str(output.fields.get(self.keep.field, "")) for output in listing if self.keep)
-        files = repositories.sort_changes(context.root / copy.version.path, task.prompt, allowed)
-        if source := context.state.inputs.get(self.source or ""):
-            hidden = {*files.judges, *repositories.judges(context.root / source.path, task.prompt)}
-            return copy.model_copy(update={"restore": tuple(sorted(hidden)), "restore_from": source})
+        files = repositories.sort_changes(stored, task.prompt, allowed)
         key, paths = ("restore", files.judges) if self.restore else ("spoil", files.code)
         return copy.model_copy(update={key: tuple(paths)}) if paths else None
 
@@ -87,8 +88,8 @@ class RunPhase(SandboxedPhase):
             )
         if self.keep:
             kind, problem = scope.field(self.keep, scope.before, "earlier phase")
-            if not self.restore:
-                yield "except", "'except' lists files that 'restore' leaves alone. Add 'restore: tests', or remove it."
+            if not self.restore or self.source:
+                yield "except", "'except' lists files that 'restore' leaves alone. It needs 'restore', without 'from'."
             elif kind not in ("text", "optional text"):
                 yield "except", f"'{self.keep}' is no text. Name a field that lists paths." if kind else problem
 

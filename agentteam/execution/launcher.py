@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 SERVICE_FILE = ".agentteam-service"
 NO_LIMITS = StepLimits()
+AFTER_REFUSAL_SECONDS = 1.0
 PRIVATE_PORTS = range(61_080, 65_536)  # above those that Linux hands out, and that a step's servers like
 FIRST_UNPRIVILEGED = 1024
 
@@ -116,6 +117,7 @@ async def launch(
     `on_output` gets each line, and returns True at the final event. `environ` supplies the user's proxy and
     certificate settings only. No mount shows what is `hidden`. A mount that is refused is a UsageError.
     With `watched`, refused hosts are noted even if none is allowed, and so are attempts to reach those local ports.
+    The command is ended soon after such an attempt, because a database's client may retry for minutes.
     """
     if any("\0" in word for word in (*command.argv, *command.access.env.values())):
         return _unstartable(on_output, "it holds a zero byte")
@@ -123,14 +125,21 @@ async def launch(
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service, watched)
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
-        ended, code, excess, ports = await _run(
-            sandbox,
-            job,
-            limits,
-            default_limits,
-            on_output,
-            lambda it: it.wait(timeout, silence, network.adopt, excused),
-        )
+        process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
+
+        def refused() -> list[str]:
+            ports = (f"localhost:{port}" for port in process.refused_ports() if port in (watched or ()))
+            return [*(network.proxy.refused if network.proxy else ()), *ports]
+
+        waiting = process.wait(timeout, silence, network.adopt, excused)
+        if watched:
+            waiting = _until(waiting, lambda: any(map(hosts.is_local, refused())))
+        folders = (dirs.work, dirs.home, dirs.layers, Path(job.temporary))
+        usage = ResourceUse(limits, process.pid, sandbox.namespaces, folders)
+        try:
+            ended, excess = await usage.watch(waiting, default_limits)
+        finally:
+            code = await _uncancellable(process.end())
     except OSError as error:
         if error.errno != errno.E2BIG:
             raise
@@ -143,28 +152,23 @@ async def launch(
         raise proxy.failure
     if proxy and proxy.last_error and code:
         on_output("stderr", proxy.last_error)  # clients don't show the body of a failed CONNECT
-    refused = [*(proxy.refused if proxy else ()), *(f"localhost:{it}" for it in ports if it in (watched or ()))]
-    return Exit(code if ended == "exit" else None, ended, tuple(refused), excess)
-
-
-async def _run(
-    sandbox: Sandbox,
-    job: Job,
-    limits: StepLimits,
-    default_limits: LazyDefaults | None,
-    on_output: OnOutput,
-    wait: Callable[[Process], Coroutine[Any, Any, Ended]],
-) -> tuple[Ended, int, str | None, list[int]]:
-    process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
-    folders = (job.dirs.work, job.dirs.home, job.dirs.layers, Path(job.temporary))
-    usage = ResourceUse(limits, process.pid, sandbox.namespaces, folders)
-    try:
-        ended, excess = await usage.watch(wait(process), default_limits)
-    finally:
-        code = await _uncancellable(process.end())
-    if limits.disk and not excess:  # a quick step can fill its folder between two measurements
+    if limits.disk and not excess:  # A quick step can fill its folder between two measurements.
         excess = await asyncio.to_thread(usage.disk, running=False)
-    return "limit" if excess or not ended else ended, code, excess, process.refused_ports
+    ended = "limit" if excess or not ended else ended
+    return Exit(code if ended == "exit" else None, ended, tuple(refused()), excess)
+
+
+async def _until(waiting: Coroutine[Any, Any, Ended], is_enough: Callable[[], bool]) -> Ended:
+    """Wait for the process, but only for a moment longer once `is_enough` holds."""
+    task = asyncio.create_task(waiting)
+    try:
+        while not (task.done() or is_enough()):
+            await asyncio.wait([task], timeout=0.1)
+        await asyncio.wait([task], timeout=AFTER_REFUSAL_SECONDS)
+        return task.result() if task.done() else "finished"
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
 
 
 def _unstartable(on_output: OnOutput, reason: str) -> Exit:

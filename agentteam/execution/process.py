@@ -40,7 +40,7 @@ class Process:
         self._on_output = on_output
         self._output_error: Exception | None = None
         self._init: int | None = None  # the id that the sandbox's PID 1 has outside the sandbox
-        self.refused_ports: list[int] = []  # the local ports with a server that a supervisor has refused to the step
+        self._reported = b""  # what a supervisor has written to the control socket
         self._namespaces = sandbox.namespaces
         self._pending: dict[int, bytearray] = {}
         self._read_size = READ_BYTES
@@ -103,11 +103,16 @@ class Process:
                         self._init = number
             self._control.send(b"\n")
 
+    def refused_ports(self) -> list[int]:
+        """The local ports with a server that a supervisor has refused to the step so far."""
+        with contextlib.suppress(OSError):
+            self._reported += b"" if self._namespaces else self._control.recv(READ_BYTES, socket.MSG_DONTWAIT)
+        return list(map(int, self._reported.split()))
+
     async def end(self) -> int:
         """End whatever is left, and return the exit code once nothing is. Raises what `on_output` raised."""
+        self.refused_ports()
         with self._control, contextlib.suppress(OSError):
-            with contextlib.suppress(OSError, ValueError):
-                self.refused_ports = list(map(int, self._control.recv(READ_BYTES, socket.MSG_DONTWAIT).split()))
             self._control.shutdown(socket.SHUT_RDWR)
         while self._reserved:
             self._reserved.pop().close()

@@ -48,7 +48,7 @@ class _Extra(NamedTuple):
 
 @dataclass(frozen=True)
 class _Ending:
-    code: int | None  # None if it ran out of time
+    code: int | None  # None if it ran out of time, or was refused a local port
     refused: frozenset[str] = frozenset()
     output: str = field(default="", compare=False)
     attempt: Attempt | None = field(default=None, compare=False)
@@ -94,11 +94,11 @@ class _Trial:
         self._copy, self._stored = WorkingCopy(version=repository, keep=False), root / repository.path
         self.found = repositories.environments_of(self._stored)
         self._ports: list[int] = []
-        self._deadline = 0.0
+        self._deadline, self._timeout = 0.0, Step.model_fields["timeout"].default
 
     async def run(self, extras: Iterable[_Extra] | None = None, *, in_checkout: bool = False) -> _Ending:
         """With `extras` it is an experiment, whose output nobody sees. The checkout is read-only to it."""
-        step = Step(member=None, prompt=self._check, works_on=self._copy)
+        step = Step(member=None, prompt=self._check, works_on=self._copy, timeout=self._timeout)
         if in_checkout:
             values = {"HOME": self.found.home, "PATH": os.environ.get("PATH", "")}
             start = f"cd {shlex.quote(self.found.top)} && export {shlex.join(map('='.join, values.items()))} || exit"
@@ -115,7 +115,8 @@ class _Trial:
                 raise UsageError(f"The check can't finish. {result.failure.message} Nothing was spent.")
             transcript = self._root / assignment.stored / TRANSCRIPT_FILE
             output = transcript.read_text("utf-8", "replace") if transcript.exists() else ""
-            return _Ending(result.exit_code, frozenset(result.refused_hosts), _COLOURS.sub("", output), attempt)
+            code = None if probe and any(map(hosts.is_local, result.refused_hosts)) else result.exit_code
+            return _Ending(code, frozenset(result.refused_hosts), _COLOURS.sub("", output), attempt)
         finally:
             inputs.remove(self._root / SCRATCH)
 
@@ -152,15 +153,16 @@ class _Trial:
         return any(not os.path.lexists(os.path.join(self.found.top, path)) for path in named)
 
     async def _compare(self, first: _Ending, extras: list[_Extra], overlays: bool) -> str | None:
+        started, needed = time.monotonic(), []
         wide = await self.run(extras)
         if wide.code == first.code and not wide.refused:
             return None
+        # A run that takes much longer is not going to end in the same way.
+        self._timeout, self._deadline = 3 * (time.monotonic() - started) + 3, time.monotonic() + NARROWING_SECONDS
         # The experiments have no network, so the one to compare with is another experiment, and not the first run.
-        narrow, needed = await self.run([]) if extras else wide, []
-        if wide != narrow:
-            self._deadline = time.monotonic() + NARROWING_SECONDS
+        if extras and await self.run([]) != wide:
             needed = await self._deepest(await self._needed([], extras, wide), wide)
-            if (await self.run(needed), await self.run([])) != (wide, narrow):  # The check ends at random.
+            if await self.run(needed) != wide or await self.run([]) == wide:  # The check ends at random.
                 needed = []
         refused = self._not_allowed(wide.refused)
         return self._advice(needed, refused, overlays) if needed or refused else None

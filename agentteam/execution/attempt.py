@@ -126,10 +126,10 @@ class Attempt:
         self.environment: Environment | None = None  # for a step with a copy of a repository
         self.install_failure: str | None = None  # the end of the output of an install command that failed
         self._secrets: tuple[str, ...] = ()
-        self._exposed: list[str] = []  # those that the sandbox holds, and that outlast the attempt
+        self._exposed: list[str] = []  # the secrets that the sandbox gets, and that stay valid after the attempt
         self._placeholder = ""
         self._unmountable: list[str] = []
-        self._exit = Exit(None, "exit")  # stays so for an agent that spawns nothing
+        self._exit = Exit(None, "exit")  # An agent that starts no process leaves this as it is.
         self._prompt = ""
         self._last_output = ""
         self._lost_output = False
@@ -144,7 +144,7 @@ class Attempt:
             reply = self._mask(result.reply)
             failure = self._own_failure() or result.failure
             outputs = _Outputs(failure=failure) if failure else await off_loop(self._collect_or_keep, reply)
-            # A command's result is free to get again, and says nothing if it had no room to write.
+            # A command may have failed only because the disk was full, and running it again costs nothing.
             in_doubt = outputs.failure or not self._step.member
             if in_doubt and (self._lost_output or errors.is_full(self._root, self._last_output)):
                 outputs = _Outputs(failure=self._no_room())
@@ -256,7 +256,7 @@ class Attempt:
 
     @contextlib.asynccontextmanager
     async def gateway(self, route: Route) -> AsyncIterator[GatewayAddress]:
-        for slow in ("agentteam.execution.network.gateway", "genai_prices.data"):  # other steps are running
+        for slow in ("agentteam.execution.network.gateway", "genai_prices.data"):  # Importing would block other steps.
             await asyncio.to_thread(importlib.import_module, slow)
         from agentteam.execution.network.gateway import serve
 
@@ -359,7 +359,7 @@ class Attempt:
             inputs.remove(self._scratch)
 
     def _own_failure(self) -> Failure | None:
-        """What went wrong around the agent. It comes before the agent's account."""
+        """A failure that agentteam saw, such as a timeout. It takes precedence over what the agent reports."""
         if self.spending.refused:
             return Failure(kind="interrupted", message=str(OverBudget()))
         if self._images and self._images.failure:
@@ -395,9 +395,9 @@ class Attempt:
         except Rejected as error:
             if step.member or passed:
                 return _Outputs(failure=outage or Failure(kind="contract", message=str(error)))
-            files, fields, version = {}, {}, None  # a command that failed owes nothing more
+            files, fields, version = {}, {}, None  # A command that failed needn't hand anything back.
         if outage and step.works_on and version and version.fingerprint == step.works_on.version.fingerprint:
-            return _Outputs(failure=outage)  # not to be taken for a choice to leave it alone
+            return _Outputs(failure=outage)  # The image is unchanged because of the outage, and not by choice.
         if step.member is None:
             (root / stored / TRANSCRIPT_FILE).touch()
             files, fields = files | {OUTPUT_FILE: f"{stored}/{TRANSCRIPT_FILE}"}, fields | {"passed": passed}

@@ -4,7 +4,6 @@ With overlays, all of them and the copy appear at their own paths, under a writa
 the copy stays at another path, tools and dependencies are read-only, and builds start cold.
 """
 
-import filecmp
 import glob
 import os
 import shlex
@@ -321,7 +320,8 @@ def _is_small(path: Path) -> bool:
 def _status_if_equal(ours: str, theirs: str) -> os.stat_result | None:
     with suppress(OSError):
         status = os.lstat(theirs)
-        if stat.S_ISREG(status.st_mode) and not os.path.islink(ours) and filecmp.cmp(ours, theirs, shallow=False):
+        alike = all(stat.S_ISREG(it.st_mode) and it.st_size == status.st_size for it in (status, os.lstat(ours)))
+        if alike and Path(ours).read_bytes() == Path(theirs).read_bytes():
             return status
     return None
 

@@ -14,7 +14,7 @@ from agentteam.store.records import Options
 
 class Executor(Protocol):
     async def preflight(self, members: Sequence[Member], *, images: bool) -> Preflight:
-        """Spends nothing."""
+        """Find out whether these members can work here, without spending anything."""
 
     async def attempt(self, assignment: Assignment) -> AttemptResult:
         """Leave the attempt's files in the run's folder. Cancelling it ends the step's processes."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 SERVICE_FILE = ".agentteam-service"
 NO_LIMITS = StepLimits()
 AFTER_REFUSAL_SECONDS = 1.0
-PRIVATE_PORTS = range(61_080, 65_536)  # above those that Linux hands out, and that a step's servers like
+PRIVATE_PORTS = range(61_080, 65_536)  # Linux doesn't hand these out, and servers rarely use them.
 FIRST_UNPRIVILEGED = 1024
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Exit:
     code: int | None  # None if the launcher ended it; 128 + N after signal N
     ended: Ended
     refused_hosts: tuple[str, ...] = ()
-    excess: str | None = None  # words for the limit that it passed
+    excess: str | None = None  # describes the limit that it passed, if any
 
 
 class Network:
@@ -61,7 +61,7 @@ class Network:
         self.proxy: EgressProxy | None = None
         if not (granted or service or watched is not None):
             return
-        from agentteam.execution.network import proxy  # with h11, which a step without a network doesn't need
+        from agentteam.execution.network import proxy  # This loads h11, which most steps don't need.
 
         self.proxy = proxy.EgressProxy(granted, environ, service)
         private = closed and sandbox.namespaces
@@ -183,7 +183,7 @@ def _prepare(
     home = access.own_paths.home if access.own_paths else str(sandbox_dirs.home)
     env = {"HOME": home, "LANG": "C.UTF-8", "TERM": "xterm-256color" if command.tty else "dumb"}
     env |= access.env
-    # A proxy variable from the configuration would lead past the proxy, and so nowhere.
+    # A proxy variable from the configuration would point to an address that the step can't reach.
     env |= {name: value for name, value in network.access.env.items() if name.lower().endswith("_proxy")}
     folders = [*map(str, access.path), *filter(None, env.get("PATH", "").split(":")), *profile.path]
     folders += map(str, access.later_path)

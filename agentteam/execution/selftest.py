@@ -21,7 +21,7 @@ from agentteam.execution.backends import Sandbox, Unavailable, bubblewrap, seatb
 from agentteam.execution.launcher import launch
 from agentteam.inputs.installation import python, python_access
 
-# What each sets for the commands that it confines.
+# The variables that coding agents set inside their own sandboxes, with a pattern for each value.
 _VARIABLES = {
     "CODEX_SANDBOX": ".",
     "CODEX_SANDBOX_NETWORK_DISABLED": ".",
@@ -88,7 +88,7 @@ def check(sandbox: Sandbox) -> str | None:
     """What is wrong with the sandbox, if anything."""
     try:
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
-            # A thread, because the caller may have a loop running.
+            # This needs a thread, because the caller may have an event loop running.
             return thread.submit(asyncio.run, _probe(sandbox, Path(folder).resolve())).result()
     except OSError as error:
         return f"it did not start ({error})"

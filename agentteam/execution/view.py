@@ -7,6 +7,7 @@ import os
 import pwd
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,7 +20,7 @@ from agentteam.core.model import Frozen, OwnPaths, StepDirs
 
 MAX_LINKS = 40
 _TMP = os.path.realpath("/tmp")
-_NEVER = ("/proc", "/dev")  # each sandbox has its own, and the host's lead to every other process
+_NEVER = ("/proc", "/dev")  # Each sandbox has its own, because the host's lead to other processes.
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,13 @@ def _layerable(folders: Iterable[str]) -> list[str]:
     points = [re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), line.split(" ")[4]) for line in table]
     writable = (it for it in folders if os.path.isdir(it) and os.access(it, os.R_OK | os.W_OK))
     apart = (it for it in writable if not any(point.startswith(f"{it}/") for point in points))
-    return [it for it in apart if all(e.is_symlink() or e.is_dir() or e.is_file() for e in list(os.scandir(it)))]
+    return [it for it in apart if not has_socket(it)]
+
+
+def has_socket(folder: str) -> bool:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return not all(it.is_symlink() or it.is_dir() or it.is_file() for it in entries)
+    return False
 
 
 @functools.lru_cache(16)  # The result is the same for every step of a run. `_home` only serves as a key.
@@ -136,7 +143,7 @@ def _homes() -> set[str]:
 
 @functools.cache
 def _account_home(uid: int) -> tuple[str, ...]:
-    """HOME can point elsewhere. A service account's home, such as /bin, is nobody's own."""
+    """The account's home, which may differ from HOME. One that the user doesn't own, such as /bin, doesn't count."""
     try:
         home = os.path.realpath(pwd.getpwuid(uid).pw_dir)
         return (home,) if os.stat(home).st_uid == uid else ()

@@ -182,6 +182,7 @@ class _Trial:
         shown = [top, *(Path(it.path) for it in found.shown), *self._setup.common.mounts]
         around = [found.home, *(it for it in (top.parent, "/opt", "/etc") if not paths.within(it, found.home))]
         parts = [it for folder in around if str(folder) != "/" for it in view.parts_of(Path(folder), shown)]
+        parts = [it for it in parts if not view.has_socket(it)]  # Through a socket, a check could change something.
         secret = [it for it in found.credentials if it.startswith("/") and not paths.within(it, top)]
         had = (*found.dependencies, *found.files, *(found.built if overlays else rebuilt))
         had += tuple(repositories.included(self._stored))

@@ -21,7 +21,7 @@ class Unavailable(Exception):
 
 
 def _temporary_folder() -> str:
-    """Named here, made and removed by the supervisor. Short, since a Unix socket's path has about 100 bytes."""
+    """The supervisor makes and removes it. The name is short, because a Unix socket's path has about 100 bytes."""
     return os.path.join(os.path.realpath("/tmp"), f"step-{os.urandom(8).hex()}")
 
 

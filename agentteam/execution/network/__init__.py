@@ -1,4 +1,1 @@
-"""The gateway: a reverse proxy between a CLI and its vendor, which holds the key and meters each request.
-
-It is imported only when a step needs it, since aiohttp takes a while to load.
-"""
+"""A step's ways to the network: the proxy for allowed hosts, and the gateway that holds the key."""

@@ -22,7 +22,7 @@ from agentteam.agents.accounts import (
     unenforced,
 )
 from agentteam.agents.base import Environ
-from agentteam.agents.cli_settings import CannotFollow, Layers, parse_headers, parse_json, system_path, user_folder
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_headers, parse_json, system_path, user_path
 from agentteam.agents.credentials import BEARER, NO_KEY, Helper, Key, Login
 from agentteam.agents.model_request import AnthropicRequest
 from agentteam.agents.providers import Azure, Bedrock, Provider, Vertex
@@ -235,12 +235,10 @@ class ClaudeAccounts(AccountFinder):
             return Layers.read([self._general_file()], parse_json).key("primaryApiKey")
 
     def _file(self, name: str) -> Path | None:
-        folder = user_folder(self.environ, "CLAUDE_CONFIG_DIR", ".claude")
-        return folder and folder / name
+        return user_path(self.environ, "CLAUDE_CONFIG_DIR", ".claude", name)
 
     def _general_file(self) -> Path | None:
-        folder = user_folder(self.environ, "CLAUDE_CONFIG_DIR", "")
-        return folder and folder / ".claude.json"
+        return user_path(self.environ, "CLAUDE_CONFIG_DIR", "", ".claude.json")
 
     def _managed(self) -> Layers:
         """Read the settings that an administrator has put on this machine."""

@@ -100,11 +100,11 @@ def parse_headers(lines: Iterable[str]) -> dict[str, str]:
     return {name.strip(): value.strip() for name, colon, value in pairs if colon and name.strip()}
 
 
-def user_folder(environ: Mapping[str, str], variable: str, usual: str) -> Path | None:
-    """Return the folder that the variable names, or else the usual one in the user's home."""
+def user_path(environ: Mapping[str, str], variable: str, usual: str, name: str = "") -> Path | None:
+    """Return the folder that the variable names, or else the usual one in the home, or the file `name` in it."""
     if environ.get(variable):
-        return Path(environ[variable])
-    return Path(environ["HOME"], usual) if environ.get("HOME") else None
+        return Path(environ[variable], name)
+    return Path(environ["HOME"], usual, name) if environ.get("HOME") else None
 
 
 def system_file(path: str) -> Path:

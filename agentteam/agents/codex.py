@@ -22,12 +22,11 @@ from agentteam.agents.accounts import (
     unenforced,
 )
 from agentteam.agents.base import Environ
-from agentteam.agents.cli import Advice, Cli, CliRequest, Package, Reader
-from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_file, system_path, user_folder
+from agentteam.agents.cli import Cli, CliRequest, Package, Reader
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_file, system_path, user_path
 from agentteam.agents.credentials import NO_KEY, Helper, Key, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import OpenAiRequest
-from agentteam.agents.prices import PriceList
 from agentteam.agents.providers import Azure, Bedrock, Provider
 from agentteam.core.model import Access, Command, FailureKind, Tokens
 from agentteam.inputs import installation
@@ -66,12 +65,10 @@ class CodexReader(Reader):
     web_tools = ("web_search",)
     recounts = True
 
-    def __init__(self, model: str, prices: PriceList, advice: Advice) -> None:
-        super().__init__(model, prices, advice)
-        self._tokens: Tokens | None = None
-        self._cache_writes = 0
-        self._requests = 1  # an estimate, as no record counts them
-        self._answered = False  # a model has sent something
+    _tokens: Tokens | None = None
+    _cache_writes = 0
+    _requests = 1  # an estimate, as no record counts them
+    _answered = False  # a model has sent something
 
     @staticmethod
     def events(record: Record) -> list[Event] | None:
@@ -257,8 +254,7 @@ class CodexAccounts(AccountFinder):
             return Login(token, json.dumps(copy).encode(), (tokens["id_token"],), _expiry(token))
 
     def _file(self, name: str) -> Path | None:
-        folder = user_folder(self.environ, "CODEX_HOME", ".codex")
-        return folder and folder / name
+        return user_path(self.environ, "CODEX_HOME", ".codex", name)
 
     def _settings(self) -> Layers:
         required, managed, defaults = (

@@ -21,12 +21,12 @@ from agentteam.agents.accounts import (
     unenforced,
 )
 from agentteam.agents.base import Environ, NotReady, ProcessEnd, Readiness
-from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Advice, Cli, CliRequest, Package, Reader, version
-from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, parse_headers, parse_json, user_folder
+from agentteam.agents.cli import HOLD_SECONDS, SHELL_SECONDS, Cli, CliRequest, Package, Reader, version
+from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, parse_headers, parse_json, user_path
 from agentteam.agents.credentials import BEARER, NO_KEY, Login
 from agentteam.agents.events import Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import GoogleRequest
-from agentteam.agents.prices import PriceList, is_alias
+from agentteam.agents.prices import is_alias
 from agentteam.agents.providers import Provider, Vertex
 from agentteam.core.model import Access, AgentResult, Command, Failure, Tokens
 from agentteam.inputs import installation
@@ -58,13 +58,11 @@ _NO_PERSONAL_LOGIN = "A login to `gemini` works only with a Code Assist licence,
 class GeminiReader(Reader):
     web_tools = _WEB_TOOLS
 
-    def __init__(self, model: str, prices: PriceList, advice: Advice) -> None:
-        super().__init__(model, prices, advice)
-        self._models: dict[str, Tokens] | None = None
-        self._requests = 1
-        self._previous = ""
-        self._last_error = ""  # from an `error` event, as the result may give no reason
-        self._error: str | None = None
+    _models: dict[str, Tokens] | None = None
+    _requests = 1
+    _previous = ""
+    _last_error = ""  # from an `error` event, as the result may give no reason
+    _error: str | None = None
 
     @staticmethod
     def events(record: Record) -> list[Event] | None:
@@ -269,7 +267,7 @@ class GeminiAccounts(AccountFinder):
         return "gateway" if variables.text("GOOGLE_GEMINI_BASE_URL") else "", ""
 
     def _home(self) -> Path | None:
-        return user_folder(self.environ, "GEMINI_CLI_HOME", "")
+        return user_path(self.environ, "GEMINI_CLI_HOME", "")
 
     def _variables(self) -> Layers:
         files = (home / ".gemini/.env", home / ".env") if (home := self._home()) else ()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -83,28 +83,10 @@ class PriceList:
         listing = self.listing(model) if self.listing else Listing(model, provider)
         return _listed(listing, counts | parts, url, requests, terms or {}) if listing else None
 
-    def worst(
-        self,
-        model: str,
-        tokens: Tokens,
-        *,
-        provider: str | None = None,
-        url: str | None = None,
-        terms: Terms | None = None,
-    ) -> float | None:
+    def worst(self, model: str, tokens: Tokens, **where: Any) -> float | None:
         """Return the most that one request with these counts can cost, given that cache writes may cost extra."""
-        plain, written = (
-            self.cost(
-                model,
-                tokens,
-                provider=provider,
-                url=url,
-                terms=terms,
-                cache_write_tokens=count,
-                cache_write_1h_tokens=count,
-            )
-            for count in (0, tokens.input)
-        )
+        plain = self.cost(model, tokens, **where)
+        written = self.cost(model, tokens, cache_write_tokens=tokens.input, cache_write_1h_tokens=tokens.input, **where)
         return None if plain is None else max(plain, written or 0)
 
 

@@ -7,11 +7,12 @@ from statistics import fmean
 from typing import Any, Literal
 
 from agentteam.core.text import plural
+from agentteam.engine.retries import TRANSIENT
 from agentteam.experiments import statistics
 from agentteam.experiments.statistics import Interval
 from agentteam.language.lookup import PLAIN
 from agentteam.store import totals
-from agentteam.store.reader import RunReader
+from agentteam.store.reader import BriefStep, RunReader
 from agentteam.store.records import RunRecord, StepRecord, TrialKey, TrialRecord
 from agentteam.store.totals import Purpose, Usage
 
@@ -253,6 +254,13 @@ def score_of(trial: TrialRecord, kind: ScoreKind | None) -> float | None:
     if trial.status == "failed":
         return 0.0 if kind == "boolean" else None
     return float(trial.score) if trial.score is not None and trial.status in FINISHED else None
+
+
+def first_score(step: BriefStep, trial: TrialRecord, kind: ScoreKind | None) -> float | None:
+    """The score of a member's first answer. A failed step is wrong, unless an outage caused it."""
+    if kind == "boolean" and step.failure_kind not in (None, *TRANSIENT):
+        return 0.0
+    return None if (score := trial.also_scores.get(step.id)) is None else float(score)
 
 
 def key_of(trial: TrialRecord) -> TrialKey:

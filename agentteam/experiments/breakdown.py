@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line
-from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.scoring import STORED
-from agentteam.experiments.analysis import key_of, score_of
+from agentteam.experiments.analysis import first_score, key_of, score_of
 from agentteam.experiments.datasets.files import key
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Row, TrialKey
@@ -43,16 +42,12 @@ def member_answers(run: RunReader) -> dict[TrialKey, dict[str, MemberAnswer]]:
         first = next((phase for phase in arm.method.active_phases() if phase.members), None)
         if not first or not (first.name in scored or (len(first.members) > 1 and "answer" in first.fields(arm.method))):
             continue
-        failure_is_wrong = first.name in scored and workflow.score_kind == "boolean"
+        kind = workflow.score_kind if first.name in scored else None
         for trial_key, steps in run.first_round(name, first.name).items():
             for step in steps:
-                failed = failure_is_wrong and step.failure_kind not in (None, *TRANSIENT)  # an outage has no score
-                score = False if failed else trials[trial_key].also_scores.get(step.id)
-                found[trial_key][step.seat.removesuffix("#1")] = MemberAnswer(
-                    step.seat.rpartition("#")[0],
-                    step.fields.get(scored.get(first.name, "answer")),
-                    None if score is None else float(score),
-                )
+                member, answer = step.seat.rpartition("#")[0], step.fields.get(scored.get(first.name, "answer"))
+                score = first_score(step, trials[trial_key], kind)
+                found[trial_key][step.seat.removesuffix("#1")] = MemberAnswer(member, answer, score)
     return dict(found)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, combinations_with_replacement
 from statistics import fmean
@@ -10,14 +10,12 @@ from typing import Literal, NamedTuple
 
 from agentteam.core.answers import equality
 from agentteam.core.seeds import shuffled
-from agentteam.engine.retries import TRANSIENT
-from agentteam.experiments.analysis import FINISHED, Comparison, ScoreKind, compare, key_of, score_of
+from agentteam.experiments.analysis import FINISHED, Comparison, ScoreKind, compare, first_score, key_of, score_of
 from agentteam.language.resolved import Arm, ResolvedWorkflow
 from agentteam.language.schema import Match
 from agentteam.language.values import Reference, options_in
 from agentteam.store import totals
-from agentteam.store.reader import BriefStep, RunReader
-from agentteam.store.records import TrialRecord
+from agentteam.store.reader import RunReader
 
 MAX_MEMBERS = 8  # only this many of the best are tried in teams, because the number of teams grows as its cube
 FOLDS = 5
@@ -32,6 +30,9 @@ class FirstAnswer(NamedTuple):
     score: float
     calls: int
     cost_usd: float | None
+
+
+_BySeat = dict[str, FirstAnswer | None]  # None if the seat has no score
 
 
 @dataclass(frozen=True)
@@ -58,26 +59,27 @@ def load(run: RunReader) -> FirstAnswers | None:
     inputs = run.workflow.inputs
     has_options = any(kind.is_options for kind in inputs.values())
     options = {row.id: options_in(inputs, row.inputs) for row in run.rows()} if has_options else {}
-    trials = [
-        (
-            trial.row,
-            _answers(steps.get(key_of(trial), ()), field.field, trial, run.workflow, options.get(trial.row, ())),
-        )
-        for trial in run.trials()
-        if trial.arm == arm and trial.status in FINISHED
-    ]
-    columns: dict[str, list[FirstAnswer]] = {seat: [] for _, answers in trials for seat in answers}
-    rows = []
-    for row, answers in trials:
-        scored = {seat: answer for seat, answer in answers.items() if answer}
-        if len(scored) == len(columns) > 0:
-            rows.append(row)
-            for seat, answer in scored.items():
-                columns[seat].append(answer)
+    trials = []
+    for trial in (it for it in run.trials() if it.arm == arm and it.status in FINISHED):
+        own = steps.get(key_of(trial), ())
+        votes = equality.pool([step.fields.get(field.field) for step in own], options=options.get(trial.row, ()))
+        scores = (first_score(step, trial, run.workflow.score_kind) for step in own)
+        answers = {
+            step.seat: None if score is None else FirstAnswer(vote, score, step.calls, step.cost_usd)
+            for step, vote, score in zip(own, votes, scores, strict=True)
+        }
+        trials.append((trial.row, answers))
+    return _complete(arm, _team_method(run.workflow, run.workflow.arms[arm]), trials)
+
+
+def _complete(arm: str, method: Method | None, trials: Sequence[tuple[str, _BySeat]]) -> FirstAnswers | None:
+    """Keep the trials in which every seat has a score. Each is given with its row."""
+    seats = dict.fromkeys(seat for _, answers in trials for seat in answers)
+    whole = [(row, answers) for row, answers in trials if seats and all(map(answers.get, seats))]
     tries = defaultdict(list)
-    for seat, column in columns.items():
-        tries[seat.rpartition("#")[0]].append(column)
-    method = _team_method(run.workflow, run.workflow.arms[arm])
+    for seat in seats:
+        tries[seat.rpartition("#")[0]].append([it for _, answers in whole if (it := answers[seat])])
+    rows = [row for row, _ in whole]
     return FirstAnswers(arm, method, rows, dict(tries), len(trials) - len(rows)) if rows else None
 
 
@@ -88,18 +90,13 @@ def _from_own_arms(run: RunReader) -> FirstAnswers | None:
     if not arms:
         return None
     spent = {key: usage for purpose, key, usage in totals.usage(run) if purpose == "solve"}
-    by_trial: dict[tuple[str, int], dict[str, FirstAnswer]] = defaultdict(dict)
+    by_trial: dict[tuple[str, int], _BySeat] = defaultdict(lambda: {f"{name}#1": None for name in arms})
     for trial in (it for it in run.trials() if it.arm in arms and it.status in FINISHED and not it.left_out):
         answers, usage = by_trial[trial.row, trial.repetition], spent.get(key_of(trial), totals.Usage())
         if (score := score_of(trial, kind)) is not None:
-            answers[trial.arm] = FirstAnswer(None, score, usage.calls, usage.cost_usd)
-    whole = [(row, answers) for (row, _), answers in by_trial.items() if len(answers) == len(arms)]
-    tries = {name: [[answers[name] for _, answers in whole]] for name in arms}
+            answers[f"{trial.arm}#1"] = FirstAnswer(None, score, usage.calls, usage.cost_usd)
     method = _team_method(workflow, next(iter(arms.values())))
-    found = FirstAnswers(
-        "", method if method == "in-turn" else None, [row for row, _ in whole], tries, len(by_trial) - len(whole)
-    )
-    return found if whole else None
+    return _complete("", method if method == "in-turn" else None, [(row, it) for (row, _), it in by_trial.items()])
 
 
 def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
@@ -111,27 +108,6 @@ def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
         if first and first.name in scored:
             sizes[name, scored[first.name]] = len(first.members)
     return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _answers(
-    steps: Sequence[BriefStep],
-    field: str,
-    trial: TrialRecord,
-    workflow: ResolvedWorkflow,
-    options: Sequence[str],
-) -> dict[str, FirstAnswer | None]:
-    """Return each seat's answer, or None if it has no score. A failed step is wrong, unless an outage caused it."""
-    votes = equality.pool([step.fields.get(field) for step in steps], options=options)
-
-    def answer(step: BriefStep, vote: int | None) -> FirstAnswer | None:
-        score = trial.also_scores.get(step.id)
-        if step.failure_kind not in (None, *TRANSIENT) and workflow.score_kind == "boolean":
-            score = False
-        if score is None:
-            return None
-        return FirstAnswer(vote, float(score), step.calls, step.cost_usd)
-
-    return {step.seat: answer(step, vote) for step, vote in zip(steps, votes, strict=True)}
 
 
 def _team_method(workflow: ResolvedWorkflow, arm: Arm) -> Method | None:
@@ -236,8 +212,11 @@ def _advise(replay: "_Replay", teams: Sequence[TeamScore], kind: ScoreKind) -> A
     return Advice(solo, fmean(alone.values()), gap, lead)
 
 
-def _solo(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
-    return answers[0], 1
+def _ask(method: Method, answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
+    """Return the team's answer, and how many members were asked for it. A lone member is a team of one in turn."""
+    if method == "cascade":
+        return _cascade(answers)
+    return next(((each, asked) for asked, each in enumerate(answers, 1) if each.score), (answers[-1], len(answers)))
 
 
 def _cascade(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
@@ -252,18 +231,6 @@ def _cascade(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
 
 def _agree(one: FirstAnswer, other: FirstAnswer) -> bool:
     return one.vote is not None and one.vote == other.vote
-
-
-def _in_turn(answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
-    return next(((each, asked) for asked, each in enumerate(answers, 1) if each.score), (answers[-1], len(answers)))
-
-
-# Each gives the team's answer, and how many members were asked for it.
-_RULES: dict[Method, Callable[[Sequence[FirstAnswer]], tuple[FirstAnswer, int]]] = {
-    "solo": _solo,
-    "cascade": _cascade,
-    "in-turn": _in_turn,
-}
 
 
 class _Replay:
@@ -288,8 +255,8 @@ class _Replay:
             yield tuple(best)
 
     def summary(self, method: Method, team: Names) -> TeamScore:
-        rule, trials = _RULES[method], len(self._answers.rows) * self._rotations(team)
-        asked = [each for _, answers in self._trials(team) for each in answers[: rule(answers)[1]]]
+        trials = len(self._answers.rows) * self._rotations(team)
+        asked = [each for _, answers in self._trials(team) for each in answers[: _ask(method, answers)[1]]]
         costs = [each.cost_usd for each in asked if each.cost_usd is not None]
         return TeamScore(
             method,
@@ -316,9 +283,9 @@ class _Replay:
         return round(math.fsum(total for fold, total in totals if fold != without_fold), 9)
 
     def row_scores(self, method: Method, team: Names) -> dict[str, float]:
-        rule, rotations, sums = _RULES[method], self._rotations(team), dict.fromkeys(self._repetitions, 0.0)
+        rotations, sums = self._rotations(team), dict.fromkeys(self._repetitions, 0.0)
         for row, answers in self._trials(team):
-            sums[row] += rule(answers)[0].score
+            sums[row] += _ask(method, answers)[0].score
         return {row: total / (self._repetitions[row] * rotations) for row, total in sums.items()}
 
     def _trials(self, team: Names) -> Iterator[tuple[str, tuple[FirstAnswer, ...]]]:

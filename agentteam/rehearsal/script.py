@@ -143,6 +143,12 @@ class Action:
     subject: str  # a path, or a shell command
     content: str = ""
 
+    def as_tool(self, *, read: str, write: str, shell: str) -> tuple[str, dict[str, str]]:
+        """Return a tool's name and arguments. Claude Code and Gemini CLI differ only in the names."""
+        if self.verb == "write":
+            return write, {"file_path": self.subject, "content": self.content}
+        return (shell, {"command": self.subject}) if self.verb == "shell" else (read, {"file_path": self.subject})
+
     def as_shell(self) -> str:
         """Express the action as a shell command, for an agent whose file tools we don't know."""
         path = quote(f"./{self.subject}")
@@ -231,12 +237,7 @@ def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _tool_use(action: Action) -> dict[str, Any]:
-    name, arguments = {
-        "read": ("Read", {"file_path": action.subject}),
-        "look": ("Read", {"file_path": action.subject}),
-        "write": ("Write", {"file_path": action.subject, "content": action.content}),
-        "shell": ("Bash", {"command": action.subject}),
-    }[action.verb]
+    name, arguments = action.as_tool(read="Read", write="Write", shell="Bash")
     return {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex}", "name": name, "input": arguments}
 
 
@@ -361,12 +362,7 @@ def generate_content(request: Request, script: Script) -> Response:
 
 
 def _function_call(action: Action) -> dict[str, Any]:
-    name, arguments = {
-        "read": ("read_file", {"file_path": action.subject}),
-        "look": ("read_file", {"file_path": action.subject}),
-        "write": ("write_file", {"file_path": action.subject, "content": action.content}),
-        "shell": ("run_shell_command", {"command": action.subject}),
-    }[action.verb]
+    name, arguments = action.as_tool(read="read_file", write="write_file", shell="run_shell_command")
     return {"functionCall": {"name": name, "args": arguments}}
 
 

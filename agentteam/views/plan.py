@@ -67,7 +67,7 @@ def _estimate(plan: Plan) -> str:
         found, new = (estimate.of(plan, store.database, reusing=it) for it in (False, True))
     unpriced = ", ".join(found.unpriced)
     if not found.bases:
-        return f"none, since {unpriced} has neither a known price nor a record"
+        return f"none, since there is neither a known price nor a record for {unpriced}"
     amounts, if_reused = (" to ".join(dict.fromkeys(map(dollars, (it.low, it.high)))) for it in (found, new))
     amounts = amounts if if_reused == amounts else f"{if_reused} if the earlier calls fit ({amounts} if none does)"
     bases = " and ".join(f"{basis} ({', '.join(members)})" for basis, members in found.bases.items())

@@ -104,14 +104,10 @@ def _evidence(found: TeamAnalysis, kind: ScoreKind | None) -> Iterator[str]:
 
 
 def _advice_for_build(run: RunReader, found: TeamAnalysis) -> sections.Verdict:
-    tasks, caveat = (
-        len(set(found.answers.rows)),
-        "If this code is public, a model may have seen the solutions in training.",
-    )
+    tasks = len(set(found.answers.rows))
+    caveat = "If this code is public, a model may have seen the solutions in training."
     if not (shortlist := found.shortlist):
-        more = (
-            f"With fewer than {FEWEST_TASKS} tasks the order is mostly chance. `agentteam mine --tasks N` finds more."
-        )
+        more = f"With fewer than {FEWEST_TASKS} the order is mostly chance. `agentteam mine --tasks N` finds more."
         return sections.Verdict(f"No ranking from {plural(tasks, 'task')}", [more, caveat], False)
     best = found.advice.team
     interval = sections.interval(statistics.wilson(best.mean * tasks, tasks), "boolean")

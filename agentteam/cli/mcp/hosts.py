@@ -18,7 +18,7 @@ import tomlkit
 
 from agentteam.agents import CLIS
 from agentteam.agents.base import NotReady
-from agentteam.agents.cli_settings import user_folder
+from agentteam.agents.cli_settings import user_path
 from agentteam.agents.providers import CLOUD_VARIABLES
 from agentteam.config import Config
 from agentteam.core.errors import UsageError
@@ -104,7 +104,7 @@ class ClaudeHost(Host):
 
     @property
     def folder(self) -> Path:
-        return user_folder(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
+        return user_path(os.environ, "CLAUDE_CONFIG_DIR", ".claude") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
         self._unregister()  # Claude Code refuses to add a name that it already has
@@ -121,7 +121,7 @@ class CodexHost(Host):
 
     @property
     def folder(self) -> Path:
-        return user_folder(os.environ, "CODEX_HOME", ".codex") or Path.home()
+        return user_path(os.environ, "CODEX_HOME", ".codex") or Path.home()
 
     def _register(self, command: Sequence[str], keys: Sequence[str]) -> None:
         _writable(self.folder / "config.toml").parent.mkdir(parents=True, exist_ok=True)

@@ -121,7 +121,7 @@ async def launch(
     """
     if any("\0" in word for word in (*command.argv, *command.access.env.values())):
         return _unstartable(on_output, "it holds a zero byte")
-    await wait_for_room(0.125)
+    await wait_for_room(0.125, more=6)  # A back end may open six files to copy them into the sandbox.
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service, watched)
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)

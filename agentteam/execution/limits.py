@@ -39,10 +39,10 @@ def raise_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-async def wait_for_room(share: float) -> None:
-    """Wait until this share of the limit on open files is free, so that a shortage only slows the run."""
+async def wait_for_room(share: float, more: int = 0) -> None:
+    """Wait until this share of the limit on open files is free, and `more` besides. A shortage then only slows."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    while limit != resource.RLIM_INFINITY and _in_use(limit) > limit * (1 - share):
+    while limit != resource.RLIM_INFINITY and _in_use(limit) > limit * (1 - share) - more:
         await asyncio.sleep(0.2)
 
 

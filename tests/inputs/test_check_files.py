@@ -38,6 +38,7 @@ def sort(command, *paths, base=BASE, allowed="", new=b""):
         ("ruff check --config=lint.toml app.py; uv run python 'tools/grade.py'", ["lint.toml", "tools/grade.py"]),
         ("python tests/test_app.py", []),
         ("python app.py | grep 3", []),
+        ("grep -qx 'b = 3' app.py && ! grep -q x=1 server.js && tail -n 5 app.py", []),
         ("python app.py > out && diff out expected", []),
         ("python -m py_compile app.py && node --check server.js && sh -n lint.sh && grep -q x app.py", []),
     ],

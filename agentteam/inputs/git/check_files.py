@@ -45,6 +45,8 @@ _SCRIPT_NAME = re.compile(r"[^.]*|.*\.(sh|bash|zsh|py|[cm]?[jt]s|rb|pl|php|lua|R
 _PROGRAM = re.compile(r"\.(py|[cm]?[jt]sx?|rb|go|rs|java|kt|scala|php|exs|lua|R|pl|t|sh|bats|dart|swift|cs|c|cc|cpp)$")
 _HELPER = re.compile(r"(^|/)((fixtures?|helpers?|support|testdata|data)/|(conftest|__init__|\w*_helper)\.\w+$)")
 _SETTINGS_NAME = re.compile(r".*\.(ini|toml|cfg|json|ya?ml|xml|[cm]?js)")
+# These commands only read the files that they name, whatever stands before the name, as in `grep 'x = 3' app.py`.
+_READERS = frozenset({"grep", "egrep", "fgrep", "rg", "head", "tail", "diff", "cmp"})
 # A word after which a script's name stands: an interpreter, a variable that names one, or a command that runs another.
 _RUNNER = re.compile(
     r"(.*/)?((ba|z|da)?sh|python[\d.]*|node|deno|bun|tsx|ts-node|ruby|perl|php|lua|Rscript)"
@@ -213,6 +215,8 @@ def _started(words: Sequence[str]) -> Iterator[str]:
     expects_script = True
     for before, word in zip(("", *words), words, strict=False):
         option, _, value = word.rpartition("=")
+        if expects_script and word in _READERS:
+            return
         if re.fullmatch(r"-c|--config[\w-]*|--rcfile", option or before) and _SETTINGS_NAME.fullmatch(value):
             yield value
         elif before == "-m" and expects_script:

@@ -160,12 +160,15 @@ class _Trial:
         # A run that takes much longer is not going to end in the same way.
         self._timeout, self._deadline = 3 * (time.monotonic() - started) + 3, time.monotonic() + NARROWING_SECONDS
         # The experiments have no network, so the one to compare with is another experiment, and not the first run.
-        if extras and await self.run([]) != wide:
+        if extras and await self._differs(extras, wide):
             needed = await self._deepest(await self._needed([], extras, wide), wide)
-            if await self.run(needed) != wide or await self.run([]) == wide:  # The check ends at random.
-                needed = []
+            needed = needed if await self._differs(needed, wide) else []
         refused = self._not_allowed(wide.refused)
         return self._advice(needed, refused, overlays) if needed or refused else None
+
+    async def _differs(self, extras: list[_Extra], goal: _Ending) -> bool:
+        """Whether the check ends like `goal` with the extras and not without. It is asked twice, as it may be flaky."""
+        return await self.run([]) != goal and await self.run(extras) == goal and await self.run([]) != goal
 
     def _not_allowed(self, refused: Iterable[str]) -> list[str]:
         if self._setup.profile.network == "open":
@@ -224,7 +227,7 @@ class _Trial:
     async def _works_in_checkout(self) -> bool:
         extras = [it for it in self._extras(False, ()) if it.flag != "--include"]
         extras += [_Extra("--mount", it) for it in (self.found.top, *(it.path for it in self.found.shown))]
-        return (await self.run(extras, in_checkout=True)).code == 0
+        return (await self.run(extras, in_checkout=True)).code == 0 and (await self.run()).code != 0
 
     def _advice(self, needed: Sequence[_Extra], refused: list[str], overlays: bool) -> str:
         if hidden := [it.value for it in needed if paths.within(it.value, *self.found.own.installed)]:

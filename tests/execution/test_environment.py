@@ -15,6 +15,7 @@ from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core.model import Step, WorkingCopy
 from agentteam.execution.attempt import Assignment
+from agentteam.execution.environment import Environment
 from agentteam.execution.local import LocalExecutor
 from tests.support import sandboxes, toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
@@ -186,6 +187,21 @@ def test_checks_that_may_share_a_local_service_run_one_at_a_time(tmp_path, hosts
     asyncio.run(both())
     order = [word for line in said for word in ("start", "end") if word in line and "waiting" not in line]
     assert order == (["start", "start", "end", "end"] if together else ["start", "end", "start", "end"])
+
+
+@pytest.mark.parametrize("sandbox", CONFINING)
+def test_unfinished_work_gets_its_dependencies_again_and_leads_no_write_outside(tmp_path, sandbox):
+    shop = checkout(Path.home() / "shop", {"part/a.py": "", ".gitignore": "node_modules\n"})
+    root, version = freeze(fill(shop, {"node_modules/a": "installed", "part/node_modules/a": ""}))
+    step, dirs = Step(member=None, prompt="", works_on=WorkingCopy(version=version, keep=True)), sandboxes.new_dirs()
+    inputs.stage(version, root, copy := dirs.work / "repo", dirs.work / "inbox")
+    shutil.rmtree(copy / "part")
+    (copy / "part").symlink_to(fill(tmp_path, {"node_modules/mine": ""}))
+    fill(copy, {"node_modules/a": "left over"})
+    before, environment = snapshot(tmp_path), Environment(step, root, dirs, sandboxes.sandbox(sandbox), ())
+    assert (copy / "node_modules/a").read_text() == "installed"
+    environment.remove()
+    assert not (copy / "node_modules").exists() and snapshot(tmp_path) == before
 
 
 def test_the_prompt_says_what_an_agent_may_install_and_what_it_lacks(tmp_path):

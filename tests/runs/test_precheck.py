@@ -5,10 +5,12 @@ import shlex
 import socketserver
 import threading
 import venv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from agentteam.runs import precheck
 from agentteam.runs.build import BuildOptions, request
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, snapshot
@@ -77,6 +79,19 @@ def test_what_fails_alike_in_the_users_shell_is_the_task(shop, refusal, monkeypa
     fill(shop.folder, {"dist/unrelated.js": "", ".env": "OTHER=1"})
     monkeypatch.setenv("USER", "me")
     assert "fails on the untouched code" in refusal(check, "--sandbox", sandbox, code=4)
+
+
+@linux_only
+def test_a_check_that_passes_once_by_chance_is_not_stopped(shop, refusal, monkeypatch):
+    endings = iter([1, 0, 1, 1])  # The wider run passes, but not when it is repeated.
+    run = precheck._Trial.run
+
+    async def flaky(*arguments, **keys):
+        return replace(await run(*arguments, **keys), code=next(endings))
+
+    monkeypatch.setattr(precheck._Trial, "run", flaky)
+    assert "fails on the untouched code" in refusal("false", "--sandbox", "bubblewrap", code=4)
+    assert not list(endings)
 
 
 def test_a_command_that_the_shell_cannot_read(refusal):

@@ -36,7 +36,7 @@ def test_an_agent_that_goes_silent_fails_and_its_grandchild_is_gone(project):
 
 
 @pytest.mark.parametrize("name", CONFINING)
-def test_editing_the_users_checkout_by_its_absolute_path_fails_and_is_no_success(project, name):
+def test_editing_by_the_checkouts_path_changes_the_copy_or_is_no_success(project, name):
     sandbox(name)
     repository = project.folder / "repository"
     checkout(repository, {"main.py": "original\n"})
@@ -44,6 +44,13 @@ def test_editing_the_users_checkout_by_its_absolute_path_fails_and_is_no_success
     project.agent("mine", f"echo changed >{repository}/main.py; echo All done.")
     text = "inputs: {repo: git}\n" + WORKFLOW % ("Go.", "edits: repo, must_change: true")
     arguments = ["--set", f"repo={repository}", "--sandbox", name]
-    (step,) = steps(project.json("run", project.write("flow.yaml", text), *arguments, code=1))
-    assert "change" in step["error"]
+    has_overlays = name == "bubblewrap"
+    (step,) = steps(
+        done := project.json("run", project.write("flow.yaml", text), *arguments, code=int(not has_overlays))
+    )
+    assert (
+        "+changed" in text_of(done["trials"][0]["result"], "changes.patch")
+        if has_overlays
+        else "change" in step["error"]
+    )
     assert snapshot(repository) == before

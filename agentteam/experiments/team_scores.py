@@ -155,7 +155,7 @@ class TeamAnalysis:
 
     @property
     def is_ranked(self) -> bool:
-        return self.shortlist is not None or not self.edits_repository
+        return not self.edits_repository or (self.shortlist is not None and self.advice.team.mean > 0)
 
 
 def analyse_teams(run: RunReader) -> TeamAnalysis | None:

@@ -159,6 +159,16 @@ def test_advice_drops_a_member_only_on_a_significant_gap(project, top, scripted,
     assert report["advice"]["executors"] == lines["execute"].split(",") and len(report["in_turn"]) == 4
 
 
+def test_there_is_no_advice_if_nobody_solves_anything(project, top, scripted):
+    flow = "{inputs: {repo: git}, settings: {members: [a]}, result: repo, phases: [%s], experiment: {%s}}"
+    solve = "{name: solve, ask: $members, edits: repo, prompt: Try., returns: {solved: boolean}}"
+    project.write("flow.yaml", flow % (solve, "arms: {alone: {each_of: members}}, score: solve.solved"))
+    project.rows([{"id": number} for number in range(10)])
+    scripted.agent("a", lambda call: done(0, solved=False).model_copy(update={"version": call.step.works_on.version}))
+    assert "No member solved" in scripted.cli("run", "flow.yaml", "--dataset", "rows.jsonl", "--set", "repo=.@HEAD").out
+    assert scripted.json("report")["advice"] is None
+
+
 def test_mining_explains_why_it_finds_nothing(project, top, tmp_path_factory):
     assert "can't start" in project.cli("mine", "--check", "no-such-runner {tests}", code=2).stderr
     assert "Broken" in project.cli("mine", "--check", "echo Broken; false", code=1).stderr

@@ -10,19 +10,7 @@ import tempfile
 from pathlib import Path
 
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    [
-        "pytest",
-        "agentteam.cli.run_command",
-        "agentteam.execution.network.gateway",
-        "agentteam.rehearsal",
-        "agentteam.agents.acp_session",
-        "openai",
-        "google.genai",
-        "genai_prices.data",
-        "PIL.Image",
-    ]
-)
+_PROCESSES.set_forkserver_preload(["tests.support.preload"])
 
 
 def run(arguments, cwd, stdin, timeout):

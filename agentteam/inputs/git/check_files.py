@@ -45,15 +45,15 @@ _SCRIPT_NAME = re.compile(r"[^.]*|.*\.(sh|bash|zsh|py|[cm]?[jt]s|rb|pl|php|lua|R
 _PROGRAM = re.compile(r"\.(py|[cm]?[jt]sx?|rb|go|rs|java|kt|scala|php|exs|lua|R|pl|t|sh|bats|dart|swift|cs|c|cc|cpp)$")
 _HELPER = re.compile(r"(^|/)((fixtures?|helpers?|support|testdata|data)/|(conftest|__init__|\w*_helper)\.\w+$)")
 _SETTINGS_NAME = re.compile(r".*\.(ini|toml|cfg|json|ya?ml|xml|[cm]?js)")
-# These commands only read the files that they name, whatever stands before the name, as in `grep 'x = 3' app.py`.
-_READERS = frozenset({"grep", "egrep", "fgrep", "rg", "head", "tail", "diff", "cmp"})
 # A word after which a script's name stands: an interpreter, a variable that names one, or a command that runs another.
 _RUNNER = re.compile(
     r"(.*/)?((ba|z|da)?sh|python[\d.]*|node|deno|bun|tsx|ts-node|ruby|perl|php|lua|Rscript)"
     r"|\$(\w*PYTHON\w*|PY|NODE|SHELL|BASH|RUBY|PERL)|sys\.executable|process\.execPath"
-    r"|\.|source|exec|env|time|timeout|run|if|then|else|do|!|\w+=.*|[\d.]+[smh]?"
+    r"|\.|source|exec|env|time|timeout|run|if|then|else|do|!"
     r"|.*\.(call|check_call|run|system|execSync|spawnSync)"
 )
+# An assignment or a time limit may stand between those words and the script, as in `timeout 30 ./test.sh`.
+_PREFIX = re.compile(r"\w+=.*|[\d.]+[smh]?")
 
 
 _matcher = cache(matcher)
@@ -215,8 +215,6 @@ def _started(words: Sequence[str]) -> Iterator[str]:
     expects_script = True
     for before, word in zip(("", *words), words, strict=False):
         option, _, value = word.rpartition("=")
-        if expects_script and word in _READERS:
-            return
         if re.fullmatch(r"-c|--config[\w-]*|--rcfile", option or before) and _SETTINGS_NAME.fullmatch(value):
             yield value
         elif before == "-m" and expects_script:
@@ -224,7 +222,7 @@ def _started(words: Sequence[str]) -> Iterator[str]:
             expects_script = False
         elif word in ("-n", "--check"):  # the interpreter only checks the file's syntax
             expects_script = False
-        elif not word.startswith("-"):
+        elif not (word.startswith("-") or _PREFIX.fullmatch(word)):
             if expects_script and _SCRIPT_NAME.fullmatch(os.path.basename(word)):
                 yield word
             expects_script = bool(_RUNNER.fullmatch(word))

@@ -11,7 +11,7 @@ from tests.support.clis import KINDS
 from tests.support.project import steps, text_of
 from tests.support.reviews import answering
 from tests.support.scripted import done
-from tests.support.tools import require
+from tests.support.tools import RUSTUP_HOME, require
 
 # With no arguments it runs every test.
 RUNNER = '[ $# = 0 ] && set -- tests/test_*.sh\nfor test; do sh -e "$test" || exit 1; done\n'
@@ -167,6 +167,20 @@ def test_there_is_no_advice_if_nobody_solves_anything(project, top, scripted):
     scripted.agent("a", lambda call: done(0, solved=False).model_copy(update={"version": call.step.works_on.version}))
     assert "No member solved" in scripted.cli("run", "flow.yaml", "--dataset", "rows.jsonl", "--set", "repo=.@HEAD").out
     assert scripted.json("report")["advice"] is None
+
+
+def test_moving_a_rust_file_does_not_escape_its_hidden_tests(project, monkeypatch):
+    require("cargo")
+    monkeypatch.setenv("RUSTUP_HOME", RUSTUP_HOME)
+    module = "pub fn two() -> i32 {\n    %d\n}\n\n#[test]\nfn is_right() {\n    assert_eq!(two(), %d);\n}\n"
+    top = checkout(project.folder, {"Cargo.toml": "", "lib.rs": "mod a;\n", "a.rs": module % (1, 1)})
+    commit(top, "Fix two", {"a.rs": module % (2, 2)})
+    grade = "rustc --test lib.rs -o built && ./built"
+    project.rows([{"task": "Fix two", "repo": ".@HEAD^", "solution": ".@HEAD^..HEAD", "grade": grade}])
+    project.agent("fixer", "sed -i 2s/1/2/ repo/a.rs; echo Done.")
+    project.agent("mover", "cd repo; mv a.rs b.rs; echo 'mod b;' > lib.rs; echo Done.")
+    document = project.json("run", "bench", "--dataset", "rows.jsonl", "--set", "members=fixer,mover")
+    assert [trial["score"] for trial in document["trials"]] == [True, False]
 
 
 def test_mining_explains_why_it_finds_nothing(project, top, tmp_path_factory):

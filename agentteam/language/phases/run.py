@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from agentteam.core.model import WorkingCopy
-from agentteam.inputs.git import repositories
+from agentteam.inputs.git import check_files, repositories
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.language.pipeline import PhaseContext, Pipeline, Problem, Scope
 from agentteam.language.state import Task
@@ -50,7 +50,10 @@ class RunPhase(SandboxedPhase):
         stored = context.root / copy.version.path
         if source := context.state.inputs.get(self.source or ""):
             hidden = repositories.judges(context.root / source.path, task.prompt, stored)
-            return copy.model_copy(update={"restore": tuple(hidden), "restore_from": source})
+            # Tests inside a source file would never run if the edit has moved that file, so the edit must not pass.
+            lost = set(filter(check_files.has_inline_tests, hidden)) - repositories.paths(stored)
+            spoil = repositories.sort_changes(stored, task.prompt).code if lost else ()
+            return copy.model_copy(update={"restore": tuple(hidden), "restore_from": source, "spoil": tuple(spoil)})
         listing = context.state.outputs.get(self.keep.phase, ()) if self.keep else ()
         allowed = "\n".join(str(output.fields.get(self.keep.field, "")) for output in listing if self.keep)
         files = repositories.sort_changes(stored, task.prompt, allowed)

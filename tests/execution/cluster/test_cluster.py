@@ -135,10 +135,10 @@ def test_trees_come_back_as_from_a_local_step_and_keys_stay_on_the_worker(projec
 
     def version(document):
         folder = Path(document["trials"][0]["result"]["files"]["changes.patch"]).parent
-        kept = {name: it for name, it in snapshot(folder).items() if not name.startswith(".repository/")}
+        kept = {name: it for name, it in snapshot(folder).items() if (folder / name).is_file() and "/" not in name}
         return {name: (mode, time, data) for name, (mode, time, _, data) in kept.items()}
 
-    assert version(remote) == version(local) and "repo/link" in version(remote)
+    assert version(remote) == version(local) and b"new file mode 120000" in version(remote)["changes.patch"][2]
     assert text_of(steps(remote)[1], "output.txt") == text_of(steps(local)[1], "output.txt")
     assert steps(remote)[1]["fields"] == {"passed": True}
     written = text_of(steps(remote)[0], "out.txt").split()

@@ -84,11 +84,14 @@ def test_objections_go_back_to_the_editor_and_the_patch_is_applied_once(shop):
     assert snapshot(top / ".git") == history
 
 
-def test_editing_the_users_checkout_fails_and_an_empty_patch_is_no_success(shop):
+def test_the_users_checkout_is_out_of_reach_and_an_empty_patch_is_no_success(shop):
     targets = [shop.folder / name for name in ("src/shop.py", "new.py", ".git/config", ".venv/pyvenv.cfg")]
-    # It hands back its notes only if every write failed, so any other end is told apart below.
-    writes = "".join(f"(echo x >> {shlex.quote(str(path))}) && exit 0\n" for path in targets)
-    shop.agent("editor", f"{writes}echo Fixed. > notes.md")
+    # Where the sandbox shows the copy at the checkout's path, these writes reach the copy, so they are undone there.
+    writes = "".join(f"(echo x >> {shlex.quote(str(path))})\n" for path in targets)
+    shop.agent(
+        "editor",
+        f"cp repo/src/shop.py kept\n{writes}cp kept repo/src/shop.py; rm -f repo/new.py; echo Fixed. > notes.md",
+    )
     before = snapshot(shop.folder)
     document = shop.json("build", "Fix it", *ROLES, "--apply", code=3)
     assert [step["changed"] for step in steps(document, "execute")] == [False]

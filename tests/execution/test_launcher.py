@@ -169,6 +169,9 @@ async def crowd(count, hard, stay, hosts=()):
     options = {"on_output": note, "access": Access(hosts=hosts)}
     tasks = [asyncio.create_task(start("bubblewrap", f"ulimit -n; sleep {stay}", **options)) for _ in range(count)]
     await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()
     print(len(limits), *max(peaks), *set(limits))
 
 

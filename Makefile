@@ -7,9 +7,9 @@ demo: .venv/installed
 	$(BIN)/agentteam setup
 	$(BIN)/agentteam run hle.yaml --rehearse
 
-# The tests that start no other program.
+# The tests of logic, which need no CLI and no sandbox.
 quick: .venv/installed-dev
-	$(BIN)/pytest --quick -q -n auto --dist worksteal
+	$(BIN)/pytest -m quick -q -n auto --dist worksteal
 
 # `setup` prints the folder of the tested CLIs, which must come before any others on PATH.
 test: .venv/installed-dev .venv/acp/installed

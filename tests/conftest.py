@@ -6,7 +6,7 @@ import pytest
 from tests.support.project import Project
 from tests.support.tools import PATH
 
-pytest_plugins = ["tests.support.quick", "tests.support.scripted"]
+pytest_plugins = ["tests.support.scripted"]
 
 
 def pytest_configure():

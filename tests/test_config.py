@@ -5,6 +5,8 @@ from agentteam.core import paths
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Member
 
+pytestmark = pytest.mark.quick
+
 
 def load(text):
     paths.config_file().write_text(text)

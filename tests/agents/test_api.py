@@ -14,6 +14,8 @@ from agentteam.core.model import Contract, InputVersion, Member, Step, Tokens, W
 from tests.support import clis
 from tests.support.chat_server import USAGE, Raw, delta, error, events, says, serve
 
+pytestmark = pytest.mark.quick
+
 ANSWER = Contract(writes=("answer.md",), returns={"answer": "text"})
 GOOD = '{"answer.md": "Six sevens.", "answer": "42"}'
 

@@ -9,6 +9,8 @@ from agentteam.agents.api_messages import unpack
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Contract
 
+pytestmark = pytest.mark.quick
+
 FILES = ("answer.md",)
 CONTRACT = Contract(writes=FILES, returns={"answer": "text", "confidence": "fraction"})
 GOOD = '{"answer.md": "Why.", "answer": "2.50", "confidence": 0.85}'

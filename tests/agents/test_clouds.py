@@ -411,7 +411,6 @@ def test_no_rehearsal_starts_where_the_cli_would_obey_an_administrators_provider
     assert policy.name in said(refused) and "Leave out --sandbox none" in said(refused)
 
 
-@pytest.mark.slow
 def test_the_vendors_own_libraries_can_sign_in_to_the_mocks_and_read_their_replies(cloud):
     import anthropic
     import openai

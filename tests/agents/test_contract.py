@@ -6,6 +6,8 @@ from agentteam.agents import contract
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Contract, Step
 
+pytestmark = pytest.mark.quick
+
 
 def read(kind, written, labels=()):
     return contract.parse(f'{{"x": {written}, "extra": 1}}', Contract(returns={"x": kind}, labels=labels))

@@ -13,6 +13,8 @@ from agentteam.core.model import StepDirs
 from tests.support.clis import KEY, KEYS, KINDS
 from tests.support.vendor_proxy import CLAUDE_TOKEN, LASTING, SINGLE_USE, log_in
 
+pytestmark = pytest.mark.quick
+
 REQUEST = CliRequest("Hello.", "", "medium", False, StepDirs(Path("/w"), Path("/h")))
 FILES = {"claude": ".claude/.credentials.json", "codex": ".codex/auth.json", "gemini": ".gemini/oauth_creds.json"}
 

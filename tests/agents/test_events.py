@@ -15,6 +15,8 @@ from agentteam.config import AgentConfig
 from agentteam.core.model import Tokens
 from tests.support.clis import KINDS
 
+pytestmark = pytest.mark.quick
+
 CAPTURES = Path(__file__).with_name("captures")
 
 
@@ -264,7 +266,6 @@ def dirs(value):
 
 
 @pytest.mark.parametrize("name", ["claude/partial", "claude/http529", "codex/success_tools", "gemini/success"])
-@pytest.mark.slow
 def test_no_misshapen_event_is_a_traceback(name):
     lines = captured(name).rstrip("\n").split("\n")
     events = [json.loads(line) for line in lines]

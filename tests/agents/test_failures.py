@@ -4,6 +4,8 @@ import pytest
 
 from agentteam.agents.failures import classify, reset_time
 
+pytestmark = pytest.mark.quick
+
 NOW = datetime(2026, 12, 30, 10, 0, tzinfo=UTC)
 
 

@@ -3,6 +3,8 @@ import pytest
 from agentteam.agents.prices import Price, PriceList
 from agentteam.core.model import Tokens
 
+pytestmark = pytest.mark.quick
+
 cost = PriceList().cost
 
 

@@ -8,6 +8,8 @@ import pytest
 from agentteam.cli.flags import examples
 from tests.support.command_line import ROOT, parse
 
+pytestmark = pytest.mark.quick
+
 
 def commands(command, path):
     yield path, command

@@ -2,6 +2,8 @@ import pytest
 
 from agentteam.core.text import decode
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("text", ["£5 a day", "garçon", "Größe?", "½ cup of naïve œuvre", "plain text"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

@@ -5,6 +5,8 @@ import pytest
 from agentteam.core import yamlfile
 from agentteam.core.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 
 def test_only_unmistakable_numbers_and_booleans_are_converted():
     data = yamlfile.parse("[no, 007, '3', 1:30, 3, 0.5, true, ~]", Path("x")).data

@@ -1,11 +1,15 @@
 from collections import Counter
 
+import pytest
+
 from agentteam.core.model import Address, StepOutput
 from agentteam.language.phases import inbox
 from agentteam.language.phases.ask import AskPhase, assign
 from agentteam.language.pipeline import Pipeline
 from agentteam.language.state import TrialState
 from agentteam.language.values import parse_team
+
+pytestmark = pytest.mark.quick
 
 TEAM = parse_team("x,y,z")
 

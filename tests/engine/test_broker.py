@@ -17,6 +17,8 @@ from agentteam.store.records import TrialRecord
 from tests.support.agent_stats import record
 from tests.support.polls import step
 
+pytestmark = pytest.mark.quick
+
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 CONFIG = Config(agents={name: AgentConfig(kind="command", command="true") for name in "abcd"})
 CRASH = {"status": "failed", "failure": Failure(kind="crash", message="It fell over.")}

@@ -8,6 +8,8 @@ import yaml
 from tests.support.project import steps
 from tests.support.scripted import done
 
+pytestmark = pytest.mark.quick
+
 TRIAGE = """
 settings: {judges: judge}
 phases:

@@ -6,6 +6,8 @@ from agentteam.core.answers import equality
 from tests.support.project import steps
 from tests.support.scripted import done
 
+pytestmark = pytest.mark.quick
+
 CLAIMS = """
 inputs: {text: text}
 phases:

@@ -5,6 +5,8 @@ import pytest
 from tests.support.project import steps
 from tests.support.scripted import done, fails
 
+pytestmark = pytest.mark.quick
+
 PER_ROW = "{inputs: {question: text}, phases: [{name: a, ask: mine, prompt: $question, writes: [out.md]}]}"
 ROWS = ("run", "w.yaml", "--dataset", "rows.jsonl")
 

@@ -3,8 +3,6 @@
 import json
 from collections import Counter
 
-import pytest
-
 from agentteam.core import paths
 from tests.support.project import steps, text_of
 
@@ -88,7 +86,6 @@ def draws(run):
     }
 
 
-@pytest.mark.slow
 def test_over_300_rows_each_explorer_is_a_as_often_and_the_seed_repeats_it(project, scripted):
     experiment(project, 300)
     for name in ("x", "y", "z", "snoop"):

@@ -12,6 +12,8 @@ from agentteam.core.model import AttemptResult
 from tests.support.project import steps
 from tests.support.scripted import fails
 
+pytestmark = pytest.mark.quick
+
 RETURNS = {"ok": "boolean", "answer": "text", "parts": [{"title": "text"}]}
 
 
@@ -156,7 +158,6 @@ def course(run):
 
 
 @pytest.mark.parametrize("seed", [*range(16), 85, 100])
-@pytest.mark.slow
 def test_the_stated_calls_bound_the_real_ones_and_pauses_change_nothing(project, scripted, seed):
     (_, start), failing = write(project, seed), 0.2 * (seed % 3 == 0)
     hire(scripted, failing)

@@ -5,6 +5,8 @@ from scipy.stats import rankdata
 
 from agentteam.engine.scoring import parse_order, ranks
 
+pytestmark = pytest.mark.quick
+
 
 def test_ranks_agree_with_scipy():
     for places in itertools.product(range(1, 5), repeat=4):

@@ -5,6 +5,8 @@ import pytest
 from agentteam.agents.base import Readiness
 from tests.support.scripted import done
 
+pytestmark = pytest.mark.quick
+
 COMPARE = ("run", "compare", "--dataset", "rows.jsonl")
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.scripted import done
 
+pytestmark = pytest.mark.quick
+
 LOOP = """
 settings: {critic: ann}
 phases:

@@ -9,6 +9,8 @@ from agentteam.core.errors import Rejected
 from agentteam.language.phases import voting
 from tests.support.polls import poll, tally
 
+pytestmark = pytest.mark.quick
+
 THREE = {"a": "1", "b": "2", "c": "3"}
 FIRST = {"a": {"b": 64, "c": 36}, "b": {"a": 81, "c": 9}, "c": {"a": 49, "b": 25}}
 SECOND = {"a": {"a": 100, "b": 36, "c": -64}, "b": {"a": 40, "c": 120}, "c": {"a": 16, "b": 9}}

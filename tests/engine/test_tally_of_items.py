@@ -8,6 +8,8 @@ from agentteam.language.loading import Loader
 from tests.support.project import steps, text_of
 from tests.support.scripted import done, fails
 
+pytestmark = pytest.mark.quick
+
 CLAIMS = """
     phases:
       - {name: split, ask: lister, prompt: List., returns: {claims: [{claim: text}]}}

@@ -14,6 +14,8 @@ from agentteam.execution.image_tool import ImageService
 from agentteam.rehearsal import script
 from tests.support.pictures import answer, http_error, image_model, inline, near, opened, picture, saved
 
+pytestmark = pytest.mark.quick
+
 KEY = "made-up-image-key"
 ENVIRON = {"GEMINI_API_KEY": KEY}
 

@@ -5,6 +5,8 @@ import pytest
 from agentteam.core.errors import UsageError
 from agentteam.execution import view
 
+pytestmark = pytest.mark.quick
+
 
 def own_profile(name, text):
     (Path.home() / "sandbox").mkdir(exist_ok=True)

@@ -9,6 +9,8 @@ from agentteam.execution import view
 from tests.support.sandboxes import CONFINING, run
 from tests.support.tools import linux_only
 
+pytestmark = pytest.mark.quick
+
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)

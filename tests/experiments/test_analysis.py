@@ -5,6 +5,8 @@ from agentteam.experiments.analysis import analyse, to_json, verdict
 from agentteam.experiments.statistics import paired_interval
 from tests.support.recorded import published, recording
 
+pytestmark = pytest.mark.quick
+
 
 def test_eight_wins_and_three_losses_in_fifty_rows_are_inconclusive():
     analysis = analyse(published())

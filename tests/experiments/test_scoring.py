@@ -13,6 +13,8 @@ from agentteam.core.answers import choices, equality, mathematics
 from tests.support.project import eventually, steps
 from tests.support.scripted import done
 
+pytestmark = pytest.mark.quick
+
 QUIZ = """
     inputs: {{question: text{inputs}}}
     experiment:

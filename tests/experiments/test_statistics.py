@@ -11,6 +11,8 @@ from statsmodels.stats.proportion import proportion_confint
 
 from agentteam.experiments import statistics
 
+pytestmark = pytest.mark.quick
+
 PAIRED = [(8, 3, 50), (0, 0, 10), (5, 0, 5), (0, 7, 9), (4, 4, 8), (1, 0, 1), (310, 255, 2500)]
 
 

@@ -12,6 +12,8 @@ from agentteam.experiments.team_scores import FirstAnswer, FirstAnswers, analyse
 from agentteam.views import summary
 from tests.support.recorded import compared, published
 
+pytestmark = pytest.mark.quick
+
 READINGS = {answer: equality.read(answer) for answer in ("42", "41", "40", "39")}
 
 
@@ -99,7 +101,6 @@ def test_members_that_err_apart_are_advised_as_a_team():
     assert found.cascade_over_solo.difference == pytest.approx(0.12, abs=0.05)
 
 
-@pytest.mark.slow
 def test_worse_copies_of_one_member_are_hardly_ever_advised_as_a_team():
     advised = 0
     for seed in range(200):

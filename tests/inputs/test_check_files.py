@@ -5,6 +5,8 @@ import pytest
 from agentteam.inputs.git import check_files
 from agentteam.inputs.git.patches import FileChange
 
+pytestmark = pytest.mark.quick
+
 MAKEFILE = "serve:\n\tpython app.py\n\ntest: lint\n\t@$(PYTHON) -u tools/grade.py\n\nlint:\n\t./lint.sh\n"
 SCRIPTS = {"start": "node server.js", "pretest": "node prepare.js", "test": "npm run unit", "unit": "node unit.mjs"}
 BASE = {

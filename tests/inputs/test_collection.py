@@ -11,6 +11,8 @@ from agentteam.core.errors import Rejected
 from agentteam.inputs.files import trees
 from tests.support.checkouts import fill
 
+pytestmark = pytest.mark.quick
+
 SECRET = "sk-made-up-0123456789"
 
 

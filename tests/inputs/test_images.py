@@ -9,6 +9,8 @@ from agentteam.core.errors import Rejected, UsageError
 from agentteam.inputs.files import images
 from tests.support.pictures import near, opened, picture, saved
 
+pytestmark = pytest.mark.quick
+
 
 def png(width, height, depth=8, rows=b""):
     def chunk(kind, data):

@@ -10,6 +10,8 @@ from agentteam.core.errors import Rejected, UsageError
 from agentteam.inputs.files import trees
 from tests.support.checkouts import contents, fill, snapshot
 
+pytestmark = pytest.mark.quick
+
 SECRET = "sk-made-up-0123456789"
 
 

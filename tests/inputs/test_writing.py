@@ -11,6 +11,8 @@ from agentteam.core.errors import UsageError
 from agentteam.inputs.files import writing
 from tests.support.checkouts import contents, fill
 
+pytestmark = pytest.mark.quick
+
 
 @contextmanager
 def files_limited_to(size):

@@ -12,6 +12,8 @@ from agentteam.language.loading import Loader
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.language.values import parse_team
 
+pytestmark = pytest.mark.quick
+
 BASE = """\
 inputs: {question: text, picture: optional image}
 settings:

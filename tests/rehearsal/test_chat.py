@@ -8,6 +8,8 @@ from agentteam.rehearsal import StandIn
 from agentteam.rehearsal.script import NOTICE, USAGE
 from tests.support.clis import api_call
 
+pytestmark = pytest.mark.quick
+
 CONTRACT = Contract(writes=("a.md", "b.md"), returns={"votes": "ballot"}, labels=("A", "B"))
 
 

@@ -7,6 +7,8 @@ from agentteam.runs import startup
 from agentteam.runs.request import RunRequest
 from tests.support.scripted import done, fails
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def wanted(project):

@@ -3,7 +3,11 @@
 import io
 import sys
 
+import pytest
+
 from tests.support.scripted import done, fails
+
+pytestmark = pytest.mark.quick
 
 FLOW = """
 inputs: {question: text}

@@ -78,7 +78,6 @@ def test_a_result_that_is_gone_is_no_success(project, scripted):
     assert "out.md is missing" in scripted.cli("resume", code=2).err
 
 
-@pytest.mark.slow
 def test_any_zeroed_page_of_the_store_gives_a_message(project, scripted, ending):
     stored(project, scripted, "--max-calls", 3, code=4)
     path = Path(os.environ["AGENTTEAM_HOME"], "agentteam.db")

@@ -1,7 +1,10 @@
+import pytest
 from PIL import Image
 
 from agentteam.views.contact_sheet import Tile, arrange, draw
 from tests.support.pictures import opened
+
+pytestmark = pytest.mark.quick
 
 
 def test_pictures_stand_in_their_order_beside_a_gap_for_a_failure(tmp_path):

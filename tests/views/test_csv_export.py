@@ -6,6 +6,8 @@ import pytest
 from agentteam.views import exports
 from tests.support.recorded import recording
 
+pytestmark = pytest.mark.quick
+
 
 def exported(run):
     exports.write_csv(run, stream := io.StringIO(newline=""))

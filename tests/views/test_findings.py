@@ -14,6 +14,8 @@ from agentteam.runs.review import ReviewFinding, ReviewResult
 from agentteam.views.review import FORMATS
 from agentteam.views.terminal import say
 
+pytestmark = pytest.mark.quick
+
 PIECES = [
     *("@team", "#12", "GH-3", "![x](http://a.invalid/x.png)", "[x](y)", "[x]: y", "<img src=x>", "<!--", "&#64;a"),
     *("https://a.invalid", "www.a.invalid", "a@b.invalid", "::error::x", "##[error]x", "%0A", "{0}", "/close"),
@@ -57,7 +59,6 @@ def commands_in(output):
 
 @seeded
 @given(hostile)
-@pytest.mark.slow
 def test_markdown_has_no_structure_but_its_own(words):
     blocks = MarkdownIt("gfm-like").parse(FORMATS["markdown"](result_with(words)))
     assert [block.tag for block in blocks if block.nesting == 1 and block.tag != "p"] == ["h2", "h3"]
@@ -70,7 +71,6 @@ def test_markdown_has_no_structure_but_its_own(words):
 
 @seeded
 @given(hostile)
-@pytest.mark.slow
 def test_no_command_is_forged(words):
     printed = {name: write(result_with(words)) for name, write in FORMATS.items()}
     annotations = printed.pop("github")

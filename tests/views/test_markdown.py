@@ -7,6 +7,8 @@ from tests.support.panel import panel
 from tests.support.project import AGENTTEAM
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.quick
+
 
 def shown(text, width=80):
     return "\n".join("".join(segment.text for segment in line) for line in markdown.to_lines(text, width))

@@ -1,9 +1,12 @@
 import io
 
+import pytest
 from rich.console import Console
 
 from agentteam.views import summary
 from tests.support.recorded import published, recording
+
+pytestmark = pytest.mark.quick
 
 
 def shown(run, **options):

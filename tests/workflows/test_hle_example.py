@@ -5,9 +5,12 @@ import json
 from fractions import Fraction
 
 import numpy as np
+import pytest
 
 from agentteam.core import paths
 from agentteam.inputs.files import images
+
+pytestmark = pytest.mark.quick
 
 # The circuit in the picture: nine junctions, numbered row by row from A (0) to B (8).
 RESISTORS = {

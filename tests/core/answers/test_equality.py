@@ -6,6 +6,8 @@ import pytest
 
 from agentteam.core.answers import choices, equality, mathematics
 
+pytestmark = pytest.mark.quick
+
 GSM8K = "She sells 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nThat makes 9 * 2 = $18.\n#### 18"
 
 
@@ -270,7 +272,6 @@ def spellings(value, draw):
 
 
 @pytest.mark.parametrize(("mode", "pairs"), [(None, 2000), ("text", 500), ("number", 2000), ("math", 60)])
-@pytest.mark.slow
 def test_equality_is_symmetric_and_never_joins_different_numbers(mode, pairs):
     draw = random.Random(12)
     for _ in range(pairs):
@@ -284,7 +285,6 @@ def test_equality_is_symmetric_and_never_joins_different_numbers(mode, pairs):
 
 
 @pytest.mark.parametrize("mode", [None, "text", "number", "choice"])
-@pytest.mark.slow
 def test_equality_is_symmetric_on_any_text(mode):
     draw, parts = random.Random(3), [*"AB15 ,.()$%/-", " or ", " km", "\\boxed{", "}", "The answer is ", "**", "\n"]
     for _ in range(3000):

@@ -4,6 +4,8 @@ import pytest
 
 from agentteam.core.answers import mathematics
 
+pytestmark = pytest.mark.quick
+
 
 class Ended(BaseException):
     pass

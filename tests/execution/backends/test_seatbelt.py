@@ -13,6 +13,8 @@ from agentteam.execution.backends import Job, seatbelt
 from agentteam.execution.view import View
 from tests.support.sandboxes import CONFINING, new_dirs, run
 
+pytestmark = pytest.mark.quick
+
 
 def policy(endpoints):
     job = Job(("true",), {}, b"", False, StepDirs(Path("/w"), Path("/h")), View(('/a/b"c',), ()), endpoints, 256)

@@ -7,6 +7,8 @@ from agentteam.core.errors import Rejected
 from agentteam.core.model import AttemptResult, InboxFile, InputVersion, Step
 from agentteam.execution.cluster import transfer
 
+pytestmark = pytest.mark.quick
+
 STEP = Step(member=None, prompt="")
 
 

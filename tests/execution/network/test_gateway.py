@@ -25,6 +25,8 @@ from agentteam.rehearsal.script import USAGE
 from tests.support import vendor_proxy
 from tests.support.clis import KEY, KINDS
 
+pytestmark = pytest.mark.quick
+
 GOOGLE = "/v1beta/models/gemini-3.1-pro-preview"
 REQUESTS = {
     "claude": ("/v1/messages?beta=true", {"model": "claude-opus-5-6", "messages": [], "stream": True, "max_tokens": 9}),

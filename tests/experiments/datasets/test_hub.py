@@ -10,6 +10,8 @@ from huggingface_hub import constants
 from agentteam.core.errors import UsageError
 from agentteam.experiments import datasets
 
+pytestmark = pytest.mark.quick
+
 CONTENT = b'{"question": "Why?"}\n'
 
 

@@ -14,6 +14,8 @@ from agentteam.core.errors import UsageError
 from agentteam.experiments import datasets
 from agentteam.experiments.datasets import documents, tables
 
+pytestmark = pytest.mark.quick
+
 CSV = 'id,question,answer\n007,"Café, or ""thé""?",2.50\nb,"Two\nlines; 5 €",016\n'
 JSONL = (
     '{"id": "007", "question": "Café, or \\"thé\\"?", "answer": 2.50}\n'
@@ -262,7 +264,6 @@ def test_parquet_with_images_as_data_uris_and_as_bytes():
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
-@pytest.mark.slow
 def test_rows_are_not_all_held_at_once(name):
     many = [{"question": "?", "answer": "1", "image": f"{number:05}" * 20_000} for number in range(300)]
     if name == "a.parquet":

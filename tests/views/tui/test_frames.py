@@ -19,6 +19,8 @@ from agentteam.views.tui.snapshot import FileWatcher
 from tests.support.project import eventually
 from tests.support.recorded import METHOD, published, recording
 
+pytestmark = pytest.mark.quick
+
 NASTY = "[red]\x1b[2J\x9b\u202e名前\t\r\n"
 
 
@@ -156,7 +158,6 @@ def test_a_silent_agent_is_pointed_out(screen_of):
 
 
 @pytest.mark.parametrize("keys", [(), ("enter",), ("f",), ("s",), ("/", "x")])
-@pytest.mark.slow
 def test_any_text_fits_any_terminal(screen_of, keys):
     arms = [f"arm{number}" for number in range(11)] + [NASTY]
     record = {"status": "running", "title": NASTY, "reason": NASTY * 30, "rehearsal": True, "sandbox": "none"}
@@ -215,7 +216,6 @@ def test_a_growing_transcript_is_followed_until_the_reader_scrolls_up(screen_of,
     assert "#52" in shown("space") and "Some is left out" in shown("g")
 
 
-@pytest.mark.slow
 def test_scrolling_passes_every_wrapped_line_once(screen_of):
     shown = screen_of(transcript_of("one two three\n\n" + "x" * 20 + "\n漢字漢字漢字\n")[0])
     expected = ["one two", "three", "", "xxxxxxxx", "xxxxxxxx", "xxxx", "漢字漢字", "漢字"]

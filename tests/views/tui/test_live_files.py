@@ -9,6 +9,8 @@ from agentteam.views.tui.snapshot import FileList, FileWatcher, scan
 from agentteam.views.tui.step_view import File
 from tests.support.project import eventually
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def work(tmp_path):

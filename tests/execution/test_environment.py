@@ -28,6 +28,11 @@ EVERY_KIND = [*CONFINING, *["bubblewrap-0.8"] * LINUX]
 MAKE = "make -s && cat build/out"
 
 
+@pytest.fixture(autouse=True)
+def short_path(monkeypatch):
+    toolchains.shorten_path(monkeypatch)
+
+
 @pytest.mark.parametrize("place", ["project/.venv", "project/env", "elsewhere"])
 def test_an_editable_install_imports_the_copy(tmp_path, monkeypatch, place):
     project = checkout(tmp_path / "project", {"src/shop/__init__.py": "price = 1\n"})

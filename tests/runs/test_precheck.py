@@ -24,7 +24,8 @@ each_sandbox = pytest.mark.parametrize("sandbox", CONFINING)
 
 
 @pytest.fixture
-def shop(project):
+def shop(project, monkeypatch):
+    toolchains.shorten_path(monkeypatch)
     project.folder /= "shop"
     checkout(
         project.folder, {".gitignore": ".env\n.venv\nversion.py\ndist/\nnode_modules\n*.h\n", "shop/__init__.py": ""}

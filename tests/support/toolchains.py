@@ -50,6 +50,12 @@ def put_on_path(monkeypatch, folder):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
+def shorten_path(monkeypatch):
+    """Leave out the developer's own tools, since finding and mounting them takes time."""
+    found = filter(None, map(shutil.which, ("git", "bwrap", "node", "make", "curl")))
+    monkeypatch.setenv("PATH", os.pathsep.join(dict.fromkeys([*map(os.path.dirname, found), "/usr/bin", "/bin"])))
+
+
 def install(site, files, **direct_url):
     """As pip leaves the distribution `shop`."""
     record = {"shop-1.dist-info/RECORD": "".join(f"{name},,\n" for name in files)}

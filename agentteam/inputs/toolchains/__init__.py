@@ -185,6 +185,7 @@ class _Tools:
         self._top, self._worktrees, self.never, self._search_path = top, worktrees, never, ""
         self._private = [os.path.realpath(it) for it in (Path.home(), top, paths.config_file())]
         self._shared = {os.path.realpath(os.path.expanduser(it)) for it in (*_SHARED, paths.data_folder())}
+        self._seen: set[Path] = set()
         self.found: dict[str, None] = {}
         self.installations: list[str] = []
         self.credentials: list[str] = []
@@ -210,12 +211,16 @@ class _Tools:
             self._add_beside(folder)
             packaged = within(folder, *SYSTEM, *self.installations) and folder != Path("/usr/local/bin")
             with suppress(OSError), os.scandir(folder) as entries:
-                for file in (Path(it.path) for it in entries if it.is_file() and (it.is_symlink() or not packaged)):
-                    if not (packaged and within(os.path.realpath(file), *SYSTEM, *self.installations)):
-                        self._add_program(file)
+                for file in (Path(it.path) for it in entries if (self._leads_out(it) if packaged else it.is_file())):
+                    self._add_program(file)
                     if not (packaged or within(folder, *SYSTEM)):
                         self.credentials += [str(file)] if _matches(_IN_SCRIPTS, file) else _credentials([file])
         return path
+
+    def _leads_out(self, entry: os.DirEntry[str]) -> bool:
+        """Whether it is a link that leaves what is shown. Most links only give another name in the same folder."""
+        is_far = entry.is_symlink() and "/" in os.readlink(entry.path)
+        return is_far and not within(os.path.realpath(entry.path), *SYSTEM, *self.installations)
 
     def _add_installation(self, prefix: Path) -> None:
         if str(prefix) not in self.installations:
@@ -241,8 +246,9 @@ class _Tools:
             self.found[str(path)] = None
 
     def _add_beside(self, folder: Path) -> None:
-        if folder.name not in ("bin", "sbin") or within(folder, *SYSTEM, *self.installations):
+        if folder.name not in ("bin", "sbin") or folder in self._seen or within(folder, *SYSTEM, *self.installations):
             return
+        self._seen.add(folder)
         prefix = folder.parent
         if not os.path.exists(prefix / ".git") and any(os.path.exists(prefix / it) for it in lists().installations):
             self._add_installation(prefix)

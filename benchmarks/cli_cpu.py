@@ -1,6 +1,6 @@
 """CPU time of one rehearsed step on each CLI: with agentteam's settings, against the CLI's defaults.
 
-Both sides run in the same sandbox against the stand-in, and do the same work.
+Both sides run in the same sandbox against the mock server, and do the same work.
 Usage: python benchmarks/cli_cpu.py [REPEATS]
 """
 
@@ -32,7 +32,7 @@ TIMED = ("/bin/bash", "-c", '"$@"; times >&2', "bash")  # from inside, as a sand
 
 
 def at_defaults(agent: AgentConfig, environ: Environ) -> Command:
-    """The command on PATH, with only what it needs to reach the stand-in and to work unattended."""
+    """The command on PATH, with only what it needs to reach the mock server and to work unattended."""
     cli, url, files = CLIS[agent.kind], agent.base_url or "", {}
     if agent.kind == "claude":
         flags = "-p --output-format stream-json --verbose --allowedTools Bash,Read,Write,Edit"

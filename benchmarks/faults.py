@@ -1,6 +1,6 @@
-"""50 rows of hle.yaml on the real CLIs, with one request in five failing at the stand-in. No trial may be lost.
+"""50 rows of hle.yaml on the real CLIs, with one request in five failing at the mock server. No trial may be lost.
 
-The answers are the stand-in's, so the scores mean nothing. Usage: python benchmarks/faults.py [ROWS]
+The answers are the mock server's, so the scores mean nothing. Usage: python benchmarks/faults.py [ROWS]
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Wall time of `agentteam run hle.yaml --rehearse` against the same CLI commands started directly.
 
 The floor replays the run's steps in their order and at its parallelism, with no sandbox, proxy or records. Its folders
-and its stand-in are ready before its clock starts. With REPEATS, each of the three questions is put that many times.
+and its mock server are ready before its clock starts. With REPEATS, each of the three questions is put that many times.
 Usage: python benchmarks/rehearsal.py [REPEATS]
 """
 

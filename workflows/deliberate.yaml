@@ -36,7 +36,7 @@ phases:
           </question>
           $options
           If your inbox holds standings, they show earlier proposals with their scores and critiques. Keep what survives
-          the critiques and mend the rest. The winner may be wrong: follow it only as far as its reasons convince you.
+          the critiques and fix the rest. The winner may be wrong: follow it only as far as its reasons convince you.
 
           In answer.md, work the question through and end with your answer, for the person who asked and has not seen
           the standings. Don't name yourself. The field `answer` is that answer alone, as short as it can be: a number,

@@ -62,7 +62,7 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
                 if choices.read_lists(cell) and match.equals
                 else "'as: math' or 'as: text'"
             )
-            raise ValueError(f"can't be read as a {modes[accepted[0]]}. Mend it, or use {other}.")
+            raise ValueError(f"can't be read as a {modes[accepted[0]]}. Fix it, or use {other}.")
         return readable
     except ValueError as error:
         raise UsageError(f"'{one_line(cell, 60)}' in '{match.column}' {error}") from None
@@ -87,7 +87,7 @@ def _letters(reference: str, options: Sequence[str], numbered_from: int | None) 
     if not found or not isinstance(found.value, frozenset):
         raise ValueError("can't be read as a choice. Give the right option's letter, or change 'as'.")
     if max(found.value) not in choices.LETTERS[:count]:
-        raise ValueError(f"names no option: the last is {choices.LETTERS[count - 1]}. Mend the row.")
+        raise ValueError(f"names no option: the last is {choices.LETTERS[count - 1]}. Fix the row.")
     return ", ".join(sorted(found.value))
 
 

@@ -60,7 +60,7 @@ class Environment:
     def _prepare(self) -> None:
         found = self.found
         self._copy.mkdir(exist_ok=True)
-        for place in found.lent:  # Unfinished work may still hold them.
+        for place in found.ignored_paths:  # Unfinished work may still hold them.
             if _leads_nowhere_else(self._copy / place):
                 inputs.remove(self._copy / place)
         has_dependencies = self.overlays or not found.install  # An install can't write to read-only folders.

@@ -169,7 +169,7 @@ def _take(lock: int) -> bool:
 def open_local(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
 ) -> Iterator[LocalExecutor]:
-    """In a rehearsal the executor has a stand-in for the vendors, and none of the user's credentials."""
+    """In a rehearsal the executor has a mock server for the vendors, and none of the user's credentials."""
     raise_limit()
     sandbox = selftest.choose(options.sandbox)
     flags = _access(options, dict(os.environ), secrets=True)

@@ -1,4 +1,4 @@
-"""The stand-in, a mock server for the vendors' APIs, and the configuration that points every agent at it."""
+"""The mock server for the vendors' APIs, and the configuration that points every agent at it."""
 
 import json
 import os
@@ -56,7 +56,7 @@ class StandIn(ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self.serve_forever, args=(0.05,), name="stand-in", daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.05,), name="mock server", daemon=True).start()
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -76,8 +76,8 @@ class StandIn(ThreadingTCPServer):
                 try:
                     return route(request, self.script)
                 except (LookupError, TypeError, ValueError, AttributeError) as error:
-                    return _error(400, f"The stand-in can't read this request: {error!r}")
-        return _error(404, f"The stand-in has no route for {request.path}.")
+                    return _error(400, f"The mock server can't read this request: {error!r}")
+        return _error(404, f"The mock server has no route for {request.path}.")
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), OSError):  # an agent that is stopped just hangs up
@@ -90,13 +90,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: StandIn
 
     def do_GET(self) -> None:
-        self._send(_error(404, "This is agentteam's stand-in. It only answers POST requests."))
+        self._send(_error(404, "This is agentteam's mock server. It only answers POST requests."))
 
     def do_POST(self) -> None:
         try:
             body = dict(json.loads(self._read()))
         except (ValueError, TypeError):
-            return self._send(_error(400, "The stand-in expects a JSON object."))
+            return self._send(_error(400, "The mock server expects a JSON object."))
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = Request(self.path.partition("?")[0], headers, body)
         self.server.note(request)

@@ -1,4 +1,4 @@
-"""`python -m agentteam.rehearsal`: the stand-in on its own, for agents whose `base_url` points at it."""
+"""`python -m agentteam.rehearsal`: the mock server on its own, for agents whose `base_url` points at it."""
 
 import argparse
 import contextlib
@@ -13,7 +13,7 @@ from agentteam.rehearsal import Request, StandIn, faults
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m agentteam.rehearsal",
-        description="Serve the stand-in for the vendors' APIs on loopback, and print its address.",
+        description="Serve the mock server for the vendors' APIs on loopback, and print its address.",
     )
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
     parser.add_argument("--log", type=Path, metavar="FILE", help="append each request as a line of JSON")
@@ -39,7 +39,7 @@ def main() -> None:
             port=options.port,
         )
     except (OSError, OverflowError) as error:
-        print(f"The stand-in can't start: {error}. Check --port and --log.", file=sys.stderr)
+        print(f"The mock server can't start: {error}. Check --port and --log.", file=sys.stderr)
         raise SystemExit(2) from None
     with stand_in, contextlib.suppress(KeyboardInterrupt):
         print(stand_in.url, flush=True)

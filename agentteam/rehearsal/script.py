@@ -340,7 +340,7 @@ def generate_content(request: Request, script: Script) -> Response:
     turn = sum(any("functionResponse" in part for part in parts) for parts in heard)
     calls = [_function_call(action) for action in actions(request, script, said, turn)]
     model = script.served_model or request.model
-    thought = {"text": "**Rehearsing** The stand-in follows its script.", "thought": True}
+    thought = {"text": "**Rehearsing** The mock server follows its script.", "thought": True}
     answer = {"role": "model", "parts": calls or [{"text": script.reply}]}
     usage = {
         "promptTokenCount": USAGE.input,

@@ -1,4 +1,4 @@
-"""The real CLIs, in the sandbox, against the stand-in."""
+"""The real CLIs, in the sandbox, against the mock server."""
 
 import json
 import os

@@ -37,7 +37,7 @@ def shop(project):
     venv.create(project.folder / ".venv", symlinks=True)
     (site,) = project.folder.glob(".venv/lib/*/site-packages")
     fill(site, {"shop.pth": f"{project.folder}/src\n", "dependency.py": ""})
-    project.agent("planner", "echo Mend the slice. > plan.md")
+    project.agent("planner", "echo Fix the slice. > plan.md")
     project.agent("editor", TWO_TRIES)
     project.agent("verifier", APPROVE)
     return project

@@ -155,8 +155,8 @@ def test_a_skipped_result_stays_if_nothing_newer_was_made(project, scripted):
             until: read.fine
             phases:
               - {name: read, ask: judge, prompt: x, returns: {fine: boolean}}
-              - {name: mend, when: not read.fine, ask: worker, prompt: mended, writes: [out.md]}
-        result: [mend, draft]
+              - {name: fix, when: not read.fine, ask: worker, prompt: fixed, writes: [out.md]}
+        result: [fix, draft]
         """,
     )
-    assert scripted.cli("run", "w.yaml").out == "mended\n"
+    assert scripted.cli("run", "w.yaml").out == "fixed\n"

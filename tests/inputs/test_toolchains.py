@@ -184,7 +184,7 @@ def test_a_repository_cannot_pass_another_folder_off_as_its_cache(tmp_path):
     project = checkout(tmp_path / "project", {"Cargo.toml": "", ".gitignore": "target\nCargo.lock\n"})
     (project / "target").symlink_to(tmp_path / "private")
     (project / "Cargo.lock").symlink_to(tmp_path / "private/lock")
-    assert found_in(project).lent == []
+    assert found_in(project).ignored_paths == []
 
 
 def test_a_tracked_environment_cannot_widen_the_sandbox(tmp_path):
@@ -193,14 +193,14 @@ def test_a_tracked_environment_cannot_widen_the_sandbox(tmp_path):
     for name in (".venv", "node_modules"):
         (tmp_path / "project" / name).symlink_to(tmp_path / "private")
     found = found_in(fill(checkout(tmp_path / "project", {}), {"venv/untracked": ""}))
-    assert found.lent == [] and not any(within(it.path, tmp_path) for it in found.shown)
+    assert found.ignored_paths == [] and not any(within(it.path, tmp_path) for it in found.shown)
 
 
 def test_only_dependencies_and_build_output_come_along_of_all_that_is_ignored(tmp_path):
     project = checkout(tmp_path, {".gitignore": "out\ndata\n*.csv\nvendor\ndist\n*.so\n", "build/make.py": ""})
     fill(project, dict.fromkeys(("out/CMakeCache.txt", "data/a", "build/a.csv", "vendor/a", "a/dist/a", "a.so"), ""))
-    assert sorted(found_in(project).lent) == ["a.so", "a/dist", "out", "vendor"]
-    assert found_in(inputs.Selection(project, exclude=("*.py",))).lent == ["vendor"]
+    assert sorted(found_in(project).ignored_paths) == ["a.so", "a/dist", "out", "vendor"]
+    assert found_in(inputs.Selection(project, exclude=("*.py",))).ignored_paths == ["vendor"]
 
 
 def test_an_interpreter_in_the_home_folder_comes_without_its_neighbours(tmp_path):

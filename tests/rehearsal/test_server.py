@@ -1,4 +1,4 @@
-"""The stand-in meets any contract through each CLI, and fails when told to."""
+"""The mock server meets any contract through each CLI, and fails when told to."""
 
 import http.client
 import json

@@ -11,7 +11,7 @@ settings: {{team: [claude, codex, gemini]}}
 phases: [{{name: work, ask: $team, prompt: Count., writes: [{COUNT}]}}]
 result: work
 """
-# The stand-in's 600 fresh, 400 cached and 50 output tokens, at the default models' list prices.
+# The mock server's 600 fresh, 400 cached and 50 output tokens, at the default models' list prices.
 REQUEST_USD = {"anthropic": 0.00348, "openai": 0.00696, "google": 0.00188}
 
 

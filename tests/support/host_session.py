@@ -1,4 +1,4 @@
-"""One session of a real CLI as the host, whose stand-in model calls `review` and then waits for as long as it must.
+"""One session of a real CLI as the host, whose mock model calls `review` and then waits for as long as it must.
 
 Run it with the host's name, in a network of its own. It prints the requests that the model got, as JSON.
 """
@@ -52,7 +52,7 @@ CALLS = []
 
 
 def replace_turns(module, spell):
-    """The stand-in's usual turns give way to the one call that is due."""
+    """The mock server's usual turns give way to the one call that is due."""
 
     def actions(request, *_):
         call = next_call(request) if "agentteam" in request.text else None

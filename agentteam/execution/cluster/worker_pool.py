@@ -230,7 +230,7 @@ class WorkerPool:
         except UsageError as error:
             worker.fault = str(error)
         except WorkerLost as error:
-            worker.fault = f"It can't be used: {error}. Mend or remove it."
+            worker.fault = f"It can't be used: {error}. Fix or remove it."
         else:
             worker.fault = "\n".join(f"{name}: {problem}" for name, problem in preflight.missing.items())
             return preflight

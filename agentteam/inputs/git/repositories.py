@@ -62,7 +62,7 @@ def freeze(selection: Selection, target: Path) -> str:
     workspace = Workspace(checkout.top, target, snapshot.paths, ignored, snapshot.environments, worktrees)
     found = toolchains.find(workspace, selection)
     place(json.dumps(found.model_dump()), target.parent / _ENVIRONMENTS)
-    exact = map(checkouts.exactly, (*found.lent, *snapshot.included, *snapshot.credentials))
+    exact = map(checkouts.exactly, (*found.ignored_paths, *snapshot.included, *snapshot.credentials))
     rules = "".join(f"{rule}\n" for rule in (*checkouts.LITTER, *map(as_rule, selection.exclude), *exact))
     hashing = checkout.git.line("rev-parse", "--show-object-format")
     _create(repository, hashing, checkout.ignore_rules() + os.fsencode(rules))
@@ -96,7 +96,7 @@ def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> 
     shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=trees.share_or_copy)
     found_before = environments_of(previous)
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
-    not_its_own = {*found_before.lent, *details.included}
+    not_its_own = {*found_before.ignored_paths, *details.included}
     tracked = {each for path in _tree(previous, FOUND) for each in (path, *_parents(path))}
     with TemporaryDirectory(dir=target.parent) as scratch, checkouts.ignored(edited, repository, tracked) as ignored:
         unedited = Path(scratch, "files")

@@ -100,7 +100,7 @@ class Environment(Frozen):
     registries: tuple[str, ...] = ()
 
     @property
-    def lent(self) -> list[str]:
+    def ignored_paths(self) -> list[str]:
         """All that a copy may get besides the project's own files."""
         return [*self.dependencies, *self.built, *self.files]
 
@@ -427,7 +427,9 @@ def describe(found: Environment) -> Iterator[str]:
         return os.path.relpath(path, found.top) if within(path, found.top) else path.replace(f"{found.home}/", "~/", 1)
 
     shown = {re.sub("/node_modules/.*", "/node_modules/…", it.path) for it in found.shown}
-    shown |= {os.path.join(found.top, re.sub(".+/(node_modules|dist)$", r"**/\1", path)) for path in found.lent}
+    shown |= {
+        os.path.join(found.top, re.sub(".+/(node_modules|dist)$", r"**/\1", path)) for path in found.ignored_paths
+    }
     folders: dict[str, list[str]] = {}
     for path in sorted(it for it in shown if shown.isdisjoint(map(str, Path(it).parents)) and not within(it, *SYSTEM)):
         folders.setdefault(os.path.dirname(short(path)), []).append(os.path.basename(path))

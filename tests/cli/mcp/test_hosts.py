@@ -1,4 +1,4 @@
-"""The three real CLIs as hosts, each in a network of its own with a stand-in model."""
+"""The three real CLIs as hosts, each in a network of its own with a mock model."""
 
 import json
 import os

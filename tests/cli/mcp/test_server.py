@@ -41,7 +41,7 @@ def test_ask_review_and_build_give_short_results_and_change_nothing(project):
     fill(checkout(project.folder, {"shop.py": "a = 1\n", "notes.txt": "A note.\n"}), {"shop.py": "a = 2\n"})
     many = [finding("low", "shop.py", line, "Wordy", "x" * 2000) for line in range(1, 31)]
     project.agent("ann", ANSWER)
-    project.agent("rev", answering(summary="Mend it.", findings=[*many, finding("high", "shop.py", 1, "Worst")]))
+    project.agent("rev", answering(summary="Fix it.", findings=[*many, finding("high", "shop.py", 1, "Worst")]))
     project.agent("maker", "echo Plan. > plan.md; echo Done. > notes.md; echo 'b = 3' >> repo/shop.py")
     project.agent("yes", answering(approved=True, reasons="Fine."))
     before, news = snapshot(project.folder), []

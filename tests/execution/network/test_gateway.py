@@ -1,4 +1,4 @@
-"""The gateway by itself, between a plain HTTP client and the stand-in."""
+"""The gateway by itself, between a plain HTTP client and the mock server."""
 
 import asyncio
 import json

@@ -17,7 +17,7 @@ ONE_CALL = Script(["replaced"], meet_contract=False)
 
 
 def calling(reply, old, new):
-    """The stand-in's call of a shell, turned into a call of another tool."""
+    """The mock server's call of a shell, turned into a call of another tool."""
     text = json.dumps(reply.events)
     for before, after in zip(old, new, strict=True):
         text = text.replace(json.dumps(before)[1:-1], json.dumps(after)[1:-1])

@@ -1,4 +1,4 @@
-"""The real huggingface_hub client, against a stand-in for the hub on loopback."""
+"""The real huggingface_hub client, against a mock server for the hub on loopback."""
 
 import hashlib
 import threading

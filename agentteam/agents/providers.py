@@ -321,7 +321,9 @@ def require(module: str, extra: str) -> None:
     with contextlib.suppress(ModuleNotFoundError):  # raised if the module's parent package is missing
         if importlib.util.find_spec(module):
             return
-    raise MissingExtra(f"is set to use a cloud that needs {module}. Install it with `pip install 'agentteam[{extra}]'`")
+    raise MissingExtra(
+        f"is set to use a cloud that needs {module}. In agentteam's clone, run `pip install '.[{extra}]'`"
+    )
 
 
 def aws_region(variables: Layers, profile: str) -> str:

@@ -305,7 +305,7 @@ def test_the_image_tool_follows_gemini_cli_to_vertex(cloud):
 def test_a_missing_extra_is_named_before_any_request(cloud, monkeypatch, name, extra):
     cloud.use(name)
     monkeypatch.setattr(importlib.util, "find_spec", lambda module: None)
-    with pytest.raises(NotReady, match=rf"pip install 'agentteam\[{extra}\]'"):
+    with pytest.raises(NotReady, match=rf"pip install '\.\[{extra}\]'"):
         preflight("claude")
     assert not cloud.seen
 

@@ -217,7 +217,7 @@ async def _connect(address: str) -> AsyncIterator[Any]:
     try:
         import distributed
     except ImportError:
-        raise UsageError("--scheduler needs Dask. Install it with `pip install 'agentteam[dask]'`.") from None
+        raise UsageError("--scheduler needs Dask. In agentteam's clone, run `pip install '.[dask]'`.") from None
     dask: Any = distributed
     with _quiet():
         async with contextlib.AsyncExitStack() as stack:

@@ -101,7 +101,7 @@ def check_version(theirs: object) -> None:
         raise WorkerLost("the connection broke")
     if theirs != ours:
         problem = f"has agentteam {theirs}, and this machine {ours}" if isinstance(theirs, str) else "lacks agentteam"
-        raise UsageError(f"It {problem}. Install 'agentteam[dask]=={ours}' there, and restart it.")
+        raise UsageError(f"It {problem}. Install agentteam {ours} with its extra 'dask' there, and restart it.")
 
 
 ROLL_CALL_SECONDS = 1.0

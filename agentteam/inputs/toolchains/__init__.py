@@ -132,6 +132,7 @@ def find(workspace: Workspace, selection: Selection, first: Sequence[str] = ()) 
     # Build output holds excluded files in another form, and in a sealed copy it holds the later code.
     warm = not (selection.sealed or selection.exclude)
     listed = [it for it in _listed(groups, variables) if tools.may_show(it.path)]
+    tools.add_interpreters([it.path for it in listed if it.kind == "packages"])
     settings = [it.path for it in listed if it.kind == "settings"]
     settings += tools.in_installations(known.installation_settings)
     settings += [file for it in files for file in (str(top / it), *glob.glob(f"{glob.escape(str(top / it))}/*"))]
@@ -227,6 +228,13 @@ class _Tools:
             self.installations.append(str(prefix))
             self._add(prefix)
             self._add_program(prefix / "bin/python")
+
+    def add_interpreters(self, folders: Sequence[str]) -> None:
+        """A virtual environment in one of these folders, such as Poetry's, may use a Python that isn't on PATH."""
+        links = (link for folder in folders for link in Path(folder).glob("*/bin/python"))
+        for python in {next((it for it in _names_of(link) if not within(it, *folders)), None) for link in links}:
+            if python:
+                self._add_program(python)
 
     def in_installations(self, patterns: Sequence[str]) -> list[str]:
         return [f"{it}/{name}" for it in self.installations for p in patterns for name in glob.glob(p, root_dir=it)]

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(BIN)/uv --quiet --system-certs
 
 .PHONY: demo quick test lint test-pythons
 
@@ -19,7 +20,6 @@ test: .venv/installed-dev .venv/acp/installed
 PARSING_TESTS := tests/core tests/agents/test_contract.py tests/experiments/datasets tests/experiments/test_scoring.py \
 	tests/agents/test_api_reply.py tests/agents/test_events.py tests/agents/test_failures.py \
 	tests/engine/test_tally.py tests/language/test_loading.py
-UV := $(BIN)/uv --quiet --system-certs
 
 test-pythons: test-on-system test-on-newest
 
@@ -56,7 +56,8 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet uv
+	$(UV) pip install --python $(BIN)/python --editable '.[dev]'
 	touch $@ .venv/installed
 
 # The ACP agents whose recipes the tests follow.

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -14,6 +15,11 @@ def pytest_configure():
     for number, usual in ((signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL)):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, usual)
+
+
+def pytest_collection_finish():
+    """The collected tests and their libraries live to the end, so the garbage collector needn't go through them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,12 @@ import sys
 import pytest
 
 # Read once, because each test gets a clean environment.
-PATH = os.environ["PATH"]
+# pyenv's shims are left out, because asking them for each tool costs every build a second.
+PATH = os.pathsep.join(
+    dict.fromkeys(
+        os.path.dirname(sys.executable) if ".pyenv" in it else it for it in os.environ["PATH"].split(os.pathsep)
+    )
+)
 RUSTUP_HOME = os.environ.get("RUSTUP_HOME") or os.path.expanduser("~/.rustup")
 IN_CI = bool(os.environ.get("CI"))
 LINUX = sys.platform == "linux"

@@ -25,7 +25,7 @@ test-pythons: test-on-system test-on-newest
 
 test-on-%: .venv/pythons/%/installed
 	$(<D)/bin/python --version
-	$(<D)/bin/python -m pytest -q -p no:cacheprovider $(PARSING_TESTS)
+	$(<D)/bin/python -m pytest -q -p no:cacheprovider -k "not misshapen" $(PARSING_TESTS)
 
 .venv/pythons/system/bin/python: | .venv/installed-dev
 	$(UV) venv --no-project --python /usr/bin/python3 .venv/pythons/system

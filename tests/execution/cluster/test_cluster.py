@@ -211,7 +211,7 @@ def test_no_cluster(monkeypatch):
         with pytest.raises(UsageError, match="Check that `dask scheduler` runs"):
             preflight(address)
         monkeypatch.setitem(sys.modules, "distributed", None)
-        with pytest.raises(UsageError, match=r"agentteam\[dask\]"):
+        with pytest.raises(UsageError, match=r"pip install .\.\[dask\]"):
             preflight(address)
 
 

@@ -114,8 +114,9 @@ def task(run: RunReader, row: Row) -> None:
         texts["attachments"] = ", ".join(asked.attachment_names(run))
     else:
         texts = breakdown.dataset_cells(run, row.model_copy(update={"columns": {}}))
-        texts.pop("precheck", None)  # a build's check, as it ran before any change
         if origin := Origin.of(record):
+            # The user didn't write these inputs of `build` and `review`.
+            texts = {name: text for name, text in texts.items() if name not in ("precheck", "notes", "earlier")}
             texts[REPO] = f"{origin.top} ({origin.branch})"
         if not any(version.text for version in row.inputs.values()) and not run.workflow.experiment:
             texts = {"subject": record.title} | texts

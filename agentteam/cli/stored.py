@@ -287,7 +287,7 @@ def report(
     $ agentteam report --by topic
     $ agentteam report --html report.html --csv trials.csv
     """
-    from agentteam.experiments.breakdown import by_column
+    from agentteam.experiments.analysis import by_column
     from agentteam.store import Store
     from agentteam.views import sections, summary, terminal
     from agentteam.views.exports import CSV_SIGNATURE, report_json, write_csv

@@ -17,7 +17,7 @@ from agentteam.engine import scoring
 from agentteam.engine.limits import Paused
 from agentteam.engine.phase_runner import PhaseFailed, PhaseLost, PhaseRunner, together
 from agentteam.engine.step_runner import StepRunner
-from agentteam.language.phases import inbox
+from agentteam.language.phases.sandboxed import label
 from agentteam.language.pipeline import RESULT, Pipeline
 from agentteam.language.schema import Match
 from agentteam.language.state import TrialState
@@ -298,6 +298,6 @@ def _merged(outputs: Sequence[StepOutput]) -> tuple[dict[str, str], dict[str, An
     """The files and fields to deliver. If there are several members, each one's work goes under its own letter."""
     if len(outputs) == 1:
         return outputs[0].files, outputs[0].fields
-    labelled = {inbox.label(index): output for index, output in enumerate(outputs)}
+    labelled = {label(index): output for index, output in enumerate(outputs)}
     files = {f"{label}/{name}": path for label, output in labelled.items() for name, path in output.files.items()}
     return files, {label: output.fields for label, output in labelled.items() if output.fields}

@@ -12,7 +12,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.model import InputVersion, Member, StepOutput
 from agentteam.core.seeds import digest, shuffled
 from agentteam.core.text import one_line
-from agentteam.language.phases.inbox import label
+from agentteam.language.phases.sandboxed import label
 from agentteam.language.pipeline import Pipeline
 from agentteam.language.resolved import ResolvedWorkflow, StoredPipeline
 from agentteam.language.schema import Match

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from agentteam.core.model import Address, Contract, FieldType, InboxFile, Step, StepOutput, WorkingCopy
-from agentteam.language.phases import inbox
-from agentteam.language.phases.sandboxed import ITEM_FILE, SandboxedPhase
+from agentteam.language.phases.sandboxed import ITEM_FILE, SandboxedPhase, fill_inbox
 from agentteam.language.pipeline import PhaseContext
 from agentteam.language.state import Task, TrialState
 
@@ -76,7 +75,7 @@ def build(
 def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focus, at: Address) -> PlannedStep | None:
     """Returns None if the step isn't needed: a ballot that could decide nothing, or a copy with nothing to alter."""
     state, seat = context.state, task.seat if phase.hides_own else None
-    reading = inbox.fill(phase.reads, context.pipeline, state, context.seed, at, seat, focus.hidden)
+    reading = fill_inbox(phase.reads, context.pipeline, state, context.seed, at, seat, focus.hidden)
     votes = "ballot" in phase.returns.values()
     unopposed = phase.hides_own and next((len(state.outputs[it]) for it in phase.reads if it in state.outputs), 0) == 1
     if votes and (unopposed or not reading.labels):

@@ -8,8 +8,17 @@ from statistics import fmean
 from typing import Any, TextIO
 
 from agentteam.core.text import printable
-from agentteam.experiments.analysis import ArmSummary, analyse, key_of, score_of, to_json, verdict
-from agentteam.experiments.breakdown import Group, dataset_cells, member_answers
+from agentteam.experiments.analysis import (
+    ArmSummary,
+    Group,
+    analyse,
+    dataset_cells,
+    key_of,
+    member_answers,
+    score_of,
+    to_json,
+    verdict,
+)
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.store import totals
 from agentteam.store.reader import RunReader

@@ -19,7 +19,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.model import Member
 from agentteam.core.text import dollars, duration, one_line, plural, printable
 from agentteam.execution.attempt import PROMPT_FILE, SYSTEM_FILE
-from agentteam.experiments import breakdown
+from agentteam.experiments.analysis import dataset_cells, reference_cells
 from agentteam.runs import document
 from agentteam.runs.ask.question import COMMAND, Question
 from agentteam.runs.delivery import unquoted
@@ -113,14 +113,14 @@ def task(run: RunReader, row: Row) -> None:
         texts = {"question": asked.prompt, "follows up on": asked.follows}
         texts["attachments"] = ", ".join(asked.attachment_names(run))
     else:
-        texts = breakdown.dataset_cells(run, row.model_copy(update={"columns": {}}))
+        texts = dataset_cells(run, row.model_copy(update={"columns": {}}))
         if origin := Origin.of(record):
             # The user didn't write these inputs of `build` and `review`.
             texts = {name: text for name, text in texts.items() if name not in ("precheck", "notes", "earlier")}
             texts[REPO] = f"{origin.top} ({origin.branch})"
         if not any(version.text for version in row.inputs.values()) and not run.workflow.experiment:
             texts = {"subject": record.title} | texts
-        texts |= {f"reference ({name})": text for name, text in breakdown.references(row).items()}
+        texts |= {f"reference ({name})": text for name, text in reference_cells(row).items()}
     for name, text in texts.items():
         if len(text) > _MOST_OF_AN_INPUT:
             text = f"{text[:_MOST_OF_AN_INPUT]}… ({len(text) - _MOST_OF_AN_INPUT:,} more characters)"

@@ -7,8 +7,17 @@ from statistics import fmean
 
 from agentteam.core.text import dollars, duration, one_line, plural
 from agentteam.engine import scoring
-from agentteam.experiments.analysis import Analysis, ArmSummary, Comparison, ScoreKind, Scores, differ, points, verdict
-from agentteam.experiments.breakdown import Group
+from agentteam.experiments.analysis import (
+    Analysis,
+    ArmSummary,
+    Comparison,
+    Group,
+    ScoreKind,
+    Scores,
+    differ,
+    points,
+    verdict,
+)
 from agentteam.experiments.statistics import Interval
 from agentteam.language.pipeline import flatten
 from agentteam.language.resolved import ResolvedWorkflow

@@ -17,7 +17,7 @@ from agentteam.core.text import dollars, one_line, plural
 from agentteam.experiments import statistics
 from agentteam.experiments.analysis import Analysis, ScoreKind
 from agentteam.experiments.team_scores import FEWEST_TASKS, FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
-from agentteam.language.phases import voting
+from agentteam.language.phases.tally import quadratic, read_ballots
 from agentteam.language.pipeline import Pipeline, flatten
 from agentteam.language.values import Reference, parse_team
 from agentteam.runs.ask.teams import spell
@@ -186,8 +186,8 @@ class Influence:
         voters = [step for step in cast if step.round == cast[-1].round and step.status == "ok"]
         self.seats |= dict.fromkeys(step.seat for step in (*candidates.values(), *voters))
         self.wins[candidates[tally.fields["winner"]].seat] += 1
-        for ballot in voting.read_ballots(voters, ballots[0].field, list(candidates.values())):
-            for candidate, vote in voting.quadratic(ballot.credits).items():
+        for ballot in read_ballots(voters, ballots[0].field, list(candidates.values())):
+            for candidate, vote in quadratic(ballot.credits).items():
                 self.votes[ballot.voter.seat, candidates[candidate].seat].append(vote)
 
     def mean(self, voter: str | None = None, author: str | None = None) -> float | None:

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from agentteam.core.model import Address, StepOutput
-from agentteam.language.phases import inbox
 from agentteam.language.phases.ask import AskPhase, assign
+from agentteam.language.phases.sandboxed import fill_inbox, label
 from agentteam.language.pipeline import Pipeline
 from agentteam.language.state import TrialState
 from agentteam.language.values import parse_team
@@ -51,10 +51,10 @@ def test_labels_are_shuffled_anew_for_each_reader_and_round():
 
     def first(**where):
         at = Address(row="1", arm="a", phase="p", **where)
-        return inbox.fill(["earlier"], Pipeline(), state, 1, at, None).authors["earlier/A"]
+        return fill_inbox(["earlier"], Pipeline(), state, 1, at, None).authors["earlier/A"]
 
     assert {first(member=n) for n in range(30)} == {first(round=n) for n in range(30)} == set("xyz")
 
 
 def test_labels_go_on_after_z():
-    assert [inbox.label(index) for index in (0, 25, 26, 27, 702)] == ["A", "Z", "AA", "AB", "AAA"]
+    assert [label(index) for index in (0, 25, 26, 27, 702)] == ["A", "Z", "AA", "AB", "AAA"]

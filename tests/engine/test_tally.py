@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from agentteam.core.answers.equality import equal
 from agentteam.core.errors import Rejected
-from agentteam.language.phases import voting
+from agentteam.language.phases.tally import MAX_CHARACTERS, RULES, quadratic
 from tests.support.polls import poll, tally
 
 pytestmark = pytest.mark.quick
@@ -19,7 +19,7 @@ seats = st.sampled_from("abc")
 tables = st.fixed_dictionaries(
     {voter: st.fixed_dictionaries(dict.fromkeys("abc", st.integers(-150, 150))) for voter in "abc"}
 )
-rules = st.sampled_from(list(voting.RULES))
+rules = st.sampled_from(list(RULES))
 
 
 def scores(counted):
@@ -49,14 +49,14 @@ def test_two_members_need_not_tie():
 def test_the_rules_can_disagree():
     credits = {"x": {"a": 34, "b": 33, "c": 32}, "y": {"a": 2, "b": 1, "c": 0}, "z": {"a": 0, "b": 1, "c": 99}}
     credits |= {"w": {"a": -9, "b": 0, "c": -1}}
-    winners = {rule: tally(poll(THREE, credits), rule=rule).winner.seat for rule in voting.RULES}
+    winners = {rule: tally(poll(THREE, credits), rule=rule).winner.seat for rule in RULES}
     assert winners == {"quadratic": "c", "rank": "b", "majority": "a"}
 
 
 @quick
 @given(st.dictionaries(seats, st.floats(allow_nan=False, allow_infinity=False), min_size=1))
 def test_no_ballot_buys_more_than_the_budget(credits):
-    votes = voting.quadratic(credits)
+    votes = quadratic(credits)
     spent = min(1, sum(abs(each) / 100 for each in credits.values()))
     assert math.fsum(vote**2 for vote in votes.values()) == pytest.approx(spent)
     assert all(vote == 0 or (vote > 0) == (credits[name] > 0) for name, vote in votes.items())
@@ -171,5 +171,5 @@ def test_the_forget_gate(forget, kept):
 def test_standings_stay_bounded_and_drop_the_oldest_first():
     rounds = [poll({seat: f"{seat} in {n} " * 1000 for seat in "abc"}, FIRST, n) for n in range(1, 61)]
     text = tally(*rounds, forget=0.9999).standings
-    assert len(text) <= voting.MAX_CHARACTERS
+    assert len(text) <= MAX_CHARACTERS
     assert ("round 59\n" in text, "round 1\n" in text) == (True, False)

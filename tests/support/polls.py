@@ -1,7 +1,6 @@
 """Step records for a tally, made from a table of credits."""
 
-from agentteam.language.phases.tally import TallyPhase
-from agentteam.language.phases.voting import VotingRound, count
+from agentteam.language.phases.tally import TallyPhase, VotingRound, count
 from agentteam.store.records import StepRecord
 
 

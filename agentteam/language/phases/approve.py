@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 from agentteam.core.text import one_line, well_formed
-from agentteam.language.phases import inbox
-from agentteam.language.phases.sandboxed import check_reads
+from agentteam.language.phases.sandboxed import check_reads, fill_inbox
 from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
 from agentteam.language.state import Decision
 from agentteam.language.values import Many, empty_if_null, is_blank, render
@@ -47,7 +46,7 @@ class ApprovePhase(Phase):
 
     async def plan(self, context: PhaseContext) -> Decision:
         question = render(self.approve, context.values)
-        shown = inbox.fill(self.reads, context.pipeline, context.state, context.seed, context.at)
+        shown = fill_inbox(self.reads, context.pipeline, context.state, context.seed, context.at)
         basis = [question, [version.fingerprint for version in shown.inputs], shown.authors]
         if answered := context.recorded(basis, 0):
             note = f"'{self.name}' was rejected. {one_line(answered.fields['comment'], 300)}".strip()

@@ -17,7 +17,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.model import StepOutput
 from agentteam.core.text import well_formed
 from agentteam.language import lookup
-from agentteam.language.phases import voting
+from agentteam.language.phases.tally import Ballot, read_ballots
 from agentteam.runs.ask.teams import Team, resolve, spell
 from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
@@ -205,7 +205,7 @@ class Round:
 
     decision: StepRecord
     responses: tuple[StepRecord, ...]  # including those that failed
-    ballots: tuple[voting.Ballot, ...]
+    ballots: tuple[Ballot, ...]
 
     @property
     def author(self) -> StepRecord:
@@ -285,7 +285,7 @@ class Answer:
             if counted := deciding.counted_ballots(method):
                 voting_phases = {each.phase for each in counted} - answering
                 voters = [step for step in same_round if step.phase in voting_phases and step.status == "ok"]
-                ballots = voting.read_ballots(voters, counted[0].field, responses)
+                ballots = read_ballots(voters, counted[0].field, responses)
             yield Round(decision, tuple(responses), tuple(ballots))
 
     def read(self, step: StepRecord) -> str:

@@ -15,8 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from agentteam.core.text import printable
-from agentteam.experiments import breakdown, team_scores
-from agentteam.experiments.analysis import Analysis, analyse, key_of
+from agentteam.experiments import team_scores
+from agentteam.experiments.analysis import Analysis, analyse, key_of, member_answers, reference_cells
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.language.schema import Match
 from agentteam.runs.ask.question import COMMAND, Answer, Question
@@ -49,7 +49,7 @@ def write(run: RunReader, stream: TextIO, grouped: sections.Table | None = None)
         trials[trial.row].append(trial)
     steps, pictures = totals.sizes(run)
     lines, split = [], _split_rows(run)
-    answers = breakdown.member_answers(run) if len(workflow.arms) == 1 else {}
+    answers = member_answers(run) if len(workflow.arms) == 1 else {}
     seats = list(dict.fromkeys(seat for each in answers.values() for seat in each))
     for row in run.rows():
         given = [answers.get(key_of(trial), {}) for trial in trials[row.id]]
@@ -123,7 +123,7 @@ def _rows(
 ) -> Iterator[str]:
     template, workflow, is_ask = templates.get_template("row.html"), run.workflow, run.record().command == COMMAND
     for row in run.rows():
-        references = breakdown.references(row).items()
+        references = reference_cells(row).items()
         views = [TrialView(run, row, each, trials[row.id], files) for each in trials[row.id]]
         rewritten = {name: file for name, file in workflow.prepared.items() if name not in workflow.generated}
         yield template.render(

@@ -20,8 +20,7 @@ from agentteam import inputs
 from agentteam.core.model import InputVersion
 from agentteam.core.text import dollars, duration, one_line, plural, printable
 from agentteam.engine.scoring import blinded, result_id
-from agentteam.experiments.analysis import FINISHED, ScoreKind, score_of
-from agentteam.experiments.breakdown import MemberAnswer
+from agentteam.experiments.analysis import FINISHED, MemberAnswer, ScoreKind, score_of
 from agentteam.inputs.files import images
 from agentteam.language.lookup import PLAIN
 from agentteam.language.resolved import ResolvedWorkflow

@@ -166,25 +166,16 @@ def _piped(*, waiting: bool) -> str:
 
 def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
     from agentteam.core import paths
+    from agentteam.runs.ask.question import may_replace
 
     path = paths.expand(output).absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"--output can't write to {path}. Name a file in a folder that you can write to.")
     if path.resolve() in (paths.expand(file).resolve() for file in attached):
         raise UsageError(f"--output would replace the attachment {path}. Name another file.")
-    if not overwrite and _holds_other_content(path):
+    if not (overwrite or may_replace(path)):
         raise UsageError(f"{path} exists, and is no earlier answer. Choose another name, or add --yes to replace it.")
     return str(path)
-
-
-def _holds_other_content(path: Path) -> bool:
-    from agentteam.runs.ask.question import is_earlier_answer
-    from agentteam.store import Store
-
-    if not path.is_file() or not path.stat().st_size:
-        return False
-    with Store() as store:
-        return not is_earlier_answer(store, path)
 
 
 teams_app = typer.Typer(cls=CommandGroup, rich_markup_mode=None, invoke_without_command=True)

@@ -18,7 +18,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import plural, slug
 from agentteam.inputs.files.writing import copy_whole, replacing, write_whole
-from agentteam.runs.ask.question import Answer
+from agentteam.runs.ask.question import Answer, may_replace
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter
@@ -135,8 +135,14 @@ def _save_answer(run: RunReader, delivery: Delivery) -> None:
         return
     target = Path(answer.record.delivery["output"])
     try:
-        if target.is_file() and target.stat().st_mtime > (answer.record.ended_at or math.inf):
+        changed_at = target.stat().st_mtime if target.is_file() and not target.is_relative_to("/dev") else 0
+        if changed_at > (answer.record.ended_at or math.inf):
             return  # The run is being delivered again, and another run may have written the file since.
+        if changed_at > answer.record.created_at and not may_replace(target):
+            raise UsageError(
+                f"{target} has changed since the run began, so it was not replaced. "
+                f"`agentteam show {run.id}` prints the answer."
+            )
         with replacing(target) as file:
             file.write(answer.as_file())
     except OSError as error:

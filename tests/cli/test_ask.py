@@ -328,6 +328,28 @@ def test_a_runs_id_is_not_paid_for_as_a_follow_up(project, command):
         command("ask", "-c", "2024")
 
 
+@pytest.mark.parametrize("text", ['{"metadata": {"run": 3}}', "[" * 100_000], ids=["similar", "deep"])
+def test_the_users_own_json_is_not_taken_for_an_earlier_answer(project, command, text):
+    assert "no earlier answer" in command("ask", "x?", "-m", "claude", "-o", project.write("a.json", text), code=2).err
+
+
+def test_an_output_that_the_user_wrote_during_a_pause_is_kept(project, command):
+    with panel(project):
+        command("ask", "x?", *TRIO, "-o", "answer.md", "--max-calls", 0, code=4)
+        mine = project.write("answer.md", "Mine.")
+        printed = command("resume", "--max-calls", 9, code=1)
+    assert "was not replaced" in printed.err and "Reasons" in printed.out and mine.read_text() == "Mine."
+
+
+def test_the_output_of_a_paused_run_is_replaced_by_its_later_round(project, command):
+    with panel(project, lambda call: call.reply(f"try {call.number}")):
+        flags = ("-m", "m/a", "--arbiter", "m/b", "--min-iterations", 2, "-o", "answer.md")
+        command("ask", "x?", *flags, "--max-calls", 2, code=4)
+        assert Path("answer.md").read_text() == "Reasons for try 1.\n"
+        command("resume", "--max-calls", 9)
+    assert Path("answer.md").read_text() == "Reasons for try 2.\n"
+
+
 def test_the_output_replaces_an_earlier_answer_but_another_file_only_with_yes(project, command):
     mine = project.write("notes.json", '{"mine": true}')
     with panel(project, two_against_one) as calls:

@@ -131,17 +131,23 @@ def _named(store: Store, prefix: str, rehearsal: bool) -> RunReader:
     return run
 
 
-def is_earlier_answer(store: Store, path: Path) -> bool:
-    """Whether the file holds nothing but what an earlier `ask --output` wrote, so that replacing it loses nothing."""
+def may_replace(path: Path) -> bool:
+    """Whether `ask --output` loses nothing by writing here: the file is absent, empty, or just an earlier answer."""
     try:
-        if path.stat().st_size > MAX_ANSWER_FILE:
+        if not path.is_file() or not (size := path.stat().st_size):
+            return True
+        if size > MAX_ANSWER_FILE:
             return False
         data = path.read_bytes()
-        with suppress(ValueError, LookupError, TypeError):
-            return "run" in json.loads(data)["metadata"]
     except OSError:
         return False
-    return any(Answer(run).as_file() == data for run in store.delivered_to(str(path)))
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        document = json.loads(data)
+        return "run" in document["metadata"] and "original_prompt" in document
+    with Store() as store:
+        answers = map(Answer, store.delivered_to(str(path)))
+        # A run that paused has saved the answer of an earlier round than its last.
+        return any(f"{answer.read(each.author)}\n".encode() == data for answer in answers for each in answer.rounds)
 
 
 def refuse_run_id(message: str) -> None:

@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import date, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -309,14 +309,11 @@ def report(
         for path, signature, *_ in exports:
             _check(path, signature, yes)
         for path, _, writer, encoding in exports:
-            if str(path) == "-":
-                with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as stream:
-                    writer(stored, stream)
-                continue
             done = "Replaced" if os.path.isfile(path) else "Wrote"
             with _whole_file(path, encoding) as stream:
                 writer(stored, stream)
-            terminal.say(f"{done} {path}")
+            if str(path) != "-":
+                terminal.say(f"{done} {path}")
         if as_json:
             print_json(report_json(stored, groups))
         elif grouped and not html and "-" not in targets:
@@ -343,11 +340,14 @@ def _check(path: Path, signature: str, overwrite: bool) -> None:
 def _whole_file(path: Path, encoding: str) -> Iterator[TextIO]:
     from agentteam.inputs.files import writing
 
+    is_stdout = str(path) == "-"
     try:
-        with writing.replacing(path) as file:
-            stream = io.TextIOWrapper(file, encoding, newline="")
-            yield stream
-            stream.detach()
+        with nullcontext(sys.stdout.buffer) if is_stdout else writing.replacing(path) as file:
+            stream = io.TextIOWrapper(file, "utf-8" if is_stdout else encoding, newline="")
+            try:
+                yield stream
+            finally:
+                stream.detach()  # Otherwise it would close the file.
     except OSError as error:
         raise _unwritable(path, error) from None
 

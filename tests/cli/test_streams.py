@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.project import AGENTTEAM
+from tests.support.recorded import published
 from tests.support.tools import linux_only
 
 COMMAND = shlex.join(AGENTTEAM)
@@ -44,6 +45,11 @@ def test_a_reader_that_stops_early_keeps_nothing_from_being_delivered(project):
     done = shell(project, f"mkdir repo && cd repo && {git} && agentteam build Count. {flags} | head -5")
     assert done.returncode == 0 and "Applied" in done.stderr and "Copied" in done.stderr, done.stderr
     assert (project.folder / "repo/long").exists() and (project.folder / "got/changes.patch").exists()
+
+
+def test_a_report_to_a_reader_that_stops_early_is_no_error(project):
+    published()
+    assert shell(project, "agentteam report --csv - | true").returncode == 0
 
 
 def test_an_ascii_locale_carries_any_text(project):

@@ -65,7 +65,8 @@ class EditResult:
     checks: list[CheckResult]
     unseen: Sequence[str]  # the changed files, if the check passed even when they were made unusable
     verdicts: list[VerifierResult]
-    notes: str  # what it wrote about its last turn
+    last_step: str  # the id of its last turn
+    notes: str  # what it wrote about that turn
     undone: str  # what it says is left to do
     changed_nothing: bool  # Its last turn changed nothing, or left an empty patch.
 
@@ -148,6 +149,7 @@ def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> Edit
         checks=[_check_result(run, step) for step in judging if step.verb == "run" and "spoiled" not in step.fields],
         unseen=[path for step in judging if step.fields.get("passed") for path in _paths(step, "spoiled")],
         verdicts=[_verifier_result(step, edit) for step in judging if "approved" in step.fields and step.agent],
+        last_step=turns[-1].id,
         notes=notes,
         undone=str(turns[-1].fields.get("undone", "")).strip(),
         changed_nothing=not (turns[-1].changed and patch),

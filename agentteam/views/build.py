@@ -41,7 +41,7 @@ def _print(patch: Path, rehearsal: bool) -> None:
 def account(result: BuildResult) -> Iterator[Line]:
     yield from _diffstat(result)
     yield from _of_several(result) if len(result.edits) > 1 else (it for edit in result.edits for it in _of_one(edit))
-    yield from (line for edit in result.edits if edit.patch == result.patch for line in _notes(edit))
+    yield from (line for edit in result.edits if edit.patch == result.patch for line in _notes(edit, result.record.id))
     yield from ((warning, "yellow") for warning in result.warnings)
     if result.patch:
         accepted = result.record.status == "done"
@@ -66,10 +66,10 @@ def _diffstat(result: BuildResult) -> Iterator[Line]:
         yield f"  {plural(len(changes), 'file')} changed, +{added:,} -{removed:,} lines", ""
 
 
-def _notes(edit: EditResult) -> Iterator[Line]:
+def _notes(edit: EditResult, run_id: str) -> Iterator[Line]:
     lines = edit.notes.splitlines()
     if lines and not edit.changed_nothing:
-        rest = ["... `agentteam show` has the rest."] * (len(lines) > MOST_LINES)
+        rest = [f"... In full: agentteam show {run_id} --step {edit.last_step[:6]}"] * (len(lines) > MOST_LINES)
         yield f"{edit.agent}'s notes:" + _quoted("\n".join([*lines[:MOST_LINES], *rest])), ""
     if edit.undone:
         yield f"{edit.agent} left this undone:{_quoted(edit.undone)}", "yellow"

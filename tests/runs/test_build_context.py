@@ -38,6 +38,13 @@ def test_agents_get_the_notes_and_the_verdict_says_what_is_undone(shop, command)
     assert "editor's notes:\n    Note-3\n" in said and "left this undone:\n    The manual is not updated." in said
 
 
+def test_long_notes_are_cut_and_the_command_that_is_named_has_the_rest(shop, command):
+    shop.agent("editor", "echo more >> repo/app.txt; seq -f Note-%g 30 > notes.md")
+    said = command("build", "Add more", *ROLES).err
+    named = said.partition("In full: agentteam ")[2].splitlines()[0]
+    assert "Note-30" not in said and "Note-30" in command(*named.split()).out
+
+
 def test_a_follow_up_from_an_earlier_run_gets_its_plan_and_notices_the_branch(shop, command):
     first = command("build", "First", *ROLES, "--effort", "low", "--no-history").err.split()[1].rstrip(":")
     command("build", "Unrelated", *ROLES)

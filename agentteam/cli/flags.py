@@ -75,7 +75,17 @@ class CommandGroup(_Layout, TyperGroup):
     pass
 
 
-RunId = Annotated[str | None, typer.Argument(metavar="[RUN]", help="A run's id or its start; by default the latest.")]
+def not_empty(run_id: str | None) -> str | None:
+    """An empty id is probably a script's unset variable, so it must not stand for the latest run."""
+    if run_id == "":
+        raise UsageError("The run's id is empty. Give one, or leave it out for the latest run.")
+    return run_id
+
+
+RunId = Annotated[
+    str | None,
+    typer.Argument(metavar="[RUN]", callback=not_empty, help="A run's id or its start; by default the latest."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead.")]
 Effort = Annotated[
     str | None,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Env, Host, Mount, RunFlags, with_flags
+from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Env, Host, Mount, RunFlags, not_empty, with_flags
 from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
 
@@ -256,7 +256,11 @@ def _from_stdin() -> str:
 def apply(
     run_id: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN]", help="A run's id or its start; by default this repository's latest build."),
+        typer.Argument(
+            metavar="[RUN]",
+            callback=not_empty,
+            help="A run's id or its start; by default this repository's latest build.",
+        ),
     ] = None,
 ) -> None:
     """Merge a build's accepted patch into your working tree: all of it, or none.
@@ -310,7 +314,6 @@ def shell(
     $ agentteam shell
     """
     from agentteam.cli import run_command
-    from agentteam.core.text import decode
     from agentteam.runs import shell
     from agentteam.runs.repository import RepositoryOptions
     from agentteam.store.records import Options
@@ -320,7 +323,7 @@ def shell(
     if words:
         command = shlex.join(words) if words[1:] else words[0]
     elif not (sys.stdin and sys.stdin.isatty()):
-        command = decode(sys.stdin.buffer.read()) if sys.stdin else ""
+        command = read_text("Save it as a script, and run that.")
     if command is not None and not command.strip():
         raise UsageError('There is no command, and no terminal to type one in. Give it, as in: agentteam shell "ls"')
     options, confirm = Options(sandbox=sandbox, profile=profile), confirmation(RunFlags())

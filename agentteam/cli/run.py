@@ -77,13 +77,19 @@ def run(
     from agentteam.cli import run_command
     from agentteam.runs.request import RunRequest
 
-    request = RunRequest(workflow, assignments(values), dataset, sample, arms or (), repeats)
+    request = RunRequest(workflow, assignments(values), arms=arms or ()).with_flags(
+        dataset=dataset,
+        columns=assignments(columns, "--column", "OURS=THEIRS"),
+        sample=sample,
+        repeats=repeats,
+        reuse=reuse,
+    )
     if env or mount or host:
         from agentteam.runs.repository import checked_grants, with_grants
 
         options, remarks = with_grants(request.options, checked_grants(env or (), mount or (), host or ()), None, None)
         request = replace(request, options=options, remarks=remarks)
-    run_command.start(request.with_flags(reuse=reuse, columns=assignments(columns, "--column", "OURS=THEIRS")), flags)
+    run_command.start(request, flags)
 
 
 @with_flags

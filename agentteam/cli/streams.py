@@ -58,16 +58,17 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=1))
 
 
-def read_text() -> str:
+def read_text(fix: str = "Attach it with --file.") -> str:
+    """Read all of stdin. `fix` tells the user what to do if that is too long, or is not text."""
     from agentteam.core.text import decode
     from agentteam.runs.ask.question import MAX_PROMPT
 
     data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1) if sys.stdin else b""
     if len(data) > 4 * MAX_PROMPT:
-        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. Attach it with --file.")
+        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. {fix}")
     try:
         if "\0" not in (text := decode(data)):
             return text.strip("\n")
     except UnicodeDecodeError:
         pass
-    raise UsageError("What came on stdin is not text. Attach it with --file.")
+    raise UsageError(f"What came on stdin is not text. {fix}")

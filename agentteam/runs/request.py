@@ -56,8 +56,9 @@ class RunRequest:
         for name, least in (("sample", 1), ("repeats", 1), ("seed", 0)):
             if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
                 raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
-        if given.get("reuse") == "":
-            raise UsageError("--reuse is empty. Give a run's id, or leave it out.")
+        for name, wanted in (("reuse", "a run's id"), ("dataset", "a file")):
+            if given.get(name) == "":  # A script probably forgot to set a variable.
+                raise UsageError(f"--{name} is empty. Give {wanted}, or leave it out.")
         try:
             options = self.options.changed({name: given.pop(name) for name in Options.model_fields if name in given})
         except ValidationError as error:
@@ -168,7 +169,7 @@ def attached(sources: Sequence[Path]) -> Iterator[inputs.Selection | None]:
         if re.match(r"[a-z][a-z0-9+]+:/|www\.", str(source), re.IGNORECASE) and not os.path.lexists(source):
             raise UsageError(
                 f"Can't attach {str(source).replace(':/', '://', 1)}: that is a URL, and only files and folders can be "
-                "attached. Download it first, or put the URL in the question and add --web."
+                "attached. Download it first. With `ask`, you can also put the URL in the question and add --web."
             )
     with tempfile.TemporaryDirectory(prefix="agentteam-") as scratch:
         folder = Path(scratch, "attachments")

@@ -72,6 +72,11 @@ def test_an_unclear_age_or_wish_deletes_nothing(command, flags):
     assert re.search("such as 12h|can't be combined", command("runs", *flags.split(), "--yes", code=2).err)
 
 
+@pytest.mark.parametrize("words", ["apply", "approve", "resume", "regrade", "run hle --dataset"])
+def test_a_scripts_unset_variable_does_not_stand_for_the_default(command, words):
+    assert "is empty" in command(*words.split(), "", code=2).err
+
+
 def test_pruning_deletes_old_finished_files_and_keeps_what_can_be_read(project, command):
     project.write("facts.txt", "The sky is green.")
     with panel(project, cost_per_call=1) as calls:

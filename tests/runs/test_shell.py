@@ -1,5 +1,7 @@
+import io
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +35,11 @@ def test_a_command_may_be_words_or_come_from_stdin(shop):
     assert shop.cli("shell", "grep", "-r", "-e", "a b; c", "-e", "a", "src").stdout == "src/a:a\n"
     assert shop.cli("shell", stdin="cat src/a\n").stdout == "a\n"
     assert "There is no command" in shop.cli("shell", code=2).stderr
+
+
+def test_stdin_that_is_not_text_is_no_command(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\x89PNG\r\n\x1a\n" + bytes(range(256)))))
+    assert "is not text" in command("shell", code=2).err
 
 
 def test_a_signal_ends_the_command_and_leaves_nothing(shop):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from agentteam.runs import api, startup
-from agentteam.runs.ask.question import Answer, Question
-from agentteam.runs.ask.teams import Team
+from agentteam.runs.ask import Answer, Question
 from agentteam.runs.request import RunRequest
+from agentteam.runs.teams import Team
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.runs.ask.question import Answer, Question
+    from agentteam.runs.ask import Answer, Question
 
 _ROLES = ("user", "assistant", "system")
 
@@ -28,7 +28,7 @@ class TeamOptions(llm.Options):
 
 @llm.hookimpl
 def register_models(register: Callable[[llm.Model], None]) -> None:
-    from agentteam.runs.ask import teams
+    from agentteam.runs import teams
 
     for name in teams.names():
         register(TeamModel(name))
@@ -68,8 +68,8 @@ class TeamModel(llm.Model):
 
 
 def _question(name: str, prompt: llm.Prompt, conversation: llm.Conversation | None, scratch: Path) -> "Question":
-    from agentteam.runs.ask import teams
-    from agentteam.runs.ask.question import Question, exchange
+    from agentteam.runs import teams
+    from agentteam.runs.ask import Question, exchange
 
     turns = list(_turns(prompt, conversation))
     asked, answered, told = ([text for who, text, _ in turns if who == role] for role in _ROLES)
@@ -99,7 +99,7 @@ def _turns(prompt: Any, conversation: Any) -> Iterator[tuple[str, str, list[Any]
 
 async def _ask(question: "Question", options: TeamOptions) -> "Answer":
     from agentteam.runs import startup
-    from agentteam.runs.ask.question import Answer
+    from agentteam.runs.ask import Answer
     from agentteam.runs.plan import FREE_CALLS
 
     with question.request() as request:

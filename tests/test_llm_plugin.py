@@ -7,7 +7,7 @@ from PIL import Image
 
 from agentteam import config
 from agentteam.llm_plugin import TeamModel
-from agentteam.runs.ask import teams
+from agentteam.runs import teams
 from tests.support.panel import REFUSAL, panel
 
 

@@ -3,18 +3,22 @@
 # ruff: noqa: E402
 import gc
 import importlib
+import io
+import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 # With the usual 700, start-up and long runs spend much of their time scanning loaded modules and schemas.
 gc.set_threshold(20_000)
 
 import typer
 
-from agentteam.cli import streams
 from agentteam.cli.flags import CommandGroup, Subcommand
 from agentteam.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 # The commands under each heading of the help, with the module that defines each and its line in the help.
 COMMANDS = {
@@ -113,7 +117,7 @@ def _agentteam(
 
 
 def main() -> None:
-    streams.prepare()
+    _prepare_streams()
     code: int | str | None = 0
     try:
         if sys.argv[1:] and (name := sys.argv[1]) in _MODULES:  # going through `app` would load pydantic for its help
@@ -127,7 +131,7 @@ def main() -> None:
         code = _complain(*explained)
     finally:
         gc.freeze()  # otherwise Python scans every loaded schema and price before it exits
-    if cause := streams.lost_result():
+    if cause := _lost_result():
         code = _complain(f"Can't write to stdout: {cause}. `agentteam show` prints a run's result again.", code or 1)
     sys.exit(code)
 
@@ -152,3 +156,45 @@ def _complain(message: str, code: int | str) -> int | str:
     # An indented line may be a command or a setting to copy, so it isn't wrapped.
     say("\n".join(it if it.startswith(" ") else wrapped(it, sys.stderr) for it in message.split("\n")), "red")
     return code
+
+
+class _Output(io.FileIO):
+    """Drops what can't be written, and remembers why."""
+
+    error: OSError | None = None
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            self.error = self.error or error
+            return memoryview(data).nbytes
+
+
+def _prepare_streams() -> None:
+    """Make stdout and stderr safe to write to, since a paid run must not end because one is closed or full."""
+    if sys.getfilesystemencoding() == "ascii":  # as under LC_ALL=C, where Python can't open a file named `é`
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    # Fill any closed standard descriptor, or the next file to be opened would get it, and that might be the store.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = _safe_stream(1, sys.stdout)
+    if sys.stderr is sys.__stderr__:
+        sys.stderr = _safe_stream(2, sys.stderr)
+
+
+def _lost_result() -> str | None:
+    """Return why some output didn't reach stdout, or None. A reader that stops early, like `head`, is no error."""
+    sys.stdout.flush()
+    raw = getattr(getattr(sys.stdout, "buffer", None), "raw", None)
+    error = raw.error if isinstance(raw, _Output) else None
+    return None if error is None or isinstance(error, BrokenPipeError) else error.strerror
+
+
+def _safe_stream(descriptor: int, old: TextIO | None) -> TextIO:
+    output = io.BufferedWriter(_Output(descriptor, "w", closefd=False))
+    by_line = descriptor == 2 or output.isatty() or getattr(old, "write_through", False)
+    # An agent's text may hold characters that the terminal's encoding lacks.
+    return io.TextIOWrapper(output, old.encoding if old else "utf-8", "replace", line_buffering=by_line)

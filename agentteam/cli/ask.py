@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import OUTPUT, TEAM, CommandGroup, Effort, Json, RunFlags, Subcommand, with_flags
-from agentteam.cli.streams import print_json, read_text
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
-    from agentteam.runs.ask.question import Question
+    from agentteam.runs.ask import Question
 
 
 Models = Annotated[
@@ -100,7 +99,7 @@ def ask(
     $ agentteam ask --continue "And on macOS?"
     """
     from agentteam.cli import run_command
-    from agentteam.runs.ask.question import choose_team, refuse_run_id
+    from agentteam.runs.ask import choose_team, refuse_run_id
     from agentteam.views.terminal import say
 
     if follow_up and from_run is None:
@@ -131,8 +130,8 @@ def ask(
 
 
 def _earlier(latest: bool, run_id: str | None, rehearsal: bool) -> "Question":
-    from agentteam.runs.ask.question import Question, follow_up
-    from agentteam.runs.ask.teams import Team
+    from agentteam.runs.ask import Question, follow_up
+    from agentteam.runs.teams import Team
     from agentteam.store import Store
     from agentteam.views.terminal import say
 
@@ -155,18 +154,19 @@ def _hint_at_checkout() -> None:
 def _piped(*, waiting: bool) -> str:
     import select
 
+    from agentteam.cli.run_command import read_stdin
     from agentteam.views.terminal import say
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may never close its pipe
         say("Waiting for text on stdin. Use --no-stdin if none will come.")
-    return read_text()
+    return read_stdin()
 
 
 def _writable(output: Path, attached: list[Path], *, overwrite: bool) -> str:
     from agentteam.core import paths
-    from agentteam.runs.ask.question import may_replace
+    from agentteam.runs.ask import may_replace
 
     path = paths.expand(output).absolute()
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -210,7 +210,7 @@ def save(
     $ agentteam teams save trio -m claude -m codex -m gemini
     """
     from agentteam import config
-    from agentteam.runs.ask import teams
+    from agentteam.runs import teams
     from agentteam.views.terminal import say
 
     team = teams.Team().but(
@@ -237,8 +237,8 @@ def list_teams(as_json: Json = False) -> None:
 
     $ agentteam teams list --json
     """
-    from agentteam.runs.ask import teams
-    from agentteam.views.terminal import emit, say
+    from agentteam.runs import teams
+    from agentteam.views.terminal import emit, emit_json, say
 
     found = {}
     for name in teams.names():
@@ -247,7 +247,7 @@ def list_teams(as_json: Json = False) -> None:
         except UsageError as error:  # one broken file must not hide the other teams
             say(str(error), "red")
     if as_json:
-        print_json({name: team.given() | {"method": team.effective_method} for name, team in found.items()})
+        emit_json({name: team.given() | {"method": team.effective_method} for name, team in found.items()})
         return
     for name, team in found.items():
         emit(f"{name}: {team}")
@@ -261,7 +261,7 @@ def remove(name: Name) -> None:
 
     $ agentteam teams remove trio
     """
-    from agentteam.runs.ask import teams
+    from agentteam.runs import teams
     from agentteam.views.terminal import say
 
     teams.remove(name)

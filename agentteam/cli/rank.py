@@ -30,7 +30,7 @@ def rank(
     from agentteam.engine import scoring
     from agentteam.runs import document
     from agentteam.store import Store
-    from agentteam.views import summary
+    from agentteam.views.report import print_report
     from agentteam.views.terminal import console, label_rehearsal, say
 
     with Store() as store:
@@ -44,7 +44,7 @@ def rank(
         if as_json:
             sys.stdout.writelines(document.stream(run))
         else:
-            summary.show(run, console())
+            print_report(run, console())
         if left := sum(not contest.ranked for contest in scoring.contests(run)):
             say(f"{plural(left, 'row')} left. To go on: agentteam rank {run.id}", "yellow")
 

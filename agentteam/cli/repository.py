@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import typer
 
 from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Env, Host, Mount, RunFlags, not_empty, with_flags
-from agentteam.cli.streams import read_text
 from agentteam.core.errors import UsageError, did_you_mean
 
 Include = Annotated[
@@ -216,7 +215,7 @@ def build(
     $ agentteam build "Speed up the parser" --check "pytest -q" --execute codex,claude --approve-plan
     """
     from agentteam.cli import run_command
-    from agentteam.runs.ask.question import refuse_run_id
+    from agentteam.runs.ask import refuse_run_id
     from agentteam.runs.build import BuildOptions, request
 
     if follow_up:
@@ -246,11 +245,12 @@ def build(
 
 
 def _from_stdin() -> str:
+    from agentteam.cli.run_command import read_stdin
     from agentteam.views.terminal import say
 
     if sys.stdin and sys.stdin.isatty():
         say("Type the task, and end it with Ctrl-D.")
-    return read_text()
+    return read_stdin()
 
 
 def apply(
@@ -323,7 +323,7 @@ def shell(
     if words:
         command = shlex.join(words) if words[1:] else words[0]
     elif not (sys.stdin and sys.stdin.isatty()):
-        command = read_text("Save it as a script, and run that.")
+        command = run_command.read_stdin("Save it as a script, and run that.")
     if command is not None and not command.strip():
         raise UsageError('There is no command, and no terminal to type one in. Give it, as in: agentteam shell "ls"')
     options, confirm = Options(sandbox=sandbox, profile=profile), confirmation(RunFlags())

@@ -129,7 +129,7 @@ def refine(
     from agentteam.cli import run_command
     from agentteam.core import paths
     from agentteam.language import lookup
-    from agentteam.runs.ask import teams
+    from agentteam.runs import teams
     from agentteam.runs.request import RunRequest
     from agentteam.views.terminal import say
 
@@ -217,14 +217,15 @@ def approve(
     $ agentteam approve --reject --comment "Leave the schema as it is."
     """
     from agentteam.cli import run_command
-    from agentteam.runs import approvals, startup
+    from agentteam.runs import startup
+    from agentteam.runs.handle import answer_approval
     from agentteam.store import Store
     from agentteam.views.terminal import say
 
     changes = flags.given()
     with Store() as store:
         run = store.find(run_id)
-        step = approvals.answer(run, approved=not reject, comment=comment)
+        step = answer_approval(run, approved=not reject, comment=comment)
     say(f"{'Rejected' if reject else 'Approved'} '{step.phase}' in run {run.id}.")
     run_command.start(startup.resumed(run.id, changes, retry_failed=False), flags)
 

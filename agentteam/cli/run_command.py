@@ -13,9 +13,11 @@ from typing import Any, NoReturn, TypeVar
 
 from agentteam.cli.flags import ResumeFlags
 from agentteam.core.errors import UsageError
-from agentteam.runs import approvals, document, startup
+from agentteam.core.text import decode
+from agentteam.runs import document, startup
+from agentteam.runs.ask import MAX_PROMPT
 from agentteam.runs.delivery import Delivery, check_target
-from agentteam.runs.handle import RunHandle
+from agentteam.runs.handle import RunHandle, answer_approval, open_approvals
 from agentteam.runs.plan import FREE_CALLS, Plan
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader, Store
@@ -92,6 +94,19 @@ def _follow(run_id: str) -> AbstractContextManager[None]:
     return tui.follow(run_id) if tui.available() else progress.follow(run_id)
 
 
+def read_stdin(fix: str = "Attach it with --file.") -> str:
+    """Read all of stdin. `fix` tells the user what to do if that is too long, or is not text."""
+    data = sys.stdin.buffer.read(4 * MAX_PROMPT + 1) if sys.stdin else b""
+    if len(data) > 4 * MAX_PROMPT:
+        raise UsageError(f"The text on stdin is over {MAX_PROMPT:,} characters long. {fix}")
+    try:
+        if "\0" not in (text := decode(data)):
+            return text.strip("\n")
+    except UnicodeDecodeError:
+        pass
+    raise UsageError(f"What came on stdin is not text. {fix}")
+
+
 def _get_consent(plan: Plan, flags: ResumeFlags) -> None:
     if flags.yes or not plan.needs_consent:
         return
@@ -111,11 +126,11 @@ def _ask_at_terminal(run_id: str) -> bool:
     answered = False
     with Store() as store:
         run = store.find(run_id)
-        for step in approvals.waiting(run) if run.record().status == "paused" and _at_terminal() else ():
+        for step in open_approvals(run) if run.record().status == "paused" and _at_terminal() else ():
             outcome.approval(run, step)
             if (reply := _reply()) is None:
                 break
-            approvals.answer(run, step, approved=reply[0], comment=reply[1])
+            answer_approval(run, step, approved=reply[0], comment=reply[1])
             answered = True
     return answered
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from agentteam.cli.flags import Json
-from agentteam.cli.streams import print_json
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -49,12 +48,12 @@ def agents(as_json: Json = False) -> None:
     from agentteam import config
     from agentteam.store import Store
     from agentteam.views import listing
-    from agentteam.views.terminal import console
+    from agentteam.views.terminal import console, emit_json
 
     with Store(only_reading=True) as store:
         found = listing.agent_records(store, config.load())
     if as_json:
-        print_json(found)
+        emit_json(found)
     else:
         listing.agents(found, console())
 
@@ -136,6 +135,7 @@ class _Report:
 
         from agentteam.cli.diagnostics import redact
         from agentteam.core.text import dollars, plural
+        from agentteam.views.terminal import emit_json
 
         faults = sum(finding.verdict == "fault" for finding in self._findings)
         known, complete = sum(filter(None, self.costs), 0.0), None not in self.costs
@@ -152,5 +152,5 @@ class _Report:
                 "cost_usd": known if complete else None,
                 "findings": [asdict(each) | {"text": redact(each.text, self.config)} for each in self._findings],
             }
-            print_json(document)
+            emit_json(document)
         return 2 if faults else 0

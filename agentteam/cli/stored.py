@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from agentteam.cli.flags import Json, RunId
-from agentteam.cli.streams import print_json
 from agentteam.core.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ def runs(
     """
     from agentteam.store import Store
     from agentteam.views import listing
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import emit_json, say
 
     deleting, narrowed = bool(delete) or older_than is not None, search is not None or since is not None
     if deleting + (prune is not None) + narrowed > 1:
@@ -68,7 +67,7 @@ def runs(
         most = None if every or as_json else MOST_LISTED
         found = store.listing(search=search, since=0 if since is None else _moment(since), most=most)
     if as_json:
-        return print_json(list(map(_as_json, found.runs)))
+        return emit_json(list(map(_as_json, found.runs)))
     if found.runs:
         listing.runs(found.runs)
     else:
@@ -289,9 +288,9 @@ def report(
     """
     from agentteam.experiments.analysis import by_column
     from agentteam.store import Store
-    from agentteam.views import sections, summary, terminal
-    from agentteam.views.exports import CSV_SIGNATURE, report_json, write_csv
+    from agentteam.views import sections, terminal
     from agentteam.views.html import SIGNATURE, write
+    from agentteam.views.report import CSV_SIGNATURE, print_report, print_with_warnings, report_json, write_csv
 
     targets = [str(it) if str(it) == "-" else os.path.realpath(it) for it in (csv, html) if it] + ["-"] * as_json
     if len(set(targets)) < len(targets):
@@ -315,11 +314,11 @@ def report(
             if str(path) != "-":
                 terminal.say(f"{done} {path}")
         if as_json:
-            print_json(report_json(stored, groups))
+            terminal.emit_json(report_json(stored, groups))
         elif grouped and not html and "-" not in targets:
-            summary.show_table(stored, grouped, terminal.console())
+            print_with_warnings(stored, grouped, terminal.console())
         elif not exports:
-            summary.show(stored, terminal.console(), in_full=True)
+            print_report(stored, terminal.console(), in_full=True)
 
 
 def _check(path: Path, signature: str, overwrite: bool) -> None:

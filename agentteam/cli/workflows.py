@@ -9,7 +9,6 @@ import typer
 
 from agentteam.cli.flags import Assignments, Env, Host, Mount, assignments
 from agentteam.cli.run import Workflow
-from agentteam.cli.streams import print_json
 
 if TYPE_CHECKING:
     from agentteam.runs.mining import Progress
@@ -43,9 +42,10 @@ def workflows(
     from agentteam.core import yamlfile
     from agentteam.language import lookup, starter
     from agentteam.views import listing
+    from agentteam.views.terminal import emit_json
 
     if schema:
-        print_json(starter.editor_schema())
+        emit_json(starter.editor_schema())
         return
     found = lookup.built_in_workflows().items()
     listing.table(

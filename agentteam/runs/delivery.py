@@ -18,7 +18,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.core.text import plural, slug
 from agentteam.inputs.files.writing import copy_whole, replacing, write_whole
-from agentteam.runs.ask.question import Answer, may_replace
+from agentteam.runs.ask import Answer, may_replace
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.store.writer import RunWriter

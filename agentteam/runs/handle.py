@@ -1,4 +1,4 @@
-"""The handle with which every front end starts, follows and cancels a run in this process."""
+"""How a front end steers a run: it starts, follows and cancels it with a handle, and answers it when it pauses."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from typing import Self
 
 from agentteam import inputs
 from agentteam.core import errors
+from agentteam.core.errors import UsageError
 from agentteam.core.text import plural
 from agentteam.engine import reuse
 from agentteam.engine.limits import Pool
@@ -16,7 +17,7 @@ from agentteam.engine.runner import Runner
 from agentteam.engine.step_runner import StepRunner
 from agentteam.execution import unfinished
 from agentteam.execution.executor import Executor
-from agentteam.runs import approvals
+from agentteam.language.phases.approve import ApprovePhase
 from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.plan import Plan
 from agentteam.store import RunReader, locking
@@ -135,7 +136,7 @@ class RunHandle:
         step_runner = StepRunner(self._writer, self._executor, self.plan.config, self.plan.preflight, pool)
         try:
             await Runner(step_runner).run()
-            if count := len(approvals.waiting(self.reader)):
+            if count := len(open_approvals(self.reader)):
                 step_runner.limits.pause(f"It waits for {plural(count, 'approval')}.")
         except ExceptionGroup as group:
             if not locking.is_busy(group):  # The store is busy if Ctrl-C ended a wait for its lock.
@@ -166,3 +167,22 @@ def _status(run: RunReader, *, paused: bool) -> RunStatus:
     if any(trial.error for trial in trials) or all(trial.left_out for trial in trials):
         return "failed"
     return "unmet" if not run.workflow.experiment and any(trial.status == "unmet" for trial in trials) else "done"
+
+
+def open_approvals(run: RunReader) -> list[StepRecord]:
+    """The steps that wait for a person, always in the same order."""
+    return run.pending_steps(ApprovePhase.verb)
+
+
+def answer_approval(run: RunReader, step: StepRecord | None = None, *, approved: bool, comment: str) -> StepRecord:
+    """Store a person's answer as the result of an `approve` step, where the next replay finds it.
+
+    By default it is for the first step that waits, which is the one that a paused run shows.
+    """
+    with RunWriter(run) as writer:  # This fails if another process is running the run.
+        open_steps = [each for each in open_approvals(run) if step is None or each.id == step.id]
+        if not open_steps:
+            raise UsageError(f"Run {run.id} waits for no approval. `agentteam runs` lists the paused runs.")
+        fields = ApprovePhase.answer(approved=approved, comment=comment)
+        writer.save_step(open_steps[0].model_copy(update={"status": "ok", "fields": fields}), open_steps[0])
+    return open_steps[0]

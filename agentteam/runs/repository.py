@@ -26,8 +26,8 @@ from agentteam.language import lookup
 from agentteam.language.loading import section
 from agentteam.language.pipeline import Pipeline
 from agentteam.language.values import parse_team
-from agentteam.runs.ask import teams
-from agentteam.runs.ask.question import ready_clis
+from agentteam.runs import teams
+from agentteam.runs.ask import ready_clis
 from agentteam.runs.delivery import quoted, unquoted
 from agentteam.runs.request import RunRequest, interpret
 from agentteam.store import Store

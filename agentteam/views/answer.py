@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from agentteam.core.text import one_line, plural
 from agentteam.language.lookup import PLAIN
-from agentteam.runs.ask.question import Answer, Round
+from agentteam.runs.ask import Answer, Round
 from agentteam.runs.delivery import Delivery
 from agentteam.store import RunReader
 from agentteam.views.terminal import emit, emit_markdown, label_rehearsal, say_wrapped

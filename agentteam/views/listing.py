@@ -21,7 +21,7 @@ from agentteam.core.text import dollars, duration, one_line, plural, printable
 from agentteam.execution.attempt import PROMPT_FILE, SYSTEM_FILE
 from agentteam.experiments.analysis import dataset_cells, reference_cells
 from agentteam.runs import document
-from agentteam.runs.ask.question import COMMAND, Question
+from agentteam.runs.ask import COMMAND, Question
 from agentteam.runs.delivery import unquoted
 from agentteam.runs.repository import REPO, Origin
 from agentteam.store import RunReader, Store, agent_stats

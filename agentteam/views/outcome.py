@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from agentteam.core.text import duration, one_line, plural, printable
 from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.language.phases.sandboxed import ITEM_FILE
-from agentteam.runs import approvals, document
+from agentteam.runs import document
 from agentteam.runs.delivery import Delivery
+from agentteam.runs.handle import open_approvals
 from agentteam.runs.review import ReviewResult
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
-from agentteam.views import summary
+from agentteam.views.report import print_report
 from agentteam.views.terminal import (
     console,
     emit,
@@ -41,7 +42,7 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
 def result(run: RunReader) -> None:
     """Print an experiment's table, or a trial's first file and its fields, on stdout."""
     if run.workflow.experiment:
-        summary.show(run, console())
+        print_report(run, console())
         return
     trials = [trial for trial in run.trials() if trial.files or trial.fields]
     if trials and run.record().rehearsal:
@@ -134,7 +135,7 @@ def verdict(run: RunReader) -> None:
         say(f"... and {len(troubled) - MAX_LISTED:,} more, which `agentteam show {run.id}` lists.", "red")
     for remark in () if experiment else (remark for trial in trials for remark in remarks(run, trial)):
         say_wrapped(remark, "yellow")
-    questions = approvals.waiting(run) if record.status in ("paused", "interrupted") else []
+    questions = open_approvals(run) if record.status in ("paused", "interrupted") else []
     if questions:
         approval(run, questions[0])
     cost = record.cost_text

@@ -10,8 +10,7 @@ from agentteam.execution.limits import DefaultLimits, size
 from agentteam.language import calls
 from agentteam.language.pipeline import Phase, Pipeline, Repeat
 from agentteam.language.resolved import ResolvedWorkflow
-from agentteam.runs import estimate
-from agentteam.runs.plan import Plan
+from agentteam.runs.plan import Plan, estimate
 from agentteam.store import Store
 from agentteam.views.terminal import label_rehearsal, say, say_wrapped
 
@@ -64,7 +63,7 @@ def show_plan(plan: Plan) -> None:
 
 def _estimate(plan: Plan) -> str:
     with Store() as store:
-        found, new = (estimate.of(plan, store.database, reusing=it) for it in (False, True))
+        found, new = (estimate(plan, store.database, reusing=it) for it in (False, True))
     unpriced = ", ".join(found.unpriced)
     if not found.bases:
         return f"none, since there is neither a known price nor a record for {unpriced}"

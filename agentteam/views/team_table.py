@@ -20,7 +20,7 @@ from agentteam.experiments.team_scores import FEWEST_TASKS, FOLDS, MAX_MEMBERS, 
 from agentteam.language.phases.tally import quadratic, read_ballots
 from agentteam.language.pipeline import Pipeline, flatten
 from agentteam.language.values import Reference, parse_team
-from agentteam.runs.ask.teams import spell
+from agentteam.runs.teams import spell
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord
 from agentteam.views import sections

@@ -1,6 +1,7 @@
 """Printing: the result goes to stdout, and everything else to stderr. No text can send commands to a terminal."""
 
 import contextlib
+import json
 import os
 import re
 import sys
@@ -77,6 +78,10 @@ def _same_place(first: IO[str], second: IO[str]) -> bool:
 def emit(text: str) -> None:
     """Print part of the result on stdout."""
     print(printable(text).rstrip("\n"), flush=True)
+
+
+def emit_json(document: object) -> None:
+    print(json.dumps(document, indent=1))
 
 
 def emit_markdown(text: str) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from agentteam.core.answers import equality
 from agentteam.core.model import Failure
 from agentteam.experiments.team_scores import FirstAnswer, FirstAnswers, analyse_teams, evaluate
-from agentteam.views import summary
+from agentteam.views.report import print_report
 from tests.support.recorded import compared, published
 
 pytestmark = pytest.mark.quick
@@ -23,7 +23,7 @@ def table(run):
 
 def shown(run):
     console = Console(file=io.StringIO(), width=80)
-    summary.show(run, console)
+    print_report(run, console)
     return console.file.getvalue()
 
 

@@ -3,14 +3,14 @@ import io
 
 import pytest
 
-from agentteam.views import exports
+from agentteam.views.report import write_csv
 from tests.support.recorded import recording
 
 pytestmark = pytest.mark.quick
 
 
 def exported(run):
-    exports.write_csv(run, stream := io.StringIO(newline=""))
+    write_csv(run, stream := io.StringIO(newline=""))
     return list(csv.DictReader(io.StringIO(stream.getvalue(), newline="")))
 
 

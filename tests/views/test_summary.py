@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from agentteam.views import summary
+from agentteam.views.report import print_report
 from tests.support.recorded import published, recording
 
 pytestmark = pytest.mark.quick
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 
 def shown(run, **options):
     console = Console(file=io.StringIO(), width=80)
-    summary.show(run, console, **options)
+    print_report(run, console, **options)
     return console.file.getvalue()
 
 

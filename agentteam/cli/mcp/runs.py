@@ -15,7 +15,7 @@ from agentteam.core.errors import UsageError
 from agentteam.core.text import dollars, one_line, plural
 from agentteam.engine.limits import Pool
 from agentteam.runs import startup
-from agentteam.runs.ask.question import Answer
+from agentteam.runs.ask import Answer
 from agentteam.runs.build import BuildResult, EditResult
 from agentteam.runs.handle import RunHandle
 from agentteam.runs.request import RunRequest

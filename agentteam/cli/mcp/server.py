@@ -28,9 +28,9 @@ from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import Checkout
 from agentteam.inputs.git.snapshots import is_untracked_credential
 from agentteam.runs import build, review
-from agentteam.runs.ask.question import Question, choose_team
-from agentteam.runs.ask.teams import AskMethod, Team
+from agentteam.runs.ask import Question, choose_team
 from agentteam.runs.request import RunRequest
+from agentteam.runs.teams import AskMethod, Team
 from agentteam.store import Store
 
 _MOST_FAULTS = 5

@@ -19,7 +19,7 @@ from agentteam.experiments import team_scores
 from agentteam.experiments.analysis import Analysis, analyse, key_of, member_answers, reference_cells
 from agentteam.experiments.team_scores import analyse_teams
 from agentteam.language.schema import Match
-from agentteam.runs.ask.question import COMMAND, Answer, Question
+from agentteam.runs.ask import COMMAND, Answer, Question
 from agentteam.store import totals
 from agentteam.store.reader import RunReader
 from agentteam.store.records import StepRecord, TrialRecord

@@ -1,4 +1,7 @@
-"""A question and its answer: the request for a built-in workflow that asks it, and what that run then holds."""
+"""`ask`: turns a question into a request for a built-in workflow, and reads the team's answer from that run.
+
+The command line, the MCP server, the `llm` plugin and Python all ask this way.
+"""
 
 import json
 import os
@@ -18,8 +21,8 @@ from agentteam.core.model import StepOutput
 from agentteam.core.text import well_formed
 from agentteam.language import lookup
 from agentteam.language.phases.tally import Ballot, read_ballots
-from agentteam.runs.ask.teams import Team, resolve, spell
 from agentteam.runs.request import RunRequest, attached
+from agentteam.runs.teams import Team, resolve, spell
 from agentteam.store import RunReader, Store
 from agentteam.store.records import StepRecord
 

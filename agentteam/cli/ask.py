@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,63 +15,66 @@ if TYPE_CHECKING:
     from agentteam.runs.ask import Question
 
 
-Models = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--model",
-        "-m",
-        metavar="AGENT[:N]",
-        help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it.",
-        rich_help_panel=TEAM,
-    ),
-]
-Method = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME", help="explore (default), cascade, consortium, deliberate or solo.", rich_help_panel=TEAM
-    ),
-]
-Arbiter = Annotated[
-    str | None,
-    typer.Option(
-        metavar="AGENT",
-        help="Who writes the answer; by default the first member. Alone: a consortium.",
-        rich_help_panel=TEAM,
-    ),
-]
-Threshold = Annotated[
-    float | None,
-    typer.Option(
-        metavar="X", help="The arbiter's confidence that ends a consortium; by default 0.8.", rich_help_panel=TEAM
-    ),
-]
-Least = Annotated[
-    int | None, typer.Option(metavar="N", help="At least this many rounds; by default 1.", rich_help_panel=TEAM)
-]
-Most = Annotated[
-    int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.", rich_help_panel=TEAM)
-]
-System = Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")]
-Web = Annotated[bool | None, typer.Option("--web/--no-web", help="Let everyone search the web.", show_default=False)]
+@dataclass(eq=False, repr=False)
+class TeamFlags:
+    """The flags that describe a team. Their names here are those of the fields of `Team`."""
+
+    members: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model",
+            "-m",
+            metavar="AGENT[:N]",
+            help="A member, such as codex:2 or ollama/qwen3:8b. Repeat it.",
+            rich_help_panel=TEAM,
+        ),
+    ] = None
+    method: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="explore (default), cascade, consortium, deliberate or solo.", rich_help_panel=TEAM
+        ),
+    ] = None
+    arbiter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGENT",
+            help="Who writes the answer; by default the first member. Without --method, this makes a consortium.",
+            rich_help_panel=TEAM,
+        ),
+    ] = None
+    confidence_threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="X", help="The arbiter's confidence that ends a consortium; by default 0.8.", rich_help_panel=TEAM
+        ),
+    ] = None
+    min_iterations: Annotated[
+        int | None, typer.Option(metavar="N", help="At least this many rounds; by default 1.", rich_help_panel=TEAM)
+    ] = None
+    max_iterations: Annotated[
+        int | None, typer.Option(metavar="N", help="At most this many rounds; by default 3.", rich_help_panel=TEAM)
+    ] = None
+    system: Annotated[str | None, typer.Option("--system", "-s", metavar="TEXT", help="Instructions for everyone.")] = (
+        None
+    )
+    web: Annotated[
+        bool | None, typer.Option("--web/--no-web", help="Let everyone search the web.", show_default=False)
+    ] = None
+    effort: Effort = None
+
+
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 
 @with_flags
 def ask(
+    changes: TeamFlags,
     flags: RunFlags,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False, help="The question.")] = "",
-    model: Models = None,
     team: Annotated[
         str | None, typer.Option(metavar="NAME", help="A saved team, or members with commas.", rich_help_panel=TEAM)
     ] = None,
-    method: Method = None,
-    arbiter: Arbiter = None,
-    confidence_threshold: Threshold = None,
-    min_iterations: Least = None,
-    max_iterations: Most = None,
-    system: System = None,
-    web: Web = None,
-    effort: Effort = None,
     files: Annotated[
         list[Path] | None, typer.Option("--file", "-f", metavar="PATH", help="Attach a file, folder or image.")
     ] = None,
@@ -105,22 +108,12 @@ def ask(
     if follow_up and from_run is None:
         refuse_run_id(prompt)
     earlier = _earlier(follow_up, from_run, flags.rehearse)
-    changes = {
-        "members": model,
-        "method": method,
-        "arbiter": arbiter,
-        "confidence_threshold": confidence_threshold,
-        "min_iterations": min_iterations,
-        "max_iterations": max_iterations,
-        "system": system,
-        "web": web,
-        "effort": effort,
-    }
-    chosen, remarks = choose_team(earlier.team, team, changes, rehearsal=flags.rehearse)
+    chosen, remarks = choose_team(earlier.team, team, vars(changes), rehearsal=flags.rehearse)
     target = output and _writable(output, files or [], overwrite=flags.yes)
-    text = "\n\n".join(filter(None, [prompt, _piped(waiting=not prompt) if stdin else ""]))
+    piped = _piped(expected=not prompt) if stdin else ""
+    text = "\n\n".join(filter(None, [prompt, piped]))
     question = replace(earlier, prompt=text, team=chosen, files=[*earlier.files, *(files or ())])
-    if not (question.files or question.follows) and text == prompt != "":
+    if prompt and not (piped or question.files or question.follows):
         _hint_at_checkout()
     is_text = output is not None and output.suffix.lower() != ".json"
     with question.request(output=target, output_is_text=is_text, raw=raw) as request:
@@ -151,7 +144,7 @@ def _hint_at_checkout() -> None:
         say("The team can't see this repository. For a question about its code, add: -f .")
 
 
-def _piped(*, waiting: bool) -> str:
+def _piped(*, expected: bool) -> str:
     import select
 
     from agentteam.cli.run_command import read_stdin
@@ -159,7 +152,7 @@ def _piped(*, waiting: bool) -> str:
 
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    if not waiting and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may never close its pipe
+    if not expected and not select.select([sys.stdin], [], [], 2)[0]:  # a parent may never close its pipe
         say("Waiting for text on stdin. Use --no-stdin if none will come.")
     return read_stdin()
 
@@ -193,18 +186,8 @@ def _list_by_default(context: typer.Context) -> None:
 
 
 @teams_app.command(cls=Subcommand)
-def save(
-    name: Name,
-    model: Models = None,
-    method: Method = None,
-    arbiter: Arbiter = None,
-    confidence_threshold: Threshold = None,
-    min_iterations: Least = None,
-    max_iterations: Most = None,
-    system: System = None,
-    web: Web = None,
-    effort: Effort = None,
-) -> None:
+@with_flags
+def save(described: TeamFlags, name: Name) -> None:
     """Save a team, for `ask --team NAME` and `llm -m NAME`.
 
     $ agentteam teams save trio -m claude -m codex -m gemini
@@ -213,17 +196,7 @@ def save(
     from agentteam.runs import teams
     from agentteam.views.terminal import say
 
-    team = teams.Team().but(
-        members=model,
-        method=method,
-        arbiter=arbiter,
-        confidence_threshold=confidence_threshold,
-        min_iterations=min_iterations,
-        max_iterations=max_iterations,
-        system=system,
-        web=web,
-        effort=effort,
-    )
+    team = teams.Team().but(**vars(described))
     verb = "Replaced" if name in teams.names() else "Saved"
     teams.save(name, team, config.load())
     for flag in team.unused:

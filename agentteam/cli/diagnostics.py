@@ -1,14 +1,17 @@
-"""The checks that `doctor` makes: first the free ones, and then, with `--live`, one real call to each agent."""
+"""`doctor`: first the checks that are free, and then, with `--live`, one real call to each agent."""
 
 import asyncio
 import os
+import platform
 import re
+import sys
 import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from http.client import HTTPException
+from importlib import metadata
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -18,11 +21,11 @@ from agentteam.agents import CLIS, image_model
 from agentteam.agents.base import NotReady
 from agentteam.agents.cli import Cli, bin_folder, version
 from agentteam.agents.spending import NoBudget
-from agentteam.config import BUILT_IN, AgentConfig, Config
+from agentteam.config import BUILT_IN, AgentConfig, Config, load
+from agentteam.core import paths
 from agentteam.core.errors import UsageError
 from agentteam.core.model import AttemptResult, Charge, Contract, Failure, Member, Step, Tokens
-from agentteam.core.paths import is_loopback
-from agentteam.core.text import dollars, duration, plural
+from agentteam.core.text import dollars, duration, plural, printable
 from agentteam.execution import selftest
 from agentteam.execution.attempt import Assignment
 from agentteam.execution.backends import Sandbox, supervised
@@ -30,6 +33,7 @@ from agentteam.execution.local import SECRET_NAME, LocalExecutor
 from agentteam.rehearsal import StandIn, redirect
 from agentteam.store import Store
 from agentteam.views import listing
+from agentteam.views.terminal import emit_json, wrapped
 
 Cause = Literal["auth", "model", "quota", "outage", "network", "sandbox", "other"]
 # These match a key that was pasted in place of a variable's name, and a URL's user, password and query.
@@ -44,6 +48,71 @@ class Finding:
     cause: Cause | None = None  # set when a step failed
 
 
+def doctor(back_end: str, *, live: bool, as_json: bool) -> int:
+    """Make the checks, print what they find, and return the exit code."""
+    report, config = _Report(as_json), None
+    report.say(f"Configuration: {paths.config_file()}{'' if paths.config_file().exists() else ' (none)'}")
+    report.say(f"Data: {paths.data_folder()}")
+    report.add("Store", _store_size())
+    try:
+        config = load()
+    except UsageError as error:
+        if not as_json:
+            raise
+        report.add("Configuration", Finding("fault", str(error)))
+    else:
+        sandbox = _sandbox(report, back_end)
+        ready = _agents(report, config, sandbox)
+        report.add("Image tool", _image_tool(config))
+        if live:
+            _call_each(report, config, ready, sandbox)
+    report.finish(config)
+    return 2 if report.faults else 0
+
+
+class _Report:
+    """Prints findings as they come, or all at the end as JSON."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.costs: list[float | None] = []  # one for each live call
+        self._as_json = as_json
+        self._findings: list[Finding] = []
+
+    @property
+    def faults(self) -> int:
+        return sum(finding.verdict == "fault" for finding in self._findings)
+
+    def say(self, text: str, *, always: bool = False) -> None:
+        if always or not self._as_json:
+            stream = sys.stderr if self._as_json else sys.stdout
+            print(wrapped(printable(text), stream, hang=7), file=stream, flush=True)
+
+    def add(self, subject: str, *findings: Finding) -> None:
+        if not self._findings or self._findings[-1].subject != subject:
+            self.say(f"\n{subject}")
+        for finding in findings:
+            self._findings.append(replace(finding, subject=subject))
+            self.say(f"  {finding.verdict:<6} {finding.text}".replace("\n", "\n" + " " * 9))
+
+    def finish(self, config: Config | None) -> None:
+        """Print the totals, or the whole JSON document."""
+        known, complete = sum(filter(None, self.costs), 0.0), None not in self.costs
+        calls = f"{plural(len(self.costs), 'call')}, cost {dollars(known, complete=complete)}."
+        spent = calls if self.costs else "Nothing was spent."
+        self.say(f"\n{plural(self.faults, 'fault') if self.faults else 'No faults'}. {spent}")
+        if self._as_json:
+            document = {
+                "version": metadata.version("agentteam"),
+                "python": platform.python_version(),
+                "platform": platform.platform(),
+                "faults": self.faults,
+                "calls": len(self.costs),
+                "cost_usd": known if complete else None,
+                "findings": [asdict(each) | {"text": redact(each.text, config)} for each in self._findings],
+            }
+            emit_json(document)
+
+
 def redact(text: str, config: Config | None) -> str:
     """Mask the values of secret variables and anything shaped like a key, and write the home folder as `~`."""
     named = {agent.key_env for agent in config.agents.values()} | {config.image_tool.key_env} if config else set()
@@ -53,50 +122,49 @@ def redact(text: str, config: Config | None) -> str:
     return re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", masked) if home else masked
 
 
-def store_size() -> Finding:
+def _store_size() -> Finding:
     try:
         with Store(only_reading=True) as store:
             count, space = store.listing(most=1).count, store.size_bytes()
     except UsageError as error:
-        return Finding("fault", str(error), "Store")
+        return Finding("fault", str(error))
     hint = " `agentteam runs --prune 30d` deletes the files of older runs." * bool(count)
-    return Finding("ok", f"{plural(count, 'run')}, {listing.size(space)}.{hint}", "Store")
+    return Finding("ok", f"{plural(count, 'run')}, {listing.size(space)}.{hint}")
 
 
-class Examination:
-    """The free checks. After `findings` has finished, `sandbox` and `ready` say what a live call can use."""
+def _sandbox(report: _Report, back_end: str) -> Sandbox | None:
+    """Check the sandbox, and return it if it can be used."""
+    try:
+        sandbox = selftest.choose(back_end)
+    except UsageError as error:
+        report.add("Sandbox", Finding("fault", str(error)))
+        return None
+    found = Finding("ok", f"{sandbox.name} passes its check") if sandbox.confines else Finding("note", sandbox.name)
+    report.add("Sandbox", found, *(Finding("note", lack) for lack in sandbox.lacks))
+    return sandbox
 
-    def __init__(self, config: Config, back_end: str) -> None:
-        self.sandbox: Sandbox | None = None
-        self.ready: list[str] = []
-        self._config, self._back_end = config, back_end
 
-    def findings(self) -> Iterator[Finding]:
-        yield from (replace(finding, subject="Sandbox") for finding in self._sandbox())
-        for name, agent in self._config.agents.items():
-            if agent.kind not in CLIS and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
-                continue  # most people don't run this built-in server, so its absence is no fault
-            sound = True
-            for finding in _agent(self._config, name, self.sandbox):
-                sound &= finding.verdict != "fault"
-                yield replace(finding, subject=f"Agent {name}")
-            if sound and (agent.model or agent.create().capabilities.tools):  # otherwise we know no model to call
-                self.ready.append(name)
-        try:
-            ready = image_model.ready(self._config.image_tool, os.environ)
-        except NotReady as error:
-            yield Finding("note", str(error), "Image tool")
-        else:
-            yield Finding("ok", f"{ready.model}, paid by {ready.pays}", "Image tool")
+def _agents(report: _Report, config: Config, sandbox: Sandbox | None) -> list[str]:
+    """Check each agent, and return the names of those that are ready for a live call."""
+    ready = []
+    for name, agent in config.agents.items():
+        if agent.kind not in CLIS and name in BUILT_IN and agent == AgentConfig(**BUILT_IN[name]):
+            continue  # most people don't run this built-in server, so its absence is no fault
+        earlier_faults = report.faults
+        for finding in _agent(config, name, sandbox):
+            report.add(f"Agent {name}", finding)
+        # An agent without tools and without a model leaves us no model to call.
+        if report.faults == earlier_faults and (agent.model or agent.create().capabilities.tools):
+            ready.append(name)
+    return ready
 
-    def _sandbox(self) -> Iterator[Finding]:
-        try:
-            self.sandbox = sandbox = selftest.choose(self._back_end)
-        except UsageError as error:
-            yield Finding("fault", str(error))
-            return
-        yield Finding("ok", f"{sandbox.name} passes its check") if sandbox.confines else Finding("note", sandbox.name)
-        yield from (Finding("note", lack) for lack in sandbox.lacks)
+
+def _image_tool(config: Config) -> Finding:
+    try:
+        ready = image_model.ready(config.image_tool, os.environ)
+    except NotReady as error:
+        return Finding("note", str(error))
+    return Finding("ok", f"{ready.model}, paid by {ready.pays}")
 
 
 def _agent(config: Config, name: str, sandbox: Sandbox | None) -> Iterator[Finding]:
@@ -156,7 +224,7 @@ def _rehearse(config: Config, name: str, sandbox: Sandbox) -> Finding:
 
 
 class _Bill(NoBudget):
-    """Collects the cost of each request, which on a cloud the CLI doesn't know."""
+    """Collects each request's cost from the gateway, because a CLI doesn't know what a cloud charges."""
 
     def __init__(self) -> None:
         self.costs: list[float | None] = []
@@ -194,7 +262,7 @@ _HEADLINES: dict[Cause, str] = {
 }
 
 
-def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
+def _costs(config: Config, names: Sequence[str]) -> Iterator[str]:
     """Describe what the live call to each agent may cost, and who pays for it."""
     for name in names:
         settings = config.agent(Member(agent=name))
@@ -211,12 +279,23 @@ def costs(config: Config, names: Sequence[str]) -> Iterator[str]:
         yield f"{name}: {price}, paid by {ready.pays}"
 
 
+def _call_each(report: _Report, config: Config, ready: Sequence[str], sandbox: Sandbox | None) -> None:
+    """Say what it will cost, and then make one real call to each agent."""
+    if not (ready and sandbox):
+        report.say("\nNo agent is ready for a live call.", always=True)
+        return
+    report.say("\n  ".join(("\nMaking one call to each of these:", *_costs(config, ready))), always=True)
+    for name in ready:
+        finding, cost = call(config, name, sandbox)
+        report.add(f"Live call to {name}", finding)
+        report.costs.append(cost)
+
+
 def call(config: Config, name: str, sandbox: Sandbox) -> tuple[Finding, float | None]:
     """Make one real call to the agent. Return the finding and the call's cost."""
     step = Step(member=Member(agent=name), prompt=PROMPT, effort="low", timeout=TIMEOUT_SECONDS)
     result = try_step(LocalExecutor(config, dict(os.environ), sandbox, None), step)
-    finding = _finding(config.agents[name], result, sandbox)
-    return replace(finding, subject=f"Live call to {name}"), result.cost_usd
+    return _finding(config.agents[name], result, sandbox), result.cost_usd
 
 
 def _finding(agent: AgentConfig, result: AttemptResult, sandbox: Sandbox) -> Finding:
@@ -231,6 +310,7 @@ def _finding(agent: AgentConfig, result: AttemptResult, sandbox: Sandbox) -> Fin
 
 
 def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sandbox: Sandbox) -> tuple[Cause, str]:
+    """Return why a live call failed, and any words to put before the failure's own message."""
     if failure.kind == "auth" or failure.kind == "model" or failure.kind == "quota":
         return failure.kind, ""
     if refused and failure.kind != "overload":
@@ -254,7 +334,7 @@ def _diagnose(agent: AgentConfig, failure: Failure, refused: Sequence[str], sand
 def _answers(url: str) -> bool:
     """Say whether the server answers a request that carries no key."""
     parts = urlsplit(url)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if is_loopback(parts.hostname) else None))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if paths.is_loopback(parts.hostname) else None))
     try:
         opener.open(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/", timeout=15).close()
     except urllib.error.HTTPError as error:

@@ -7,7 +7,7 @@ docstring that starts with `$ ` is an example.
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -91,16 +91,6 @@ Effort = Annotated[
     str | None,
     typer.Option(metavar="LEVEL", help="How hard agents think: low, medium, high, xhigh or max.", rich_help_panel=TEAM),
 ]
-Env = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--env", metavar="NAME", help="Pass this variable to steps. May be repeated.", rich_help_panel=EXECUTION
-    ),
-]
-Mount = Annotated[
-    list[str] | None,
-    typer.Option(metavar="PATH", help="Show this file or folder to steps. May be repeated.", rich_help_panel=EXECUTION),
-]
 Host = Annotated[
     list[str] | None,
     typer.Option(
@@ -113,7 +103,33 @@ Assignments = Annotated[
 
 
 @dataclass(eq=False, repr=False)  # each method that a dataclass generates slows down start-up
+class GrantFlags:
+    """What steps are given besides the usual."""
+
+    env: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--env", metavar="NAME", help="Pass this variable to steps. May be repeated.", rich_help_panel=EXECUTION
+        ),
+    ] = None
+    mount: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH", help="Show this file or folder to steps. May be repeated.", rich_help_panel=EXECUTION
+        ),
+    ] = None
+    host: Host = None
+
+    def grants(self) -> tuple[str, ...]:
+        from agentteam.runs.repository import checked_grants
+
+        return checked_grants(self.env or (), self.mount or (), self.host or ())
+
+
+@dataclass(eq=False, repr=False)
 class ResumeFlags:
+    """The flags of every command that carries out a run."""
+
     jobs: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Steps at once; by default 8.", rich_help_panel=EXECUTION)
     ] = None
@@ -167,6 +183,8 @@ class ResumeFlags:
 
 @dataclass(eq=False, repr=False)
 class RunFlags(ResumeFlags):
+    """The flags of every command that starts a new run."""
+
     rehearse: Annotated[
         bool,
         typer.Option(
@@ -182,17 +200,19 @@ class RunFlags(ResumeFlags):
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace the command's `flags` parameter, a ResumeFlags or RunFlags, with one option for each of its fields."""
-    own = dict(inspect.signature(command).parameters)
-    bundle = own.pop("flags").annotation
-    shared = inspect.signature(bundle).parameters
+    """Replace each parameter whose type is a dataclass of flags, such as RunFlags, with one option for each field."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in declared.items() if is_dataclass(each.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)
     def spread(**given: Any) -> None:
-        flags = bundle(**{name: given.pop(name) for name in shared})
-        command(flags=flags, **given)
+        grouped = {name: group(**{it: given.pop(it) for it in fields[name]}) for name, group in groups.items()}
+        command(**grouped, **given)
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own.values(), *shared.values())]
+    own = [each for name, each in declared.items() if name not in groups]
+    shared = [each for group in fields.values() for each in group.values()]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared)]
     spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     spread.__annotations__ = {each.name: each.annotation for each in parameters}
     return spread

@@ -121,9 +121,9 @@ def _copy(source: Path, target: Path) -> None:
 def _ask(letters: Sequence[str]) -> dict[str, float] | None:
     """Read one row's ranks. The result is empty for `skip`, and None for `quit` or the end of input."""
     from agentteam.engine import scoring
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import say, user_can_type
 
-    typing = bool(sys.stdin and sys.stdin.isatty())
+    typing = user_can_type()
     while True:
         if typing:
             print("Best first: ", end="", file=sys.stderr, flush=True)

@@ -3,60 +3,75 @@
 import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, Env, Host, Mount, RunFlags, not_empty, with_flags
+from agentteam.cli.flags import EXECUTION, OUTPUT, TEAM, Effort, GrantFlags, RunFlags, not_empty, with_flags
 from agentteam.core.errors import UsageError, did_you_mean
 
-Include = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Ignored files that the copy needs. May be repeated.")
-]
-Exclude = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated.")
-]
-NoHistory = Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")]
 Install = Annotated[
     str | None,
     typer.Option(
         metavar="COMMAND", help="Installs the dependencies at the start of each step.", rich_help_panel=EXECUTION
     ),
 ]
-OwnWorkflow = Annotated[str | None, typer.Option(metavar="FILE", help="Your changed copy of the built-in workflow.")]
 
 
-def common(
-    flags: RunFlags, include: Include, exclude: Exclude, workflow: OwnWorkflow, env: Env, mount: Mount, host: Host
-) -> dict[str, Any]:
-    """Return the fields of `RepositoryOptions`, which `review`, `build` and `shell` share."""
-    from agentteam.runs.repository import checked_grants
+@dataclass(eq=False, repr=False)
+class CopyFlags(GrantFlags):
+    """The flags that say what a step finds in and around its copy of the repository."""
 
-    return {
-        "grants": checked_grants(env or (), mount or (), host or ()),
-        "folder": Path.cwd(),
-        "include": tuple(include or ()),
-        "exclude": tuple(exclude or ()),
-        "workflow": workflow,
-        "rehearsal": flags.rehearse,
-        "on_cluster": bool(flags.scheduler),
-    }
+    include: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Ignored files that the copy needs. May be repeated.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GLOB", help="Leave these out of the copy and the change. May be repeated."),
+    ] = None
+    no_history: Annotated[bool, typer.Option("--no-history", help="Give the copy no earlier commits.")] = False
+
+    def copy_options(self) -> dict[str, Any]:
+        """Return these flags as fields of `RepositoryOptions`."""
+        return {
+            "folder": Path.cwd(),
+            "grants": self.grants(),
+            "include": tuple(self.include or ()),
+            "exclude": tuple(self.exclude or ()),
+            "no_history": self.no_history or None,
+        }
 
 
-def confirmation(flags: RunFlags) -> Callable[[str], bool] | None:
-    """Return a function that asks the user yes or no, or None if nobody is there. `--yes` does not count as a yes."""
-    from agentteam.views.terminal import say
+@dataclass(eq=False, repr=False)
+class RepositoryFlags(CopyFlags):
+    """The flags that `review` and `build` share."""
 
-    def confirm(question: str) -> bool:
-        say(f"{question} [y/N]", "yellow")
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+    effort: Effort = None
+    workflow: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your changed copy of the built-in workflow.")
+    ] = None
 
-    return confirm if not flags.yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None
+    def options(self, flags: RunFlags) -> dict[str, Any]:
+        """Return all the fields of `RepositoryOptions`."""
+        of_the_run = {"rehearsal": flags.rehearse, "on_cluster": bool(flags.scheduler)}
+        return self.copy_options() | of_the_run | {"effort": self.effort, "workflow": self.workflow}
+
+
+def _confirmation(*, yes: bool = False) -> Callable[[str], bool] | None:
+    """Return a function that asks the user yes or no, or None if nobody can be asked.
+
+    These questions are about trust, not money. So with `--yes` they are not asked, and the answer is no.
+    """
+    from agentteam.views.terminal import confirm, user_can_type
+
+    return confirm if not yes and user_can_type() and sys.stderr.isatty() else None
 
 
 @with_flags
 def review(
+    shared: RepositoryFlags,
     flags: RunFlags,
     revision: Annotated[
         str | None,
@@ -71,14 +86,6 @@ def review(
     ] = None,
     focus: Annotated[str | None, typer.Option(metavar="TEXT", help="What to give particular care.")] = None,
     allow_empty: Annotated[bool, typer.Option("--allow-empty", help="Exit 0 if there is nothing to review.")] = False,
-    include: Include = None,
-    exclude: Exclude = None,
-    env: Env = None,
-    mount: Mount = None,
-    host: Host = None,
-    no_history: NoHistory = False,
-    effort: Effort = None,
-    workflow: OwnWorkflow = None,
     team: Annotated[
         str | None,
         typer.Option(
@@ -107,13 +114,12 @@ def review(
     $ agentteam review main..HEAD --fail-on high --format github --budget 2
     """
     from agentteam.cli import run_command
-    from agentteam.runs.review import NothingToReview, ReviewOptions, request
-    from agentteam.views.terminal import say
+    from agentteam.runs.review import NothingToReview, ReviewOptions, ReviewResult, request
+    from agentteam.views.review import FORMATS
+    from agentteam.views.terminal import emit, say
 
     options = ReviewOptions(
-        **common(flags, include, exclude, workflow, env, mount, host),
-        no_history=no_history or None,
-        effort=effort,
+        **shared.options(flags),
         revision=revision,
         base=base,
         staged=staged,
@@ -125,12 +131,13 @@ def review(
         format=_checked_format(output_format, flags),
     )
     try:
-        wanted = request(options, confirmation(flags))
+        wanted = request(options, _confirmation(yes=flags.yes))
     except NothingToReview as nothing:
         if not allow_empty:
             raise
         say(str(nothing))
-        _present_nothing(options.format, flags)
+        # A program that reads stdout still gets a valid document.
+        emit("null" if flags.json else FORMATS[options.format](ReviewResult()))
     else:
         run_command.start(wanted, flags)
 
@@ -147,17 +154,9 @@ def _checked_format(name: str | None, flags: RunFlags) -> str:
     return name.lower()
 
 
-def _present_nothing(output_format: str, flags: RunFlags) -> None:
-    """Print an empty review, so that a program that reads stdout still gets a valid document."""
-    from agentteam.runs.review import ReviewResult
-    from agentteam.views.review import FORMATS
-    from agentteam.views.terminal import emit
-
-    emit("null" if flags.json else FORMATS[output_format](ReviewResult()))
-
-
 @with_flags
 def build(
+    shared: RepositoryFlags,
     flags: RunFlags,
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to change, in your own words, or - for stdin.")],
     files: Annotated[
@@ -174,7 +173,7 @@ def build(
     ] = None,
     execute: Annotated[
         str | None,
-        typer.Option(metavar="TEAM", help="Who edits; by default codex. Of several, one wins.", rich_help_panel=TEAM),
+        typer.Option(metavar="TEAM", help="Who edits; by default codex. Several compete.", rich_help_panel=TEAM),
     ] = None,
     in_turn: Annotated[
         bool, typer.Option("--in-turn", help="One executor a round, in the order given.", rich_help_panel=TEAM)
@@ -196,14 +195,6 @@ def build(
         bool | None,
         typer.Option("--approve-plan/--no-approve-plan", help="Read the plan before any edit. A follow-up keeps this."),
     ] = None,
-    include: Include = None,
-    exclude: Exclude = None,
-    env: Env = None,
-    mount: Mount = None,
-    host: Host = None,
-    no_history: NoHistory = False,
-    effort: Effort = None,
-    workflow: OwnWorkflow = None,
     apply: Annotated[
         bool, typer.Option("--apply", help="Apply the patch, if it passed and was approved.", rich_help_panel=OUTPUT)
     ] = False,
@@ -221,9 +212,7 @@ def build(
     if follow_up:
         refuse_run_id(task)
     options = BuildOptions(
-        **common(flags, include, exclude, workflow, env, mount, host),
-        no_history=no_history or None,
-        effort=effort,
+        **shared.options(flags),
         task=_from_stdin() if task == "-" else task,
         files=tuple(files or ()),
         check=check,
@@ -240,15 +229,15 @@ def build(
         from_run=from_run,
         apply=apply,
     )
-    with request(options, confirmation(flags)) as wanted:
+    with request(options, _confirmation(yes=flags.yes)) as wanted:
         run_command.start(wanted, flags)
 
 
 def _from_stdin() -> str:
     from agentteam.cli.run_command import read_stdin
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import say, user_can_type
 
-    if sys.stdin and sys.stdin.isatty():
+    if user_can_type():
         say("Type the task, and end it with Ctrl-D.")
     return read_stdin()
 
@@ -289,18 +278,14 @@ def apply(
             raise typer.Exit(1) from None
 
 
+@with_flags
 def shell(
+    copy: CopyFlags,
     words: Annotated[
         list[str] | None,
         typer.Argument(metavar="[COMMAND]", help="A line for the shell, or a program and its arguments."),
     ] = None,
-    include: Include = None,
-    exclude: Exclude = None,
-    env: Env = None,
-    mount: Mount = None,
-    host: Host = None,
     install: Install = None,
-    no_history: NoHistory = False,
     sandbox: Annotated[
         str, typer.Option(metavar="NAME", help="auto, bubblewrap, landlock, seatbelt or none.")
     ] = "auto",
@@ -317,16 +302,15 @@ def shell(
     from agentteam.runs import shell
     from agentteam.runs.repository import RepositoryOptions
     from agentteam.store.records import Options
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import say, user_can_type
 
     command = None
     if words:
         command = shlex.join(words) if words[1:] else words[0]
-    elif not (sys.stdin and sys.stdin.isatty()):
+    elif not user_can_type():
         command = run_command.read_stdin("Save it as a script, and run that.")
     if command is not None and not command.strip():
         raise UsageError('There is no command, and no terminal to type one in. Give it, as in: agentteam shell "ls"')
-    options, confirm = Options(sandbox=sandbox, profile=profile), confirmation(RunFlags())
-    wanted = RepositoryOptions(**common(RunFlags(), include, exclude, None, env, mount, host), no_history=no_history)
-    job = shell.run(command, wanted, install, options, confirm, say)
+    wanted, options = RepositoryOptions(**copy.copy_options()), Options(sandbox=sandbox, profile=profile)
+    job = shell.run(command, wanted, install, options, _confirmation(), say)
     sys.exit(run_command.run_until_signal(job))

@@ -1,7 +1,6 @@
 """The commands `run` and `refine`, which start a workflow, and `resume`, `approve` and `regrade`, which go on."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,9 +11,8 @@ from agentteam.cli.flags import (
     OUTPUT,
     TEAM,
     Assignments,
-    Env,
+    GrantFlags,
     Host,
-    Mount,
     ResumeFlags,
     RunFlags,
     RunId,
@@ -30,6 +28,7 @@ Workflow = Annotated[str, typer.Argument(metavar="WORKFLOW", help="A workflow fi
 
 @with_flags
 def run(
+    granted: GrantFlags,
     flags: RunFlags,
     workflow: Workflow,
     values: Assignments = None,
@@ -65,9 +64,6 @@ def run(
             rich_help_panel=EXPERIMENT,
         ),
     ] = None,
-    env: Env = None,
-    mount: Mount = None,
-    host: Host = None,
 ) -> None:
     """Run a workflow, on one task or as an experiment.
 
@@ -75,6 +71,7 @@ def run(
     $ agentteam run hle.yaml --dataset questions.jsonl --sample 20 --budget 10
     """
     from agentteam.cli import run_command
+    from agentteam.runs.repository import granting
     from agentteam.runs.request import RunRequest
 
     request = RunRequest(workflow, assignments(values), arms=arms or ()).with_flags(
@@ -84,12 +81,7 @@ def run(
         repeats=repeats,
         reuse=reuse,
     )
-    if env or mount or host:
-        from agentteam.runs.repository import checked_grants, with_grants
-
-        options, remarks = with_grants(request.options, checked_grants(env or (), mount or (), host or ()), None, None)
-        request = replace(request, options=options, remarks=remarks)
-    run_command.start(request, flags)
+    run_command.start(granting(request, granted.grants(), None, None), flags)
 
 
 @with_flags

@@ -23,7 +23,7 @@ from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader, Store
 from agentteam.views import outcome, progress
 from agentteam.views.plan import show_plan
-from agentteam.views.terminal import say
+from agentteam.views.terminal import confirm, read_line, say, user_can_type
 
 T = TypeVar("T")
 EXIT_CODES = {"done": 0, "failed": 1, "unmet": 3, "paused": 4, "interrupted": 130, "running": 130}
@@ -46,11 +46,11 @@ def start(wanted: RunRequest | AbstractAsyncContextManager[RunHandle], flags: Re
 
 
 def finish(run: RunReader, delivery: Delivery, flags: ResumeFlags) -> NoReturn:
+    """Print the run's result and what became of it, and exit."""
     record, code = run.record(), None
+    view = importlib.import_module(f"agentteam.views.{_PRESENTERS[record.command]}")
     try:
-        code = importlib.import_module(f"agentteam.views.{_PRESENTERS[record.command]}").present(
-            run, delivery, flags.json
-        )
+        code = view.present(run, delivery, flags.json)
     except UsageError as error:  # money has been spent, so this must not exit with 2 as bad usage does
         delivery.errors.append(str(error))
     for lines, style in ((delivery.done, "green"), (delivery.skipped, "yellow"), (delivery.errors, "red")):
@@ -110,14 +110,13 @@ def read_stdin(fix: str = "Attach it with --file.") -> str:
 def _get_consent(plan: Plan, flags: ResumeFlags) -> None:
     if flags.yes or not plan.needs_consent:
         return
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not user_can_type():
         if plan.remaining:  # the user agreed when the run began, and scripts resume without --yes
             return
         raise UsageError(
             f"This may make more than {FREE_CALLS} paid calls, and there is no terminal to ask in. Add --yes."
         )
-    print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not confirm("Go ahead?"):
         raise UsageError("Not started. Nothing was spent.")
 
 
@@ -136,6 +135,7 @@ def _ask_at_terminal(run_id: str) -> bool:
 
 
 def _at_terminal() -> bool:
+    """Whether the user is at the terminal. A job in the background would be stopped if it read from there."""
     try:
         return os.isatty(2) and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:
@@ -147,21 +147,14 @@ def _reply() -> tuple[bool, str] | None:
     termios.tcflush(0, termios.TCIFLUSH)  # discard what was typed before the question appeared
     question = "Approve? [y]es, [n]o (and say what to change) or [l]ater: "
     try:
-        while (word := _line(question).lower()) not in ("l", "later"):
+        while (word := read_line(question).lower()) not in ("l", "later"):
             if word in ("y", "yes"):
                 return True, ""
             if word in ("n", "no"):
-                return False, _line("What should change? Leave it empty for a plain no: ")
+                return False, read_line("What should change? Leave it empty for a plain no: ")
     except (EOFError, KeyboardInterrupt):
         print(file=sys.stderr)
     return None
-
-
-def _line(prompt: str) -> str:
-    print(prompt, end="", file=sys.stderr, flush=True)
-    if not (line := sys.stdin.buffer.readline()):
-        raise EOFError
-    return os.fsdecode(line).strip()
 
 
 def _ending_signals() -> list[signal.Signals]:

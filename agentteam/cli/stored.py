@@ -168,10 +168,11 @@ def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, 
     from agentteam.store import catalog
     from agentteam.store.writer import RunWriter
     from agentteam.views import listing
+    from agentteam.views.terminal import confirm, user_can_type
 
     if chosen and question:
         listing.runs(chosen)
-        if not (sys.stdin and sys.stdin.isatty() and typer.confirm(question, err=True)):
+        if not (user_can_type() and confirm(question)):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
     freed = 0
     for run in (store.find(it.id) for it in chosen):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentteam.cli.flags import Assignments, Env, Host, Mount, assignments
+from agentteam.cli.flags import Assignments, GrantFlags, assignments, with_flags
 from agentteam.cli.run import Workflow
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ def init(
     say(f"Edit it, then try: agentteam check {written[0]}")
 
 
+@with_flags
 def mine(
+    granted: GrantFlags,
     check: Annotated[
         str | None,
         typer.Option(metavar="COMMAND", help="Runs the tests. {tests} stands for a commit's own test files."),
@@ -85,9 +87,6 @@ def mine(
         int | None, typer.Option(min=1, metavar="N", help="Commits to test at once; by default half the cores.")
     ] = None,
     sandbox: Annotated[str, typer.Option(metavar="NAME", help="auto, bubblewrap, landlock or seatbelt.")] = "auto",
-    env: Env = None,
-    mount: Mount = None,
-    host: Host = None,
 ) -> None:
     """Find tasks in this repository's commits, for `run bench`. Spends nothing.
 
@@ -100,14 +99,13 @@ def mine(
     from agentteam.core import paths
     from agentteam.core.text import one_line
     from agentteam.runs import mining
-    from agentteam.runs.repository import checked_grants, checkout_around, with_grants
+    from agentteam.runs.repository import checkout_around, with_grants
     from agentteam.store.records import Options
     from agentteam.views.terminal import console, say
 
     progress, output, terminal = mining.Progress(tasks), paths.expand(output), console(stderr=True)
     options = Options(sandbox=sandbox, jobs=jobs or max(1, min(8, (os.cpu_count() or 1) // 2)))
-    grants = checked_grants(env or (), mount or (), host or ())
-    options, _ = with_grants(options, grants, checkout_around(Path.cwd()).top, None)
+    options, _ = with_grants(options, granted.grants(), checkout_around(Path.cwd()).top, None)
     columns = (bars.BarColumn(20), bars.TimeElapsedColumn(), bars.TextColumn("{task.description}", markup=False))
     bar = bars.Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal)
     line = bar.add_task("Testing the newest commits", total=tasks)
@@ -128,12 +126,9 @@ def mine(
         say(progress.stopped, "yellow")
     if not progress.found:
         raise typer.Exit(1)
-    granted = {"--env": options.env, "--mount": options.mounts, "--host": options.hosts}
-    words = [
-        "--dataset",
-        str(output),
-        *(word for flag, values in granted.items() for it in values for word in (flag, it)),
-    ]
+    words = ["--dataset", str(output)]
+    for flag, values in {"--env": options.env, "--mount": options.mounts, "--host": options.hosts}.items():
+        words += (word for value in values for word in (flag, value))
     say(f"Read them, and then: agentteam run bench {shlex.join(words)} --set describer=claude")
 
 

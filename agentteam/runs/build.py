@@ -27,10 +27,10 @@ from agentteam.runs.repository import (
     RepositoryOptions,
     checkout_around,
     given,
+    granting,
     is_note,
     join_notes,
     with_defaults,
-    with_grants,
 )
 from agentteam.runs.request import RunRequest, attached
 from agentteam.store import RunReader, Store
@@ -274,34 +274,28 @@ class _Earlier:
 
 
 @contextmanager
-def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[RunRequest]:
-    """The request is valid inside the `with` block, which keeps the attachments. `confirm` asks the user, if any."""
-    if not options.task.strip():
+def request(flags: BuildOptions, confirm: Confirm | None = None) -> Iterator[RunRequest]:
+    """Yield the request for a build. Its attachments exist only inside the `with` block.
+
+    `confirm` asks the user a question, and is None if nobody is there to answer.
+    """
+    if not flags.task.strip():
         raise UsageError('The task is empty. Say what to change, as in: agentteam build "Fix the failing test"')
-    title, workflow = options.task, CommandWorkflow("build", options)
-    checkout = checkout_around(options.folder)
-    earlier, typed = _Earlier(), options
-    if options.follow_up or options.from_run is not None:
-        options, earlier = _continued(options, checkout)
-        workflow = CommandWorkflow("build", options)
+    checkout = checkout_around(flags.folder)
+    is_feedback = flags.follow_up or flags.from_run is not None
+    options, earlier = _continued(flags, checkout) if is_feedback else (flags, _Earlier())
+    workflow = CommandWorkflow("build", options)
     notes = Origin(checkout.top, checkout.branch()).as_notes() | {"flags": _to_inherit(options, workflow)}
     if options.apply:
         notes["apply_in"] = quoted(checkout.top)
     settings = repository_settings.load(checkout.top)
-    asking = confirm if options.install is None else None
-    usual, unconfirmed = repository_settings.with_confirmed_install(checkout.top, settings, asking)
+    usual, unconfirmed = settings.build, list[str]()
+    if options.install is None:
+        usual, unconfirmed = repository_settings.with_confirmed_install(checkout.top, settings, confirm)
     # The file's `in_turn` is about its own executors, so it doesn't apply to those that a flag names.
     usual = usual if options.execute is None else usual.model_copy(update={"in_turn": None})
     options, defaults = with_defaults(options, usual)
-    defaults += unconfirmed * (options.install is None)
-    selection = Selection(
-        checkout.top,
-        include=tuple(options.include),
-        exclude=tuple(options.exclude),
-        patch=earlier.patch,
-        history=not options.no_history,
-        install=(options.install or "").strip(),
-    )
+    selection = options.selection(checkout.top, patch=earlier.patch, install=(options.install or "").strip())
     selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
     roles = {
         "planner": ("--plan", options.plan),
@@ -310,30 +304,27 @@ def request(options: BuildOptions, confirm: Confirm | None = None) -> Iterator[R
     }
     teams, substitutes = workflow.teams(roles)
     method = _method(options, teams, workflow)
+    values = given(task=options.task, check=options.check, rounds=options.rounds, effort=options.effort)
+    values |= workflow.optional_texts(notes=_project_notes(selection), earlier=earlier.work)
     with attached(options.files) as folder:
-        values = given(task=options.task, attachments=folder, check=options.check, rounds=options.rounds)
-        values |= given(effort=options.effort)
-        values |= workflow.optional_texts(notes=_project_notes(selection), earlier=earlier.work)
         wanted = RunRequest(
             workflow.path,
-            {**values, REPO: selection, **teams, **method},
+            {**values, **given(attachments=folder), REPO: selection, **teams, **method},
             command="build",
             delivery=notes,
-            title=title,
-            remarks=[*earlier.remarks, *defaults, *patterns, *substitutes],
+            title=flags.task,
+            remarks=[*earlier.remarks, *defaults, *unconfirmed, *patterns, *substitutes],
         )
         pipeline = workflow.pipeline(wanted)
         if pipeline.result != (REPO,):
             raise workflow.unfit(f"'result: {REPO}', which makes the patch its result")
         check = str(pipeline.settings.get("check") or "").strip()
-        granted, remarks = with_grants(wanted.options, options.grants, checkout.top, confirm if typed.grants else None)
         question = _WIDEN_QUESTION.format(check=one_line(check, 10_000))
         yield replace(
-            wanted,
-            options=granted,
-            remarks=[*wanted.remarks, *remarks],
+            # The user isn't asked again whether to remember the grants that a follow-up inherits.
+            granting(wanted, options.grants, checkout.top, confirm if flags.grants else None),
             precheck=check if options.precheck else "",
-            may_widen=lambda: bool(typed.typed and typed.check) or bool(confirm and confirm(question)),
+            may_widen=lambda: bool(flags.typed and flags.check) or bool(confirm and confirm(question)),
         )
 
 

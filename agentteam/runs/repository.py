@@ -81,6 +81,12 @@ class RepositoryOptions:
             hint = did_you_mean(str(self.effort), get_args(Effort))
             raise UsageError(f"--effort: '{one_line(str(self.effort), 40)}' is no level of effort. {hint}")
 
+    def selection(self, top: Path, **more: Any) -> inputs.Selection:
+        """Say which of the repository's files the steps get a copy of."""
+        return inputs.Selection(
+            top, include=tuple(self.include), exclude=tuple(self.exclude), history=not self.no_history, **more
+        )
+
 
 AnyOptions = TypeVar("AnyOptions", bound=RepositoryOptions)
 
@@ -133,6 +139,12 @@ def with_grants(
     remarks = [f"every step also gets: {' '.join(grants)}"] * bool(grants)
     remarks += [f"remembered for this repository: {' '.join(kept)} (to forget, delete {file})"] * bool(kept)
     return options.changed(changes), list(map(printable, remarks))
+
+
+def granting(request: RunRequest, grants: Sequence[str], top: Path | None, confirm: Confirm | None) -> RunRequest:
+    """Return the request with the options and the lines for its plan that `with_grants` gives."""
+    options, remarks = with_grants(request.options, grants, top, confirm)
+    return replace(request, options=options, remarks=[*request.remarks, *remarks])
 
 
 def with_defaults(options: AnyOptions, defaults: Frozen) -> tuple[AnyOptions, list[str]]:

@@ -25,11 +25,11 @@ from agentteam.runs.repository import (
     RepositoryOptions,
     checkout_around,
     given,
+    granting,
     is_note,
     join_notes,
     shortened,
     with_defaults,
-    with_grants,
 )
 from agentteam.runs.request import RunRequest
 from agentteam.store import RunReader
@@ -182,8 +182,7 @@ def request(options: ReviewOptions, confirm: Confirm | None = None) -> RunReques
     pipeline = workflow.pipeline(wanted)
     if not all(_returns_findings(name, pipeline) for name in pipeline.result):
         raise workflow.unfit(f"a result from one agent that returns 'findings', with {', '.join(FINDING_FIELDS)}")
-    granted, remarks = with_grants(wanted.options, options.grants, selection.folder, confirm)
-    return replace(wanted, options=granted, remarks=[*wanted.remarks, *remarks])
+    return granting(wanted, options.grants, selection.folder, confirm)
 
 
 def _selection(options: ReviewOptions) -> Selection:
@@ -193,15 +192,12 @@ def _selection(options: ReviewOptions) -> Selection:
     if "" in (options.revision, options.base, *options.paths):  # A script probably forgot to set a variable.
         raise UsageError("A revision, --base or --path is empty. Give it a value, or leave it out.")
     top = checkout_around(options.folder).top
-    return Selection(
+    return options.selection(
         top,
         base=options.base or (None if named else "HEAD"),
         revision=options.revision,
         staged=options.staged,
         paths=tuple(_from_top(path, options.folder, top) for path in options.paths),
-        include=options.include,
-        exclude=options.exclude,
-        history=not options.no_history,
     )
 
 

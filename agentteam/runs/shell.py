@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 
 from agentteam import config, inputs
 from agentteam.agents.command import PROGRAM, Shell
@@ -12,7 +11,6 @@ from agentteam.core.model import Step, WorkingCopy
 from agentteam.execution import console
 from agentteam.execution.attempt import Assignment, Attempt
 from agentteam.execution.local import open_local
-from agentteam.inputs import Selection
 from agentteam.inputs.git import repositories, repository_settings
 from agentteam.inputs.git.repository_settings import Confirm
 from agentteam.runs.repository import REPO, RepositoryOptions, checkout_around, scratch_folder, with_grants
@@ -36,9 +34,8 @@ async def run(
     if install is None:
         confirmed, remarks = repository_settings.with_confirmed_install(top, settings, confirm)
         install = confirmed.install or ""
-    selection = Selection(top, include=wanted.include, exclude=wanted.exclude, install=install.strip())
+    selection = wanted.selection(top, install=install.strip())
     selection, patterns = repository_settings.with_patterns(selection, settings, confirm)
-    selection = replace(selection, history=not wanted.no_history)
     options, grants = with_grants(options, wanted.grants, top, confirm)
     with open_local(config.load(), options, rehearsal=False) as executor, scratch_folder() as root:
         with errors.explained(root):

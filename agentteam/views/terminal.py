@@ -1,4 +1,4 @@
-"""Printing: the result goes to stdout, and everything else to stderr. No text can send commands to a terminal."""
+"""Printing and asking. The result goes to stdout, and the rest to stderr. No text can send commands to a terminal."""
 
 import contextlib
 import json
@@ -116,3 +116,22 @@ def text_of(path: Path) -> str | None:
     except UnicodeDecodeError:
         return None
     return None if "\0" in text else text
+
+
+def user_can_type() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def read_line(prompt: str) -> str:
+    """Show the prompt on stderr, and return what the user types. Raises EOFError at the end of input."""
+    print(printable(prompt), end="", file=sys.stderr, flush=True)
+    if not (line := sys.stdin.buffer.readline()):
+        raise EOFError
+    return os.fsdecode(line).strip()
+
+
+def confirm(question: str) -> bool:
+    """Ask a question to which anything but a yes means no."""
+    with contextlib.suppress(EOFError):
+        return read_line(f"{question} [y/N] ").lower() in ("y", "yes")
+    return False

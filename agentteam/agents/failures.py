@@ -92,7 +92,7 @@ _BY_STATUS: dict[int, FailureKind] = {
     429: "overload",
     499: "dropped",  # Google's CANCELLED, which its own side also causes
 }
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001, "mil": 0.001}
 
 
 def classify(message: str, status: int | None = None) -> Cause | None:
@@ -140,7 +140,7 @@ def reset_time(message: str, now: datetime) -> float | None:
     if stamp := re.search(r"\|(\d{10})\b", message):
         return float(stamp[1])
     lead = r"(?:resets?|retry|try again)"
-    amount = r"(\d+(?:\.\d+)?) ?(ms|[dhms])[a-z]*[ ,]*"
+    amount = r"(\d+(?:\.\d+)?) ?(?!mo)(ms|mil|[dhms])[a-z]*[ ,]*"  # a month is too vague to wait for
     if wait := re.search(rf"(?:{lead} (?:in|after)|please wait) ((?:{amount})+)", message, re.IGNORECASE):
         seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(amount, wait[1].lower()))
         return now.timestamp() + seconds if seconds < 366 * _UNITS["d"] else None
@@ -157,8 +157,9 @@ def _next(named: re.Match[str], now: datetime) -> float:
     zone: tzinfo | None = ZoneInfo(named["zone"]) if named["zone"] else now.tzinfo
     hour = int(named["hour"]) % 12 + (12 if named["half"].lower() == "p" else 0)
     then = now.astimezone(zone).replace(hour=hour, minute=int(named["minute"] or 0), second=0, microsecond=0)
-    then += timedelta(minutes=1)  # the notice drops the seconds
+    minute = timedelta(minutes=1)  # the notice drops the seconds
     if not named["month"]:
+        then += minute
         return (then if then > now else then + timedelta(days=1)).timestamp()
-    then = then.replace(month=datetime.strptime(named["month"], "%b").month, day=int(named["day"]))
+    then = then.replace(month=datetime.strptime(named["month"], "%b").month, day=int(named["day"])) + minute
     return (then if then > now - timedelta(days=1) else then.replace(year=then.year + 1)).timestamp()

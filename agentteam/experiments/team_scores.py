@@ -159,8 +159,9 @@ class TeamAnalysis:
 
 
 def analyse_teams(run: RunReader) -> TeamAnalysis | None:
-    answers, workflow, seed = load(run), run.workflow, run.record().seed
-    if not (answers and (kind := workflow.score_kind)):
+    """Return None if there is nothing to compare. Ranks are such a case: they only order the arms that were run."""
+    workflow, kind, seed = run.workflow, run.workflow.score_kind, run.record().seed
+    if kind is None or kind == "rank" or not (answers := load(run)):
         return None
     found = evaluate(answers, kind, seed)
     results = {name for arm in workflow.arms.values() if arm.member for name in arm.method.result}

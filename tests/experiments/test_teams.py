@@ -10,7 +10,7 @@ from agentteam.core.answers import equality
 from agentteam.core.model import Failure
 from agentteam.experiments.team_scores import FirstAnswer, FirstAnswers, analyse_teams, evaluate
 from agentteam.views.report import print_report
-from tests.support.recorded import compared, published
+from tests.support.recorded import METHOD, compared, published, recording
 
 pytestmark = pytest.mark.quick
 
@@ -79,6 +79,16 @@ def test_only_the_best_eight_are_put_into_teams():
 
 def test_without_also_score_there_is_no_table():
     assert analyse_teams(published()) is None
+
+
+def test_the_member_with_the_worst_rank_is_not_advised():
+    with recording(("good", "bad"), "rank") as it:
+        it.workflow["arms"] = {name: {"method": METHOD, "member": name} for name in ("good", "bad")}
+        for row in "123":
+            it.trial(row, "good", 1.0)
+            it.trial(row, "bad", 2.0)
+    assert "Advice: bad" not in shown(it.run)
+    assert analyse_teams(it.run) is None
 
 
 def test_the_advice_admits_a_lead_that_may_be_chance():

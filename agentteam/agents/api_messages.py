@@ -56,7 +56,7 @@ def build(step: Step, work: Path) -> Prompt:
     files = (*edited, *step.contract.writes)
     for name in files:
         path = work / name
-        if _is_media(name) or path.is_dir() or (path.is_file() and _text(path) is None):
+        if is_media(name) or path.is_dir() or (path.is_file() and _text(path) is None):
             raise NeedsTools(f"An API agent writes only text, and {name} is none. Ask a CLI agent.")
     wanted: dict[str, FieldType] = {**dict.fromkeys(files, "text"), **step.contract.returns}
     plain = len(files) <= 1 and not step.contract.returns
@@ -106,7 +106,7 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
             raise NeedsTools(f"The inbox holds over {MAX_FILES:,} files, too many to inline. {_SMALLER}")
         if path.is_symlink() or not path.is_file():  # this runs outside the sandbox, so no link is followed
             yield "(a link or a special file, not shown)"
-        elif _is_media(path.name):
+        elif is_media(path.name):
             pictures, picture_bytes = pictures + 1, picture_bytes + path.stat().st_size
             if pictures > MAX_PICTURES or picture_bytes > MAX_PICTURE_BYTES:
                 limit = f"{MAX_PICTURES} images and PDFs, or {MAX_PICTURE_BYTES:,} bytes of them"
@@ -122,7 +122,8 @@ def _inlined(step: Step, work: Path) -> Iterator[str | Part]:
             yield _fenced(text)
 
 
-def _is_media(name: str) -> bool:
+def is_media(name: str) -> bool:
+    """Whether it names a picture or a PDF. An agent without tools can be shown one, but can't write one."""
     return is_image(name) or name.lower().endswith(".pdf")
 
 

@@ -52,7 +52,9 @@ class Document:
         try:
             return model.model_validate(data)
         except ValidationError as error:
-            problems = [self.point(at + _place(each), _explain(each, model)) for each in error.errors()]
+            # Pydantic also calls a list too short if all its items are wrong, which would only confuse.
+            errors = [each for each in error.errors() if not (each["type"] == "too_short" and each["input"])]
+            problems = [self.point(at + _place(each, data), _explain(each, data, model)) for each in errors]
             raise UsageError("\n".join(dict.fromkeys(problems))) from None
 
 
@@ -154,27 +156,35 @@ def _scalar(text: str) -> Any:
     return float(text) if re.fullmatch(r"-?[0-9]+\.[0-9]+", text) and repr(float(text)) == text else text
 
 
-def _place(error: ErrorDetails) -> Place:
-    """Pydantic's location without the tags of unions, which are written `(Model)`."""
-    return tuple(part for part in error["loc"] if not str(part).startswith(("(", "[key]")))
+def _place(error: ErrorDetails, data: Any) -> Place:
+    """The parts of pydantic's location that are in the file. The others name a union's type or a missing key."""
+    place = []
+    for part in error["loc"]:
+        if part in (data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()):
+            place.append(part)
+            data = data[part]
+    return tuple(place)
 
 
-def _explain(error: ErrorDetails, model: type[BaseModel]) -> str:
-    key = next((part for part in reversed(_place(error)) if isinstance(part, str)), "this")
-    if error["type"] == "extra_forbidden":
-        return f"unknown key '{key}'. {did_you_mean(key, _keys_beside(model, error['loc']))}"
-    if error["type"] == "missing":
-        return f"'{key}' is missing. Add it."
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
+def _explain(error: ErrorDetails, data: Any, model: type[BaseModel]) -> str:
+    key = next((part for part in reversed(_place(error, data)) if isinstance(part, str)), "this")
     value = one_line(repr(error["input"]), 60)
-    if error["type"] == "literal_error":
-        choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-        return f"'{key}' can't be {value}. {did_you_mean(str(error['input']), choices)}"
-    if error["type"] in ("model_type", "dict_type"):
-        return f"expected keys with values, as in 'name: value', but found {value}."
-    expected = error["msg"].replace("Input should", "it should").replace("tuple", "list")
-    return f"'{key}' can't be {value}: {expected}."
+    match error["type"]:
+        case "extra_forbidden":
+            return f"unknown key '{key}'. {did_you_mean(key, _keys_beside(model, error['loc']))}"
+        case "missing" if isinstance(error["loc"][-1], int):
+            return f"'{key}' can't be {value}: an item is missing."
+        case "missing":
+            return f"'{error['loc'][-1]}' is missing. Add it."
+        case "value_error":
+            return str(error["ctx"]["error"])
+        case "literal_error":
+            choices = re.split(", | or ", error["ctx"]["expected"].replace("'", ""))
+            return f"'{key}' can't be {value}. {did_you_mean(str(error['input']), choices)}"
+        case "model_type" | "dict_type":
+            return f"expected keys with values, as in 'name: value', but found {value}."
+    expected = re.sub(r"^\w+ should", "it should", error["msg"]).replace(" after validation", "")
+    return f"'{key}' can't be {value}: {expected.replace('tuple', 'list')}."
 
 
 def _keys_beside(model: type[BaseModel], place: Place) -> Iterable[str]:

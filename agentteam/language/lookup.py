@@ -36,7 +36,7 @@ def own_file(folder: Path, name: str) -> Path:
     """
     if "\0" in name:
         raise UsageError(f"'{name}' can't be a file's name. Remove its control characters.")
-    path = (folder / name).resolve()
+    path = Path(os.path.realpath(folder / name))  # `resolve` would raise an error at a loop of links
     if not path.is_relative_to(folder.resolve()):
         raise UsageError(f"'{name}' lies outside {folder.resolve()}. Move it into that folder.")
     if not os.path.exists(path):

@@ -246,6 +246,14 @@ class Pipeline(Frozen):
         sure = any(phase is source and least for phase, least, _ in self.phase_rounds())
         return source.fewest_steps(self) if source and sure and not self.is_off(source) else 0
 
+    def most_items(self, phase: Phase) -> int:
+        """How many records or edits the phase's `for_each` can go through. Without one, the phase runs once."""
+        if not phase.goes_through:
+            return 1
+        items, most = phase.goes_through
+        source = self.before(phase, items.phase)
+        return source.most_steps(self) * (most or 1) if source else 1
+
     def longest_lists(self, phase: Phase) -> dict[str, int]:
         """For each list that the phase returns and a later `for_each` goes through, the most
         records that it may hold.
@@ -273,7 +281,8 @@ class Pipeline(Frozen):
     def calls_and_personas(self, request: TeamRequest) -> tuple[int, tuple[str, ...]]:
         """The most calls that one member of the requested team makes, and the personas to bind to the team."""
         asking = [(it, rounds) for it, rounds in flatten(self.phases) if it.team_request == request]
-        return sum(rounds for _, rounds in asking), next((it.persona_names for it, _ in asking if it.persona_names), ())
+        calls = sum(rounds * self.most_items(it) for it, rounds in asking)
+        return calls, next((it.persona_names for it, _ in asking if it.persona_names), ())
 
 
 class Scope:

@@ -115,7 +115,9 @@ class Condition(Reference):
 
     def __str__(self) -> str:
         compared = "" if self.at_least is None else f" >= {self.at_least}"
-        compared += "" if self.equals is None else f" == {self.equals}"
+        if self.equals is not None:  # Without quotes, an empty text or the spaces around one would be lost.
+            is_plain = self.equals and self.equals == self.equals.strip()
+            compared += f" == {self.equals}" if is_plain else f' == "{self.equals}"'
         return f"{'not ' * self.negated}{super().__str__()}{compared}"
 
 

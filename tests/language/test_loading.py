@@ -77,6 +77,9 @@ def load(folder, text, **values):
         ("result: solve", "result: solv", 15, "Did you mean 'solve'?"),
         ("solve.answer", "solve.answr", 20, "Did you mean 'solve.answer'?"),
         ("question: text", "question: txt", 1, "Did you mean 'text'?"),
+        ("writes: [notes.md]", "take_turns: sometimes", 9, "'take_turns' can't be 'sometimes'"),
+        ("equals: answer}", "equals: answer, numbered_from: 2}", 20, "can't be 2. Choose from: 0, 1."),
+        ("  arms:", "  compare: [[solo]]\n  arms:", 17, "'compare' can't be ['solo']: an item is missing"),
         ("    prompt: Solve it.", "\tprompt: Solve it.", 13, "not tabs"),
     ],
 )
@@ -103,6 +106,46 @@ def test_blocks_that_cannot_work_are_refused(tmp_path, block, said):
     phases = block.replace("A", "{name: a, ask: claude, prompt: x, returns: {sure: fraction}}")
     with pytest.raises(UsageError, match=said):
         load(tmp_path, f"inputs: {{question: text}}\nphases: [{phases}]")
+
+
+def test_a_mistake_in_the_only_phase_of_a_loop_is_reported_once(tmp_path):
+    with pytest.raises(UsageError) as raised:
+        load(tmp_path, "phases: [{repeat: 2, phases: [{name: a, ask: claude, prompt: x, effort: hihg}]}]")
+    assert str(raised.value).endswith("flow.yaml:1: 'effort' can't be 'hihg'. Did you mean 'high'?")
+
+
+def test_a_file_that_links_to_itself_is_refused(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(UsageError, match="doesn't exist"):
+        load(tmp_path, "phases: [{name: a, ask: claude, reads: ./loop}]")
+
+
+@pytest.mark.parametrize("name", ["chart.png", "scan.tiff", "paper.pdf"])
+def test_an_agent_without_tools_is_not_asked_for_a_picture(tmp_path, name):
+    with pytest.raises(UsageError, match="is an api agent"):
+        load(tmp_path, f"phases: [{{name: a, ask: ollama/m, prompt: x, writes: {name}}}]")
+
+
+@pytest.mark.parametrize("word", ['""', '" "', '"two words "', "plain"])
+def test_a_condition_on_any_text_can_be_stored_and_read_back(tmp_path, word):
+    text = f"""
+    phases:
+      - {{name: a, ask: claude, prompt: x, returns: {{doubts: optional text}}}}
+      - {{name: b, ask: claude, prompt: x, when: 'not a.doubts == {word}'}}
+    """
+    workflow = load(tmp_path, text)
+    assert ResolvedWorkflow.model_validate_json(workflow.model_dump_json(by_alias=True, exclude_unset=True)) == workflow
+
+
+def test_the_broker_is_told_of_a_call_for_each_record(tmp_path):
+    text = """
+    phases:
+      - {name: a, ask: claude, prompt: x, returns: {claims: [text]}}
+      - repeat: 2
+        phases: [{name: b, ask: {choose_from: [claude, codex], budget: 1}, for_each: a.claims, max: 10, prompt: $item}]
+    """
+    method = load(tmp_path, text).arms["default"].method
+    assert method.calls_and_personas(method.phase("b").team_request) == (20, ())
 
 
 def test_a_ballot_must_be_on_the_phase_that_the_tally_chooses_from(tmp_path):

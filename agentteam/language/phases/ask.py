@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Tag, model_validator
 
+from agentteam.agents.api_messages import is_media
 from agentteam.core.errors import UsageError
 from agentteam.core.model import Address, Effort, Member, Tool
 from agentteam.core.seeds import shuffled
@@ -81,10 +82,8 @@ class AskPhase(SandboxedPhase):
         return ", ".join(team) + (" in turn" if self.take_turns else "")
 
     def most_calls(self, pipeline: Pipeline, free: Collection[str]) -> tuple[int, int]:
-        if not (team := self.team_size[1]):
-            return 0, 0
         paid = sum("image" in self.tools or str(member) not in free for member in self.members)
-        steps = min(team, paid) * (self.most_steps(pipeline) // team)
+        steps = min(self.team_size[1], paid) * pipeline.most_items(self)
         return steps, steps * (1 + self.most_retries(transient=True))
 
     def fewest_calls(self, pipeline: Pipeline) -> int:
@@ -108,10 +107,8 @@ class AskPhase(SandboxedPhase):
 
     def _check_team(self, scope: Scope) -> Iterator[Problem]:
         edited = scope.pipeline.inputs.get(self.edits or "")
-        makes_images = any(
-            name.lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".gif", ".pdf")) for name in self.writes
-        )
-        needs_tools = bool(makes_images or self.tools or (edited and not edited.type.editable_without_tools))
+        edits_more_than_text = edited and not edited.type.editable_without_tools
+        needs_tools = self.tools or edits_more_than_text or any(map(is_media, self.writes))
         for member in dict.fromkeys(self.members):
             try:
                 if not scope.config.agent(member).capabilities.tools and needs_tools:

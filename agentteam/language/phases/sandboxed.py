@@ -106,8 +106,7 @@ class SandboxedPhase(Phase):
         return tested.name if tested else None
 
     def most_steps(self, pipeline: Pipeline) -> int:
-        source = pipeline.before(self, self.for_each.phase) if self.for_each else None
-        return self.team_size[1] * (source.most_steps(pipeline) * (self.max or 1) if source else 1)
+        return self.team_size[1] * pipeline.most_items(self)
 
     def fewest_steps(self, pipeline: Pipeline) -> int:
         if pipeline.can_fail(self.where) or (self.for_each and self.for_each.field):

@@ -1,11 +1,11 @@
 """Turning the user's inputs and a dataset's rows into a run's stored tasks, and checking their reference answers."""
 
 import base64
-import binascii
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -252,12 +252,13 @@ def _at(path: Path, revision: str | None) -> Path | _Revision:
 
 
 def _data_uri(value: str) -> bytes | None:
-    if not value.lstrip().startswith("data:"):
+    """Return the content of a data URI, or None for any other text."""
+    if not (header := re.match(r"\s*data:[^,]*,", value)):
         return None
-    try:
-        return base64.b64decode(value.partition(";base64,")[2] + "==")
-    except (binascii.Error, ValueError):
-        raise UsageError("A data URI is broken. It must read data:TYPE;base64,DATA.") from None
+    if header[0].lower().endswith(";base64,"):
+        with suppress(ValueError):
+            return base64.urlsafe_b64decode(value[header.end() :] + "==")  # this reads both of base64's alphabets
+    raise UsageError("A data URI is broken. It must read data:TYPE;base64,DATA.")
 
 
 def _freeze(

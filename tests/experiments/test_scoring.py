@@ -103,6 +103,16 @@ def test_a_reference_that_nothing_could_match_is_refused_before_any_call(project
     assert not scripted.calls
 
 
+def test_a_data_uri_is_read_whole_or_refused(project, scripted):
+    scripted.agent("ann", lambda call: done(0, answer="1"))
+    workflow = quiz(project, "equals: answer", inputs=", sheet: file")
+    project.write("rows.jsonl", '{"question": "?", "answer": 1, "sheet": "data:text/plain,hello"}')
+    assert "rows.jsonl:1: A data URI is broken" in scripted.cli("run", workflow, code=2).err
+    project.write("rows.jsonl", '{"question": "?", "answer": 1, "sheet": "data:text/plain;base64,Pz8_Pj4-"}')
+    scripted.cli("run", workflow)
+    assert [file.read_text() for file in paths.data_folder().glob("runs/*/inputs/1/sheet/*")] == ["???>>>"]
+
+
 def test_options_that_an_arm_would_not_see_are_refused(project, scripted):
     scripted.agent("ann")
     workflow = quiz(project, "equals: answer, as: choice", inputs=", choices: options")

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
+from xml.parsers.expat import ExpatError
 
 from agentteam.agents.credentials import Key
+from agentteam.agents.events import MISSHAPEN
 from agentteam.agents.settings import web_address
 
 
@@ -122,6 +124,6 @@ def reading(file: Path | str | None) -> Iterator[None]:
     """Stop at settings that can't be read, because they may name another address."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ExpatError, *MISSHAPEN) as error:  # an administrator's profile on macOS is XML
         line = "".join(re.findall(r" line \d+", str(error))[:1])  # the rest of the error could quote a key
         raise CannotFollow(f"has settings in {file} that can't be read{line and f' at{line}'}") from None

@@ -13,10 +13,12 @@ from agentteam.core.model import Effort, Frozen
 
 
 def web_address(value: str) -> str:
-    parts = urlsplit(value)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError(f"'{value}' is not a web address. Write it like http://127.0.0.1:8099/v1.")
-    return value.rstrip("/")
+    with suppress(ValueError):
+        parts = urlsplit(value)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return value.rstrip("/")
+    shown = re.sub("[^/]*@", "", value)  # without a user's name and password
+    raise ValueError(f"'{shown}' is not a web address. Write it like http://127.0.0.1:8099/v1.")
 
 
 def _variable(value: str) -> str:
@@ -41,7 +43,10 @@ def _mount(value: str) -> str:
 def _words(value: Any) -> Any:
     if isinstance(value, list):
         return [str(word).lower() if isinstance(word, bool) else str(word) for word in value]
-    return shlex.split(value) if isinstance(value, str) else value
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("'command' has a quote that is never closed, or ends in a backslash. Correct it.") from None
 
 
 def _size(value: Any) -> int:

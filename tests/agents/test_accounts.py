@@ -123,6 +123,7 @@ def test_an_address_is_followed_unless_the_configuration_names_one(ready, kind, 
         ("claude", {"ANTHROPIC_BASE_URL": COMPANY}, {CLAUDE: '{"customHeadersHelper": "exit 3"}'}, "status 3"),
         ("claude", {"ANTHROPIC_BASE_URL": "company.example"}, {}, "not a web address"),
         ("claude", {}, {CLAUDE: '{"env": '}, "can't be read at line 1"),
+        ("claude", {}, {CLAUDE: "[" * 10_000}, "can't be read"),
         ("codex", {"AWS_REGION": "us-east-1"}, {CODEX: 'model_provider = "amazon-bedrock"'}, "aws sso login"),
         ("codex", {}, {CODEX: PROVIDER}, "WORK_KEY is not exported"),
         ("codex", {"WORK_KEY": KEY}, {CODEX: PROVIDER + 'gateway_oauth = {client_id = "1"}'}, "sign-in of its own"),
@@ -139,6 +140,12 @@ def test_a_set_up_that_cannot_be_followed_never_falls_back_on_the_exported_key(r
     with pytest.raises(NotReady, match=cause):
         ready(kind, variables, files)
     assert "mine.example" in ready(kind, variables, files, base_url="https://mine.example", key_env="OPENAI_API_KEY")
+
+
+def test_an_administrators_profile_that_is_cut_short_stops_the_run(ready):
+    profile = {"Library/Managed Preferences/com.anthropic.claudecode.plist": '<?xml version="1.0"?><plist><dict>'}
+    with pytest.raises(NotReady, match="can't be read at line 1"):
+        ready("claude", {}, profile)
 
 
 def test_the_image_tool_goes_where_gemini_cli_would():

@@ -81,3 +81,20 @@ def test_a_run_that_was_stored_with_one_count_keeps_it(scripted, claims, monkeyp
 def test_one_score_cannot_be_taken_from_several_verdicts(project, scripted, claims):
     project.write("claims.yaml", CLAIMS + "    experiment: {score: verdict.holds}")
     assert "several members return 'verdict.holds'" in scripted.cli("check", claims, code=2).err
+
+
+def test_a_note_names_the_round_only_inside_a_repeat(project, scripted):
+    scripted.agent("ann", lambda call: done(0, answer="aab"[call.number % 3]))
+    scripted.agent("gate", lambda call: done(0, ready=call.number > 1))
+    text = """
+    phases:
+      - {name: solve, ask: "ann:3", prompt: Solve., returns: {answer: text}}
+      - {name: once, tally: solve.answer}
+      - repeat: 2
+        phases:
+          - {name: gate, ask: gate, prompt: Ready., returns: {ready: boolean}}
+          - {name: again, tally: solve.answer, when: gate.ready}
+    """
+    printed = scripted.cli("run", project.write("poll.yaml", text)).err
+    assert "Not settled: 2 of 3 proposals give the winning answer." in printed
+    assert "Not settled in round 2: the winning answer has won once" in printed

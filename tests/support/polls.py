@@ -17,7 +17,7 @@ def poll(answers, credits=None, number=1, absent=0):
         for seat, answer in answers.items()
     )
     if credits is None:
-        return VotingRound(candidates, candidates, absent, None)
+        return VotingRound(candidates, candidates, absent, number=number)
     voters = []
     for voter, given in credits.items():
         labels = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ", reversed(candidates), strict=False))
@@ -28,7 +28,7 @@ def poll(answers, credits=None, number=1, absent=0):
         }
         inbox = {f"propose/{label}": each.id for label, each in labels.items()}
         voters.append(step("review", voter, number, fields={"votes": votes}, inbox=inbox))
-    return VotingRound(candidates, tuple(voters), absent, None)
+    return VotingRound(candidates, tuple(voters), absent, number=number)
 
 
 def tally(*polls, rule="quadratic", **keys):
@@ -37,6 +37,6 @@ def tally(*polls, rule="quadratic", **keys):
     phase = TallyPhase.model_validate({"name": "elect", "rule": rule, **written, **keys})
     rounds = []
     for each in polls:
-        counted = count(phase.rules, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
+        counted = count(phase, [*rounds, each], str, [candidate.id for candidate in reversed(each.candidates)])
         rounds.append(VotingRound(each.candidates, each.voters, each.absent, counted.winner))
     return counted

@@ -167,18 +167,6 @@ Pool = Callable[[Sequence[Any]], list[int | None]]
 
 
 @dataclass(frozen=True)
-class Rules:
-    """How a tally counts, as its keys say."""
-
-    field: str
-    rule: str
-    same: str | None  # the field that tells whether two proposals agree
-    mode: equality.ModeOrAuto
-    forget: float
-    first_wins_ties: bool
-
-
-@dataclass(frozen=True)
 class VotingRound:
     """The votes of one round. If plain answers are counted, the candidates and the voters are the same steps."""
 
@@ -187,6 +175,7 @@ class VotingRound:
     absent: int  # the number of voters that failed
     winner: StepOutput | None = None  # set once the round is counted
     item: Hashable = None  # under `for_each`, what the votes are about
+    number: int | None = None  # None outside a `repeat`
 
     @property
     def by_ballot(self) -> bool:
@@ -211,27 +200,30 @@ class _Vote:
 
 
 def count(
-    rules: Rules,
+    phase: "TallyPhase",
     rounds: Sequence[VotingRound],
     read: Callable[[str], str],
     tiebreak: Sequence[str],
     options: Sequence[str] = (),
 ) -> TallyResult:
     """Count the last of `rounds`. Raises Rejected if nobody wins."""
-    current, field = rounds[-1], rules.field
-    pool = partial(equality.pool, mode=rules.mode, options=options)
-    ties = [candidate.id for candidate in current.candidates] if rules.first_wins_ties else tiebreak
-    vote = _by_ballot(current, field, rules.rule) if current.by_ballot else _by_answer(current, field, ties, pool)
+    current, field = rounds[-1], phase.field
+    pool = partial(equality.pool, mode=phase.mode or "auto", options=options)
     by_id = {candidate.id: candidate for candidate in current.candidates}
+    if current.by_ballot:
+        vote = _by_ballot(current, field, phase.rule or "majority")
+    else:
+        vote = _by_answer(current, field, list(by_id) if phase.ties == "first" else tiebreak, pool)
     winner = by_id[vote.leaders[0]]
     # Equal scores are listed in a random order. The team's order would tell the next round who wrote what.
     order = sorted(tiebreak, key=lambda name: (name != winner.id, -round(vote.scores[name], 9)))
     entries = [Standing(by_id[name], vote.scores[name], _critiques(vote, name)) for name in order]
     earlier = [each.winner for each in rounds[:-1] if each.winner]
-    same = rules.same or (None if current.by_ballot else field)
+    same = phase.same.field if phase.same else None if current.by_ballot else field
     settled, reason = _settled(current, vote, rounds[-2].winner if len(rounds) > 1 else None, same, pool)
     support = max(0.0, vote.scores[winner.id]) / vote.total if vote.total else float(len(by_id) == 1)
     abstained = f" {plural(vote.abstentions, 'member')} cast no vote." if vote.abstentions else ""
+    when = f" in round {current.number}" if current.number else ""
     return TallyResult(
         winner,
         {
@@ -240,8 +232,8 @@ def count(
             "support": round(support, 9),
             "settled": settled,
         },
-        _standings(entries, earlier, rules.forget, read),
-        f"{'Settled' if settled else 'Not settled'} in round {len(rounds)}: {reason}.{abstained}",
+        _standings(entries, earlier, phase.forget, read),
+        f"{'Settled' if settled else 'Not settled'}{when}: {reason}.{abstained}",
     )
 
 
@@ -296,6 +288,11 @@ def _settled(
         return False, "different proposals are tied"
     if against := sum(ballot.credits.get(vote.leaders[0], 0) < 0 for ballot in vote.ballots):
         return False, f"{plural(against, 'member')} voted against the winner"
+    if not current.number:
+        return (
+            False,
+            "there is only one proposal" if size == 1 else f"{agreeing} of {size} proposals give the winning answer",
+        )
     standing = "it is the only proposal" if size == 1 else f"{agreeing} of {size} proposals give it"
     if before and position(before) == winning:
         return True, f"the same answer won twice running, and {standing}"
@@ -318,11 +315,6 @@ class TallyPhase(Phase):
     @property
     def field(self) -> str:
         return self.tally[0].field
-
-    @property
-    def rules(self) -> Rules:
-        same, first_wins = self.same.field if self.same else None, self.ties == "first"
-        return Rules(self.field, self.rule or "majority", same, self.mode or "auto", self.forget, first_wins)
 
     def voters(self, pipeline: Pipeline) -> list[SandboxedPhase]:
         """The phases whose field is counted."""
@@ -382,7 +374,7 @@ class TallyPhase(Phase):
             yield "tally", "every member sees other letters, so they can't be counted. Return a ballot."
         elif kind == "ballot" and not self.rule:
             yield "tally", "ballots can be counted in several ways. Add a 'rule': quadratic, rank or majority."
-        elif kind != "ballot" and self.rules.rule != "majority":
+        elif kind != "ballot" and self.rule not in (None, "majority"):
             yield "rule", f"the rule '{self.rule}' counts ballots, and {self.tally[0]} is none. Use 'majority'."
         elif self.mode and kind == "ballot" and not self.same:
             yield "as", "ballots aren't compared. Name the answers that are with 'same', or remove 'as'."
@@ -402,9 +394,11 @@ class TallyPhase(Phase):
         voters = tuple(output for name in counted for output in state.current(name))
         by_ballot = self.counted_ballots(context.pipeline)
         candidates = tuple(state.outputs.get(among[0].name, ())) if by_ballot else voters
+        is_in_a_repeat = self not in context.pipeline.phases
+        number = context.at.round if is_in_a_repeat else None
         if not (source := self._items_from(context.pipeline)):
             absent = sum(state.failures.get(name, 0) for name in counted)
-            return await self._decide(context, VotingRound(candidates, voters, absent))
+            return await self._decide(context, VotingRound(candidates, voters, absent, number=number))
         asked = sum((Counter(state.items.get(name, {})) for name in counted), Counter[str]())
         # A list that is rewritten in each round has new items, even though their numbers stay the same.
         origin = tuple(output.id for output in state.outputs.get(source.phase, ()))
@@ -412,7 +406,7 @@ class TallyPhase(Phase):
         for item, steps in asked.items():
             own_voters = tuple(each for each in voters if item in each.inbox)
             own = tuple(each for each in candidates if among[0].for_each != source or item in each.inbox)
-            current = VotingRound(own, own_voters, steps - len(own_voters), item=(item, *origin))
+            current = VotingRound(own, own_voters, steps - len(own_voters), item=(item, *origin), number=number)
             decision = await self._decide(context, current, len(decisions))
             label = f"Item {item.rpartition('/')[2]} of {source}: "
             note, error = (text and label + text for text in (decision.note, decision.error))
@@ -429,7 +423,7 @@ class TallyPhase(Phase):
         ties = context.shuffled([it.id for it in current.candidates], "ties")
         options = options_in(context.pipeline.inputs, context.state.inputs)
         try:
-            result = await mathematics.in_background(partial(count, self.rules, rounds, context.read, ties, options))
+            result = await mathematics.in_background(partial(count, self, rounds, context.read, ties, options))
         except Rejected as error:
             return Decision(basis, error=str(error))
         if (stored := context.recorded(basis, index)) and any(stored.fields[k] != v for k, v in result.fields.items()):
@@ -438,7 +432,7 @@ class TallyPhase(Phase):
                 next(it for it in current.candidates if it.id == stored.fields["winner"]),
                 stored.fields,
                 context.read(stored.files[STANDINGS_FILE]),
-                f"Round {len(rounds)} stays as an earlier version of agentteam counted it.",
+                "This vote stays as an earlier version of agentteam counted it.",
             )
         context.memory[-1] = replace(current, winner=result.winner)
         fields = result.winner.fields | result.fields

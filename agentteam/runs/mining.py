@@ -11,6 +11,7 @@ import shlex
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 from agentteam import config, inputs
@@ -164,10 +165,12 @@ def _candidates(checkout: Checkout, known: Sequence[str], progress: Progress) ->
         raise UsageError("This repository has no commits to mine.")
     listed = checkout.git.line("rev-list", "--parents", f"--max-count={MOST_COMMITS}", "HEAD", "--")
     commits = [line.split() for line in listed.splitlines()]
-    ids, found = [commit for commit, *_ in commits], set(map(checkout.commit, known))
-    done = [index for index, commit in enumerate(ids) if commit in found]
+    ids = [commit for commit, *_ in commits]
+    # Each run goes back in time, so it has examined all commits between a task and the next one, if that is older.
+    places = [ids.index(commit) for commit in map(checkout.commit, known) if commit and commit in ids]
+    examined = {*places, *(index for start, end in pairwise(places) for index in range(start, end))}
     for index, (commit, *parents) in enumerate(commits):
-        if done and done[0] <= index <= done[-1]:
+        if index in examined:
             continue
         try:
             yield _candidate(checkout, commit, parents, ids[index + 1 :][: history.MOST_COMMITS])
@@ -179,7 +182,6 @@ def _candidates(checkout: Checkout, known: Sequence[str], progress: Progress) ->
 def _candidate(checkout: Checkout, commit: str, parents: Sequence[str], older: Sequence[str]) -> _Candidate:
     if len(parents) != 1:
         raise _Lost(MERGE)
-    message = checkout.git("log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B", commit, "--")
     counted = (line.split("\t", 2) for line in checkout.git.fields("diff-tree", "-r", "--numstat", parents[0], commit))
     sizes = {path: sum(int(it) for it in counts if it.isdigit()) for *counts, path in counted}
     tests = [path for path in sizes if check_files.is_test(path)]
@@ -188,6 +190,7 @@ def _candidate(checkout: Checkout, commit: str, parents: Sequence[str], older: S
         raise _Lost(NO_TESTS)
     if not code:
         raise _Lost(NO_CODE)
+    message = checkout.git("log", "-1", "--no-show-signature", "--encoding=UTF-8", "--format=%B", commit, "--")
     if re.search(rb'\ARevert "|^This reverts commit ', message, re.MULTILINE):  # `git revert` writes both.
         raise _Lost(REVERT)
     if len(code) > MOST_FILES or sum(sizes[path] for path in code) > MOST_LINES:

@@ -6,6 +6,8 @@ import shlex
 import pytest
 import yaml
 
+from agentteam.inputs.git.checkouts import Checkout
+from agentteam.runs import mining
 from tests.support.checkouts import checkout, fill, git, snapshot
 from tests.support.clis import KINDS
 from tests.support.project import steps, text_of
@@ -90,6 +92,13 @@ def test_a_task_is_not_in_its_own_history_and_its_grade_runs_the_other_tests(pro
     project.cli("mine", "--check", 'for it in {tests}; do sh -e "$it" || exit; done', "--tasks", 1)
     (task,) = tasks(top)
     assert task["solution"].endswith(original) and "tests/test_double.sh" in task["grade"]
+
+
+def test_mining_again_examines_the_commits_between_a_new_task_and_the_old_ones(top):
+    a, b, c, d, e = (commit(top, name, {f"{name}.sh": name, f"tests/test_{name}.sh": name}) for name in "abcde")
+    known = [c, a, e]  # The first run went from c to a. Then d and e were made, and the second run stopped at e.
+    left = [it.commit for it in mining._candidates(Checkout.around(top), known, mining.Progress(9))]
+    assert left[0] == d and {a, b, c, e}.isdisjoint(left)
 
 
 def test_the_build_team_is_compared_and_a_stale_task_costs_nothing(project, top, monkeypatch):

@@ -57,7 +57,7 @@ class RunRequest:
             if (number := given.get(name)) is not None and not (isinstance(number, int) and least <= number <= 2**53):
                 raise UsageError(f"{name} can't be {number!r}. Give a whole number from {least}.")
         for name, wanted in (("reuse", "a run's id"), ("dataset", "a file")):
-            if given.get(name) == "":  # A script probably forgot to set a variable.
+            if isinstance(value := given.get(name), str) and not value:  # A script probably forgot to set a variable.
                 raise UsageError(f"--{name} is empty. Give {wanted}, or leave it out.")
         try:
             options = self.options.changed({name: given.pop(name) for name in Options.model_fields if name in given})
@@ -67,7 +67,10 @@ class RunRequest:
 
 
 def interpret(request: RunRequest, config: Config) -> tuple[ResolvedWorkflow, rows.RowSource | None]:
-    """An experiment runs on its dataset, unless the user supplies the inputs: then it is one trial."""
+    """Return the resolved workflow, and where its rows come from.
+
+    An experiment runs on its dataset. If the user supplies all the inputs instead, it is one trial with no such source.
+    """
     loader = Loader(request.workflow, request.values, config)
     resolved = loader.resolve(request.arms)
     missing = rows.missing_inputs(resolved, request.values)

@@ -19,7 +19,7 @@ result: b
 RUN = ("run", "w.yaml", "--dataset", "rows.jsonl", "--jobs", 1, "--yes")
 
 
-class Keyboard(io.StringIO):
+class Keyboard(io.TextIOWrapper):
     def isatty(self):
         return True
 
@@ -34,7 +34,7 @@ def prepare(project, scripted, rows, script=lambda call: done()):
 def test_it_shows_what_is_left_and_asks_only_at_a_terminal(project, scripted, monkeypatch):
     prepare(project, scripted, rows=20)
     scripted.cli(*RUN, "--max-calls", 5, code=4)
-    monkeypatch.setattr(sys, "stdin", Keyboard("n\n"))
+    monkeypatch.setattr(sys, "stdin", Keyboard(io.BytesIO(b"n\n")))
     scripted.cli("resume", "--max-calls", 8, code=4)  # too few to ask about
     said = scripted.cli("resume", "--max-calls", 100, code=2).err
     assert "so far: 8 calls, cost $3.75" in said and "Go ahead?" in said

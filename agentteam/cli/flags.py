@@ -136,7 +136,7 @@ class ResumeFlags:
     budget: Annotated[
         str | None,
         typer.Option(
-            metavar="USD", help="Pause at this cost; by default $20 or more. Or: none.", rich_help_panel=SPENDING
+            metavar="USD", help="Pause at this cost; by default $20 or more. `none` lifts it.", rich_help_panel=SPENDING
         ),
     ] = None
     max_calls: Annotated[

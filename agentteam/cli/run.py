@@ -238,5 +238,4 @@ def regrade(
     from agentteam.cli import run_command
     from agentteam.runs import startup
 
-    request = startup.RegradeRequest(workflow, assignments(values))
-    run_command.start(startup.regraded(run_id, flags.given(), request), flags)
+    run_command.start(startup.regraded(run_id, flags.given(), workflow, assignments(values)), flags)

@@ -37,14 +37,14 @@ def agents(as_json: Json = False) -> None:
     from agentteam import config
     from agentteam.store import Store
     from agentteam.views import listing
-    from agentteam.views.terminal import console, emit_json
+    from agentteam.views.terminal import emit_json
 
     with Store(only_reading=True) as store:
         found = listing.agent_records(store, config.load())
     if as_json:
         emit_json(found)
     else:
-        listing.agents(found, console())
+        listing.agents(found)
 
 
 def doctor(

@@ -70,19 +70,17 @@ def runs(
         return emit_json(list(map(_as_json, found.runs)))
     if found.runs:
         listing.runs(found.runs)
+    elif narrowed:
+        say("No run fits.")
     else:
-        say(
-            "No run fits."
-            if narrowed
-            else 'There are no runs yet. Try: agentteam ask "Why is the sky blue?" --rehearse'
-        )
+        say('There are no runs yet. Try: agentteam ask "Why is the sky blue?" --rehearse')
     if found.runs or found.deleted:
         listing.totals(found)
     return None
 
 
 def _age(written: str) -> float | None:
-    """Return the seconds in an age like `30d`. A bare `m` is none, since it may mean minutes or months."""
+    """Return the seconds in an age like `30d`. `3m` is no age, since it may mean minutes or months."""
     found = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]+)", written.strip().lower())
     words = {"hour": "h", "day": "d", "week": "w", "month": "mo", "year": "y"}
     unit = found and _UNITS.get(words.get(found[2].removesuffix("s"), found[2]))
@@ -205,7 +203,8 @@ def show(
     """
     from agentteam.runs import document
     from agentteam.store import Store
-    from agentteam.views import listing, outcome, team_table
+    from agentteam.views import listing, outcome
+    from agentteam.views.report import print_influence
     from agentteam.views.terminal import console, say
 
     if step is not None and as_json:
@@ -232,7 +231,7 @@ def show(
                 listing.steps(run, trial)
             say(f"For a step's prompt and reply: agentteam show {run.id} --step STEP\n", "dim")
         if row is None:
-            team_table.show_influence(run, console())
+            print_influence(run, console())
             _show_result(run)
         outcome.verdict(run)
 
@@ -258,7 +257,7 @@ def _show_result(run: "RunReader") -> None:
     if command == "ask":
         answer.present(run, Delivery(), quiet=False)
     elif command == "review" and not run.damage_notice() and (result := ReviewResult.of(run)):
-        outcome.findings(result, review.text(result))
+        review.print_findings(result)
     elif command == "build" and not run.damage_notice():
         built = BuildResult.of(run)
         if built.plan:
@@ -307,7 +306,7 @@ def report(
         ]
         exports = [(path, signature, writer, encoding) for path, signature, writer, encoding in formats if path]
         for path, signature, *_ in exports:
-            _check(path, signature, yes)
+            _check_replaceable(path, signature, yes)
         for path, _, writer, encoding in exports:
             done = "Replaced" if os.path.isfile(path) else "Wrote"
             with _whole_file(path, encoding) as stream:
@@ -322,7 +321,7 @@ def report(
             print_report(stored, terminal.console(), in_full=True)
 
 
-def _check(path: Path, signature: str, overwrite: bool) -> None:
+def _check_replaceable(path: Path, signature: str, overwrite: bool) -> None:
     try:
         if str(path) == "-" or overwrite or not path.is_file():
             return
@@ -338,6 +337,7 @@ def _check(path: Path, signature: str, overwrite: bool) -> None:
 
 @contextmanager
 def _whole_file(path: Path, encoding: str) -> Iterator[TextIO]:
+    """Open a file that is replaced only once it is complete, or stdout if the path is `-`."""
     from agentteam.inputs.files import writing
 
     is_stdout = str(path) == "-"

@@ -75,6 +75,7 @@ def load(run_id: str | None = None) -> Run:
 
 
 def require(holds: bool, name: str, value: object, wanted: str) -> None:
+    """Unless `holds` is true, raise a UsageError that says what the argument `name` should have been."""
     if not holds:
         raise UsageError(f"{name} can't be {one_line(repr(value), 60)} ({type(value).__name__}). Give {wanted}.")
 
@@ -122,9 +123,10 @@ def with_flags(request: RunRequest, flags: Flags) -> RunRequest:
     for name, value in given.items():
         test, wanted = _FLAG_TYPES[name]
         require(test(value), name, value, wanted)
-        given[name] = (
-            int(value) if _is_whole(value) else [value] if name == "arms" and isinstance(value, str) else value
-        )
+        if _is_whole(value):
+            given[name] = int(value)  # It may be a NumPy integer.
+        elif name == "arms" and isinstance(value, str):
+            given[name] = [value]
     return request.with_flags(**given)
 
 

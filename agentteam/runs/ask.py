@@ -83,6 +83,7 @@ def exchange(prompt: str, answer: str) -> str:
 
 
 def _settings(team: Team) -> dict[str, Any]:
+    """Translate the team into the settings of its method's workflow."""
     if not team.members:
         raise UsageError("The team has no members. Name some, such as claude and codex.")
     lead = spell(team.arbiter or team.members[:1])
@@ -105,7 +106,7 @@ def follow_up(store: Store, prefix: str | None, *, rehearsal: bool) -> Question:
     """Return what a follow-up starts from: the run that `prefix` names, or else the latest that answered a question."""
     run = _latest(store, rehearsal) if prefix is None else _named(store, prefix, rehearsal)
     asked = Question.of(run)
-    if names := asked.attachment_names(run) if not asked.files else None:
+    if not asked.files and (names := asked.attachment_names(run)):
         raise UsageError(f"The attachments of run {run.id} ({', '.join(names)}) are gone. Ask anew, and attach them.")
     return Question("", asked.team, asked.files, asked.history + exchange(asked.prompt, Answer(run).text or ""), run.id)
 
@@ -154,7 +155,7 @@ def may_replace(path: Path) -> bool:
 
 
 def refuse_run_id(message: str) -> None:
-    """The vendors' CLIs take an id after such a flag. Here it would be paid for as a message to the latest run."""
+    """Refuse `--continue ID`. The vendors' CLIs accept that, but here the id would be sent as a paid message."""
     first, *rest = message.split() or [""]
     if not re.fullmatch(r"[0-9a-f]{4,}", first):
         return
@@ -204,6 +205,7 @@ def ready_clis(config: Config, *, rehearsal: bool) -> tuple[list[str], dict[str,
     return ready, missing
 
 
+# How an agent refers to a response by its letter, and how it says that it has no remark.
 _MENTION = re.compile(r"\[([A-Z]{1,3})\]|\b(?i:response|analysis|member) ([A-Z]{1,3})\b")
 _NOTHING = re.compile(r"\W*(none|n/a|no dissent|nothing|empty)?\W*", re.IGNORECASE)
 
@@ -265,7 +267,7 @@ class Answer:
         return self.read(self.rounds[-1].author) if self.rounds else None
 
     def as_file(self) -> bytes:
-        """The content of the file that `--output` named. A run of an earlier release has no note, and wrote JSON."""
+        """The content of the file that `--output` named. Earlier releases always wrote JSON, and stored no choice."""
         if self.record.delivery.get("output_is_text"):
             return f"{self.text}\n".encode()
         return json.dumps(self.document(Question.of(self.run).prompt), indent=2).encode() + b"\n"
@@ -280,6 +282,7 @@ class Answer:
         return f"Run {run} {status}: {self.trial.error or self.record.reason} To go on: {way_on}"
 
     def _rounds(self, steps: list[StepRecord]) -> Iterator[Round]:
+        """Yield a round for each step of the phase that gives the result. Its responses are what that phase read."""
         method, decided = self._method, {step.phase for step in steps if step.status == "ok"}
         deciding = method.phase(next((name for name in method.result if name in decided), ""))
         if deciding is None:

@@ -50,7 +50,7 @@ class CheckResult:
 @dataclass(frozen=True)
 class VerifierResult:
     agent: str
-    approved: bool  # If it saw several edits, this is about the best one.
+    approved: bool  # If it saw several edits, this says whether it approved the one that it chose.
     reasons: str
     letter: str | None  # the letter of this edit, if the verifier saw several
 
@@ -63,7 +63,7 @@ class EditResult:
     round: int
     patch: Path | None  # An empty patch counts as none.
     checks: list[CheckResult]
-    unseen: Sequence[str]  # the changed files, if the check passed even when they were made unusable
+    unseen: Sequence[str]  # the changed files, if the check can't see them: it passed even when they were made unusable
     verdicts: list[VerifierResult]
     last_step: str  # the id of its last turn
     notes: str  # what it wrote about that turn
@@ -87,7 +87,7 @@ class BuildResult:
     @classmethod
     def of(cls, run: RunReader) -> "BuildResult":
         steps = [step for step in run.steps(run.trials()[0]) if step.status == "ok" and not step.is_decision]
-        seats = dict.fromkeys(step.seat for step in steps if _edits(step))
+        seats = dict.fromkeys(step.seat for step in steps if _is_edit(step))
         patch, given = latest_patch(run), next(run.rows()).inputs[REPO]
         check = str(next(iter(run.workflow.arms.values())).method.settings.get("check") or "")
         edits = [_edit_result(run, steps, seat) for seat in seats]
@@ -131,16 +131,16 @@ def _warnings(version: Path, check: str, outdated: str, unseen: Sequence[str]) -
     return [f"{what}: {listed(paths, 20)}" for what, paths in lists.items() if paths]
 
 
-def _edits(step: StepRecord) -> bool:
+def _is_edit(step: StepRecord) -> bool:
     return step.version is not None and step.version.name == REPO
 
 
 def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> EditResult:
-    turns = [step for step in steps if _edits(step) and step.seat == seat]
+    turns = [step for step in steps if _is_edit(step) and step.seat == seat]
     edit = next((turn for turn in reversed(turns) if turn.changed), turns[-1])
     patch = _patch(run, edit.version) if edit.changed and edit.version else None
     judging = _judging(edit, steps) if edit.changed else []
-    twins = any(step.member_name == edit.member_name and step.seat != seat for step in steps if _edits(step))
+    twins = any(step.member_name == edit.member_name and step.seat != seat for step in steps if _is_edit(step))
     notes = "\n".join(_text(run, path).strip() for path in turns[-1].files.values())
     return EditResult(
         agent=(seat if twins else edit.member_name) or edit.phase,
@@ -160,7 +160,7 @@ def _judging(edit: StepRecord, steps: Sequence[StepRecord]) -> list[StepRecord]:
     """The steps between this edit and the next, except those that examined only other executors' edits."""
     rivals = {step.id for step in steps if (step.phase, step.round) == (edit.phase, edit.round)} - {edit.id}
     later = dropwhile(lambda step: step.id == edit.id or step.id in rivals, steps[steps.index(edit) :])
-    judging = takewhile(lambda step: not _edits(step), later)
+    judging = takewhile(lambda step: not _is_edit(step), later)
     return [step for step in judging if edit.id in step.inbox.values() or rivals.isdisjoint(step.inbox.values())]
 
 
@@ -258,7 +258,7 @@ class BuildOptions(RepositoryOptions):
     in_turn: bool | None = None  # One executor works in each round, instead of all at once.
     approve_plan: bool | None = None
     precheck: bool = True
-    typed: bool = False  # The options come from the command line, and not from an agent over MCP.
+    typed: bool = False  # The user typed the options. An agent's check, given over MCP, is trusted less.
     follow_up: bool = False  # The task is feedback on the repository's last build.
     from_run: str | None = None  # The task is feedback on this run.
     apply: bool = False
@@ -335,7 +335,7 @@ def _project_notes(selection: Selection) -> str:
 
 
 def _method(options: BuildOptions, teams: Mapping[str, list[str]], workflow: CommandWorkflow) -> dict[str, Any]:
-    """The settings for how the executors share the work, and for who reads the plan."""
+    """Return the settings for how the executors share the work, and for who reads the plan."""
     settings: dict[str, Any] = {"plan_question": _PLAN_QUESTION} if options.approve_plan else {}
     executors, verifiers = (
         len(parse_team(teams.get(role)) or workflow.usual_team(role)) for role in ("executor", "verifier")

@@ -35,7 +35,7 @@ class Delivery:
 
 
 def deliver(run: RunReader, copy_to: str | None = None) -> Delivery:
-    """The run is paid for by now, so an error is only reported, and the rest is still delivered."""
+    """Put the result where the user asked for it. The run is paid for by now, so an error is only reported."""
     record, delivery = run.record(), Delivery()
     try:
         if own := _BY_COMMAND.get(record.command):
@@ -83,7 +83,7 @@ def proved_nothing(run: RunReader, patch: Path) -> bool:
 
 
 def apply_patch(run: RunReader, patch: Path, folder: Path) -> str:
-    """Returns a sentence that says what was done."""
+    """Apply the patch and note that in the run. Returns a sentence that says what was done."""
     with RunWriter(run) as writer:
         changed = inputs.apply(patch, folder)
         notes = writer.record.delivery | {"applied": True}
@@ -173,6 +173,7 @@ def file_digest(path: Path) -> str | None:
 
 
 def check_target(folder: Path) -> None:
+    """Refuse a folder for `--copy-to` that can't be written to, before anything is spent."""
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise UsageError(f"Can't copy to {folder}: {existing} is no folder that you can write to. Choose another.")

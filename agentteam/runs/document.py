@@ -138,10 +138,8 @@ def _trials(run: RunReader) -> Iterator[RunTrial]:
 def _inputs(run: RunReader) -> Iterator[tuple[str, dict[str, str | Path]]]:
     with suppress(UsageError):  # the rest of a damaged run can still be read
         for row in run.rows():
-            yield (
-                row.id,
-                {name: run.folder / it.path if it.folder else it.text or "" for name, it in row.inputs.items()},
-            )
+            given = row.inputs.items()
+            yield row.id, {name: run.folder / it.path if it.folder else it.text or "" for name, it in given}
 
 
 def item_of(run: RunReader, step: StepRecord, steps: Sequence[StepRecord]) -> Any:
@@ -198,6 +196,7 @@ def _step(run: RunReader, trial: TrialRecord, step: StepRecord, item: Any, live:
 
 
 def _status(stored: str, live: bool) -> str:
+    """A step or a trial that was at work when its process died is pending again."""
     return ("running" if live else "pending") if stored in ("running", "waiting") else stored
 
 

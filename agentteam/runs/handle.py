@@ -22,7 +22,7 @@ from agentteam.runs.delivery import Delivery, deliver
 from agentteam.runs.plan import Plan
 from agentteam.store import RunReader, locking
 from agentteam.store.reader import SCRATCH
-from agentteam.store.records import AttemptRecord, RunRecord, RunStatus, StepRecord
+from agentteam.store.records import AttemptRecord, RunStatus, StepRecord
 from agentteam.store.writer import RunWriter
 
 POLL_SECONDS = 0.5
@@ -99,11 +99,6 @@ class RunHandle:
             writer.begin(options=plan.record.options, sandbox=plan.record.sandbox)
         self._task = asyncio.create_task(self._run(pool))
 
-    @property
-    def record(self) -> RunRecord:
-        """The run's current record, with its spending. It can still be read after the `async with` block."""
-        return self._writer.record
-
     def cancel(self) -> None:
         """End every agent, and leave the run `interrupted`."""
         if self._task and not self._cancelled:  # Cancelling twice would interrupt the cleanup.
@@ -129,7 +124,7 @@ class RunHandle:
                 yield event
 
     def deliver(self) -> Delivery:
-        """After `wait`: put the result where the user asked for it."""
+        """Put the result where the user asked for it. Call this after `wait`."""
         return deliver(self.reader)
 
     async def _run(self, pool: Pool | None) -> None:

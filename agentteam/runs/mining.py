@@ -69,6 +69,8 @@ class _Candidate:
 
 
 class _Lost(Exception):
+    """A commit is left out, for one of the reasons above."""
+
     def __init__(self, reason: str, output: str = "") -> None:
         self.reason, self.output = reason, output
 
@@ -241,7 +243,7 @@ class _Miner:
         self._finds_tests = False  # whether the check has been seen to run tests when it is given no files
 
     async def commands(self, candidate: _Candidate) -> dict[str, str]:
-        """The task's `check`, which agents see, and its `grade`, which they don't. Raises _Lost if it is no task."""
+        """Return the task's `check`, which agents see, and its `grade`, which they don't. May raise _Lost."""
         try:
             return await self._test(candidate)
         finally:
@@ -256,7 +258,7 @@ class _Miner:
         parent = await off_loop(self._freeze, candidate, "repo", candidate.parent)
         hidden = await off_loop(repositories.judges, self._root / solution.path, own_tests, self._root / parent.path)
         before = WorkingCopy(version=parent, keep=False, restore=tuple(hidden), restore_from=solution)
-        for reason in (PASSES_BEFORE, UNSTABLE):
+        for reason in (PASSES_BEFORE, UNSTABLE):  # The tests must fail twice without the change.
             if not await self._failure(own_tests, before):
                 raise _Lost(reason)
         whole = self._command(())

@@ -36,7 +36,7 @@ from agentteam.store.records import Options, RunRecord
 REPO = "repo"  # the name of the `git` input in both workflows
 LONGEST = 60_000  # the most characters of commit messages or of notes that agents are given
 _FLAGS = {"env": "--env", "mounts": "--mount", "hosts": "--host"}
-# These notes apply to the folder that they are in.
+# Files of notes for agents and contributors. The first kind applies to its own folder, and the second to all.
 _FOLDER_NOTES = ("agents.md", "claude.md", "gemini.md", "review.md", "contributing", "contributing.*")
 _PROJECT_NOTES = (
     "/.claude/claude.md",
@@ -225,6 +225,7 @@ class CommandWorkflow:
 
 
 def given(**values: Any) -> dict[str, Any]:
+    """Keep the values that aren't None, so that the workflow's defaults apply to the others."""
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -243,13 +243,11 @@ def _subject(selection: Selection) -> str:
 
 
 def _returns_findings(name: str, pipeline: Pipeline) -> bool:
+    """Whether this phase is one step that returns findings in the form that `ReviewResult` reads."""
     phase = pipeline.phase(name)
     records = phase.fields(pipeline).get("findings") if phase and phase.most_steps(pipeline) == 1 else None
-    if (
-        not (isinstance(records, list) and isinstance(records[0], dict))
-        or not records[0].keys() >= FINDING_FIELDS.keys()
-    ):
+    if not (isinstance(records, list) and isinstance(records[0], dict)):
         return False
-    severities = {choice.strip() for choice in str(records[0]["severity"]).split("|")}
-    others = all(records[0][key] == kind for key, kind in FINDING_FIELDS.items() if key != "severity")
+    severities = {choice.strip() for choice in str(records[0].get("severity")).split("|")}
+    others = all(records[0].get(key) == kind for key, kind in FINDING_FIELDS.items() if key != "severity")
     return others and severities <= set(SEVERITIES)

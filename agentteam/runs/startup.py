@@ -1,4 +1,4 @@
-"""Opens a new, a resumed or a regraded run, and gives its `RunHandle`. All is checked here, and nothing is spent."""
+"""Opens a new, a resumed or a regraded run, and gives its `RunHandle`. This makes every check and spends nothing."""
 
 import os
 import secrets
@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,48 +33,6 @@ from agentteam.store.reader import ROWS_FILE
 from agentteam.store.records import Options, Row, RunRecord
 from agentteam.store.writer import RunWriter
 
-
-@dataclass(frozen=True)
-class RegradeRequest:
-    workflow: str | None  # where the scoring keys are read from; by default the run's own workflow, as it is now
-    values: Mapping[str, Any]
-
-
-def revise(run: RunReader, request: RegradeRequest, config: Config) -> ResolvedWorkflow:
-    """The run's workflow with other judges and scores. Its solving steps are replayed, so only the judges are paid."""
-    old = run.workflow
-    if not old.experiment:
-        raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
-    if any(trial.status in ("pending", "running") for trial in run.trials()):
-        raise UsageError(f"Run {run.id} isn't finished. Finish it first with `agentteam resume {run.id}`.")
-    workflow = request.workflow or old.source
-    unchanged, new = (
-        Loader(workflow, old.overrides | dict(more), config).resolve(list(old.arms)) for more in ({}, request.values)
-    )
-    if new.score is None or (new.score == "rank" and not new.ranker):
-        raise UsageError(f"{workflow} has no score to work out. Add one, or rank by hand with `agentteam rank`.")
-    if any(new.arms[name].method.phases != arm.method.phases for name, arm in unchanged.arms.items()):
-        raise UsageError("That --set changes how the rows are solved, which regrading never repeats. Start a new run.")
-    if lacking := set(new.columns) - set(old.columns):
-        raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
-    if isinstance(new.score, Match):
-        for row in run.rows():
-            scoring.references(new.score, old, row)
-    new = freeze_files(new, run.folder)
-    arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
-    scored = new.score.field if isinstance(new.score, Match) else new.score
-    if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
-        raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
-    changes = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
-    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **changes})
-
-
-def judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
-    """The workflow without the phases that regrading replays. Only the remaining agents need to be ready."""
-    arms = {name: arm.model_copy(update={"method": StoredPipeline()}) for name, arm in workflow.arms.items()}
-    return workflow.model_copy(update={"arms": arms, "prepare": StoredPipeline()})
-
-
 MAX_TRIALS = 1_000_000
 LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given no budget
 
@@ -84,7 +41,7 @@ LEAST_BUDGET, BUDGET_PER_CALL = 20.0, 2.0  # US dollars, for a run that is given
 async def new(
     request: RunRequest, say: Callable[[str], None] = lambda _: None, run_id: str | None = None
 ) -> AsyncIterator[RunHandle]:
-    """If the run is never started, its folder is deleted. `say` is told when something may take long."""
+    """Open a new run. If it is never started, its folder is deleted. `say` is told when something may take long."""
     config = configuration.load()
     workflow, source = interpret(request, config)
     async with _executor(config, request.options, request.rehearse, workflow) as executor:
@@ -129,9 +86,10 @@ async def new(
             )
             remarks = [*request.remarks, *([] if source else _describe_inputs(writer.run))]
             remarks += filter(None, [verdict])
-            with errors.explained(folder):
-                reusable = reuse.gather(earlier, set(ids), folder) if earlier else Counter()
+            reusable = Counter[str]()
             if earlier:
+                with errors.explained(folder):
+                    reusable = reuse.gather(earlier, set(ids), folder)
                 remarks.append(
                     f"reuse: run {earlier.id} has {plural(reusable.total(), 'finished call')} for these rows. Each "
                     "one that this run would repeat exactly is free, and comes off the calls below."
@@ -143,9 +101,9 @@ async def new(
                 ids,
                 found,
                 config,
-                worst,
-                paid.first,
-                workflow,
+                calls=worst,
+                paid_calls=paid.first,
+                new_workflow=workflow,
                 remarks=remarks,
                 dataset_warnings=list(warnings),
                 reusable=reusable,
@@ -169,11 +127,16 @@ async def resumed(prefix: str | None, changes: Mapping[str, Any], *, retry_faile
 
 
 @asynccontextmanager
-async def regraded(prefix: str | None, changes: Mapping[str, Any], request: RegradeRequest) -> AsyncIterator[RunHandle]:
-    """Open a finished run, to replay every trial with other judges."""
+async def regraded(
+    prefix: str | None, changes: Mapping[str, Any], file: str | None, values: Mapping[str, Any]
+) -> AsyncIterator[RunHandle]:
+    """Open a finished run, to replay every trial with other judges.
+
+    The judges and the score are read from `file`, by default the run's own workflow as it is now, with these settings.
+    """
     async with _reopened(prefix, changes) as (writer, record, config, executor):
-        workflow, ids = revise(writer.run, request, config), _row_ids(writer.run)
-        judges = judges_only(workflow)
+        workflow, ids = _revised(writer.run, file, values, config), _row_ids(writer.run)
+        judges = _judges_only(workflow)
         found = await preflight(executor, judges)
         worst, paid = (calls.grading_per_row(workflow, free) * len(ids) for free in ((), found.free))
         options = _with_default_budget(record.options, config, worst.first, record.budgeted_usd)
@@ -194,6 +157,41 @@ async def _reopened(
         config = configuration.load().kept_on_logins(record.logins)
         async with _executor(config, record.options, record.rehearsal, writer.run.workflow) as executor:
             yield writer, record, config, executor
+
+
+def _revised(run: RunReader, file: str | None, values: Mapping[str, Any], config: Config) -> ResolvedWorkflow:
+    """The run's workflow with other judges and scores. Its solving steps are replayed, so only the judges are paid."""
+    old = run.workflow
+    if not old.experiment:
+        raise UsageError(f"Run {run.id} is no experiment, so there is nothing to grade.")
+    if any(trial.status in ("pending", "running") for trial in run.trials()):
+        raise UsageError(f"Run {run.id} isn't finished. Finish it first with `agentteam resume {run.id}`.")
+    workflow = file or old.source
+    unchanged, new = (
+        Loader(workflow, old.overrides | dict(more), config).resolve(list(old.arms)) for more in ({}, values)
+    )
+    if new.score is None or (new.score == "rank" and not new.ranker):
+        raise UsageError(f"{workflow} has no score to work out. Add one, or rank by hand with `agentteam rank`.")
+    if any(new.arms[name].method.phases != arm.method.phases for name, arm in unchanged.arms.items()):
+        raise UsageError("That --set changes how the rows are solved, which regrading never repeats. Start a new run.")
+    if lacking := set(new.columns) - set(old.columns):
+        raise UsageError(f"Run {run.id} didn't keep the column '{min(lacking)}'. Start a new run.")
+    if isinstance(new.score, Match):
+        for row in run.rows():
+            scoring.references(new.score, old, row)
+    new = freeze_files(new, run.folder)
+    arms = {name: arm.model_copy(update={"judge": new.arms[name].judge}) for name, arm in old.arms.items()}
+    scored = new.score.field if isinstance(new.score, Match) else new.score
+    if isinstance(scored, Reference) and any(arm.field_type(scored) is None for arm in arms.values()):
+        raise UsageError(f"Run {run.id} has no '{scored}' to score. Start a new run.")
+    changes = {"score": new.score, "also_score": new.also_score, "ranker": new.ranker, "compare": new.compare}
+    return old.model_copy(update={"arms": arms, "overrides": new.overrides, "source": new.source, **changes})
+
+
+def _judges_only(workflow: ResolvedWorkflow) -> ResolvedWorkflow:
+    """The workflow without the phases that regrading replays. Only the remaining agents need to be ready."""
+    arms = {name: arm.model_copy(update={"method": StoredPipeline()}) for name, arm in workflow.arms.items()}
+    return workflow.model_copy(update={"arms": arms, "prepare": StoredPipeline()})
 
 
 def _with_default_budget(options: Options, config: Config, most_calls: int, spent: float = 0) -> Options:
@@ -218,6 +216,7 @@ def _title(request: RunRequest, dataset: str | None, text: str) -> str:
 
 
 def _with_sandbox(record: RunRecord, found: Preflight) -> RunRecord:
+    """A run that once went without a sandbox stays marked as such."""
     return record if record.sandbox == "none" else record.model_copy(update={"sandbox": found.sandbox})
 
 
@@ -228,6 +227,7 @@ def _row_ids(run: RunReader) -> list[str]:
 def _executor(
     config: Config, options: Options, rehearsal: bool, workflow: ResolvedWorkflow
 ) -> AbstractAsyncContextManager[Executor]:
+    """Open the executor. It hides a local dataset from steps, since that holds the answers."""
     source = workflow.dataset.source
     return open_executor(
         config, options, rehearsal=rehearsal, hidden=[Path(source)] if source and "://" not in source else []
@@ -247,11 +247,11 @@ def _reserved(store: Store, run_id: str | None) -> Iterator[RunWriter]:
 
 
 def _write_rows(rows: Iterable[Row], root: Path) -> tuple[list[str], str]:
-    """Returns the rows' ids, and a title made from the last row's text."""
+    """Returns the rows' ids, and the text of the last row, for a title."""
     ids, title = [], ""
     with (root / ROWS_FILE).open("w", encoding="utf-8") as file:
         for row in rows:
             file.write(row.model_dump_json(exclude_defaults=True) + "\n")
             ids.append(row.id)
             title = next((version.text for version in row.inputs.values() if version.text), "")
-    return ids, one_line(title, 100)
+    return ids, title

@@ -21,6 +21,7 @@ from agentteam.language.values import Members
 AskMethod = Literal["explore", "consortium", "deliberate", "cascade", "solo"]
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
 _ROUNDS = ("min_iterations", "max_iterations")
+# The fields of a team that only some methods use. A consortium uses them all.
 _USES: dict[AskMethod, tuple[str, ...]] = {
     "explore": ("arbiter",),
     "consortium": ("arbiter", "confidence_threshold", *_ROUNDS),
@@ -85,10 +86,8 @@ class Team(Frozen):
     @property
     def unused(self) -> list[str]:
         """The flags that are set, but that the method doesn't use."""
-        idle = [
-            name for name in _USES["consortium"] if name in self.given() and name not in _USES[self.effective_method]
-        ]
-        return [_flag(name) for name in idle]
+        optional, used = _USES["consortium"], _USES[self.effective_method]
+        return [_flag(name) for name in optional if name in self.given() and name not in used]
 
     def with_members_from(self, available: list[str]) -> "Team":
         """Fill the team from the available agents. If the method votes and there is only one, it is repeated."""

@@ -39,6 +39,7 @@ def _print(patch: Path, rehearsal: bool) -> None:
 
 
 def account(result: BuildResult) -> Iterator[Line]:
+    """Say what the patch changes, how it was judged, what its executor noted, and where it is."""
     yield from _diffstat(result)
     yield from _of_several(result) if len(result.edits) > 1 else (it for edit in result.edits for it in _of_one(edit))
     yield from (line for edit in result.edits if edit.patch == result.patch for line in _notes(edit, result.record.id))
@@ -54,15 +55,16 @@ def account(result: BuildResult) -> Iterator[Line]:
 
 def _diffstat(result: BuildResult) -> Iterator[Line]:
     changes = result.changes
+    counts = [(len(change.lines(b"+")), len(change.lines(b"-"))) for change in changes]
     names = [one_line(change.path, 100) for change in changes[:MOST_FILES]]
-    for name, change in zip(names, changes, strict=False):
-        lines = "binary" if change.unreadable == "binary" else f"+{len(change.lines(b'+'))} -{len(change.lines(b'-'))}"
+    for name, change, (added, removed) in zip(names, changes, counts, strict=False):
+        lines = "binary" if change.unreadable == "binary" else f"+{added} -{removed}"
         status = "" if change.status == "changed" else f" ({change.status})"
         yield f"  {name.ljust(max(map(len, names)))} | {lines}{status}", ""
     if len(changes) > MOST_FILES:
         yield f"  ... and {len(changes) - MOST_FILES:,} more", ""
     if changes:
-        added, removed = (sum(len(change.lines(sign)) for change in changes) for sign in (b"+", b"-"))
+        added, removed = map(sum, zip(*counts, strict=True))
         yield f"  {plural(len(changes), 'file')} changed, +{added:,} -{removed:,} lines", ""
 
 
@@ -102,7 +104,7 @@ def _of_several(result: BuildResult) -> Iterator[Line]:
 
 def _why_it_won(edit: EditResult) -> str:
     judged = [f"{it.agent} {'chose' if it.letter else 'approved'} it" for it in edit.verdicts]
-    return " and ".join(["it passed the check"] * bool(edit.checks and not edit.unseen) + judged) or "it stands first"
+    return " and ".join(["it passed the check"] * bool(edit.checks and not edit.unseen) + judged) or "it came first"
 
 
 def _why_it_lost(edit: EditResult) -> str:

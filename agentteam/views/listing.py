@@ -8,9 +8,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from rich import box
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -27,7 +25,8 @@ from agentteam.runs.repository import REPO, Origin
 from agentteam.store import RunReader, Store, agent_stats
 from agentteam.store.catalog import ListedRun, Listing
 from agentteam.store.records import Row, ScoreValue, StepRecord, TrialRecord
-from agentteam.views import outcome
+from agentteam.views import outcome, sections
+from agentteam.views.report import print_table
 from agentteam.views.terminal import (
     MAX_PRINTED_BYTES,
     console,
@@ -64,13 +63,11 @@ def runs(found: Sequence[ListedRun]) -> None:
 
     def cells(run: ListedRun) -> list[str]:
         cost = dollars(run.known_cost_usd, complete=not run.open_calls, estimated=run.estimated_cost_usd)
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.created_at))
-        where = (
-            f"{one_line(unquoted(run.repository).name, 24)} ({one_line(run.branch or '', 24)}): "
-            if run.repository
-            else ""
-        )
-        facts = [run.id, started, one_line(run.workflow, 24), run.status, "rehearsal" if run.rehearsal else cost]
+        where = ""
+        if run.repository:
+            where = f"{one_line(unquoted(run.repository).name, 24)} ({one_line(run.branch or '', 24)}): "
+        facts = [run.id, _local_time(run.created_at), one_line(run.workflow, 24), run.status]
+        facts.append("rehearsal" if run.rehearsal else cost)
         return [*facts, "pruned" if run.pruned else size(run.size_bytes), where + printable(run.title)]
 
     lines = [["run", "started", "workflow", "status", "cost", "size", "task"], *map(cells, found)]
@@ -147,7 +144,9 @@ def trials(run: RunReader) -> None:
 
 
 def _score(score: ScoreValue) -> str:
-    return "" if score is None else {"True": "yes", "False": "no"}.get(str(score), f"{score:g}")
+    if isinstance(score, bool):
+        return "yes" if score else "no"
+    return "" if score is None else f"{score:g}"
 
 
 def steps(run: RunReader, trial: TrialRecord) -> None:
@@ -158,15 +157,8 @@ def steps(run: RunReader, trial: TrialRecord) -> None:
     def row(step: StepRecord) -> list[str]:
         phase = f"{step.phase} {step.round}" if step.phase in in_rounds else step.phase
         detail = _detail(step, document.item_of(run, step, found), trial.also_scores.get(step.id))
-        return [
-            step.id[:6],
-            phase,
-            step.who,
-            step.status,
-            duration(step.seconds),
-            step.cost_text * bool(step.agent),
-            detail,
-        ]
+        cost = step.cost_text if step.agent else ""
+        return [step.id[:6], phase, step.who, step.status, duration(step.seconds), cost, detail]
 
     if experiment or len(run.workflow.arms) > 1:
         repetition = f", repetition {trial.repetition}" if run.workflow.repeats > 1 else ""
@@ -254,23 +246,20 @@ def agent_records(store: Store, config: Config) -> list[dict[str, Any]]:
     return found
 
 
-def agents(found: list[dict[str, Any]], console: Console) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("Agent", overflow="fold")
-    for header in ("Steps", "Failed", "Rated", "Quality", "Success", "Time", "Cost"):
-        table.add_column(header, justify="right", no_wrap=True)
-    for each in found:
-        cost = dollars(each["cost_usd"]) if each["cost_usd"] is not None else "unknown" if each["steps"] else "-"
-        table.add_row(
-            Text(one_line(each["agent"])),
-            *(str(each[key]) for key in ("steps", "failed", "rated")),
-            *(f"{each[key]:.2f}" for key in ("quality", "success")),
-            "-" if each["seconds"] is None else duration(each["seconds"]),
-            cost,
-        )
-    console.print(table)
+def agents(found: list[dict[str, Any]]) -> None:
+    def row(each: dict[str, Any]) -> list[str]:
+        seconds = sections.NOTHING if each["seconds"] is None else duration(each["seconds"])
+        unknown = sections.UNKNOWN if each["steps"] else sections.NOTHING
+        cost = unknown if each["cost_usd"] is None else dollars(each["cost_usd"])
+        counts = (str(each[key]) for key in ("steps", "failed", "rated"))
+        return [each["agent"], *counts, f"{each['quality']:.2f}", f"{each['success']:.2f}", seconds, cost]
+
+    headers = ["Agent", "Steps", "Failed", "Rated", "Quality", "Success", "Time", "Cost"]
+    print_table(sections.Table("", headers, list(map(row, found)), _NOTE), console())
     for each in found:
         if until := each["out_of_quota_until"]:
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(until))
-            console.print(Text(f"{one_line(each['agent'])} is out of quota until {when}.", style="yellow"))
-    console.print(Text(_NOTE, style="dim"))
+            console().print(f"{one_line(each['agent'])} is out of quota until {_local_time(until)}.", style="yellow")
+
+
+def _local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))

@@ -6,13 +6,12 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from agentteam.core.text import duration, one_line, plural, printable
+from agentteam.core.text import duration, one_line, plural
 from agentteam.language.phases.approve import QUESTION_FILE
 from agentteam.language.phases.sandboxed import ITEM_FILE
 from agentteam.runs import document
 from agentteam.runs.delivery import Delivery
 from agentteam.runs.handle import open_approvals
-from agentteam.runs.review import ReviewResult
 from agentteam.store import RunReader
 from agentteam.store.records import StepRecord, TrialRecord
 from agentteam.views.report import print_report
@@ -61,21 +60,20 @@ class RecordResult(NamedTuple):
 
 def by_record(run: RunReader, trial: TrialRecord, steps: Sequence[StepRecord]) -> list[RecordResult]:
     """If the result comes from a `for_each` phase or its tally, return each record's part, in the list's order."""
-    method = run.workflow.arms[trial.arm].method
-    done = (
-        [step for step in steps if step.stage == "solve" and step.status == "ok"] if trial.files or trial.fields else []
-    )
-    phase = next((name for name in method.result if any(step.phase == name for step in done)), None)
+    if not (trial.files or trial.fields):
+        return []
+    arm = run.workflow.arms[trial.arm]
+    done = [step for step in steps if step.stage == "solve" and step.status == "ok"]
+    phase = next((name for name in arm.method.result if any(step.phase == name for step in done)), None)
     final = [step for step in done if step.phase == phase]
     found = []
     for step in (step for step in final if step.round == final[-1].round):
         if (item := document.item_of(run, step, steps)) is not None:
-            own = run.workflow.arms[trial.arm].blind(step.files, step.fields)
-            support = (
-                {"support": f"{step.fields['support']:.0%}"} if step.is_decision and "support" in step.fields else {}
-            )
-            files = {name: path for name, path in own["files"].items() if name != ITEM_FILE}
-            found.append(RecordResult(describe_record(item), files, own["fields"] | support))
+            own = arm.blind(step.files, step.fields)  # without a tally's counts, of which only the support is shown
+            files, fields = {name: path for name, path in own["files"].items() if name != ITEM_FILE}, own["fields"]
+            if step.is_decision and "support" in step.fields:
+                fields = fields | {"support": f"{step.fields['support']:.0%}"}
+            found.append(RecordResult(describe_record(item), files, fields))
     return found
 
 
@@ -107,22 +105,6 @@ def _print_work(run: RunReader, trial: TrialRecord | RecordResult) -> None:
     for name, value in trial.fields.items():
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         emit(wrapped(f"{name}: {text}", sys.stdout))
-
-
-def findings(review: ReviewResult, plain: str) -> None:
-    """Print a review on stdout: as Markdown at a terminal, and otherwise as the `plain` text."""
-    if not sys.stdout.isatty():
-        emit(plain)
-        return
-    out = console()
-    out.print(printable(review.headline), style="bold")
-    for finding in review.findings:
-        out.print(f"\n{printable(finding.place)}: {finding.severity}", style="cyan", soft_wrap=True)
-        out.print(printable(finding.title), style="bold")
-        emit_markdown(finding.detail)
-    if review.summary:
-        emit("")
-        emit_markdown(review.summary)
 
 
 def verdict(run: RunReader) -> None:
@@ -157,6 +139,7 @@ def verdict(run: RunReader) -> None:
     elif questions:
         say(f"To say yes: agentteam approve {run.id}\nTo say no: agentteam approve {run.id} --reject --comment TEXT")
     elif record.status in ("paused", "interrupted"):
+        # If the run paused at a limit, its reason names the flag to raise.
         higher = "".join(f" {flag} {value}" for flag, value in _LIMITS.items() if f"higher {flag}" in record.reason)
         say(f"Finished steps are kept. To go on: agentteam resume {run.id}{higher}")
     elif record.status == "failed" and troubled:
@@ -175,6 +158,7 @@ def remarks(run: RunReader, trial: TrialRecord) -> list[str]:
 
 
 def approval(run: RunReader, step: StepRecord) -> None:
+    """Print on stderr the files that a person is to approve, and then the question."""
     blind = step.stage == "judge"  # a grader must not learn the arm, which is part of every path
     for name, path in step.files.items():
         if name == QUESTION_FILE:

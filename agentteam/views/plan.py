@@ -16,49 +16,56 @@ from agentteam.views.terminal import label_rehearsal, say, say_wrapped
 
 
 def show_plan(plan: Plan) -> None:
-    record, workflow, options = plan.record, plan.workflow, plan.record.options
+    record, workflow = plan.record, plan.workflow
     drawn = "a sample of " if plan.rows == workflow.dataset.sample else ""
-    size = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(workflow.arms), 'arm')}" if workflow.experiment else ""
+    rows = f", {drawn}{plural(plan.rows, 'row')} x {plural(len(workflow.arms), 'arm')}" if workflow.experiment else ""
     repeats = f" x {workflow.repeats} repeats" if workflow.repeats > 1 else ""
-    say(f"Run {record.id}: {record.workflow}{size}{repeats}, seed {record.seed}", "bold")
+    say(f"Run {record.id}: {record.workflow}{rows}{repeats}, seed {record.seed}", "bold")
     if record.rehearsal:
         label_rehearsal(sys.stderr)
-    for name, ready in plan.preflight.ready.items():
-        payer = "nobody" if record.rehearsal else ready.pays
-        say_wrapped(f"  {name}: {ready.model or 'its own choice of model'}, paid by {payer}")
-        usual = (
-            ""
-            if options.budget is None or options.budget_is_default or ready.free
-            else "the budget is checked before each attempt"
-        )
-        if (guarantee := ready.guarantee or usual) and not record.rehearsal:
-            say_wrapped(f"    {guarantee}")
-    if not record.rehearsal and (changes := _gateway(plan)):
-        say_wrapped(f"  gateway: {changes}")
-    for remark in plan.remarks:
-        say_wrapped(f"  {remark}")
-    if options.scheduler:
-        say_wrapped(f"  cluster: {options.scheduler}, with its workers' own keys and logins")
-    say_wrapped(f"  sandbox: {plan.preflight.sandbox}, {_profiles(plan)}")
-    if step_limits := _step_limits(plan):
-        say_wrapped(f"  each step: at most {step_limits}")
-    if tools := _tools(workflow):
-        say_wrapped(f"  tools: {tools}")
-    if plan.calls:
-        say_wrapped(f"  calls: {worst_case(plan.calls)}")
-    if plan.paid_calls and not record.rehearsal and (workflow.experiment or plan.needs_consent):
-        say_wrapped(f"  estimate: {_estimate(plan)}")
-    if left := plan.remaining:
-        say_wrapped(f"  so far: {plural(record.calls, 'call')}, cost {record.cost_text}")
-        price = f", about {dollars(left.cost_usd)} at the mean of the finished steps" if left.cost_usd else ""
-        say_wrapped(f"  still to do: at most {plural(left.calls, 'call')}{price}")
-    usual = " on keys, by default (--budget changes it)" if options.budget_is_default else ""
-    limits = [] if options.budget is None else [dollars(options.budget) + usual]
-    limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
-    if limits or plan.needs_consent:
-        say_wrapped(f"  limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}")
+    for line in (*_agents(plan), *plan.remarks, *_surroundings(plan), *_spending(plan)):
+        say_wrapped(f"  {line}")
     for warning in (*plan.preflight.lacks, *plan.warnings):
         say_wrapped(f"  warning: {warning}", "yellow")
+
+
+def _agents(plan: Plan) -> Iterator[str]:
+    """Say which model each agent uses, who pays for it, and how closely the budget is kept."""
+    options, is_live = plan.record.options, not plan.record.rehearsal
+    has_own_budget = options.budget is not None and not options.budget_is_default
+    for name, ready in plan.preflight.ready.items():
+        yield f"{name}: {ready.model or 'its own choice of model'}, paid by {ready.pays if is_live else 'nobody'}"
+        if is_live and (ready.guarantee or (has_own_budget and not ready.free)):
+            yield f"  {ready.guarantee or 'the budget is checked before each attempt'}"
+    if is_live and any(ready.by_gateway for ready in plan.preflight.ready.values()):
+        yield "gateway: agentteam relays the requests on keys; `gateway: false` on an agent turns it off"
+
+
+def _surroundings(plan: Plan) -> Iterator[str]:
+    if scheduler := plan.record.options.scheduler:
+        yield f"cluster: {scheduler}, with its workers' own keys and logins"
+    yield f"sandbox: {plan.preflight.sandbox}, {_profiles(plan)}"
+    if step_limits := _step_limits(plan):
+        yield f"each step: at most {step_limits}"
+    if tools := _tools(plan.workflow):
+        yield f"tools: {tools}"
+
+
+def _spending(plan: Plan) -> Iterator[str]:
+    record, options = plan.record, plan.record.options
+    if plan.calls:
+        yield f"calls: {_worst_case(plan.calls)}"
+    if plan.paid_calls and not record.rehearsal and (plan.workflow.experiment or plan.needs_consent):
+        yield f"estimate: {_estimate(plan)}"
+    if left := plan.remaining:
+        yield f"so far: {plural(record.calls, 'call')}, cost {record.cost_text}"
+        price = f", about {dollars(left.cost_usd)} at the mean of the finished steps" if left.cost_usd else ""
+        yield f"still to do: at most {plural(left.calls, 'call')}{price}"
+    default = " on keys, by default (--budget changes it)" if options.budget_is_default else ""
+    limits = [] if options.budget is None else [dollars(options.budget) + default]
+    limits += [] if options.max_calls is None else [plural(options.max_calls, "call")]
+    if limits or plan.needs_consent:
+        yield f"limits: {' and '.join(limits) or 'none; --budget and --max-calls set them'}"
 
 
 def _estimate(plan: Plan) -> str:
@@ -76,7 +83,7 @@ def _estimate(plan: Plan) -> str:
     return f"{amounts}, from {bases}{''.join(f', plus {each}' for each in without)}{logins}"
 
 
-def worst_case(count: calls.Calls) -> str:
+def _worst_case(count: calls.Calls) -> str:
     retried = f" ({count.with_retries:,} if every retry were used)" if count.with_retries > count.first else ""
     return f"at most {plural(count.first, 'call')}{retried}"
 
@@ -92,9 +99,9 @@ def outline(workflow: ResolvedWorkflow) -> Iterator[str]:
     if tools := _tools(workflow):
         yield f"Tools: {tools}"
     yield f"Best case{' per row' if workflow.experiment else ''}: {plural(calls.fewest_per_row(workflow), 'call')}"
-    yield f"Worst case{' per row' if workflow.experiment else ''}: {worst_case(calls.per_row(workflow))}"
+    yield f"Worst case{' per row' if workflow.experiment else ''}: {_worst_case(calls.per_row(workflow))}"
     if sample := workflow.dataset.sample:
-        yield f"Worst case for {plural(sample, 'row')}: {worst_case(calls.per_row(workflow) * sample)}"
+        yield f"Worst case for {plural(sample, 'row')}: {_worst_case(calls.per_row(workflow) * sample)}"
 
 
 def _pipeline(pipeline: Pipeline) -> str:
@@ -107,11 +114,6 @@ def _pipeline(pipeline: Pipeline) -> str:
         return f"{'up to ' * (least < most)}{plural(most, 'round')} of [{inner}]{when}"
 
     return " > ".join(filter(None, map(phases, pipeline.phases)))
-
-
-def _gateway(plan: Plan) -> str:
-    used = any(ready.by_gateway for ready in plan.preflight.ready.values())
-    return "agentteam relays the requests on keys; `gateway: false` on an agent turns it off" if used else ""
 
 
 def _tools(workflow: ResolvedWorkflow) -> str:

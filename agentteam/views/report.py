@@ -33,8 +33,11 @@ from agentteam.store.totals import Usage
 from agentteam.views import sections, team_table
 from agentteam.views.terminal import label_rehearsal, wrapped
 
+_VOTE_WIDTH = 7  # the columns that one mean vote takes in the table of influence
+
 
 def print_report(run: RunReader, console: Console, *, in_full: bool = False) -> None:
+    """Print the tables and verdicts that end an experiment. `in_full` adds what only the command `report` shows."""
     analysis = analyse(run)
     if in_full:
         record = analysis.record
@@ -44,7 +47,7 @@ def print_report(run: RunReader, console: Console, *, in_full: bool = False) -> 
     if in_full or analysis.record.rehearsal:
         console.print()
     for table in sections.tables(run, analysis, in_full=in_full):
-        _print(table, console)
+        print_table(table, console)
     for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
     for each in sections.verdicts(analysis):
@@ -52,12 +55,12 @@ def print_report(run: RunReader, console: Console, *, in_full: bool = False) -> 
     if not in_full and any(arm.findings for arm in analysis.arms):
         console.print(Text(f"Who was right, and in which round: agentteam report {run.id}", style="dim"))
     if in_full:
-        team_table.show_influence(run, console)
+        print_influence(run, console)
     # With one arm, or one for each member, the teams are what the experiment was run for.
     is_about_members = len(analysis.arms) == 1 or any(arm.member for arm in run.workflow.arms.values())
     if (in_full or is_about_members) and (found := analyse_teams(run)):
         console.print()
-        _print(team_table.table(found, analysis), console)
+        print_table(team_table.table(found, analysis), console)
         if advice := team_table.advice(run, found, analysis):
             _print_verdict(advice, console)
 
@@ -67,9 +70,26 @@ def print_with_warnings(run: RunReader, table: sections.Table, console: Console)
     analysis = analyse(run)
     if analysis.record.rehearsal:
         label_rehearsal(console.file)
-    _print(table, console)
+    print_table(table, console)
     for warning in sections.warnings(analysis, run.workflow):
         console.print(Text(one_line(warning, 400), style="yellow"))
+
+
+def print_influence(run: RunReader, console: Console) -> None:
+    """Print who voted for whom, if the run has any ballots."""
+    note = "Mean votes, from -1 to 1. A row is what a member gave, a numbered column what that member got."
+    for (arm, phase), influence in team_table.influences(run).items():
+        seats, rows = list(influence.seats), []
+        # If a column for each member doesn't fit, only the means are shown.
+        authors = seats if (len(seats) + 3) * _VOTE_WIDTH + 20 <= console.width else []
+        for number, seat in enumerate(seats, 1):
+            means = [*(influence.mean(seat, it) for it in authors), influence.mean(seat), influence.mean(author=seat)]
+            rows.append([f"{number} {one_line(seat, 60)}", *map(sections.vote, means), str(influence.wins[seat])])
+        where = f"{arm}, {phase}" if len(run.workflow.arms) > 1 else phase
+        title = sections.titled(f"Influence ({one_line(where)})", run.record().rehearsal)
+        headers = ["Member", *(str(number) for number, _ in enumerate(authors, 1)), "Gave", "Got", "Wins"]
+        console.print()
+        print_table(sections.Table(title, headers, rows, note), console)
 
 
 def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
@@ -80,7 +100,7 @@ def _print_verdict(verdict: sections.Verdict, console: Console) -> None:
         console.print(Text(textwrap.indent(printable(verdict.command), "  "), style="bold"), soft_wrap=True)
 
 
-def _print(table: sections.Table, console: Console) -> None:
+def print_table(table: sections.Table, console: Console) -> None:
     headers = [one_line(header, 40) for header in table.headers]
     rows = [[one_line(cell, 200) for cell in row] for row in table.rows]
 
@@ -96,7 +116,8 @@ def _print(table: sections.Table, console: Console) -> None:
         grid.add_column(Text(header), justify="left" if index < table.text_columns else "right", overflow="fold")
     for row in rows:
         grid.add_row(*map(Text, row))
-    console.print(Text(table.title, style="bold"))
+    if table.title:
+        console.print(Text(printable(table.title), style="bold"))
     console.print(grid)
     if table.note:
         console.print(Text(printable(table.note), style="dim"))

@@ -13,8 +13,7 @@ from agentteam.core.text import printable
 from agentteam.runs.delivery import Delivery
 from agentteam.runs.review import SEVERITIES, ReviewFinding, ReviewResult
 from agentteam.store import RunReader
-from agentteam.views import outcome
-from agentteam.views.terminal import REHEARSAL, emit, label_rehearsal, say, without_commands
+from agentteam.views.terminal import REHEARSAL, console, emit, emit_markdown, label_rehearsal, say, without_commands
 
 FOUND_SOMETHING = 5  # the exit code under --fail-on
 _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
@@ -160,6 +159,22 @@ FORMATS: dict[str, Callable[[ReviewResult], str]] = {
 }
 
 
+def print_findings(review: ReviewResult) -> None:
+    """Print a review on stdout: as Markdown at a terminal, and otherwise as plain text."""
+    if not sys.stdout.isatty():
+        emit(text(review))
+        return
+    out = console()
+    out.print(printable(review.headline), style="bold")
+    for finding in review.findings:
+        out.print(f"\n{printable(finding.place)}: {finding.severity}", style="cyan", soft_wrap=True)
+        out.print(printable(finding.title), style="bold")
+        emit_markdown(finding.detail)
+    if review.summary:
+        emit("")
+        emit_markdown(review.summary)
+
+
 def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
     if (result := ReviewResult.of(run)) is None:
         say("There is no verdict: the review was not finished.", "red")
@@ -168,7 +183,7 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
         if (name := run.record().delivery.get("format", "text")) == "text" and result.rehearsal:
             label_rehearsal(sys.stdout)  # the other formats include the notice themselves
         if name == "text":
-            outcome.findings(result, text(result))
+            print_findings(result)
         else:
             emit(FORMATS[name](result))
     return FOUND_SOMETHING if result.fails else None

@@ -1,7 +1,7 @@
 """A run's analysis as tables and sentences of plain text, which the terminal and the web page both lay out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from statistics import fmean
 
@@ -33,9 +33,9 @@ UNKNOWN = "unknown"
 def score(value: float | None, kind: ScoreKind | None) -> str:
     if value is None:
         return NOTHING
-    return (
-        f"{points(value)}%" if kind == "boolean" else f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
-    )
+    if kind == "boolean":
+        return f"{points(value)}%"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def interval(bounds: Interval | None, kind: ScoreKind | None) -> str:
@@ -52,6 +52,10 @@ def difference(value: float, kind: ScoreKind | None) -> str:
 
 def p_value(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def vote(mean: float | None) -> str:
+    return NOTHING if mean is None else f"{mean:.2f}"
 
 
 def cost(usage: Usage, per: int = 1) -> str:
@@ -248,9 +252,7 @@ def _details(analysis: Analysis) -> list[Table]:
         ),
         _cross("Right results, by the label of the only right answer", "Label", labels, kind, _position(analysis)),
     ]
-    return [
-        Table(titled(it.title, analysis.record.rehearsal), it.headers, it.rows, it.note) for it in tables if it.rows
-    ]
+    return [replace(it, title=titled(it.title, analysis.record.rehearsal)) for it in tables if it.rows]
 
 
 def titled(title: str, is_rehearsal: bool) -> str:
@@ -271,8 +273,9 @@ def _calibration(analysis: Analysis) -> Table:
 def _cross(
     title: str, corner: str, columns: Mapping[str, Mapping[str, Scores]], kind: ScoreKind | None, note: str = ""
 ) -> Table:
+    """Return a table of means. `columns` holds each column's scores by row, and `corner` is the first header."""
     columns = {name: column for name, column in columns.items() if column}
-    order = list(_SUPPORT.values())
+    order = list(_SUPPORT.values())  # These names have an order of their own, and so do rounds. Others are sorted.
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
     names.sort(key=lambda name: (order.index(name), "") if name in order else (0, "" if corner == "Round" else name))
     rows = [

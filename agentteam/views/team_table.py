@@ -8,12 +8,8 @@ from statistics import fmean
 from typing import Any
 
 import yaml
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
-from agentteam.core.text import dollars, one_line, plural
+from agentteam.core.text import dollars, plural
 from agentteam.experiments import statistics
 from agentteam.experiments.analysis import Analysis, ScoreKind
 from agentteam.experiments.team_scores import FEWEST_TASKS, FOLDS, MAX_MEMBERS, TeamAnalysis, TeamScore
@@ -34,7 +30,7 @@ _METHODS = {
 
 
 def name(team: TeamScore) -> str:
-    return ", ".join(_written(team))
+    return ", ".join(_spelled(team.members))
 
 
 def listed(found: TeamAnalysis) -> list[TeamScore]:
@@ -81,7 +77,7 @@ def advice(run: RunReader, found: TeamAnalysis, analysis: Analysis) -> sections.
         return _advice_for_build(run, found)
     team = found.advice.team
     headline = f"Advice: {name(team)} alone" if team.method == "solo" else f"Advice: a cascade of {name(team)}"
-    members = [word for member in _written(team) for word in ("-m", member)]
+    members = [word for member in _spelled(team.members) for word in ("-m", member)]
     command = shlex.join(["agentteam", "ask", "--method", team.method, *members]) + ' "QUESTION"'
     return sections.Verdict(headline, list(_evidence(found, analysis.kind)), team.method != "solo", command)
 
@@ -110,7 +106,6 @@ def _advice_for_build(run: RunReader, found: TeamAnalysis) -> sections.Verdict:
         more = f"With fewer than {FEWEST_TASKS} the order is mostly chance. `agentteam mine --tasks N` finds more."
         return sections.Verdict(f"No ranking from {plural(tasks, 'task')}", [more, caveat], False)
     best = found.advice.team
-    interval = sections.interval(statistics.wilson(best.mean * tasks, tasks), "boolean")
     if not best.mean:
         return sections.Verdict(
             f"No member solved any of {tasks:,} tasks", ["Read a few of the tasks and patches."], False
@@ -122,16 +117,24 @@ def _advice_for_build(run: RunReader, found: TeamAnalysis) -> sections.Verdict:
         evidence.append(f"Against {gap.arms[1]}: {size} points, {outcome} ({p}, corrected for all pairs).")
     in_turn = len(shortlist.executors) > 1
     evidence += ["Those who remain take turns, the cheapest for a solved task first."] * in_turn
-    checks = {(it.text or "") if (it := row.inputs.get("check")) else "" for row in run.rows()}
-    keys = {"check": checks.pop()} if len(checks) == 1 and any(checks) else {}
-    keys_of_team = {"execute": ",".join(_spelled(shortlist.executors))} | ({"in_turn": True} if in_turn else {})
-    lines = yaml.safe_dump({"build": keys | keys_of_team}, sort_keys=False, width=10_000).rstrip()
+    lines = _build_settings(run, shortlist.executors)
     is_clear = bool(shortlist.gaps) and not in_turn
     standing = "is ahead" if is_clear else "looks best" if shortlist.gaps else "worked alone"
+    interval = sections.interval(statistics.wilson(best.mean * tasks, tasks), "boolean")
     solved = f"{sections.score(best.mean, 'boolean')} of {tasks:,} tasks solved (95% interval {interval})"
     return sections.Verdict(
         f"Advice: {name(best)} {standing}, with {solved}", [*evidence, caveat, "For .agentteam.yaml:"], is_clear, lines
     )
+
+
+def _build_settings(run: RunReader, executors: Sequence[str]) -> str:
+    """Return the lines for `.agentteam.yaml`. They name the check if all tasks have the same one."""
+    checks = {row.inputs["check"].text if "check" in row.inputs else None for row in run.rows()}
+    keys: dict[str, Any] = {"check": checks.pop()} if len(checks) == 1 and any(checks) else {}
+    keys["execute"] = ",".join(_spelled(executors))
+    if len(executors) > 1:
+        keys["in_turn"] = True
+    return yaml.safe_dump({"build": keys}, sort_keys=False, width=10_000).rstrip()
 
 
 def to_json(found: TeamAnalysis | None, *, rehearsal: bool) -> dict[str, Any]:
@@ -160,15 +163,9 @@ def _advice(found: TeamAnalysis) -> dict[str, Any]:
     } | ({"executors": list(found.shortlist.executors)} if found.shortlist else {})
 
 
-def _written(team: TeamScore) -> list[str]:
-    return _spelled(team.members)
-
-
 def _spelled(members: Sequence[str]) -> list[str]:
-    return spell(parse_team([f"{member}:1" for member in members]))  # a model's name may end like a count
-
-
-_CELL = 7  # the width of one column of votes
+    """Write the members as a user would. The `:1` keeps the end of a name like `llama:7` from being a count."""
+    return spell(parse_team([f"{member}:1" for member in members]))
 
 
 @dataclass
@@ -215,28 +212,3 @@ def influences(run: RunReader) -> dict[tuple[str, str], Influence]:
 def _ballot_tallies(pipeline: Pipeline) -> dict[str, Sequence[Reference]]:
     phases = [phase for phase, _ in flatten(pipeline.phases)]
     return {it.name: counted for it in phases if (counted := it.counted_ballots(pipeline))}
-
-
-def show_influence(run: RunReader, console: Console) -> None:
-    """Print the influence tables, if the run has any ballots."""
-    for (arm, phase), influence in influences(run).items():
-        where = f"{arm}, {phase}" if len(run.workflow.arms) > 1 else phase
-        label = ": meaningless in a rehearsal" if run.record().rehearsal else ""
-        console.print(Text(f"\nInfluence ({one_line(where)}){label}", style="bold"))
-        console.print(_influence_table(influence, console.width))
-        note = "Mean votes, from -1 to 1. A row is what a member gave, a numbered column what that member got."
-        console.print(Text(note, style="dim"), end="\n\n")
-
-
-def _influence_table(influence: Influence, width: int) -> Table:
-    seats = list(influence.seats)
-    authors = seats if (len(seats) + 3) * _CELL + 20 <= width else []  # if the matrix doesn't fit, show only its means
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("Member", overflow="fold")
-    for header in (*(str(number) for number, _ in enumerate(authors, 1)), "Gave", "Got", "Wins"):
-        table.add_column(header, justify="right", no_wrap=True)
-    for number, seat in enumerate(seats, 1):
-        means = [*(influence.mean(seat, author) for author in authors), influence.mean(seat)]
-        cells = ["-" if mean is None else f"{mean:.2f}" for mean in (*means, influence.mean(author=seat))]
-        table.add_row(Text(f"{number} {one_line(seat, 60)}"), *cells, str(influence.wins[seat]))
-    return table

@@ -43,7 +43,7 @@ class Host(ABC):
     name: ClassVar[str]  # the same as the kind of agent
 
     def __init__(self) -> None:
-        """Raises UsageError if it isn't installed."""
+        """Raises UsageError if the host isn't installed."""
         try:
             self._program = CLIS[self.name].path(os.environ)
         except NotReady as error:
@@ -115,7 +115,7 @@ class ClaudeHost(Host):
 
 
 class CodexHost(Host):
-    """It passes on only a few variables, and its command can set neither their names nor a timeout."""
+    """Codex passes only a few variables to a server, and `codex mcp add` can set neither their names nor a timeout."""
 
     name = "codex"
 
@@ -130,8 +130,8 @@ class CodexHost(Host):
         ours = {"env_vars": names, "startup_timeout_sec": 60, "tool_timeout_sec": TIMEOUT_SECONDS}
         with self._settings() as settings:
             settings["mcp_servers"][NAME].update(ours)
-            # It starts a turn without any server that takes over a second. `required` would fix that too, but
-            # then Codex wouldn't start at all once agentteam is gone.
+            # By default Codex goes on without a server that takes over a second to start. `required` would fix
+            # that too, but then Codex wouldn't start at all once agentteam is gone.
             settings.setdefault(_GRACE, tomlkit.integer(20_000).comment(f"set by {NAME}"))
 
     def _unregister(self) -> None:
@@ -151,10 +151,10 @@ class CodexHost(Host):
 
 
 class GeminiHost(Host):
-    """It withholds variables that look like secrets, unless they are named.
+    """Gemini CLI withholds variables that look like secrets from a server, unless they are named.
 
-    The server is registered as an extension. Among the settings, the user's next `gemini mcp add` would save it with
-    the values of the keys in place of their names.
+    The server is registered as an extension. If it were in settings.json, the user's next `gemini mcp add` would save
+    it again with the values of the keys in place of their names.
     """
 
     name = "gemini"
@@ -182,10 +182,10 @@ class GeminiHost(Host):
             self._manifest.parent.rmdir()
 
     def _remove_from_settings(self) -> None:
-        """A server of this name there would hide the extension's. Gemini CLI removes it from a masked copy.
+        """Remove any server of our name from settings.json, since it would hide the extension's.
 
-        It saves every server with its variables filled in, replaces a link with a file that all may read,
-        and reports success when it couldn't write.
+        `gemini mcp remove` fills in every server's variables, replaces a link with a file that all may read, and
+        reports success when it couldn't write. So it works on a copy, in which each `$` is masked.
         """
         file, mask = self.folder / "settings.json", secrets.token_hex(8).encode()
         if not file.exists() or f'"{NAME}"'.encode() not in (before := file.read_bytes()):

@@ -153,10 +153,9 @@ def _influence(run: RunReader, is_rehearsal: bool) -> Iterator[sections.Table]:
     note = "Mean votes, from -1 to 1. A row is what a member gave, a column what a member got."
     for (arm, _), votes in team_table.influences(run).items():
         title = f"Influence in {arm}" if run.workflow.experiment else "Influence"
-        means = {voter: [votes.mean(voter, author) for author in votes.seats] for voter in votes.seats}
         rows = [
-            [voter, *(sections.NOTHING if mean is None else f"{mean:.2f}" for mean in given), str(votes.wins[voter])]
-            for voter, given in means.items()
+            [voter, *(sections.vote(votes.mean(voter, author)) for author in votes.seats), str(votes.wins[voter])]
+            for voter in votes.seats
         ]
         yield sections.Table(sections.titled(title, is_rehearsal), ["Member", *votes.seats, "Wins"], rows, note)
 

@@ -249,10 +249,8 @@ class TrialView:
     def result(self) -> list[Shown]:
         if self._by_record:
             return list(self._result_by_record())
-        files = (
-            self._files.file(name, path) for name, path in self.record.files.items() if not self._is_a_decisions(path)
-        )
-        return list(files)
+        files = self.record.files.items()
+        return [self._files.file(name, path) for name, path in files if not self._is_by_decision(path)]
 
     def _result_by_record(self) -> Iterator[Shown]:
         for part in self._by_record:
@@ -271,7 +269,7 @@ class TrialView:
     def steps(self) -> Iterator[StepCard]:
         for step in self._steps:
             own = {
-                name: path for name, path in step.files.items() if not step.is_decision or self._is_a_decisions(path)
+                name: path for name, path in step.files.items() if not step.is_decision or self._is_by_decision(path)
             }
             own |= inputs.delivered(step.version) if step.version and step.changed else {}
             files = [self._files.file(name, path) for name, path in own.items() if not is_image(path)]
@@ -400,7 +398,7 @@ class TrialView:
             shown["scores"] = "\n".join(f"{self._name(id)}: {score:.3g}" for id, score in scores.items())
         return [self._files.text(name, _spell(value), "in `agentteam show --json`") for name, value in shown.items()]
 
-    def _is_a_decisions(self, path: str) -> bool:
+    def _is_by_decision(self, path: str) -> bool:
         """Say whether a decision wrote this file itself, like a tally's standings, rather than passing it on."""
         return any(step.is_decision and step.folder and path.startswith(f"{step.folder}/") for step in self._steps)
 

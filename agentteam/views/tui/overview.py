@@ -42,18 +42,12 @@ _SPINNER = "⠋⠙⠸⠴⠦⠇"
 _SIGNS = {"ok": ("✓", GOOD), "failed": ("✗", BAD), "waiting": ("↻", WARN), "pending": ("■", WARN)}
 _AGENT_STYLES = ("magenta", "green", "blue", "yellow", "cyan")
 _WIDEST = {"row": 18, "arm": 14, "phase": 14, "who": 28, "model": 24, "persona": 22}
-# While `doing` has less room than the first number, the column narrows, at most to the last.
+# How a narrow table makes room, in order. In each entry, if the column `doing` has less room than the first number, the
+# named column narrows, but not below the last number. If that is 0, the column is dropped.
 _NARROWING = (
     *((36, "model", 0), (24, "who", 20), (24, "row", 8), (20, "phase", 10), (20, "files", 0), (14, "who", 12)),
-    *(
-        (12, "row", 0),
-        (8, "persona", 10),
-        (8, "arm", 8),
-        (8, "persona", 0),
-        (8, "who", 6),
-        (6, "arm", 0),
-        (6, "who", 0),
-    ),
+    *((12, "row", 0), (8, "persona", 10), (8, "arm", 8), (8, "persona", 0), (8, "who", 6)),
+    *((6, "arm", 0), (6, "who", 0)),
 )
 _TIME_WIDTH = 6
 

@@ -87,10 +87,8 @@ class RunSnapshot:
 
     def _read_changes(self) -> None:
         before, self.record, latest = self.record, self.run.record(), self.run.latest_position()
-        if (before.status, before.resumed_at) != (
-            self.record.status,
-            self.record.resumed_at,
-        ) or latest < self._position:
+        has_changed = (before.status, before.resumed_at) != (self.record.status, self.record.resumed_at)
+        if has_changed or latest < self._position:  # The position falls when a run is deleted.
             self._start_over()
         for step_id in self.live:  # what a step is doing changes without a save
             self._records.pop(step_id, None)

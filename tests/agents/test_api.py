@@ -7,7 +7,7 @@ import time
 import pytest
 from PIL import Image
 
-from agentteam.agents import api_call, api_messages
+from agentteam.agents import api_agent, api_messages
 from agentteam.agents.base import NotReady
 from agentteam.config import AgentConfig
 from agentteam.core.model import Contract, InputVersion, Member, Step, Tokens, WorkingCopy
@@ -164,7 +164,7 @@ def test_a_time_limit_ends_the_call(tmp_path, limit):
 
 
 def test_an_endless_reply_is_cut(tmp_path, monkeypatch):
-    monkeypatch.setattr(api_call, "MAX_REPLY", 10)
+    monkeypatch.setattr(api_agent, "MAX_REPLY", 10)
     _, _, report = reply_with(events(delta("again and again"), hang=True), tmp_path)
     assert "cut off" in report.failure.message
 

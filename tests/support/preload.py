@@ -10,9 +10,9 @@ from agentteam.inputs import toolchains
 OWN = (
     *("cli.run_command", "cli.run", "cli.ask", "cli.repository", "cli.stored", "runs.build", "runs.review"),
     *("views.outcome", "views.progress", "views.report", "views.listing", "rehearsal"),
-    *("execution.network.gateway", "agents.acp_session", "agents.command"),
+    *("execution.network.gateway", "agents.command"),
 )
-LIBRARIES = ("pytest", "openai", "google.genai", "genai_prices.data", "PIL.Image", "pathspec", "psutil")
+LIBRARIES = ("pytest", "acp", "openai", "google.genai", "genai_prices.data", "PIL.Image", "pathspec", "psutil")
 
 
 def build_schemas(model):

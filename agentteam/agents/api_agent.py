@@ -17,7 +17,7 @@ from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from agentteam.agents import failures
 from agentteam.agents.api_messages import NeedsTools, Prompt, build, unpack
@@ -30,7 +30,6 @@ from agentteam.core import paths
 from agentteam.core.countdown import Countdown
 from agentteam.core.errors import Rejected
 from agentteam.core.model import AgentResult, Charge, Failure, Step, Tokens
-from agentteam.core.paths import is_loopback
 from agentteam.core.text import one_line, well_formed
 
 if TYPE_CHECKING:
@@ -65,7 +64,7 @@ class ApiAgent(Agent):
         if not settings.model:
             fix = f"Name one after a slash, as in ollama/qwen3:8b, or as its 'model' in {paths.config_file()}."
             raise NotReady(Failure(kind="model", message=f"An API agent needs a model. {fix}"))
-        url = urlsplit(settings.base_url or "")
+        url = _address(settings)
         warnings: tuple[str, ...] = ()
         free = settings.cost_per_call == 0
         if _key(settings, environ):
@@ -75,7 +74,7 @@ class ApiAgent(Agent):
         elif self.is_free:
             pays, free = "nobody (Ollama on this machine)", True
         else:
-            pays = f"whoever runs {url.netloc.rpartition('@')[2]} (no key is sent)"
+            pays = f"whoever runs {url.netloc} (no key is sent)"
         metered = settings.cost_per_call is None and not free and self.list_price(Tokens(input=1)) is not None
         guarantee = "a budget is checked before each request" if metered else ""
         return Readiness(settings.model, pays, warnings=warnings, free=free, metered=metered, guarantee=guarantee)
@@ -96,28 +95,29 @@ class ApiAgent(Agent):
             completion, cost = await self._complete(key, step, prompt, context)
         except OverBudget:
             return AgentResult(model=settings.model, cost_usd=0)
-        reply, tokens = well_formed(completion.text), _tokens(completion.usage)
+        reply = well_formed(completion.text)
         context.record_reply(reply, secret=key or "")
-        failure = completion.failure or _incomplete(completion, prompt, tokens)
+        failure = completion.failure or _incomplete(completion, prompt)
         return AgentResult(
             failure=failure or await asyncio.to_thread(_write, reply, prompt, step, work),
             reply=reply,
             model=settings.model,
             served_model=_other_model(settings.model or "", completion.model),
-            tokens=tokens,
+            tokens=completion.tokens,
             cost_usd=cost,
         )
 
     async def _complete(
         self, key: str | None, step: Step, prompt: Prompt, context: Context
-    ) -> tuple[Completion, float | None]:
+    ) -> tuple[_Completion, float | None]:
         """Return the completion and its cost. Raises OverBudget."""
-        settings, request, completion = self.settings, _request(self.settings, step, prompt), Completion()
-        model, local = settings.model or "", _is_local(settings)
+        settings, request, completion = self.settings, _request(self.settings, step, prompt), _Completion()
+        model = settings.model or ""
 
         def charge() -> Charge:
-            tokens = _tokens(completion.usage)
-            if (cost := _cost(settings, self.prices, completion, tokens)) is not None or tokens:
+            """The cost so far. It is estimated from the lengths of the texts until the server has said more."""
+            tokens = completion.tokens
+            if (cost := _cost(settings, self.prices, completion)) is not None or tokens:
                 return Charge(model=model, tokens=tokens or Tokens(), cost_usd=cost)
             likely = Tokens(input=len(prompt.text) // BYTES_PER_TOKEN, output=completion.size // BYTES_PER_TOKEN)
             cost = self.list_price(likely)
@@ -129,7 +129,7 @@ class ApiAgent(Agent):
                 worst = await asyncio.to_thread(self.prices.worst, model, most, url=settings.base_url)
                 await stack.enter_async_context(context.spending.request(worst, charge))
             context.emit(Event("status", "waiting for the model"))
-            await _receive(completion, settings, key, step, request, local=local, emit=context.emit)
+            await _receive(completion, settings, key, step, request, context.emit)
         return completion, charge().cost_usd
 
 
@@ -143,13 +143,19 @@ def _key(settings: AgentSettings, environ: Environ) -> str | None:
     return key
 
 
+def _address(settings: AgentSettings) -> SplitResult:
+    """The server's address, without any user name and password."""
+    url = urlsplit(settings.base_url or "")
+    return url._replace(netloc=url.netloc.rpartition("@")[2])
+
+
 def _is_local(settings: AgentSettings) -> bool:
-    return is_loopback(urlsplit(settings.base_url or "").hostname)
+    return paths.is_loopback(_address(settings).hostname)
 
 
 def _is_free(settings: AgentSettings, fingerprint: str | None = None) -> bool:
     """Only Ollama's local models are known to be free. Another local server may relay to a paid one."""
-    ollama = urlsplit(settings.base_url or "").port == _OLLAMA_PORT or fingerprint == "fp_ollama"
+    ollama = _address(settings).port == _OLLAMA_PORT or fingerprint == "fp_ollama"
     return ollama and _is_local(settings) and not (settings.model or "").endswith("cloud")
 
 
@@ -169,7 +175,8 @@ def _request(settings: AgentSettings, step: Step, prompt: Prompt) -> dict[str, A
     return request
 
 
-def _incomplete(completion: Completion, prompt: Prompt, tokens: Tokens | None) -> Failure | None:
+def _incomplete(completion: _Completion, prompt: Prompt) -> Failure | None:
+    """Explain why a reply can't be used, even though the server reported no error."""
     if completion.refusal or completion.finish in ("content_filter", "refusal"):
         reason = one_line(completion.refusal) or "a content filter stopped the reply"
         return Failure(kind="refused", message=f"The model declined: {reason}")
@@ -177,7 +184,7 @@ def _incomplete(completion: Completion, prompt: Prompt, tokens: Tokens | None) -
         return Failure(kind="contract", message="Your reply was cut off at the length limit. Be briefer.")
     if completion.finish in (None, "error", "abort"):
         return Failure(kind="dropped", message="The reply broke off before its end.")
-    words = len(prompt.text.split())
+    tokens, words = completion.tokens, len(prompt.text.split())
     if tokens and _SMALLEST_CONTEXT <= tokens.input < 0.8 * words:  # Ollama cuts a prompt without saying so
         return Failure(
             kind="refused",
@@ -198,21 +205,12 @@ def _write(reply: str, prompt: Prompt, step: Step, work: Path) -> Failure | None
     return None
 
 
-def _tokens(usage: dict[str, Any]) -> Tokens | None:
-    def count(record: Any, name: str) -> int:
-        value = record.get(name) if isinstance(record, dict) else None
-        return value if isinstance(value, int) and 0 < value < 10**12 else 0
-
-    read = count(usage, "prompt_tokens")
-    # Some servers count reasoning in the total only.
-    output = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - read)
-    cached = min(read, count(usage.get("prompt_tokens_details"), "cached_tokens"))
-    return Tokens(input=read, cached=cached, output=output) if read or output else None
-
-
-def _cost(settings: AgentSettings, prices: PriceList, completion: Completion, tokens: Tokens | None) -> float | None:
+def _cost(settings: AgentSettings, prices: PriceList, completion: _Completion) -> float | None:
+    """Return None if the cost is unknown."""
     if not completion.accepted and completion.failure and completion.failure.kind not in ("silence", "timeout"):
-        return None if completion.failure.kind == "dropped" and completion.reached and not _is_free(settings) else 0
+        # A rejected request is free. One whose connection broke may have been served and billed all the same.
+        may_be_billed = completion.failure.kind == "dropped" and completion.reached and not _is_free(settings)
+        return None if may_be_billed else 0
     if settings.cost_per_call is not None:
         return settings.cost_per_call
     usage = completion.usage
@@ -224,16 +222,13 @@ def _cost(settings: AgentSettings, prices: PriceList, completion: Completion, to
         return billed
     if _is_free(settings, completion.fingerprint):
         return 0
-    model = completion.model or settings.model or ""
+    model, tokens = completion.model or settings.model or "", completion.tokens
     return prices.cost(model, tokens, url=settings.base_url, terms=completion.terms) if tokens else None
 
 
-def _dollars(record: Any, name: str) -> float | None:
-    value = record.get(name) if isinstance(record, dict) else None
-    return value if isinstance(value, int | float) and 0 <= value < 1e6 else None
-
-
 def _other_model(asked: str, served: str | None) -> str | None:
+    """Name the model that answered, unless it is the one asked for with another prefix, date or tag."""
+
     def family(name: str) -> str:
         name = name.lower().rpartition("/")[2]
         return re.sub(r"([-:@](latest|free|preview|\d{4}-\d\d-\d\d|\d{8}|0\d{2,3}|1[012]\d\d))+$", "", name)
@@ -242,7 +237,7 @@ def _other_model(asked: str, served: str | None) -> str | None:
 
 
 @dataclass
-class Completion:
+class _Completion:
     """The reply as far as it has arrived."""
 
     pieces: list[str] = field(default_factory=list)
@@ -260,6 +255,14 @@ class Completion:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def tokens(self) -> Tokens | None:
+        read = _count(self.usage, "prompt_tokens")
+        # Some servers count reasoning in the total only.
+        output = max(_count(self.usage, "completion_tokens"), _count(self.usage, "total_tokens") - read)
+        cached = min(read, _count(self.usage.get("prompt_tokens_details"), "cached_tokens"))
+        return Tokens(input=read, cached=cached, output=output) if read or output else None
 
     def add(self, chunk: dict[str, Any]) -> str | None:
         """Take a chunk, or a whole completion; return what the model is doing."""
@@ -289,21 +292,29 @@ def _record(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def _count(record: Any, name: str) -> int:
+    value = _record(record).get(name)
+    return value if isinstance(value, int) and 0 < value < 10**12 else 0
+
+
+def _dollars(record: Any, name: str) -> float | None:
+    value = _record(record).get(name)
+    return value if isinstance(value, int | float) and 0 <= value < 1e6 else None
+
+
 async def _receive(
-    completion: Completion,
+    completion: _Completion,
     settings: AgentSettings,
     key: str | None,
     step: Step,
     request: dict[str, Any],
-    *,
-    local: bool,
     emit: Callable[[Event], None],
 ) -> None:
     """Fill in `completion` as the reply arrives, so that the caller can charge for it even after a cancellation."""
     import openai
 
     request = request | {"stream": True, "stream_options": {"include_usage": True}}
-    client = await asyncio.to_thread(_client, settings, key, local)
+    client = await asyncio.to_thread(_client, settings, key)
     doing, deadline = None, Countdown(step.timeout)
     try:
         async with (
@@ -331,15 +342,16 @@ async def _receive(
         completion.failure = Failure(kind="crash", message=message)
 
 
-def _client(settings: AgentSettings, key: str | None, local: bool) -> openai.AsyncOpenAI:
+def _client(settings: AgentSettings, key: str | None) -> openai.AsyncOpenAI:
     import openai
 
     # The package adds headers from OPENAI_* variables, which are not meant for other servers.
     ambient = [line.partition(":")[0].strip() for line in os.getenv("OPENAI_CUSTOM_HEADERS", "").splitlines()]
-    foreign = urlsplit(settings.base_url or "").hostname != "api.openai.com"
+    foreign = _address(settings).hostname != "api.openai.com"
     unwanted = ["OpenAI-Organization", "OpenAI-Project", *filter(None, ambient)] if foreign else []
     headers: dict[str, Any] = {name: openai.Omit() for name in unwanted if name.lower() != "authorization"}
-    uses_tls = not local or urlsplit(settings.base_url or "").scheme == "https"  # loading certificates is slow
+    local = _is_local(settings)
+    uses_tls = not local or _address(settings).scheme == "https"  # loading certificates is slow
     return openai.AsyncOpenAI(
         base_url=settings.base_url,
         api_key=key or "none",
@@ -351,7 +363,7 @@ def _client(settings: AgentSettings, key: str | None, local: bool) -> openai.Asy
 
 
 async def _chunks(
-    client: openai.AsyncOpenAI, request: dict[str, Any], completion: Completion
+    client: openai.AsyncOpenAI, request: dict[str, Any], completion: _Completion
 ) -> AsyncGenerator[dict[str, Any], None]:
     import openai
 
@@ -391,6 +403,7 @@ async def _send(client: openai.AsyncOpenAI, request: dict[str, Any]) -> Any:
 
 
 def _said(error: openai.APIError) -> str:
+    """The server's own words for an error. Servers nest them in different ways."""
     body = error.body[0] if isinstance(error.body, list) and error.body else error.body
     body = _record(body).get("error", body)
     if not isinstance(body, dict):
@@ -402,7 +415,7 @@ def _said(error: openai.APIError) -> str:
 def _failure(error: openai.APIError, settings: AgentSettings) -> Failure:
     import openai
 
-    server = urlsplit(settings.base_url or "").netloc.rpartition("@")[2]
+    server = _address(settings).netloc
     if isinstance(error, openai.APIConnectionError):
         reason = one_line(str(error.__cause__ or "")).rstrip(".") or "no reason given"
         return Failure(kind="dropped", message=f"The connection to {server} failed: {reason}. Is the server up?")

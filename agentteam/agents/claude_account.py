@@ -73,7 +73,7 @@ class ClaudeAccounts(AccountFinder):
         own = Layers.read([self._file("settings.json")], parse_json)
         settings, general = self._managed() + own, Layers.read([self._general_file()], parse_json)
         variables = (settings + general).section("env") + Layers.of(self.environ)
-        if not (self._route(variables) or variables.text("ANTHROPIC_BASE_URL")):
+        if not (self._route(variables) or variables.text("ANTHROPIC_BASE_URL")):  # so the account is at Anthropic
             settings = self._from_server() + settings
             variables = settings.section("env") + variables
         route = self._route(variables)
@@ -110,12 +110,13 @@ class ClaudeAccounts(AccountFinder):
     def _models(self, settings: Layers, variables: Layers, route: str) -> Account:
         """Follow the user's choice of models, since a provider of their own may have no others."""
         env = {name: value for name, value in variables.environ().items() if re.fullmatch(_MODEL_VARIABLES, name)}
+        # ANTHROPIC_DEFAULT_OPUS_MODEL and its like say which model an alias stands for.
         pins = (re.fullmatch(r"ANTHROPIC_(?:DEFAULT_)?(\w+)_MODEL", name) for name in env if env[name])
         pinned = {found[1].lower(): env[found[0]] for found in pins if found}
         model = self.settings.model or variables.text("ANTHROPIC_MODEL") or settings.text("model")
         if model in ("", "default"):
             model = "sonnet" if "opus" not in pinned and ("sonnet" in pinned or route == "FOUNDRY") else "opus"
-        alias, bracket, variant = model.partition("[")
+        alias, bracket, variant = model.partition("[")  # as in opus[1m]
         if alias in pinned:
             model = pinned[alias] + ("" if "[" in pinned[alias] else bracket + variant)
         overrides = settings.section("modelOverrides").environ()
@@ -203,6 +204,7 @@ class ClaudeAccounts(AccountFinder):
                     rules[kind] = [*rules.get(kind, ()), *map(str, permissions[kind])]
         model, allowed = account.model, policy.value("availableModels")
         if allowed and isinstance(allowed, list):
+            # The list may have an alias, such as opus, where the account has its provider's name for that model.
             known_as = " ".join([model, *(name for name, own in account.model_names.items() if own in model)])
             if not any(str(name) in known_as for name in allowed):
                 if self.settings.model:
@@ -276,10 +278,8 @@ def sandbox_variables(account: Account) -> dict[str, str]:
 
 
 def _helper(settings: Layers, name: str, variables: Layers, lifetime: float = 300) -> Helper | None:
-    if not (command := settings.text(name)):
-        return None
-    environ, fix = frozenset(variables.environ().items()), "Run that command yourself, and sign in if it asks."
-    return Helper(("/bin/sh", "-c", command), environ, settings.source(name), fix, lifetime=lifetime)
+    command = settings.text(name)
+    return variables.helper(("/bin/sh", "-c", command), settings.source(name), lifetime=lifetime) if command else None
 
 
 def _keychain(environ: Environ, service: str) -> str | None:

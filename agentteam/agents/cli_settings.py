@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, Self
 from xml.parsers.expat import ExpatError
 
-from agentteam.agents.credentials import Key
+from agentteam.agents.credentials import Helper, Key
 from agentteam.agents.events import MISSHAPEN
 from agentteam.agents.settings import web_address
 
 
 class CannotFollow(Exception):
-    """The CLI is set up in a way that agentteam can't reproduce. The argument completes "The CLI ..."."""
+    """The CLI is set up in a way that agentteam can't reproduce. The message follows the CLI's name in a sentence."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,6 +81,11 @@ class Layers:
 
     def environ(self) -> dict[str, str]:
         return {name: str(value) for name, value in self.merged().items() if value is not None}
+
+    def helper(self, argv: tuple[str, ...], source: str, fix: str = "", **more: Any) -> Helper:
+        """Return a command for credentials that runs with these variables."""
+        fix = fix or "Run that command yourself, and sign in if it asks."
+        return Helper(argv, frozenset(self.environ().items()), source, fix, **more)
 
 
 def parse_json(data: bytes) -> Any:

@@ -25,7 +25,7 @@ from agentteam.agents.base import Environ
 from agentteam.agents.cli import Cli, CliRequest, Package, Reader
 from agentteam.agents.cli_settings import CannotFollow, Layers, parse_dotenv, system_file, system_path, user_path
 from agentteam.agents.credentials import NO_KEY, Helper, Key, Login
-from agentteam.agents.events import Event, Record, tool_call, tool_output
+from agentteam.agents.events import MISSHAPEN, Event, Record, tool_call, tool_output
 from agentteam.agents.model_request import OpenAiRequest
 from agentteam.agents.providers import Azure, Bedrock, Provider
 from agentteam.core.model import Access, Command, FailureKind, Tokens
@@ -68,7 +68,7 @@ class CodexReader(Reader):
     _tokens: Tokens | None = None
     _cache_writes = 0
     _requests = 1  # an estimate, as no record counts them
-    _answered = False  # a model has sent something
+    _may_have_paid = False  # a model has begun to answer
 
     @staticmethod
     def events(record: Record) -> list[Event] | None:
@@ -91,10 +91,10 @@ class CodexReader(Reader):
                 if rerouted := re.match(r"model rerouted: \S+ -> (\S+)", message):
                     self.answered_by(rerouted[1])
             case {"type": "item.started" | "item.completed" as stage, "item": item}:
-                self._answered = True
+                self._may_have_paid = True
                 self._requests += stage == "item.completed" and item["type"] in _TOOL_ITEMS
             case {"type": "error", "message": message}:  # also comes in attempts that end well
-                self._answered |= "stream disconnected" in message
+                self._may_have_paid |= "stream disconnected" in message
             case {"type": "turn.completed"}:
                 self.finished = True
                 usage = record["usage"]
@@ -113,13 +113,13 @@ class CodexReader(Reader):
             cost = prices.cost(model, self._tokens, requests=self._requests, cache_write_tokens=self._cache_writes)
             return self._tokens, cost
         # Only a completed turn has counts. A failed one is known to be free only if no model has answered.
-        return (Tokens(), 0.0) if self.failure and not self._answered else (None, None)
+        return (Tokens(), 0.0) if self.failure and not self._may_have_paid else (None, None)
 
     def _fail(self, message: str) -> None:
         if "/oauth/token" in message:  # it tried to renew its copy of the login, which it can't
             message = "the login was refused or has expired (status 401)"
         status = re.search(r"status:? (\d{3})\b", message)
-        self._answered |= "stream disconnected" in message
+        self._may_have_paid |= "stream disconnected" in message
         otherwise: FailureKind = "refused" if message.startswith("{") else "crash"  # a 400's body comes as it is
         self.failure = self.classify(message, int(status[1]) if status else None, otherwise)
         self.finished = True
@@ -195,10 +195,9 @@ class CodexAccounts(AccountFinder):
     def _on_bedrock(self, name: str, entry: Layers, variables: Layers, source: str, model: str) -> Account:
         aws, saved = entry.section("aws"), Layers.read([self._file("auth.json")], cli_settings.parse_json)
         profile, saved_key = aws.text("profile"), saved.section("bedrock_api_key")
-        if keys := saved.section("bedrock_access_keys").environ():
-            variables = (
-                Layers.of({f"AWS_{it.upper()}": keys[it] for it in keys} | {"AWS_BEARER_TOKEN_BEDROCK": ""}) + variables
-            )
+        if keys := saved.section("bedrock_access_keys").environ():  # saved keys come before any that are exported
+            as_variables = {f"AWS_{key.upper()}": value for key, value in keys.items()}
+            variables = Layers.of(as_variables | {"AWS_BEARER_TOKEN_BEDROCK": ""}) + variables
         credential = (
             self.configured_key()
             or _helper(entry.section("auth"), variables)
@@ -217,7 +216,7 @@ class CodexAccounts(AccountFinder):
             mantle=name == _BEDROCK[0],
         )
         model = self.settings.model or model or Codex.default_model
-        model = re.sub("^(?=gpt-)", "openai." if provider.mantle else "global.openai.", model)
+        model = re.sub("^(?=gpt-)", "openai." if provider.mantle else "global.openai.", model)  # Bedrock's id for it
         settings = {"model_provider": name, f"model_providers.{name}.aws.region": region}
         return Account(provider, credential, model=model, settings=settings)
 
@@ -342,14 +341,9 @@ def _argv(table: Layers) -> tuple[str, ...]:
 def _helper(table: Layers, variables: Layers) -> Helper | None:
     if not (argv := _argv(table)):
         return None
-    return Helper(
-        argv,
-        frozenset(variables.environ().items()),
-        f"`{Path(argv[0]).name}`, which {table.file('command')} names",
-        "Run that command yourself, and sign in if it asks.",
-        lifetime=(table.value("refresh_interval_ms") or 300_000) / 1000,
-        folder=table.text("cwd"),
-    )
+    source = f"`{Path(argv[0]).name}`, which {table.file('command')} names"
+    lifetime = (table.value("refresh_interval_ms") or 300_000) / 1000
+    return variables.helper(argv, source, lifetime=lifetime, folder=table.text("cwd"))
 
 
 def _item_events(item: Record, *, completed: bool) -> list[Event]:
@@ -381,7 +375,8 @@ def _toml(settings: dict[str, Any]) -> bytes:
 
 
 def _expiry(jwt: str) -> float | None:
+    """Read when a login's token expires from the token itself."""
     try:
         return float(json.loads(base64.urlsafe_b64decode(jwt.split(".")[1] + "=="))["exp"])
-    except (ValueError, LookupError, TypeError):
+    except MISSHAPEN:
         return None

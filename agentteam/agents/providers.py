@@ -27,7 +27,7 @@ _OTHER_MODEL = "Name a model that your account has there, as AGENT/MODEL or as t
 
 
 class MissingExtra(Exception):
-    """The argument completes "The CLI ..."."""
+    """A cloud's library is not installed. The message follows the CLI's name in a sentence."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ class Target:
 class Provider:
     """The vendor's own API, or a server that speaks it. The subclasses are the clouds."""
 
-    name: ClassVar[str] = "direct"  # as the configuration spells it
-    title: ClassVar[str] = ""
+    title: ClassVar[str] = ""  # only a cloud has one
     errors: ClassVar[tuple[tuple[str, Cause], ...]] = ()  # patterns for "STATUS CODE MESSAGE"; the first match decides
 
     url: str = ""  # if empty, the provider's usual address
@@ -116,7 +115,6 @@ class Provider:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Bedrock(Provider):
-    name = "bedrock"
     title = "Amazon Bedrock"
     errors = (
         (r"(?i)^\d+ \S* ?too many .*per day", Cause("quota")),
@@ -218,7 +216,6 @@ class Bedrock(Provider):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Vertex(Provider):
-    name = "vertex"
     title = "Vertex AI"
     errors = (
         (r"RESOURCE_EXHAUSTED .*per.?day", Cause("quota")),
@@ -282,7 +279,6 @@ class Vertex(Provider):
 class Azure(Provider):
     """Microsoft Foundry and Azure OpenAI. Both speak the vendor's own API, with a deployment's name as the model."""
 
-    name = "azure"
     title = "Microsoft Azure"
     errors = (
         (
@@ -307,6 +303,7 @@ class Azure(Provider):
 
 
 def secrets_in(headers: Mapping[str, str]) -> list[str]:
+    """Return the values of the headers whose names suggest a credential, so that they can be masked."""
     return [value.removeprefix("Bearer ") for name, value in headers.items() if _SECRET_HEADER.search(name)]
 
 
@@ -318,6 +315,7 @@ def checked_name(name: str, what: str) -> str:
 
 
 def require(module: str, extra: str) -> None:
+    """Raise MissingExtra unless the module is installed, without importing it."""
     with contextlib.suppress(ModuleNotFoundError):  # raised if the module's parent package is missing
         if importlib.util.find_spec(module):
             return
@@ -366,7 +364,7 @@ def azure_sign_in(variables: Layers) -> Helper:
 def _sign_in(arguments: tuple[str, ...], variables: Layers, source: str, fix: str) -> Helper:
     script = str(Path(__file__).with_name("cloud_sign_in.py"))
     # With -P, no module beside the script can take the place of a library.
-    return Helper((sys.executable, "-P", script, *arguments), frozenset(variables.environ().items()), source, fix)
+    return variables.helper((sys.executable, "-P", script, *arguments), source, fix)
 
 
 # What the clouds' libraries read. An MCP host has to pass these on, or its runs would use another account.

@@ -335,7 +335,7 @@ BEDROCK, VERTEX = Bedrock(region="any", maker="anthropic"), Vertex(region="any",
 DENIED, INVALID, THROTTLED = "AccessDeniedException", "ValidationException", "ThrottlingException"
 # The statuses and codes are those of botocore's service model, and the wording is from public reports of real errors.
 ERRORS = {
-    BEDROCK.name: [
+    BEDROCK.title: [
         (aws_error(429, THROTTLED, "Too many tokens, please wait before trying again."), "overload", ""),
         (aws_error(429, THROTTLED, "Too many tokens per day, please wait before trying again."), "quota", ""),
         (aws_error(400, "ServiceQuotaExceededException", "Your request exceeds the service quota."), "quota", "Quotas"),
@@ -359,7 +359,7 @@ ERRORS = {
         (azure_error(401, "access_denied", "x is not authorized to perform: bedrock-mantle:"), "auth", "administrator"),
         (aws_error(403, "ExpiredTokenException", "The security token included in the request is expired"), "auth", ""),
     ],
-    VERTEX.name: [
+    VERTEX.title: [
         (google_error(429, "RESOURCE_EXHAUSTED", "Quota exceeded for online_prediction_requests"), "overload", "quota"),
         (google_error(400, "FAILED_PRECONDITION", "Publisher Model x is not servable in region y."), "model", "region"),
         (google_error(400, "FAILED_PRECONDITION", "x is not allowed to use Publisher Model y"), "model", "Garden"),
@@ -369,7 +369,7 @@ ERRORS = {
         (Response(json.dumps([google_error(404, "NOT_FOUND", "In a stream.").body]), status=404), "model", "region"),
         (google_error(503, "UNAVAILABLE", "The service is currently unavailable."), "overload", ""),
     ],
-    Azure.name: [
+    Azure.title: [
         (azure_error(429, "RateLimitReached", "Rate limit of 50000 per 60s exceeded."), "overload", ""),
         (azure_error(429, "RateLimitReached", "Rate limit of 50 per 86400s exceeded."), "quota", ""),
         (azure_error(429, "429", "Requests have exceeded token rate limit. Retry after 6 seconds."), "overload", ""),
@@ -390,7 +390,7 @@ ERRORS = {
 
 @pytest.mark.parametrize("provider", [BEDROCK, VERTEX, Azure()], ids=ERRORS)
 def test_each_clouds_errors_get_their_kind_and_fix(provider):
-    for error, kind, fix in ERRORS[provider.name]:
+    for error, kind, fix in ERRORS[provider.title]:
         cause, line = provider.explain(error.status, error.headers, error.chunks()[0])
         assert cause.kind == kind and fix in cause.fix, line
 

@@ -19,7 +19,7 @@ from agentteam.agents.cli_settings import CannotFollow
 from agentteam.agents.credentials import NO_KEY, Credential, Helper, HelperFailed, Key, Login
 from agentteam.agents.events import MISSHAPEN
 from agentteam.agents.model_request import ModelRequest
-from agentteam.agents.providers import MissingExtra, Provider, secrets_in
+from agentteam.agents.providers import MissingExtra, Provider, Vertex, secrets_in
 from agentteam.agents.settings import AgentSettings
 from agentteam.core import paths
 from agentteam.core.model import Failure
@@ -53,10 +53,7 @@ class Account:
 
     @property
     def secrets(self) -> tuple[str, ...]:
-        credential = self.credential
-        own = credential.secrets if isinstance(credential, Login) else ()
-        key = credential.value if isinstance(credential, Key) else ""
-        return tuple(filter(None, (*own, key, *secrets_in(self.provider.headers))))
+        return (*self.credential.secrets, *secrets_in(self.provider.headers))
 
 
 class AccountFinder:
@@ -90,7 +87,7 @@ class AccountFinder:
         return None
 
     def find(self, default_model: str) -> Account:
-        """Raises NotReady. It may run a helper, so it must not be called in the event loop."""
+        """Return the account to use, or raise NotReady. It may run a helper, so don't call it in the event loop."""
         settings = self.settings
         try:
             if settings.provider == "direct" or (settings.base_url and not settings.provider):
@@ -99,7 +96,7 @@ class AccountFinder:
                 account = self.read_set_up()
             account = self.apply_policy(replace(account, model=account.model or settings.model or default_model))
             account = self._with_credential(account)
-            if not isinstance(account.credential, Login):
+            if not isinstance(account.credential, Login):  # try its helpers now, before anything is spent
                 account.provider.authorise(account.credential, account.provider.root, b"")
         except CannotFollow as error:
             refuse(
@@ -113,6 +110,7 @@ class AccountFinder:
         return account
 
     def why_sandbox_is_needed(self) -> str:
+        """Without a sandbox the CLI sees an administrator's files. Return an empty text if that does no harm."""
         try:
             problem = (file := self.enforcing_file()) and f"obeys the provider in {file}"
         except CannotFollow as error:
@@ -193,14 +191,18 @@ class AccountFinder:
         if isinstance(credential, Login):
             pays = f"your {self.subscription} (login)"
         else:
-            is_own = not self.api or provider.root != self.api.url
-            direct = f"account at {host(provider.root)}" if is_own and provider.root else f"{self.company} API account"
-            project = getattr(provider, "project", "")
-            cloud = f"{provider.title} {f'project {project}' if project else 'account'}"
-            pays = f"your {cloud if provider.is_cloud else direct}, by the token ({credential.description})"
+            pays = f"your {self._payer(provider)}, by the token ({credential.description})"
         if provider.source:
             return f"{pays}; requests go to {host(provider.root)}, as {provider.source} says"
         return f"{pays}; requests go to {urlsplit(provider.root).hostname}" if provider.root else pays
+
+    def _payer(self, provider: Provider) -> str:
+        if isinstance(provider, Vertex) and provider.project:
+            return f"{provider.title} project {provider.project}"
+        if provider.is_cloud:
+            return f"{provider.title} account"
+        at_vendor = not provider.root or (self.api and provider.root == self.api.url)
+        return f"{self.company} API account" if at_vendor else f"account at {host(provider.root)}"
 
     def refresh_request(self, login: Login, program: Path) -> tuple[str, dict[str, str]] | None:
         """Return the address and the OAuth form that renew a login, or None if this version's can't be renewed."""
@@ -242,6 +244,7 @@ def refuse(message: str) -> NoReturn:
 
 
 def unenforced(file: Path | None, what: str) -> str:
+    """Word the note for `doctor` on the parts of a policy that don't reach the steps."""
     return f"Your organisation's policy in {file} has {what}, which agentteam doesn't pass on to its steps."
 
 
@@ -254,6 +257,7 @@ def load_login(file: Path) -> Any:
 
 @contextlib.contextmanager
 def reading_login(place: Path | str) -> Iterator[None]:
+    """Turn any error in reading a login into UnreadableLogin, whose text can't quote a token."""
     try:
         yield
     except (OSError, CannotFollow, *MISSHAPEN):

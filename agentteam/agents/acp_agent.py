@@ -111,6 +111,8 @@ def _of_update(update: Record) -> list[Event]:
 
 
 class _Turn:
+    """Gathers the reply, the tokens and the cost. The reply is what the agent says after its last tool call."""
+
     def __init__(self) -> None:
         self.reply = ""
         self.tokens: Tokens | None = None
@@ -188,6 +190,8 @@ class _Transport:
 
 
 class _Session:
+    """A session with one prompt. It writes to the agent through a named pipe, and is given what the agent prints."""
+
     def __init__(self, program: str, pipe: Path) -> None:
         self._program, self._pipe = program, pipe
         self._models: Any = None  # the list of an agent that offers `session/set_model`, which the library drops

@@ -51,7 +51,7 @@ class Prompt:
 
 
 def build(step: Step, work: Path) -> Prompt:
-    """Raises NeedsTools."""
+    """Build the prompt, with the text and pictures of the step's inbox in it. Raises NeedsTools."""
     edited = [step.works_on.version.entry] if step.works_on and step.works_on.keep else []
     files = (*edited, *step.contract.writes)
     for name in files:
@@ -86,6 +86,7 @@ def _duties(step: Step, files: Sequence[str], schema: dict[str, Any] | None) -> 
 
 
 def _merged(pieces: Sequence[str | Part]) -> tuple[Part, ...]:
+    """Join each run of texts into one part of the message."""
     parts: list[Part] = []
     for piece in pieces:
         if not isinstance(piece, str):
@@ -230,6 +231,7 @@ def _from_json(text: str, names: Sequence[str], contract: Contract) -> tuple[dic
 
 
 def _objects(text: str) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """Yield each JSON object in the text with its start and end. A comma after the last item is forgiven."""
     end = 0
     for _ in range(_MAX_OBJECTS):
         opening = re.compile(r'\{\s*"').search(text, end)
@@ -255,6 +257,7 @@ def _closing(text: str, start: int) -> int:
 
 
 def _values(record: dict[str, Any], names: Sequence[str], contract: Contract) -> dict[str, Any]:
+    """Pick the wanted names out of an object, whatever their case and punctuation."""
     given = {_key(key): value for key, value in record.items()}
     if isinstance(inner := given.get(_key(RESULT_FILE)), dict):
         given = {_key(key): value for key, value in inner.items()} | given

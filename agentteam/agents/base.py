@@ -77,8 +77,7 @@ class Route:
 
     @property
     def secrets(self) -> list[str]:
-        key = [self.credential.value] if isinstance(self.credential, Key) else []
-        return [*key, *secrets_in(self.provider.headers)]
+        return [*self.credential.secrets, *secrets_in(self.provider.headers)]
 
 
 @dataclass

@@ -37,7 +37,7 @@ _ENV = {
     "BASH_DEFAULT_TIMEOUT_MS": str(SHELL_SECONDS * 1000),
     "BASH_MAX_TIMEOUT_MS": str(SHELL_SECONDS * 4000),
 }
-_BY_GATEWAY = {"API_FORCE_IDLE_TIMEOUT": "0", "API_TIMEOUT_MS": str(HOLD_SECONDS * 1000)}  # neither is enough alone
+_BY_GATEWAY = {"API_FORCE_IDLE_TIMEOUT": "0", "API_TIMEOUT_MS": str(HOLD_SECONDS * 1000)}  # it needs both to wait
 _ERRORS: dict[str, FailureKind] = {
     "authentication_failed": "auth",
     "oauth_org_not_allowed": "auth",
@@ -137,6 +137,7 @@ class ClaudeReader(Reader):
     def _failure(self, message: str, status: int | None) -> Failure:
         if self._error == "rate_limit" and self._resets_at:
             return self.explain("quota", message).model_copy(update={"resets_at": float(self._resets_at)})
+        # The CLI's name for the error decides, unless the message shows a spent quota or has a fix of its own.
         by_words = self.classify(message, status, "overload" if self._error == "server_error" else "crash")
         cause = failures.classify(message, status)
         if by_words.kind == "quota" or (cause and cause.fix) or self._error not in _ERRORS:
@@ -144,6 +145,7 @@ class ClaudeReader(Reader):
         return self.explain(_ERRORS[self._error], message)
 
     def _running_totals(self) -> dict[str, Record]:
+        """Add up the messages' usage by model, for an attempt that has no result record yet."""
         totals: dict[str, Record] = {}
         for model, usage in self._messages.values():
             counts = totals.setdefault(model, dict.fromkeys(_COUNTS.values(), 0))

@@ -94,13 +94,13 @@ class Reader(ABC):
         self.failure: Failure | None = None
         self.reply = ""
         self.searched = False
-        self.started = False
+        self.started = False  # it has printed a record
         self.answered = False  # the model has said or done something
         self.conversation = ""  # its id
         self.counted = False  # the latest record has brought `usage` up to date
         self.asking = False  # the latest record announces another request
         self._prices, self._advice = prices, advice
-        self._prose = ""
+        self._prose = ""  # the end of what it has printed that is not JSON
 
     @staticmethod
     @abstractmethod
@@ -124,6 +124,7 @@ class Reader(ABC):
         """Return the tokens and dollars used so far, each None if the records don't say."""
 
     def feed(self, line: str) -> list[Event]:
+        """Take one line of the CLI's output, and return its events."""
         record = json_record(line)
         if record is None:
             self._prose = f"{self._prose} {line[:1000].strip()}"[-1000:].strip()
@@ -283,17 +284,16 @@ class Cli(Agent):
         )
 
     def _unpriced(self, account: Account) -> Iterator[str]:
-        """The model behind an alias isn't known yet, but the table has all that the tested versions choose."""
+        """Yield the models without a known price. An alias is left out, as the tested CLIs pick only priced ones."""
         prices = account.provider.prices(self.prices)
         for name in [own for usual, own in account.model_names.items() if account.model in usual] or [account.model]:
             if not is_alias(name) and prices.cost(name.partition("[")[0], Tokens(input=1)) is None:
                 yield name
 
     def _guarantee(self, account: Account, priced: bool) -> str:
+        """Say for the plan where the credentials are, and how closely a budget is kept."""
         if self.gateway_api(account):
-            place = (
-                "the credentials stay outside" if isinstance(account.credential, Helper) else "the key stays outside"
-            )
+            place = "the key stays outside" if isinstance(account.credential, Key) else "the credentials stay outside"
             when = "before each request" if priced else ""
         else:
             place = "the login is in" if isinstance(account.credential, Login) else "the key is in"
@@ -301,7 +301,10 @@ class Cli(Agent):
         return f"{place} the sandbox, and a budget is checked {when or 'only between attempts'}"
 
     def gateway_api(self, account: Account) -> type[ModelRequest] | None:
-        """Return None if the CLI calls the vendor itself. The vendors' terms don't allow relaying a login."""
+        """The API that the gateway relays, or None if the CLI calls the vendor itself.
+
+        It does so on a login, because the vendors' terms don't allow relaying one.
+        """
         return self.accounts.api if self.settings.gateway and not isinstance(account.credential, Login) else None
 
     def open_reader(self, account: Account, environ: Environ) -> Reader:
@@ -372,6 +375,7 @@ class _CliRun:
         return Failure(kind="model", message=f"{cause} {cli.how_to_use_tested_version()}")
 
     async def _directly(self) -> AgentResult:
+        """Let the CLI call the vendor itself. A login that we may renew gets a fresh access token first."""
         account = self._account
         if not (isinstance(account.credential, Login) and account.credential.refresh_token):
             return await self._run(account)
@@ -417,6 +421,7 @@ class _CliRun:
         except OverBudget:
             end = ProcessEnd(None)
         result = self._reader.result(end)
+        # A CLI that fails before any answer has probably not accepted the saved conversation.
         at_once = not (self._reader.answered or context.spending.refused or end.code is None)
         if earlier and at_once and result.failure and result.failure.kind in ("startup", "crash", "refused"):
             raise CannotContinue

@@ -80,6 +80,7 @@ def _resolve(settings: AgentSettings, environ: Environ) -> tuple[tuple[str, ...]
 
 @functools.lru_cache(16)
 def _search(command: tuple[str, ...], search_path: str, _key: object) -> tuple[tuple[str, ...], Access]:
+    """Return the command with full paths, and what its sandbox must show. `_key` only keeps the cache fresh."""
     name = command[0]
     found = installation.which(str(_file(name) or name) if "/" in name else name, search_path)
     if not found:

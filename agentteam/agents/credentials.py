@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, ClassVar
 
 from agentteam.agents import failures
 from agentteam.core.model import FailureKind
@@ -29,6 +29,10 @@ class Key:
 
     def fetch(self) -> dict[str, Any]:
         return {"Token": self.value}
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return (self.value,) if self.value else ()
 
     @property
     def description(self) -> str:
@@ -62,6 +66,7 @@ class Helper:
     headers: tuple[str, ...] = BEARER
     lifetime: float = 300  # seconds, for output that has no `Expiration`
     folder: str = ""  # where it runs, if not in the home folder
+    secrets: ClassVar[tuple[str, ...]] = ()  # what it prints stays in the gateway
 
     @property
     def description(self) -> str:
@@ -116,6 +121,7 @@ class Helper:
             raise self.failure("it printed neither a key on one line nor a JSON object") from None
 
     def _read(self, printed: str) -> tuple[dict[str, Any], float]:
+        """Return the output, and the time at which to run the command again."""
         if not printed.startswith("{") and not (printed and printed.isprintable()):
             raise ValueError("no key")
         output = json.loads(printed) if printed.startswith("{") else {"Token": printed}
@@ -149,6 +155,7 @@ Credential = Key | Helper | Login
 
 
 def token(value: Any) -> str:
+    """Check a token that was read from a file or a reply. Raises ValueError."""
     if not isinstance(value, str) or not value.strip():
         raise ValueError("no token")
     return value.strip()

@@ -37,7 +37,9 @@ _WEB_TOOLS = ("google_web_search", "web_fetch")
 _FLAGS = ("--output-format", "stream-json", "--approval-mode", "yolo", "--skip-trust")
 _LONGEST_PROMPT = 8 * 1024 * 1024  # bytes; the CLI drops the rest without a word
 _THINKING = {"low": ("LOW", 1024), "medium": ("MEDIUM", 8192)}  # a level for Gemini 3, a budget for 2.5
+# The CLI exits with an API error's status, of which an exit code keeps only the last byte.
 _STATUS_BY_EXIT = {status % 256: status for status in (400, 401, 403, 404, 429, 500, 502, 503, 504)}
+_SIGN_IN_FAILED = 41  # an exit code
 # The CLI prints only the reason that Google gives for an IneligibleTierError.
 _TURNED_AWAY = r"(?i)ineligible|not eligible|antigravity|(no longer|not) (supported|available) .{0,30}Code Assist"
 _PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_PROJECT_ID")  # a Code Assist licence needs one
@@ -89,7 +91,7 @@ class GeminiReader(Reader):
                 self.conversation = str(session)
             case {"type": "tool_result"}:
                 self.reply = ""
-                self._requests += previous != "tool_result"
+                self._requests += previous != "tool_result"  # one request follows each batch of tool results
             case {"type": "error", "message": str(message)}:
                 self._last_error = message
                 if message.startswith("Loop detected"):  # it stops halfway, and calls that a success
@@ -107,7 +109,7 @@ class GeminiReader(Reader):
         return super().result(end)
 
     def bad_end(self, end: ProcessEnd) -> Failure:
-        if end.code == 41 or (end.code and "setting the GOOGLE_CLOUD_PROJECT" in end.stderr):
+        if end.code == _SIGN_IN_FAILED or (end.code and "setting the GOOGLE_CLOUD_PROJECT" in end.stderr):
             return self.explain("auth", failures.last_words(end.stderr, 2) or "it could not authenticate")
         return super().bad_end(end)
 
@@ -314,7 +316,7 @@ class Gemini(Cli):
         program, provider, credential = self.program(environ), account.provider, account.credential
         preload = request.dirs.home / ".gemini/preload.cjs"
         env = {
-            "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, at half as much CPU again
+            "GEMINI_CLI_NO_RELAUNCH": "true",  # else it starts twice, which takes 50% more CPU
             "NODE_OPTIONS": f"--require {json.dumps(str(preload), ensure_ascii=False)}",
             "NO_BROWSER": "true",
             "NO_COLOR": "1",
@@ -348,14 +350,11 @@ class Gemini(Cli):
 
 def _sources(file: Path) -> Iterator[bytes]:
     """Yield the code of the installed CLI, which is bundled or has its core in a package of its own."""
-    package = installation.package_of(file)
-    packages = (
-        [package, *(it for it in installation.dependencies(package) if it.name == "gemini-cli-core")] if package else []
-    )
     yield file.read_bytes()
-    for folder in packages:
-        for script in (*folder.glob("bundle/*.js"), *folder.glob("dist/**/*.js")):
-            yield script.read_bytes()
+    if package := installation.package_of(file):
+        for folder in (package, *(it for it in installation.dependencies(package) if it.name == "gemini-cli-core")):
+            for script in (*folder.glob("bundle/*.js"), *folder.glob("dist/**/*.js")):
+                yield script.read_bytes()
 
 
 @functools.cache
@@ -377,7 +376,7 @@ def _oauth_client(file: Path) -> dict[str, str]:
 
 
 def _stdin(prompt: str) -> bytes:
-    data = (f"\n{prompt}" if prompt.startswith("/") else prompt).encode(errors="replace")  # or it is a command
+    data = (f"\n{prompt}" if prompt.startswith("/") else prompt).encode(errors="replace")  # / starts a command
     if len(data) > _LONGEST_PROMPT:
         message = f"Gemini CLI takes a prompt of at most {_LONGEST_PROMPT:,} bytes. Pass the text as a file."
         raise NotReady(Failure(kind="refused", message=message))

@@ -54,6 +54,7 @@ class ImageResult:
 
 
 def key(settings: ImageTool, environ: Environ) -> str:
+    """The exported key, so that it can be masked in whatever is stored."""
     return environ.get(settings.key_env or "GEMINI_API_KEY", "").strip()
 
 
@@ -211,9 +212,9 @@ def _cost(
     written = usage.candidates_token_count or 0
     drawn = sum(each.token_count or 0 for each in usage.candidates_tokens_details or () if each.modality == "IMAGE")
     if drew and not drawn:
+        if not written:
+            return None
         drawn = written  # Image tokens cost ten times as much as text, so take them all for the dearer kind.
-    if drew and not drawn:
-        return None
     tokens = Tokens(input=usage.prompt_token_count or 0, output=max(written, drawn) + (usage.thoughts_token_count or 0))
     return _drawing_cost(tokens, drawn, model, prices)
 
@@ -234,11 +235,8 @@ def _failure(error: errors.APIError, settings: ImageTool, provider: Provider, cr
     match cause.kind:
         case "auth":
             problem = "The image model's key was refused"
-            fix = (
-                credential.fix
-                if provider.is_cloud
-                else f"Put a working Gemini API key, with billing on, in {credential.source}."
-            )
+            new_key = f"Put a working Gemini API key, with billing on, in {credential.source}."
+            fix = credential.fix if provider.is_cloud else new_key
         case "model":
             problem = f"The image model '{settings.model}' can't be used"
             fix = f"Name another under image_tool.model in {paths.config_file()}."

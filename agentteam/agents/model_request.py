@@ -29,8 +29,8 @@ class ModelRequest(ABC):
     key_header: ClassVar[str]
     # Patterns that include the query. A CLI can post to these paths and nowhere else.
     paid_paths: ClassVar[str]
-    free_paths: ClassVar[str] = "(?!)"
-    opaque: ClassVar[frozenset[str]]  # the keys under which a request holds its own data, such as a tool's arguments
+    free_paths: ClassVar[str] = "(?!)"  # matches nothing
+    opaque: ClassVar[frozenset[str]]  # keys whose free-form data isn't checked, such as a tool's arguments
 
     def __init__(self, path: str, body: bytes, prices: PriceList, *, web: bool, terms: Terms, model: str = "") -> None:
         """Raises NotGiven, or one of MISSHAPEN if the body is no request of this API.
@@ -51,7 +51,7 @@ class ModelRequest(ABC):
         for part in self._objects(request):
             self.check(part)
         self.open(path, request)
-        # The agent's shell can send anything here.
+        # The request may come from the agent's shell, so its model and its limit may be anything.
         self.model, self.longest_output = one_line(well_formed(self.model)), min(abs(self.longest_output), 10**7)
         self._prices, self._size = prices, len(body)
         media = [len(text) for text in body.split(b'"') if len(text) > _SHORTEST_MEDIA and b" " not in text]

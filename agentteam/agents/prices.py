@@ -48,7 +48,7 @@ class Listing:
 
     model: str
     seller: str | None = None  # the table's name for a provider, such as "aws"; None means the model's maker
-    markup: float = 1  # a factor for the price of tokens
+    markup: float = 1  # what the provider charges for tokens, as a multiple of the listed price
 
 
 @dataclass(frozen=True)

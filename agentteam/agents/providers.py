@@ -304,7 +304,7 @@ class Azure(Provider):
 
 def secrets_in(headers: Mapping[str, str]) -> list[str]:
     """Return the values of the headers whose names suggest a credential, so that they can be masked."""
-    return [value.removeprefix("Bearer ") for name, value in headers.items() if _SECRET_HEADER.search(name)]
+    return [value.removeprefix("Bearer ") for name, value in headers.items() if value and _SECRET_HEADER.search(name)]
 
 
 def checked_name(name: str, what: str) -> str:

@@ -30,6 +30,8 @@ class Tree:
 
 @dataclass(frozen=True)
 class Document:
+    """A parsed file that can turn a place in its data, such as `("phases", 0, "ask")`, into a line for an error."""
+
     path: Path
     data: Any
     lines: dict[Place, int] = field(default_factory=dict)

@@ -77,6 +77,7 @@ def _compare(arms: tuple[str, str], first: RowScores, second: RowScores, kind: S
 
 
 def verdict(comparison: Comparison, kind: ScoreKind, without_failed: Comparison | None = None) -> str:
+    """Put a comparison into words, and add what it would be without failed trials if that is another outcome."""
     if without_failed is None or not differ(comparison, without_failed):
         return _finding(comparison, kind)
     return f"{_finding(comparison, kind)}; but without failed or refused trials, {_finding(without_failed, kind)}"
@@ -118,7 +119,7 @@ def points(share: float) -> str:
 class Findings:
     """What `also_score` shows about one arm. `members` and `personas` have a score per step, the rest per trial."""
 
-    # Phase -> a list per round. A trial that ended early keeps its last score, or only hard rows would be left.
+    # By phase, then by round. A trial that ended early keeps its last score, or later rounds would have only hard rows.
     rounds: dict[str, list[Scores]] = field(default_factory=dict)
     members: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))  # their first answers
     personas: dict[str, Scores] = field(default_factory=lambda: defaultdict(list))
@@ -133,6 +134,7 @@ class Findings:
 
 
 def find(run: RunReader, arm: str, trials: Iterable[TrialRecord]) -> Findings | None:
+    """Gather an arm's findings. Return None if none of its steps has a score of its own."""
     found = Findings()
     histories: dict[str, list[dict[int, float]]] = defaultdict(list)
     for trial in (trial for trial in trials if trial.also_scores):
@@ -169,6 +171,7 @@ def _support(right: int, members: int) -> str:
 
 
 def _label(step_id: str, steps: Sequence[StepRecord], result: Sequence[str]) -> str | None:
+    """The letter under which the step that gave the result saw this earlier step."""
     solver = next((step for step in reversed(steps) if step.phase in result and step.agent), None)
     places = (place for place, seen in solver.inbox.items() if seen == step_id) if solver else ()
     return next((place.rpartition("/")[2] for place in places), None)
@@ -373,12 +376,12 @@ class MemberAnswer(NamedTuple):
 
 
 def member_answers(run: RunReader) -> dict[TrialKey, dict[str, MemberAnswer]]:
-    """What each member answered before it saw any other's work, by trial and seat, such as `codex` or `codex#2`."""
+    """What each member answered before it saw any other's work, by trial and seat, such as `ann` or `ann#2`."""
     workflow, trials = run.workflow, {key_of(trial): trial for trial in run.trials()}
     scored = {reference.phase: reference.field for reference in workflow.also_score}
     found: dict[TrialKey, dict[str, MemberAnswer]] = defaultdict(dict)
     for name, arm in workflow.arms.items():
-        first = next((phase for phase in arm.method.active_phases() if phase.members), None)
+        first = arm.method.first_to_ask()
         if not first or not (first.name in scored or (len(first.members) > 1 and "answer" in first.fields(arm.method))):
             continue
         kind = workflow.score_kind if first.name in scored else None

@@ -44,7 +44,7 @@ def _lettered(name: str, value: Any) -> str:
             f"'{name}' must list 2 to {len(choices.LETTERS)} options, but is '{one_line(text, 60)}'. "
             'Write it like ["Paris", "Rome"], or one option a line.'
         )
-    # AQuA's options come with their letters.
+    # Some datasets, such as AQuA, letter their options already.
     own = [re.match(rf"\(?{choices.LETTERS[index]}(?:\)|[.:] )\s*", it, re.I) for index, it in enumerate(listed)]
     return choices.lettered([found.string[found.end() :] for found in own if found] if all(own) else listed)
 
@@ -201,6 +201,7 @@ def read(
     root: Path,
     warn: Callable[[str], None],
 ) -> Iterator[Row]:
+    """Yield the dataset's rows, and copy the files that they name into the run's folder `root`."""
     for number, row in enumerate(open_dataset(workflow, source, given, seed, warn), 1):
         values = _with_options(workflow, row.values, row.id, seed)
         try:
@@ -234,6 +235,7 @@ def _text(name: str, value: Any) -> str:
 def _cell(
     workflow: ResolvedWorkflow, name: str, value: str | bytes, source: RowSource
 ) -> str | bytes | Path | _Revision:
+    """Interpret a dataset's cell by its input's type: as text, as a file's content, or as a path."""
     if workflow.inputs[name].type.is_text or isinstance(value, bytes):
         return value
     if (data := _data_uri(value)) is not None:
@@ -264,6 +266,7 @@ def _data_uri(value: str) -> bytes | None:
 def _freeze(
     workflow: ResolvedWorkflow, name: str, value: Any, root: Path, folder: str, base: str | None = None
 ) -> InputVersion:
+    """Store one input under `folder`, so that the run no longer depends on the user's own copy."""
     declared = workflow.inputs[name]
     if isinstance(value, _Revision):
         with revisions.selected(*value) as selection:
@@ -274,7 +277,7 @@ def _freeze(
         value = inputs.Selection(value.resolve(), base or (None if edited else "HEAD"))
     if not declared.type.is_text:
         return inputs.freeze(name, declared.kind, value, root, folder)
-    text = _lettered(name, value) if workflow.inputs[name].is_options else _text(name, value)
+    text = _lettered(name, value) if declared.is_options else _text(name, value)
     if len(text) > MAX_TEXT:
         raise UsageError(f"'{name}' is longer than the limit of {MAX_TEXT:,} characters. Pass it as a file input.")
     return inputs.text(name, text)

@@ -74,7 +74,7 @@ def permutation(differences: Sequence[float]) -> float:
     steps = sorted(step for each in differences if (step := round(each / largest * 720_720_000_000)))
     if len(set(map(abs, steps))) == 1:
         return mcnemar(sum(step > 0 for step in steps), sum(step < 0 for step in steps))
-    seen = abs(sum(steps)) - len(steps)
+    seen = abs(sum(steps)) - len(steps)  # less a margin for the rounding above
     chances, work = {0: 1.0}, 0
     for step in steps:
         if (work := work + len(chances)) > _EXACT_WORK:

@@ -40,7 +40,7 @@ class FirstAnswers:
     arm: str
     team_method: Method | None  # how several of these answers can be made into one
     rows: list[str]  # the row of each trial
-    tries: dict[str, list[list[FirstAnswer]]]  # by member, then by try (`codex:3` has three), then by trial
+    tries: dict[str, list[list[FirstAnswer]]]  # by member, then by try (`ann:3` has three), then by trial
     left_out: int = 0  # finished trials in which some member has no score
 
     def split_rows(self, *, by_vote: bool) -> set[str]:
@@ -104,8 +104,7 @@ def _source(workflow: ResolvedWorkflow) -> tuple[str, Reference] | None:
     scored = {reference.phase: reference for reference in workflow.also_score}
     sizes = {}
     for name, arm in workflow.arms.items():
-        first = next((phase for phase in arm.method.active_phases() if phase.members), None)
-        if first and first.name in scored:
+        if (first := arm.method.first_to_ask()) and first.name in scored:
             sizes[name, scored[first.name]] = len(first.members)
     return max(sizes, key=sizes.__getitem__, default=None)
 
@@ -159,7 +158,7 @@ class TeamAnalysis:
 
 
 def analyse_teams(run: RunReader) -> TeamAnalysis | None:
-    """Return None if there is nothing to compare. Ranks are such a case: they only order the arms that were run."""
+    """Return None if no member has scores of its own. Ranks don't count, as they only order the arms that were run."""
     workflow, kind, seed = run.workflow, run.workflow.score_kind, run.record().seed
     if kind is None or kind == "rank" or not (answers := load(run)):
         return None
@@ -198,7 +197,11 @@ def evaluate(answers: FirstAnswers, kind: ScoreKind, seed: int) -> TeamAnalysis:
 
 
 def _advise(replay: "_Replay", teams: Sequence[TeamScore], kind: ScoreKind) -> Advice:
-    """The best of many teams looks better than it is, so each fold is scored by the choice that the others make."""
+    """Advise a cascade only if it beats a lone member significantly.
+
+    The best of many teams looks better than it is. So the rows are split into folds, and each fold is scored with the
+    team that is best on the other folds.
+    """
     solo, *others = [team for team in teams if team.method == "solo"]
     singles = {team.members[0]: replay.row_scores("solo", team.members) for team in [solo, *others[:1]]}
     lead = compare([(solo.members[0], others[0].members[0])], singles, kind)[0] if others else None
@@ -214,7 +217,7 @@ def _advise(replay: "_Replay", teams: Sequence[TeamScore], kind: ScoreKind) -> A
 
 
 def _ask(method: Method, answers: Sequence[FirstAnswer]) -> tuple[FirstAnswer, int]:
-    """Return the team's answer, and how many members were asked for it. A lone member is a team of one in turn."""
+    """Return the team's answer, and how many members were asked. Outside a cascade, the first success ends it."""
     if method == "cascade":
         return _cascade(answers)
     return next(((each, asked) for asked, each in enumerate(answers, 1) if each.score), (answers[-1], len(answers)))

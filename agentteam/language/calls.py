@@ -36,11 +36,12 @@ def grading_per_row(workflow: ResolvedWorkflow, free: Collection[str] = ()) -> C
 
 
 def _grading(workflow: ResolvedWorkflow, arm: Arm, free: Collection[str]) -> Calls:
+    """The judge grades the arm's result, and then each step that `also_score` names."""
     also = {reference.phase for reference in workflow.also_score}
-    sides = sum(
+    other_steps = sum(
         phase.most_steps(arm.method) * rounds for phase, rounds in flatten(arm.method.phases) if phase.name in also
     )
-    return _of(arm.judge, free) * (1 + sides)
+    return _of(arm.judge, free) * (1 + other_steps)
 
 
 def fewest_per_row(workflow: ResolvedWorkflow) -> int:

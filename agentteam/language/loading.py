@@ -19,17 +19,18 @@ from agentteam.language.schema import Blocks, Experiment, Match, Workflow
 from agentteam.language.values import Reference, parse_team, whole_name
 
 _PHASE_LISTS = ("phases", "prepare", "judge")
-_FILLED_LATER = ("name", "prompt", "system", "run", "approve")
+_LEFT_AS_WRITTEN = ("name", "prompt", "system", "run", "approve")  # loading fills no `$name` into these keys
 
 
 @dataclass(frozen=True)
 class Setting:
     value: Any
-    origin: str
+    origin: str  # where it was set, for error messages
     as_text: Any  # The value for prompts and commands, in which text from the command line stays exactly as typed.
 
     @classmethod
     def typed(cls, name: str, value: Any, default: Any) -> "Setting":
+        """A setting that the user has given with `--set`."""
         return cls(_read(value, default) if isinstance(value, str) else value, f"--set {name}", value)
 
 
@@ -37,6 +38,7 @@ Settings = Mapping[str, Setting]
 
 
 def _read(typed: str, default: Any) -> Any:
+    """Read a value from the command line as YAML. For a setting that holds a list, commas separate the items."""
     try:
         value = yamlfile.parse(typed, Path()).data
     except UsageError:
@@ -62,9 +64,7 @@ def defaults(document: Document) -> dict[str, Setting]:
 
 
 def bind(document: Document, settings: Settings) -> tuple[Workflow, Document]:
-    """Fill the settings into the file and validate it. Errors in the returned document name the
-    setting behind a value.
-    """
+    """Fill in the settings and validate the file. The returned document's errors name the setting behind a value."""
     if not section(document):
         raise document.error((), "this is no workflow: it needs 'phases'. `agentteam init explore` writes an example.")
     noted = replace(document, notes={})
@@ -86,8 +86,9 @@ def _with_one_score(design: Experiment, settings: Settings) -> Experiment:
 
 
 def _fill(value: Any, place: Place, settings: Settings, document: Document) -> Any:
+    """Replace each `$name` with its setting, and note in the document where that was set."""
     in_phase = len(place) >= 3 and place[-3] in _PHASE_LISTS and isinstance(place[-2], int)
-    if place in (("settings",), ("description",)) or (in_phase and place[-1] in _FILLED_LATER):
+    if place in (("settings",), ("description",)) or (in_phase and place[-1] in _LEFT_AS_WRITTEN):
         return value
     if isinstance(value, dict):
         return {key: _fill(each, (*place, key), settings, document) for key, each in value.items()}
@@ -107,6 +108,7 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
     if name := whole_name(value):
         return setting(name)
     if isinstance(value, str) and not {"until", "stop_if", "when", "where", "only_if"}.isdisjoint(place[-2:]):
+        # A condition may compare with a setting, as in `check.score >= $bar`.
         return re.sub(r"(?<=[>=]=)\s*\$(\w+)\s*$", lambda match: f" {setting(match[1])}", value)
     return value
 
@@ -122,9 +124,7 @@ class _ArmSource:
 
 
 class Loader:
-    """Loads one workflow with the user's `--set` values. Values for inputs are ignored here, and
-    frozen by the caller.
-    """
+    """Loads one workflow with the user's `--set` values. Those for inputs are left to the caller, which stores them."""
 
     def __init__(self, name: str, values: Mapping[str, Any], config: Config) -> None:
         self._document = yamlfile.load(lookup.workflow(name))
@@ -200,6 +200,7 @@ class Loader:
         return found
 
     def _named(self, name: str) -> list[str]:
+        """The arms that a name stands for. The name of an arm with `each_of` stands for all that it was expanded to."""
         return [arm for arm, source in self._arms.items() if name in (arm, source.written)]
 
     def _wanted(self, asked: Sequence[str], names: Sequence[str]) -> list[str]:
@@ -229,6 +230,7 @@ class Loader:
         return settings | {name: Setting.typed(name, self._overrides[name], settings[name].value) for name in given}
 
     def _finish(self) -> None:
+        """Raise the problems found so far. If there are none, check that every `--set` name has had a use."""
         known = [*self._known_settings, *self.workflow.inputs]
         for name in () if self._problems else self._overrides.keys() - self._known_settings:
             self._problems.append(
@@ -286,6 +288,8 @@ class Loader:
         return document, {key: changes.get(key) or self._settings.get(key) or own[key] for key in own}, changes
 
     def _check_header(self, document: Document, workflow: Workflow, arm: str) -> None:
+        """Check the inputs, settings and result of the file that an arm runs."""
+
         def report(place: Place, message: str) -> None:
             self._problems.append(document.point(place, message))
 
@@ -407,6 +411,7 @@ def _unscorable(design: Experiment, arm: Arm, reference: Reference) -> str | Non
 
 
 def _options(design: Experiment, inputs: Sequence[str], arms: Mapping[str, Arm]) -> Iterator[tuple[Place, str]]:
+    """Check that only options are made of several columns, and that every arm receives the options."""
     for name, columns in design.dataset.columns.items():
         if isinstance(columns, tuple) and name not in inputs:
             yield ("dataset", "columns", name), f"only options are made of several columns. Add '{name}: options'."

@@ -8,7 +8,7 @@ from agentteam.core import paths
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import read_text
 
-PLAIN = "plain"
+PLAIN = "plain"  # the persona that adds nothing to a prompt
 MAX_PERSONA_BYTES = 200_000
 
 
@@ -17,9 +17,7 @@ def built_in_workflows() -> dict[str, Path]:
 
 
 def workflow(name: str, beside: Path | None = None) -> Path:
-    """Find a workflow by its path, or else by a built-in's name. One that another workflow names is looked for `beside`
-    it.
-    """
+    """Find a workflow by its path, or else among the built-in ones. A path starts from `beside`, if that is given."""
     for written in (name, f"{name}.yaml"):
         path = beside / written if beside else paths.expand(written)
         if os.path.isfile(path):
@@ -31,8 +29,9 @@ def workflow(name: str, beside: Path | None = None) -> Path:
 
 
 def own_file(folder: Path, name: str) -> Path:
-    """Find a file that a workflow names. It must be in the workflow's folder, so that a downloaded workflow can't send
-    the user's other files to a model.
+    """Find a file that a workflow names.
+
+    It must be in the workflow's folder, so that a downloaded workflow can't send the user's other files to a model.
     """
     if "\0" in name:
         raise UsageError(f"'{name}' can't be a file's name. Remove its control characters.")

@@ -68,8 +68,9 @@ class Phase(Frozen):
 
     @abstractmethod
     async def plan(self, context: "PhaseContext") -> Sequence[Task] | Decision | Decisions | None:
-        """Returns tasks to run in sandboxes, a decision that needs no process, or None to skip the phase. It is called
-        again on every resume, and must give the same plan.
+        """Return tasks to run in sandboxes, a decision that needs no process, or None to skip the phase.
+
+        It is called again on every resume, and must give the same plan.
         """
 
     def fields(self, pipeline: "Pipeline") -> dict[str, FieldType]:
@@ -255,9 +256,7 @@ class Pipeline(Frozen):
         return source.most_steps(self) * (most or 1) if source else 1
 
     def longest_lists(self, phase: Phase) -> dict[str, int]:
-        """For each list that the phase returns and a later `for_each` goes through, the most
-        records that it may hold.
-        """
+        """The most records that each of the phase's lists may hold, because a later `for_each` goes through it."""
         limits: dict[str, int] = {}
         for each, _ in flatten(self.phases):
             if not each.goes_through or self.is_off(each):
@@ -277,6 +276,10 @@ class Pipeline(Frozen):
 
     def active_phases(self) -> list[Phase]:
         return [phase for phase, rounds in flatten(self.phases) if rounds and not self.is_off(phase)]
+
+    def first_to_ask(self) -> Phase | None:
+        """The first phase with a team. Its members can't have seen each other's work yet."""
+        return next((phase for phase in self.active_phases() if phase.members), None)
 
     def calls_and_personas(self, request: TeamRequest) -> tuple[int, tuple[str, ...]]:
         """The most calls that one member of the requested team makes, and the personas to bind to the team."""
@@ -339,9 +342,7 @@ class Scope:
         return None if name in editing else f"'{name}' is no earlier phase that edits. {did_you_mean(name, editing)}"
 
     def check_where(self, conditions: Iterable[Condition], editing: str) -> Iterator[Problem]:
-        """Check that each condition is about a single edit: it names the editing phase, or one with a step for each
-        edit.
-        """
+        """Check that each condition is about one edit: it names the editing phase, or one with a step for each edit."""
         about = {
             name: phase
             for name, phase in self.before.items()
@@ -362,7 +363,7 @@ class Scope:
         return fields.get(reference.field), f"'{reference.phase}' returns no field '{reference.field}'. {hint}"
 
     def check_template(self, text: str, listed: FieldType | None = None) -> Iterator[str]:
-        """`listed` is the type of the list that the phase goes through, if any."""
+        """Check the `$names` in a prompt. `listed` is the type of the list that the phase goes through, if any."""
         inputs, settings = self.pipeline.inputs, self.pipeline.settings
         for name in values.names(text):
             if name == values.ITEM and isinstance(listed, list) and name not in (*inputs, *settings):

@@ -50,7 +50,7 @@ def _one_of(*classes: type[Frozen]) -> Any:
     return Annotated[union, Discriminator(lambda block: f"({_class_of(block).__name__})"), BeforeValidator(_one_verb)]
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A type checker can't follow a union that is built at run time.
     AnyPhase = Phase
 else:
     AnyPhase = _one_of(*KINDS.values())

@@ -17,6 +17,7 @@ _SHORT_FORMS = {"Rounds": {"type": "integer", "minimum": 0}, "Dataset": {"type":
 
 
 def editor_schema() -> dict[str, Any]:
+    """The models describe a workflow with its settings filled in. This schema also allows what a file may hold."""
     schema: dict[str, Any] = _widen(Workflow.model_json_schema())
     for name, short in _SHORT_FORMS.items():
         schema["$defs"][name] = {"anyOf": [schema["$defs"][name], short]}
@@ -35,6 +36,7 @@ def _widen(node: Any) -> Any:
 
 
 def _alternatives(value: dict[str, Any]) -> dict[str, Any]:
+    """Let a key also hold a `$setting` or nothing, and let one item stand for a list."""
     forms = [value, _SETTING, {"type": "null"}]
     if value.get("type") == "array" and "items" in value:
         forms += [value["items"], {"type": "array", "items": {"anyOf": [value["items"], _SETTING]}}]
@@ -45,9 +47,7 @@ SCHEMA_FILE = "agentteam.schema.json"
 
 
 def write(name: str, folder: Path) -> list[Path]:
-    """Returns the files written, the workflow first. Nothing is written if any of them would
-    replace a different file.
-    """
+    """Return the files written, the workflow first. Nothing is written if any would replace a different file."""
     built_in = lookup.built_in_workflows()
     if not (source := built_in.get(name.removesuffix(".yaml"))):
         raise UsageError(f"There is no built-in workflow '{name}'. {did_you_mean(name, built_in)}")
@@ -70,7 +70,7 @@ def write(name: str, folder: Path) -> list[Path]:
 
 
 def _companions(data: Any) -> Iterator[tuple[str, Path]]:
-    """The shipped personas and files that any value names; a dataset's rows may name more."""
+    """Yield each shipped persona and file that a value names, with its path in the copy. Datasets are searched too."""
     if isinstance(data, dict | list):
         for each in data.values() if isinstance(data, dict) else data:
             yield from _companions(each)

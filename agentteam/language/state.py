@@ -34,9 +34,7 @@ class TrialState:
         return replace(self, **{name: copy(value) for name, value in vars(self).items()})
 
     def take(self, phase: str, outputs: Sequence[StepOutput], steps: int, *, several: bool) -> None:
-        """Record a phase's outputs. If the phase can have `several` steps, its edits wait as candidates until one is
-        picked.
-        """
+        """Record a phase's outputs. If it can have `several` steps, its edits are only candidates until a pick."""
         self.outputs.pop(phase, None)  # This keeps the phases in the order in which they last ran.
         self.outputs[phase], self.failures[phase] = outputs, steps - len(outputs)
         self.skipped.discard(phase)
@@ -47,6 +45,7 @@ class TrialState:
                 self._advance(version)
 
     def _advance(self, version: InputVersion) -> None:
+        """Make this version the input's current one."""
         self.earlier[version.name] = (*self.earlier.get(version.name, ()), self.inputs[version.name].fingerprint)
         self.inputs[version.name] = version
         self.refused.discard(version.name)
@@ -65,9 +64,7 @@ class TrialState:
         return () if phase in self.skipped else self.outputs.get(phase, ())
 
     def edits(self, phase: str) -> Sequence[StepOutput]:
-        """The phase's edits that can be tested and picked. If it was skipped, they count only while
-        none is picked yet.
-        """
+        """The phase's edits that can be tested and picked. A skipped phase has only those that still await a pick."""
         outputs = self.outputs.get(phase, ())
         return outputs if outputs in self.candidates.values() else self.current(phase)
 
@@ -77,12 +74,11 @@ class TrialState:
         return phase in self.skipped and phase in ran and not set(ran[ran.index(phase) + 1 :]).isdisjoint(rivals)
 
     def unmet(self, conditions: Iterable[Condition], edit: StepOutput | None = None) -> list[Condition]:
-        """The conditions that are false, overall or for one edit. A condition on a phase with
-        nothing to do is ignored.
-        """
+        """The conditions that are false, overall or for one edit. Those on a phase that `drops_out` are ignored."""
         return [each for each in conditions if not self.drops_out(each.phase, edit) and not self._holds(each, edit)]
 
     def drops_out(self, phase: str, edit: StepOutput | None = None) -> bool:
+        """Whether the phase has nothing to do: it is switched off, or it found no file to restore or spoil."""
         spared = set() if phase in self.skipped else self.spared.get(phase, set())
         return phase in self.off or (edit.id in spared if edit else bool(spared) and not self.outputs[phase])
 

@@ -19,7 +19,7 @@ from agentteam.core.model import FieldType, Frozen, InputVersion, Member
 from agentteam.core.text import one_line
 from agentteam.inputs import TYPES, InputType
 
-_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"  # after a dollar sign, where a hyphen ends the name
 _MENTION = re.compile(rf"\$(?:\$|({_NAME})(\.{_NAME})?)")
 ITEM = "item"  # Under `for_each`, `$item` is the list's entry, and `$item.FIELD` one of its fields.
 

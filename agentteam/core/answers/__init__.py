@@ -42,10 +42,11 @@ def conclusions(text: str) -> list[str]:
 
 
 def bare(text: str) -> str:
+    """Strip an answer of its styling, of words such as "The answer is", of its full stop, and of marks around it."""
     text = " ".join(unstyled(unicodedata.normalize("NFC", text)).translate(_AS_ASCII).split())
     for _ in range(4):
         if shorter := _LEAD_IN.sub("", text):
-            # after a bare 5, the mark means a factorial
+            # "The answer is 5!" exclaims, but "5!" alone is a factorial.
             text = shorter if shorter == text else shorter.removesuffix("!")
         if not text.endswith(".."):
             text = text.removesuffix(".") or text

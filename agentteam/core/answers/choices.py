@@ -42,6 +42,7 @@ def _from_python(cell: str) -> list[str] | None:
 
 
 LETTERS = ascii_uppercase
+# Words that may come before the letter, as in "I choose option B".
 _OPENING = re.compile(
     r"^(?:I (?:would )?(?:choose|pick|select) |It(?: is|['\u2019]s) (?=\W*[A-Z]\W*$))?"
     r"(?:(?:option|choice|answer|letter)s? )?",
@@ -49,13 +50,16 @@ _OPENING = re.compile(
 )
 _AND = r"(?:[,;&+]? and |[,;&+、] ?| )"
 _ONLY_LETTERS = re.compile(rf"[A-Z](?:{_AND}[A-Z])*|[a-z](?:{_AND}[a-z])*|[A-J]{{2,10}}")
+# A letter that opens an answer, as in "(B)", "B) Rome", "B. Rome" or "B is correct".
 _LABEL = re.compile(
     r"[(\[](?P<a>[A-Za-z])[)\]]|(?P<b>[A-Za-z])(?:\)|[.:](?= |$)| [-\u2013—](?= ))"
     r"|(?P<c>[A-Z])(?:[.:](?![A-Za-z]\.)|(?= \()|[-\u2013—](?=[A-Z][a-z]|\d)"
     r"|,?(?= because\b)| is (?:the )?(?:correct|right|best)\b)"
 )
 _NEXT_LABEL = re.compile(r"(?:[,;]|[,;]? and) \(?([A-Z])(?:\)|\. )")
+# A letter that is no part of a word.
 _ALONE = r"(?<![\w'\u2019-])[(\[]?[A-J](?![\w'\u2019-]|\. [a-z])"
+# Text after the letter that takes it back or offers another, as in "B) Rome, or maybe C".
 _HEDGE = re.compile(
     r"^\W*(?:(?i:or|and|maybe|perhaps|possibly)\W+)*(?!A \w|I \w)[A-Z](?:\W*$|[):] )|^\W*(?i:or)\b"
     r"|^\W*is (?:not|wrong|incorrect|false)\b"

@@ -75,6 +75,7 @@ _OPERATION = re.compile(
 
 @lru_cache(maxsize=4096)
 def mode_of(reference: str) -> Mode:
+    """The mode that suits a reference answer, going by what it looks like."""
     final = answers.bare(answers.finals(answers.sole_box(reference))[-1])
     if len(final) > MAX_SHORT:
         return "text"
@@ -193,6 +194,7 @@ def mode_for(reference: str, mode: ModeOrAuto, options: Sequence[str] = ()) -> M
 
 
 def _matches(answer: Any, reference: str, mode: ModeOrAuto, options: Sequence[str]) -> bool | None:
+    """Whether the answer matches this one reference, or None if it is unreadable."""
     chosen = mode_for(reference, mode, options)
     if chosen == "math":
         reference = answers.sole_box(reference)  # a reference never hedges
@@ -251,7 +253,7 @@ def pool(answers: Sequence[Any], mode: ModeOrAuto = "auto", options: Sequence[st
 
 
 def _would_match(answer: str, other: str) -> bool:
-    """Numbers with words are left out, since those tell `5 apples` from `5 pears`."""
+    """Whether the answer would be right with the other as its reference. But `5 apples` must not match `5 pears`."""
     mode, reading = mode_of(other), read(other)
     if mode == "text":
         return _same_when_respelled(answer, other)

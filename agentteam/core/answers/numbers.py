@@ -56,6 +56,7 @@ _NUMBER = re.compile(
     r"(?:(?:[eE]| ?[x*\u00d7·] ?10\^[{(]?)(?P<power>[-+]?\d{1,3})(?!\d)[})]?)?(?: ?/ ?(?P<divisor>\d+))?"
 )
 _PLAIN_WORDS = re.compile(r"(?:[^\W\d_¼-¾π⁰-⁹²³¹⅐-⅞]|[\s.,:;'\u2019()%°$€£¥₹¢=]|(?<=[a-z])[/-](?=[a-z]))*", re.I)
+# Words that make a number a bound, one of several, or not the answer at all.
 _QUALIFIES = (
     r"or|not|never|either|between|least|most|than|over|under|above|below|up to|except|minus|plus|negative|half|twice"
     r"|double|triple"
@@ -79,6 +80,7 @@ MODIFIER = re.compile(rf"[ $\\)}}*-]*(?:text\{{ ?)?(?:(?i:{_MULTIPLIES}|or|point
 # Accounts put a loss in parentheses. Without a currency, they may as well be mere punctuation.
 _LOSS = re.compile(r"^\( ?([$€£¥₹] ?\d[^()]*|\d[\d.,]* ?[$€£¥₹]) ?\)|^([$€£¥₹]) ?\( ?(\d[^()]*)\)")
 _IN_PARENTHESES = re.compile(r"\( ?\d[\d,]*(?:\.\d+)? ?[%A-Za-z]* ?\)")
+# A number in a sentence that quotes, brackets or Markdown set off.
 _MARKED = re.compile(r"""(?<=[a-z:] )[\["“`*_]([-$€£]{0,2}\d[\d.,/]*%?)[\]"”`*_]""")
 _SUPERSCRIPTS = str.maketrans("⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "-0123456789")
 
@@ -124,7 +126,7 @@ def is_hedged(prose: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    """With the notation of LaTeX and Unicode spelled in ASCII."""
+    """Respell the notation of LaTeX and Unicode in ASCII."""
     text = re.sub(r"(?<!\\)\$([^$ ]+)\$", r"\1", text)
     text = re.sub(r"\\[dtc]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))", r" \1\2/\3\4", text)
     text = re.sub("[¼-¾⅐-⅞]", lambda it: " " + unicodedata.normalize("NFKD", it[0]).replace("\u2044", "/"), text)
@@ -149,7 +151,7 @@ def _value(found: re.Match[str]) -> Fraction | None:
 
 
 def _scale(after: str, *, is_money: bool) -> tuple[int, str]:
-    """`5 m` is metres, and `$5m` is millions."""
+    """Return the factor that a word after the number gives, and the rest. `5 m` is metres, but `$5m` is millions."""
     scales = _SCALES | _MONEY_SCALES if is_money else _SCALES
     word = re.match(r" ?([A-Za-z]+)\b", after)
     if word and word[1].lower() in scales:

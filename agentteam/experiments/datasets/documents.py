@@ -17,6 +17,7 @@ _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```)[^\n]*)*")
 
 
 def json_records(file: DatasetFile) -> Iterator[FileRecord]:
+    """Read one row after another, whether they stand on lines of their own or in a list."""
     with file.open_text() as stream:
         cursor = _Cursor(file, stream)
         list_line, is_first = 0, True
@@ -108,6 +109,8 @@ _DECODER = json.JSONDecoder(
 
 
 class _Cursor:
+    """A place in a file of JSON, of which only a piece is held in memory."""
+
     def __init__(self, file: DatasetFile, stream: TextIO) -> None:
         self.file, self.stream = file, stream
         self.text, self.position, self.line = "", 0, 1

@@ -175,6 +175,7 @@ def is_empty(cell: Any) -> bool:
 
 
 def value_of(cell: Any) -> str | bytes:
+    """A cell as an agent gets it. A list or an object becomes JSON, and text loses the blanks around it."""
     if isinstance(cell, bytes):
         return cell
     if not isinstance(cell, str):
@@ -188,6 +189,7 @@ def value_of(cell: Any) -> str | bytes:
 
 
 def _json(cell: Any) -> str:
+    """Like `json.dumps`, but numbers stay as the file spells them."""
     if isinstance(cell, Bare):
         return str(cell)
     if isinstance(cell, dict):

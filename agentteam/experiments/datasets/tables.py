@@ -64,6 +64,7 @@ def _header_merit(file: DatasetFile, cells: list[str]) -> tuple[int, int]:
 
 
 def _records(file: DatasetFile, lines: Lines, header_line: int, separator: str | None) -> Iterator[FileRecord]:
+    """Pair each line's cells with the header's names. A workbook has no `separator`."""
     header = _header(lines, header_line)
     used = [key(name) for name in header if key(name) in file.wanted]
     if twice := [name for name in used if used.count(name) > 1]:
@@ -98,6 +99,7 @@ def _csv_table(file: DatasetFile) -> tuple[Lines, str, int]:
 
 
 def _find_header(file: DatasetFile) -> tuple[str, int]:
+    """Return the separator and the line that give the best header. A title may stand above it."""
     separators = "\t,;|" if file.suffix == ".tsv" else ",;\t|"
     best, found = (0, 0), (separators[0], 1)
     with file.open_text() as stream:
@@ -360,12 +362,14 @@ def _first_section(code: str) -> str:
 
 
 def _literal(token: str) -> str:
+    """The text that Excel shows for a part of a format code that holds no digits."""
     if token.startswith("["):
         return token[2:-1].partition("-")[0] if token.startswith("[$") else ""
     return token.strip('"') if token[0] == '"' else "" if token[0] in "_*" else token[-1]
 
 
 def _digits(size: Decimal, pattern: str) -> str:
+    """Write a number by a pattern such as `#,##0.00`."""
     places = pattern.rstrip(",")
     size /= 1000 ** (len(pattern) - len(places))  # each comma at the end stands for thousands
     whole_places, _, decimal_places = places.partition(".")
@@ -376,6 +380,7 @@ def _digits(size: Decimal, pattern: str) -> str:
 
 
 def _fraction(size: Decimal, code: str) -> str:
+    """Write a number by a code such as `# ?/?` or `?/8`."""
     above, _, below = _first_section(code).partition("/")
     if fixed := re.match(r"[1-9]\d*", below):
         denominator = int(fixed[0])

@@ -145,8 +145,10 @@ class Assignment:
 def assign(
     phase: AskPhase, team: Sequence[Member], seed: int, at: Address, bound: Sequence[str] = ()
 ) -> list[Assignment]:
-    """Decide who takes part in this round, with which persona. The choices depend on the seed and not on the arm, so
-    all arms meet the same conditions. `bound` holds any personas that the broker has assigned.
+    """Decide who takes part in this round, and with which persona.
+
+    The choices depend on the seed and not on the arm, so all arms meet the same conditions. `bound` holds any personas
+    that the broker has assigned.
     """
     available = phase.personas or (PLAIN,)
     if phase.take_turns:
@@ -168,6 +170,7 @@ def _shuffled_personas(names: Sequence[str], count: int, seed: int, at: Address)
 
 
 def _seats(team: Sequence[Member]) -> list[str]:
+    """Number the members of one name, as in `ann#1` and `ann#2`."""
     seen: Counter[Member] = Counter()
     seats = []
     for member in team:

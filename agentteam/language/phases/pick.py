@@ -87,9 +87,7 @@ class PickPhase(Phase):
         return Decision(basis, fields, winner.files, note=note, version=winner.version)
 
     def _named_by(self, judge: StepOutput) -> str:
-        """The id of the step that this judge chose. A letter is looked up in the judge's inbox, and a tally gives the
-        id itself.
-        """
+        """The id of the step that this judge chose. A tally gives the id itself, and a letter is found in the inbox."""
         value = str(judge.fields.get(self.by.field if self.by else ""))
         return judge.inbox.get(f"{self.pick}/{value}", value)
 

@@ -213,6 +213,7 @@ def _check_file(name: str, reads: tuple[str, ...], scope: Scope) -> Iterator[str
 
 
 def _would_meet(file: str, other: str, scope: Scope) -> bool:
+    """Whether the file could get the same name in the inbox as this other entry of `reads`."""
     path, kind = PurePosixPath(file), scope.pipeline.inputs.get(other)
     if kind and kind.type.keeps_suffix:
         return path.stem == other
@@ -228,9 +229,7 @@ class Inbox:
     labels: tuple[str, ...] | None = None  # the letters under which the first phase in `reads` appears
 
     def as_files(self) -> tuple[dict[str, str], dict[str, str]]:
-        """The inbox as a person is shown it: the paths of the stored files by name, and the text of
-        the others by name.
-        """
+        """The inbox for a person to look at: the paths of its stored files, and the texts of the others, by name."""
         files = {name: path for version in self.inputs for name, path in inputs.delivered(version).items()}
         texts = {version.entry: version.text or "" for version in self.inputs if version.folder is None}
         files |= {item.path: item.source for item in self.items if item.source}

@@ -16,15 +16,14 @@ from agentteam.agents.contract import RESULT_FILE
 from agentteam.core.answers import equality, mathematics
 from agentteam.core.answers.equality import ModeOrAuto
 from agentteam.core.errors import Rejected
-from agentteam.core.model import FieldType, StepOutput
+from agentteam.core.model import FieldType, StepOutput, is_image
 from agentteam.core.text import one_line, plural
-from agentteam.inputs.files import images
 from agentteam.language.phases.sandboxed import SandboxedPhase, sandboxed_before
 from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Problem, Scope
 from agentteam.language.state import Decision, Decisions
 from agentteam.language.values import FieldName, ForEach, Many, Reference, options_in
 
-BUDGET = 100
+BUDGET = 100  # the credits on one ballot
 TIE = 1e-9  # Scores this close are equal, so that rounding alone never picks a winner.
 
 Credits = Mapping[str, float]  # the credits that one ballot gives each candidate
@@ -38,6 +37,7 @@ class Ballot:
 
 
 def read_ballots(voters: Sequence[StepOutput], field: str, candidates: Sequence[StepOutput]) -> list[Ballot]:
+    """Turn each voter's letters back into step ids. Votes for a voter's own work don't count."""
     by_id = {candidate.id: candidate for candidate in candidates}
     cast = []
     for voter in voters:
@@ -117,9 +117,7 @@ class Standing:
 def _standings(
     entries: Sequence[Standing], earlier: Sequence[StepOutput], forget: float, read: Callable[[str], str]
 ) -> str:
-    """The text of `standings.md`, whose size is bounded. `entries` starts with the winner, and `earlier` with round
-    1's.
-    """
+    """The text of `standings.md`, cut to a limit. `entries` starts with the winner, and `earlier` with the oldest."""
     text = (
         "# Standings\n\nProposals are in order of score, and name no author. A letter in a critique means "
         "nothing here, because every critic saw other letters.\n"
@@ -152,7 +150,7 @@ def _sections(
 def _quoted(proposal: StepOutput, limit: int, read: Callable[[str], str]) -> str:
     """The proposal as a Markdown quotation, so that it can't forge a heading or a score."""
     texts = [
-        f"({name} is an image)" if name.lower().endswith(tuple(images.SUFFIXES)) else read(path).strip()
+        f"({name} is an image)" if is_image(name) else read(path).strip()
         for name, path in proposal.files.items()
         if name != RESULT_FILE
     ]
@@ -206,7 +204,7 @@ def count(
     tiebreak: Sequence[str],
     options: Sequence[str] = (),
 ) -> TallyResult:
-    """Count the last of `rounds`. Raises Rejected if nobody wins."""
+    """Count the last of `rounds`. `tiebreak` has its candidates in a random order. Raises Rejected if nobody wins."""
     current, field = rounds[-1], phase.field
     pool = partial(equality.pool, mode=phase.mode or "auto", options=options)
     by_id = {candidate.id: candidate for candidate in current.candidates}
@@ -228,7 +226,7 @@ def count(
         winner,
         {
             "winner": winner.id,
-            "scores": {name: round(vote.scores[name], 9) + 0.0 for name in order},
+            "scores": {name: round(vote.scores[name], 9) + 0.0 for name in order},  # adding 0.0 turns -0.0 into 0.0
             "support": round(support, 9),
             "settled": settled,
         },
@@ -271,6 +269,7 @@ def _critiques(vote: _Vote, candidate: str) -> tuple[tuple[float, str], ...]:
 def _settled(
     current: VotingRound, vote: _Vote, before: StepOutput | None, same: str | None, pool: Pool
 ) -> tuple[bool, str]:
+    """Say whether further rounds are needless, and why. `before` is the winner of the vote before this one."""
     groups = _groups([*current.candidates, *filter(None, [before])], same, pool) if same else {}
 
     def position(step: StepOutput) -> Hashable:
@@ -340,9 +339,7 @@ class TallyPhase(Phase):
         return bool(voters) and all(pipeline.is_off(phase) for phase in voters)
 
     def _items_from(self, pipeline: Pipeline) -> ForEach | None:
-        """The voters' `for_each`, if each of its items gets its own count. Ballots that compare edits are counted
-        together.
-        """
+        """The voters' `for_each`, if each item gets its own count. Ballots that compare edits are counted together."""
         source = next((phase.for_each for phase in self.voters(pipeline)), None)
         is_apart = source and pipeline.tallies_each_item and (source.field or not self.counted_ballots(pipeline))
         return source if is_apart else None

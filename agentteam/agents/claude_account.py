@@ -134,6 +134,9 @@ class ClaudeAccounts(AccountFinder):
         for name in ("ANTHROPIC_PROFILE", "ANTHROPIC_FEDERATION_RULE_ID"):
             if variables.text(name) and not (token or key or self.settings.key_env):
                 raise CannotFollow(f"signs in as {variables.source(name)} says")
+        if url and not key and variables.file("ANTHROPIC_API_KEY"):
+            # The settings blank the variable, to keep an exported key from that address. So send an empty one.
+            key = Key("", variables.source("ANTHROPIC_API_KEY"))
         credential = token or key or NO_KEY
         return replace(
             account, provider=provider, credential=credential, key_only=bool(helper or (url and credential.value))

@@ -142,6 +142,12 @@ def test_a_set_up_that_cannot_be_followed_never_falls_back_on_the_exported_key(r
     assert "mine.example" in ready(kind, variables, files, base_url="https://mine.example", key_env="OPENAI_API_KEY")
 
 
+def test_an_exported_key_that_the_settings_blank_is_not_sent_to_their_address(ready):
+    settings = json.dumps({"env": {"ANTHROPIC_BASE_URL": COMPANY, "ANTHROPIC_API_KEY": ""}})
+    assert "no key is sent" in ready("claude", {}, {CLAUDE: settings})
+    assert "key in MINE" in ready("claude", {"MINE": COMPANY_KEY}, {}, key_env="MINE")
+
+
 def test_an_administrators_profile_that_is_cut_short_stops_the_run(ready):
     profile = {"Library/Managed Preferences/com.anthropic.claudecode.plist": '<?xml version="1.0"?><plist><dict>'}
     with pytest.raises(NotReady, match="can't be read at line 1"):

@@ -36,7 +36,7 @@ def numbered(wanted: Path) -> Iterator[Path]:
 def data_folder() -> Path:
     """The folder for the database, the runs and the CLIs that `agentteam setup` installs."""
     chosen = os.environ.get("AGENTTEAM_HOME")
-    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_data_path("agentteam")
+    return Path(os.path.realpath(os.path.expanduser(chosen))) if chosen else platformdirs.user_data_path("agentteam")
 
 
 def config_file() -> Path:

@@ -176,8 +176,9 @@ def _spawn(
 ) -> tuple[Child, dict[Stream, int]]:
     attached: list[int] = []
 
-    def attach(data: bytes) -> int:
-        attached.append(_unnamed_file(data, theirs))
+    def attach(source: bytes | str) -> int:
+        attached.append(_unnamed_file(source) if isinstance(source, bytes) else os.open(source, os.O_RDONLY))
+        theirs.callback(os.close, attached[-1])
         return attached[-1]
 
     def pipe() -> tuple[int, int]:
@@ -212,10 +213,9 @@ def _spawn(
     return child, {"stdout": output, "stderr": errors}
 
 
-def _unnamed_file(data: bytes, stack: contextlib.ExitStack) -> int:
+def _unnamed_file(data: bytes) -> int:
     """Put the data in a file. Unlike a pipe, a file is complete from the start, which some CLIs need."""
-    in_memory = hasattr(os, "memfd_create")
-    file = stack.enter_context(open(os.memfd_create("input"), "w+b") if in_memory else tempfile.TemporaryFile())  # noqa: SIM115
-    file.write(data)
-    file.seek(0)
-    return file.fileno()
+    with open(os.memfd_create("input"), "w+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile() as file:
+        file.write(data)
+        file.seek(0)
+        return os.dup(file.fileno())

@@ -56,22 +56,22 @@ def build(
                 f"The sandbox can't show {mount}, because it is {what}. "
                 "Mount only the files or folders that the agent needs."
             )
-        if os.path.exists(real) and (own or links != dict(base.links) or not paths.within(real, *base.paths)):
+        if os.path.exists(real):
             wanted += _without(real, private, links)
     left_out, inside = frozenset(map(os.path.realpath, withheld)), list[str]()
     if not (left_out or own):
-        return _joined([*base.paths, *wanted], links) if wanted else base
+        return _joined((*base.paths, *wanted), tuple(links.items()))
     if own:
         _follow(own.home, links)
         inside = [path for path in wanted if paths.within(path, *own.inside)]
         wanted = [path for path in wanted if not paths.within(path, own.top)]
-    whole = dict.fromkeys([*_joined([*base.paths, *wanted], links).paths, *inside])
+    whole = dict.fromkeys([*_joined((*base.paths, *wanted), ()).paths, *inside])
     holes = {path: [each for each in left_out if each.startswith(f"{path}/")] for path in whole if path not in left_out}
     layerable = _layerable([it for it in holes if it in own.layered and not paths.within(own.top, it)]) if own else []
     parts = [part for path in whole for part in ([path] if path in layerable else _without(path, left_out, links))]
     inside = [path for path in parts if paths.within(path, *inside)]
-    outside = {link: target for link, target in links.items() if not (own and paths.within(link, own.top))}
-    view = _joined(set(parts).difference(inside), outside)
+    outside = tuple(link for link in links.items() if not (own and paths.within(link[0], own.top)))
+    view = _joined(tuple(set(parts).difference(inside)), outside)
     listed = tuple(path for path, found in holes.items() if found)
     return View((*view.paths, *inside), view.links, listed, own, {path: holes[path] for path in layerable})
 
@@ -125,16 +125,19 @@ def _private(_home: str | None, store: Path, *files: Path) -> tuple[str, set[str
 @functools.lru_cache(16)  # the same for every step of a run
 def _system(system: tuple[str, ...], private: frozenset[str]) -> View:
     links: dict[str, str] = {}
-    return _joined([part for path in system for part in _without(_follow(path, links), private, links)], links)
+    parts = tuple(part for path in system for part in _without(_follow(path, links), private, links))
+    return _joined(parts, tuple(links.items()))
 
 
-def _joined(wanted: Iterable[str], links: dict[str, str]) -> View:
+@functools.lru_cache(16)
+def _joined(wanted: tuple[str, ...], links: tuple[tuple[str, str], ...]) -> View:
+    """Leave out the paths and links that lie inside another of the paths."""
     shown: list[str] = []
     for path in sorted(wanted, key=lambda path: path.split("/")):
         if not shown or not paths.within(path, shown[-1]):
             shown.append(path)
     prefixes = tuple(f"{path}/" for path in shown)
-    return View(tuple(shown), tuple(sorted(link for link in links.items() if not link[0].startswith(prefixes))))
+    return View(tuple(shown), tuple(sorted(link for link in links if not link[0].startswith(prefixes))))
 
 
 def _homes() -> set[str]:

@@ -89,11 +89,14 @@ def test_each_real_cli_adds_a_dependency_and_the_patch_declares_it(python_shop, 
     assert snapshot(python_shop.folder) == before
 
 
-@pytest.mark.parametrize("sandbox", CONFINING)
-def test_a_dependency_that_is_installed_and_not_declared_fails_the_check(python_shop, sandbox):
+@pytest.mark.parametrize(("sandbox", "kind"), list(zip(CONFINING, KINDS, strict=False)))
+def test_a_dependency_that_is_installed_and_not_declared_fails_the_check(python_shop, monkeypatch, sandbox, kind):
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
     work = "cd repo; uv pip install extra && python -c 'import extra' && echo import extra > shop.py"
-    python_shop.agent("editor", f"{work}; echo Done. > ../notes.md")
-    done = python_shop.cli("build", "Use extra", *ROLES, "--execute", "editor", *PYTHON, "--sandbox", sandbox, code=3)
+    with StandIn(Script([f"{work}; echo Done. > ../notes.md"], meet_contract=False)) as stand_in:
+        point(python_shop, stand_in.url)
+        done = python_shop.cli("build", "Use extra", *ROLES, "--execute", kind, *PYTHON, "--sandbox", sandbox, code=3)
     assert "check: passes on the untouched code" in done.stderr and "No module named 'extra'" in done.stderr
 
 

@@ -10,7 +10,7 @@ from agentteam.core.model import StepDirs
 from agentteam.execution.view import View
 
 Endpoint = tuple[str, int]
-Attach = Callable[[bytes], int]  # gives the descriptor from which the started process can read these bytes
+Attach = Callable[[bytes | str], int]  # gives a descriptor from which the process can read these bytes, or this file
 
 
 class Unavailable(Exception):

@@ -58,7 +58,7 @@ class Bubblewrap(Sandbox):
             argv += ["--remount-ro", "/proc"]
         mounts = {path: _mount(job, path) for path in job.view.paths}
         copied = (path for path in _COPIED if path in mounts and os.access(path, os.R_OK))
-        mounts |= {path: ["--file", str(attach(Path(path).read_bytes())), path] for path in copied}
+        mounts |= {path: ["--file", str(attach(path)), path] for path in copied}
         mounts |= {link: ["--symlink", target, link] for link, target in job.view.links}
         outer, last = self._at_own_paths(job, job.view.own, mounts) if job.view.own else ([], [])
         # The folders that lead to a mount under /tmp would be writable, and a write there would seem to work.

@@ -144,6 +144,8 @@ def _delete(store: "Store", prefixes: list[str], days: float | None, yes: bool) 
     ids = {run.id for run in map(store.find, prefixes)}
     ids |= {it.id for it in (() if days is None else _older_than(store, days * _DAY))}
     doomed = [it for it in store.listing().runs if it.id in ids]
+    if live := next((it for it in doomed if it.status == "running"), None):
+        raise UsageError(f"Run {live.id} is still going, so nothing was deleted. Wait for it, or leave it out.")
     question = f"Delete {plural(len(doomed), 'run')}, with all files and records?"
     _remove(store, doomed, None if yes else question, keep_records=False)
     say(f"Deleted {plural(len(doomed), 'run')}.")
@@ -172,18 +174,24 @@ def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, 
         listing.runs(chosen)
         if not (user_can_type() and confirm(question)):
             raise UsageError("Nothing was deleted. To delete without being asked, add --yes.")
-    freed = 0
-    for run in (store.find(it.id) for it in chosen):
-        run.folder.mkdir(exist_ok=True)  # it holds the lock, but may have been pruned or removed by hand
-        with RunWriter(run) as writer:  # this refuses a live run
-            if keep_records:
-                writer.prune()
-            else:
-                writer.erase()
-            freed += catalog.own_size(run.folder)
-            inputs.remove(run.folder)
-    forget_unused_packs()
-    catalog.measure_again(store.database, store.folder, {it.id for it in chosen})
+    freed, removed = 0, list[str]()
+    try:
+        for run in (store.find(it.id) for it in chosen):
+            run.folder.mkdir(exist_ok=True)  # it holds the lock, but may have been pruned or removed by hand
+            with RunWriter(run) as writer:  # this refuses a run that was resumed in the meantime
+                if keep_records:
+                    writer.prune()
+                else:
+                    writer.erase()
+                freed += catalog.own_size(run.folder)
+                inputs.remove(run.folder)
+            removed.append(run.id)
+    except UsageError as error:
+        done = f"{'Pruned' if keep_records else 'Deleted'} before that: {', '.join(removed) or 'none'}."
+        raise UsageError(f"{error}\n{done}") from None
+    finally:
+        forget_unused_packs()
+        catalog.measure_again(store.database, store.folder, set(removed))
     return freed
 
 
@@ -211,15 +219,15 @@ def show(
         raise UsageError("--step prints text. Leave out --json, or leave out --step to get every step as JSON.")
     with Store(only_reading=True) as store:
         run = store.find(run_id)
-        if as_json:
-            sys.stdout.writelines(document.stream(run))
-            return
         if step is not None:
             listing.step_in_full(run, _step(run, step))
             return
         if row is not None and not run.trials(row):
             some = [trial.row for trial in run.trials()[:60]]
             raise UsageError(f"Run {run.id} has no row '{row}'. {did_you_mean(row, some)}")
+        if as_json:
+            sys.stdout.writelines(document.stream(run, row))
+            return
         listing.heading(run)
         if run.workflow.experiment and row is None:
             listing.trials(run)

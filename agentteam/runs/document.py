@@ -84,10 +84,10 @@ def build(run: RunReader) -> Run:
     return _head(run).model_copy(update={"trials": tuple(_trials(run))})
 
 
-def stream(run: RunReader) -> Iterator[str]:
+def stream(run: RunReader, only_row: str | None = None) -> Iterator[str]:
     """Yield the JSON text a trial at a time, so that a large run is never in memory as a whole."""
     yield json.dumps(_head(run).model_dump(mode="json", exclude={"trials"})).removesuffix("}") + ', "trials": ['
-    for index, trial in enumerate(_trials(run)):
+    for index, trial in enumerate(_trials(run, only_row)):
         yield ("," if index else "") + "\n" + json.dumps(trial.model_dump(mode="json"))
     yield "\n]}\n"
 
@@ -114,10 +114,10 @@ def _head(run: RunReader) -> Run:
     )
 
 
-def _trials(run: RunReader) -> Iterator[RunTrial]:
+def _trials(run: RunReader, only_row: str | None = None) -> Iterator[RunTrial]:
     live = run.record().status == "running"
     rows, row, given = _inputs(run), "", dict[str, str | Path]()
-    for trial in run.trials():
+    for trial in run.trials(only_row):
         if trial.row != row:  # trials and rows are stored in the same order
             row, given = next((each for each in rows if each[0] == trial.row), (trial.row, {}))
         steps = run.steps(trial)

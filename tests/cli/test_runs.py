@@ -12,6 +12,7 @@ import pytest
 
 from agentteam.core import paths
 from agentteam.store import catalog
+from agentteam.store.writer import RunWriter
 from tests.support.panel import panel
 from tests.support.recorded import recording
 from tests.support.scripted import done
@@ -100,6 +101,30 @@ def test_pruning_deletes_old_finished_files_and_keeps_what_can_be_read(project, 
     assert "Plain?" in calls[-1].prompt and "Reasons for 42." in calls[-1].prompt
     command("runs", "--delete", plain["run"], "--yes")
     assert plain["run"] not in found(command)
+
+
+def test_a_live_run_among_several_stops_the_deletion_and_what_is_gone_is_named(command):
+    runs = []
+    for number, status in enumerate(("running", "done", "done")):
+        with recording(record={"status": status, "created_at": number}) as it:
+            it.trial("a", "solo")
+        runs.append(it.run)
+    live, resumed, finished = runs
+    with RunWriter(live), RunWriter(resumed):
+        said = command("runs", "--delete", finished.id, "--delete", live.id, "--yes", code=2).err
+        assert "nothing was deleted" in said and len(found(command)) == 3
+        said = command("runs", "--delete", finished.id, "--delete", resumed.id, "--yes", code=2).err
+    assert f"Deleted before that: {finished.id}." in said and len(found(command)) == 2
+
+
+def test_the_json_of_a_row_has_only_its_trials(command):
+    with recording() as it:
+        for row in "ab":
+            it.row(row, question=f"{row}?")
+            it.trial(row, "solo")
+    [trial] = json.loads(command("show", "--row", "b", "--json").out)["trials"]
+    assert (trial["row"], trial["inputs"]) == ("b", {"question": "b?"})
+    assert "has no row 'c'" in command("show", "--row", "c", "--json", code=2).err
 
 
 def test_a_long_list_is_cut_but_its_total_is_not(command):

@@ -19,12 +19,13 @@ from agentteam.inputs.git.patches import FileChange
 from agentteam.inputs.git.repository_settings import Confirm
 from agentteam.inputs.git.snapshots import listed
 from agentteam.language.values import parse_team
-from agentteam.runs.delivery import latest_patch, quoted
+from agentteam.runs.delivery import latest_patch, quoted, unseen_files
 from agentteam.runs.repository import (
     REPO,
     CommandWorkflow,
     Origin,
     RepositoryOptions,
+    check_again,
     checkout_around,
     given,
     granting,
@@ -92,14 +93,15 @@ class BuildResult:
         check = str(next(iter(run.workflow.arms.values())).method.settings.get("check") or "")
         edits = [_edit_result(run, steps, seat) for seat in seats]
         outdated = next((step.fields["outdated"] for step in reversed(steps) if "outdated" in step.fields), "")
-        unseen = [path for edit in edits if edit.patch == patch for path in edit.unseen]
         return cls(
             record=run.record(),
             plan=next((_text(run, step.files[PLAN]) for step in reversed(steps) if PLAN in step.files), ""),
             patch=patch,
             started_from=_patch(run, given),
             edits=edits,
-            warnings=_warnings(patch.with_name(given.entry), check, outdated, unseen) if patch else [],
+            warnings=_warnings(patch.with_name(given.entry), check, outdated, unseen_files(run, patch))
+            if patch
+            else [],
         )
 
     @property
@@ -147,7 +149,7 @@ def _edit_result(run: RunReader, steps: Sequence[StepRecord], seat: str) -> Edit
         round=edit.round,
         patch=patch,
         checks=[_check_result(run, step) for step in judging if step.verb == "run" and "spoiled" not in step.fields],
-        unseen=[path for step in judging if step.fields.get("passed") for path in _paths(step, "spoiled")],
+        unseen=unseen_files(run, patch) if patch else [],
         verdicts=[_verifier_result(step, edit) for step in judging if "approved" in step.fields and step.agent],
         last_step=turns[-1].id,
         notes=notes,
@@ -167,11 +169,7 @@ def _judging(edit: StepRecord, steps: Sequence[StepRecord]) -> list[StepRecord]:
 def _check_result(run: RunReader, step: StepRecord) -> CheckResult:
     output = _text(run, step.files["output.txt"]).splitlines()
     last_lines = "\n".join(line[:300] for line in output[-OUTPUT_LINES:])
-    return CheckResult(step.fields["passed"], last_lines, _paths(step, "restored"))
-
-
-def _paths(step: StepRecord, field: str) -> list[str]:
-    return str(step.fields.get(field, "")).splitlines()
+    return CheckResult(step.fields["passed"], last_lines, str(step.fields.get("restored", "")).splitlines())
 
 
 def _verifier_result(step: StepRecord, edit: StepRecord) -> VerifierResult:
@@ -375,6 +373,12 @@ def _continued(options: BuildOptions, checkout: Checkout) -> tuple[BuildOptions,
         task=_FEEDBACK.format(task=inputs["task"].text, feedback=options.task),
         files=(*(sorted((run.folder / attached.path).iterdir()) if attached else ()), *options.files),
     )
+    try:
+        check_again(options.grants)
+    except UsageError as error:
+        raise UsageError(
+            f"{error}\nThat flag comes from run {run.id}. Any --env, --mount or --host replaces those that it had."
+        ) from None
     patch, how = _starting_patch(earlier, checkout.top)
     remarks = [f"continues run {run.id}, {how}"]
     if (origin := Origin.of(earlier.record)) and origin.branch != (branch := well_formed(checkout.branch())):

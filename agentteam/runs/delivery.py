@@ -66,7 +66,7 @@ def _apply_patch(run: RunReader, delivery: Delivery) -> None:
         why = "this is a rehearsal" if record.rehearsal else "the work was not accepted"
         delivery.skipped.append(f"The patch was not applied, because {why}.")
         return
-    if proved_nothing(run, patch):
+    if unseen_files(run, patch):
         raise UsageError(
             "The patch was not applied, because the check cannot see the change and so proved nothing. "
             f"Read it, then run `agentteam apply {run.id}`."
@@ -74,12 +74,19 @@ def _apply_patch(run: RunReader, delivery: Delivery) -> None:
     delivery.done.append(apply_patch(run, patch, unquoted(record.delivery["apply_in"])))
 
 
-def proved_nothing(run: RunReader, patch: Path) -> bool:
-    """Whether the check passed even when the files that this patch changes were made unusable."""
-    steps = run.steps(run.trials()[0])
-    edits = {step.id for step in steps if step.version and (run.folder / step.version.path).parent == patch.parent}
-    checks = (step for step in steps if edits.intersection(step.inbox.values()))
-    return any(step.fields.get("spoiled") and step.fields.get("passed") for step in checks)
+def unseen_files(run: RunReader, patch: Path) -> list[str]:
+    """The files of this patch that the check can't see, because it passed even when they were made unusable."""
+    edits: dict[str, Path] = {}  # the folder of each edit's patch, by the id of its step
+    unseen = []
+    for step in run.steps(run.trials()[0]):
+        if step.version:
+            edits[step.id] = (run.folder / step.version.path).parent
+        elif step.fields.get("passed"):
+            # A check examines the edit in its inbox, or else the latest one.
+            examined = [edits[it] for it in step.inbox.values() if it in edits] or list(edits.values())[-1:]
+            if patch.parent in examined:
+                unseen += str(step.fields.get("spoiled", "")).splitlines()
+    return list(dict.fromkeys(unseen))
 
 
 def apply_patch(run: RunReader, patch: Path, folder: Path) -> str:

@@ -129,16 +129,24 @@ def checked_grants(env: Iterable[str], mounts: Iterable[str], hosts: Iterable[st
     return tuple(f"{flag} {value}" for key, flag in _FLAGS.items() for value in getattr(grants, key))
 
 
+def check_again(grants: Sequence[str]) -> None:
+    """Check grants that `checked_grants` wrote earlier. A variable may have been unset since, or a folder deleted."""
+    checked_grants(**_by_kind(grants))
+
+
+def _by_kind(grants: Iterable[str]) -> dict[str, list[str]]:
+    every = [it.partition(" ") for it in dict.fromkeys(grants)]
+    return {key: [value for name, _, value in every if name == flag] for key, flag in _FLAGS.items()}
+
+
 def with_grants(
     options: Options, grants: Sequence[str], top: Path | None, confirm: Confirm | None
 ) -> tuple[Options, list[str]]:
     """Add these grants to a run's options, and those remembered for the repository. Also returns lines for the plan."""
     kept, file = repository_settings.remembered(top, grants, confirm) if top else ([], None)
-    every = [it.partition(" ") for it in dict.fromkeys([*kept, *grants])]
-    changes = {key: [value for name, _, value in every if name == flag] for key, flag in _FLAGS.items()}
     remarks = [f"every step also gets: {' '.join(grants)}"] * bool(grants)
     remarks += [f"remembered for this repository: {' '.join(kept)} (to forget, delete {file})"] * bool(kept)
-    return options.changed(changes), list(map(printable, remarks))
+    return options.changed(_by_kind([*kept, *grants])), list(map(printable, remarks))
 
 
 def granting(request: RunRequest, grants: Sequence[str], top: Path | None, confirm: Confirm | None) -> RunRequest:

@@ -75,3 +75,16 @@ def test_a_follow_up_needs_approval_like_the_build_that_it_continues(shop, comma
     command("build", "word-one", *ROLES, "--approve-plan", code=4)
     assert "Carry out this plan?" in command("build", "--continue", "word-two", code=4).err
     assert "+word-one word-two word-three" in command("build", "-c", "word-three", "--no-approve-plan").out
+
+
+def test_a_follow_up_spends_nothing_if_an_inherited_folder_or_variable_is_gone(
+    shop, command, monkeypatch, tmp_path_factory
+):
+    folder = tmp_path_factory.mktemp("data")
+    monkeypatch.setenv("SHOP_MODE", "test")
+    command("build", "word-one", *ROLES, "--mount", folder, "--env", "SHOP_MODE", "--max-calls", 0, code=4)
+    folder.rmdir()
+    assert "no such file or folder" in command("build", "-c", "More", code=2).err
+    monkeypatch.delenv("SHOP_MODE")
+    said = command("build", "-c", "More", code=2).err
+    assert "SHOP_MODE: that variable is not set" in said and "comes from run" in said

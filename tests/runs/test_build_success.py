@@ -97,6 +97,22 @@ def test_a_check_that_runs_stale_build_output_proves_nothing_and_is_not_applied_
     assert (shop / "total.env").read_text() == "exit 1\n"
 
 
+def test_a_blind_check_also_stops_apply_where_one_executor_follows_another_unchecked(project, shop, command):
+    edits(project, FIX)
+    edits(project, "true", "idler")
+    flow = """
+        inputs: {repo: git, task: text}
+        settings: {planner: planner, executor: editor, verifier: verifier}
+        phases:
+          - {name: first, ask: editor, edits: repo, prompt: $task, writes: [notes.md]}
+          - {name: second, ask: idler, edits: repo, prompt: $task, writes: [notes.md]}
+          - {name: spoiled, run: "true", in: repo, spoil: code}
+        result: repo
+    """
+    said = command("build", "Fix it", "--workflow", project.write("w.yaml", flow), "--apply", code=1).err
+    assert "made unusable: total.env" in said and (shop / "total.env").read_text() == "TOTAL=2\n"
+
+
 def test_no_verifier_is_paid_for_work_that_the_next_executor_undid(project, command):
     edits(project, "echo TOTAL=9 > total.env")
     edits(project, "git checkout -q HEAD .", "undoer")

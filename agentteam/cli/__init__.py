@@ -14,7 +14,7 @@ gc.set_threshold(20_000)
 
 import typer
 
-from agentteam.cli.flags import CommandGroup, Subcommand
+from agentteam.cli.flags import CommandGroup, Subcommand, Wrapper
 from agentteam.core.errors import UsageError
 
 if TYPE_CHECKING:
@@ -68,8 +68,7 @@ class _Commands(Mapping[str, Any]):
         if isinstance(definition, typer.Typer):
             holder.add_typer(definition, name=name)
         else:
-            settings = {"ignore_unknown_options": name == "shell"}  # they belong to the command that it runs
-            holder.command(name, cls=Subcommand, context_settings=settings)(definition)
+            holder.command(name, cls=Wrapper if name == "shell" else Subcommand)(definition)
         return typer.main.get_group(holder).commands[name]
 
     def __iter__(self) -> Iterator[str]:

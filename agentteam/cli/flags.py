@@ -71,6 +71,22 @@ class Subcommand(_Layout, TyperCommand):
     pass
 
 
+class Wrapper(Subcommand):
+    """A command whose `words` are a program to run. As with `env` or `nice`, all that follows the program is its own.
+
+    A whole line in quotes holds its arguments already, so our flags may follow that.
+    """
+
+    ignore_unknown_options = True
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.allow_interspersed_args = False
+        values, _, _ = self.make_parser(ctx).parse_args(list(args))
+        first = next(iter(values.get("words") or ()), "")
+        ctx.allow_interspersed_args = " " in first
+        return super().parse_args(ctx, args)
+
+
 class CommandGroup(_Layout, TyperGroup):
     pass
 

@@ -283,7 +283,7 @@ def shell(
     copy: CopyFlags,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[COMMAND]", help="A line for the shell, or a program and its arguments."),
+        typer.Argument(metavar="[COMMAND]", help="A line for the shell, or a program, which gets all that follows it."),
     ] = None,
     install: Install = None,
     sandbox: Annotated[
@@ -296,6 +296,7 @@ def shell(
     """Run a command, or a shell, as a check would run. Spends nothing.
 
     $ agentteam shell "pytest -q"
+    $ agentteam shell --env DATABASE_URL pytest -q
     $ agentteam shell
     """
     from agentteam.cli import run_command
@@ -307,6 +308,8 @@ def shell(
     command = None
     if words:
         command = shlex.join(words) if words[1:] else words[0]
+        if flag := next((it for it in words[1:] if it in ("--env", "--mount", "--install", "--sandbox")), None):
+            say(f"{flag} goes to {words[0]}. If it is meant for agentteam, put it before {words[0]}.", "yellow")
     elif not user_can_type():
         command = run_command.read_stdin("Save it as a script, and run that.")
     if command is not None and not command.strip():

@@ -98,7 +98,7 @@ def _fill(value: Any, place: Place, settings: Settings, document: Document) -> A
     def setting(name: str) -> Any:
         if name in section(document, "inputs"):
             raise document.error(
-                place, f"the input '${name}' can stand only in prompt, system and run. Make it a setting."
+                place, f"the input '${name}' can stand only in prompt, system, run and approve. Make it a setting."
             )
         if name not in settings:
             raise document.error(place, f"there is no setting '${name}'. {did_you_mean(name, settings)}")

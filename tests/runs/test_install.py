@@ -129,7 +129,7 @@ def test_a_repositorys_install_needs_confirming_and_flags_can_be_remembered(shop
     command = "cat marker; echo $SHOP_MODE"
     done = shop.cli("shell", command)
     assert "NOT run" in done.stderr and "installed" not in done.stdout and "remembered" not in done.stdout
-    with Terminal([*AGENTTEAM, "shell", "true", "--env", "SHOP_MODE"], shop.folder) as terminal:
+    with Terminal([*AGENTTEAM, "shell", "--env", "SHOP_MODE", "true"], shop.folder) as terminal:
         for question in ("Allow it?", "Remember --env SHOP_MODE"):
             terminal.see(question)
             terminal.send("y\r")
@@ -149,4 +149,4 @@ def test_a_repositorys_install_needs_confirming_and_flags_can_be_remembered(shop
 )
 def test_a_bad_flag_is_refused(shop, command, monkeypatch, flag, value, cause):
     monkeypatch.chdir(shop.folder)
-    assert cause in command("shell", "true", flag, value, code=2).err
+    assert cause in command("shell", flag, value, "true", code=2).err

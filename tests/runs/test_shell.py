@@ -37,6 +37,11 @@ def test_a_command_may_be_words_or_come_from_stdin(shop):
     assert "There is no command" in shop.cli("shell", code=2).stderr
 
 
+def test_what_follows_a_program_is_its_own(shop, command):
+    printed = command("shell", "--exclude", "src", "echo", "--include", "x", "--env", "--help")
+    assert printed.out == "--include x --env --help\n" and "--env goes to echo" in printed.err
+
+
 def test_stdin_that_is_not_text_is_no_command(command, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\x89PNG\r\n\x1a\n" + bytes(range(256)))))
     assert "is not text" in command("shell", code=2).err

@@ -47,6 +47,11 @@ def _serve_by_default(
     $ agentteam mcp --budget 5
     """
     if context.invoked_subcommand:
+        if wait != WAIT_SECONDS:
+            raise UsageError(
+                f"--wait is only for a server that you start yourself. `install` sets {INSTALLED_WAIT_SECONDS} "
+                "seconds, which the three CLIs allow. Leave it out."
+            )
         if (budget, max_calls) != (BUDGET, MAX_CALLS):
             raise UsageError("Give the limits after the command, as in: agentteam mcp install --budget 5")
         return

@@ -156,7 +156,7 @@ class RunApp(App[None], inherit_bindings=False):
                 self._interrupt()
 
         if self._interrupt:
-            text = "Interrupt the run, as Ctrl-C does? Steps at work are lost; finished ones are kept for `resume`."
+            text = "Interrupt the run, as Ctrl-C does? `agentteam resume` goes on from here."
             self._question = Confirmation(text, interrupt)
         else:
             self.exit()

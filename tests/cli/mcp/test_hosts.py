@@ -97,3 +97,8 @@ def test_read_only_settings_are_refused_and_stay(project, command, monkeypatch, 
     for verb in ("install", "uninstall"):
         assert "is read-only" in command("mcp", verb, host, code=2).err
     assert settings.read_text() == text
+
+
+@pytest.mark.parametrize("flag", ["--wait", "--budget"])
+def test_a_flag_of_the_mcp_server_is_not_silently_dropped_by_install(command, flag):
+    assert flag in command("mcp", flag, 7, "install", "claude", code=2).err

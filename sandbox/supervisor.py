@@ -47,7 +47,7 @@ def main(plan_fd: int) -> "NoReturn":
             become(plan, handler)
         code = watch(child, signals, handler)
     finally:
-        end_all(plan["env"]["HOME"])
+        end_all(plan["home"])
         remove(plan["temporary"])
     os._exit(code)
 

@@ -16,6 +16,7 @@ from agentteam.agents.settings import Grants, StepLimits
 from agentteam.config import AgentConfig, Config
 from agentteam.core import paths
 from agentteam.core.model import Access, AttemptResult, Failure, Member
+from agentteam.core.text import printable
 from agentteam.execution import selftest, view
 from agentteam.execution.attempt import Assignment, Attempt, Setup, off_loop
 from agentteam.execution.backends import Sandbox
@@ -26,6 +27,9 @@ from agentteam.store.records import Options
 
 IMAGE_TOOL = "image tool"
 SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:[^/\s]+@")
+# A value such as `postgres` or `localhost`. To mask it would damage every file in which an agent uses that word.
+_ORDINARY_WORD = re.compile(r"[a-z]{1,10}")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class LocalExecutor:
     hidden: Sequence[Path] = ()  # kept out of every sandbox, even where a mount holds them
     flags: Access = field(default_factory=Access)  # from --env, --mount and --host
     rehearsal: bool = False
+    warnings: Sequence[str] = ()  # for the plan
+    lock_folder: Path | None = None  # what checks lock to take turns, if their attempts have no run's folder in common
     _profiles: dict[str, Profile] = field(default_factory=dict)
 
     def profile(self, agent: AgentConfig | None) -> Profile:
@@ -85,7 +91,7 @@ class LocalExecutor:
 
     async def attempt(self, assignment: Assignment) -> AttemptResult:
         setup = self.setup(assignment.step.member)
-        async with in_turn(setup, assignment):
+        async with in_turn(setup, assignment, self.lock_folder):
             return await Attempt(setup, assignment).run()
 
     async def preflight(self, members: Iterable[Member], *, images: bool) -> Preflight:
@@ -106,16 +112,17 @@ class LocalExecutor:
                 ready[IMAGE_TOOL] = image_model.ready(self.config.image_tool, self.environ)
         except NotReady as error:
             missing[IMAGE_TOOL] = str(error)
-        return Preflight(self.sandbox.name, self.sandbox.lacks, ready, missing)
+        return Preflight(self.sandbox.name, (*self.sandbox.lacks, *self.warnings), ready, missing)
 
     def _readiness(self, agent: AgentConfig) -> Readiness:
         ready = agent.create(self.config.price_list).preflight(self.environ)
         if ready.needs_sandbox and not self.sandbox.confines:
             raise NotReady(Failure(kind="startup", message=f"{ready.needs_sandbox} Leave out --sandbox none."))
         if ready.metered and any(ready.key_source in it.env for it in self.grants(agent)):
-            return replace(
-                ready, guarantee=f"your configuration lists {ready.key_source} under `env`, for the sandbox to read"
-            )
+            how = f"your configuration lists {ready.key_source} under `env`"
+            if ready.key_source in self.flags.env:
+                how = f"--env passes {ready.key_source} on"
+            return replace(ready, guarantee=f"{how}, for the sandbox to read")
         return ready
 
     def _check(self, agent: AgentConfig | None) -> None:
@@ -126,17 +133,30 @@ class LocalExecutor:
 
 def _access(grants: Grants | Options, environ: Environ, *, secrets: bool) -> Access:
     given = {name: environ[name] for name in grants.env if name in environ}
-    hidden = {name: value for name, value in given.items() if SECRET_NAME.search(name)}
     return Access(
-        env={name: value for name, value in given.items() if secrets or name not in hidden},
+        env={name: value for name, value in given.items() if secrets or not SECRET_NAME.search(name)},
         mounts=tuple(map(Path, grants.mounts)),
         hosts=grants.hosts,
-        secrets=tuple(hidden.values()),
+        secrets=tuple(value for name, value in given.items() if _is_secret(name, value)),
     )
 
 
+def _is_secret(name: str, value: str) -> bool:
+    return bool(SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value)) and not _ORDINARY_WORD.fullmatch(value)
+
+
+def absent_grants(options: Options) -> list[str]:
+    """Describe each --env and --mount that this machine lacks. It may have been given in another shell or elsewhere."""
+    unset = (name for name in options.env if name not in os.environ)
+    absent = (mount for mount in options.mounts if not os.path.exists(mount))
+    return [
+        *(f"--env {name}: that variable is not set, so steps don't get it." for name in unset),
+        *(f"--mount {printable(mount)}: there is no such file or folder, so steps don't get it." for mount in absent),
+    ]
+
+
 @asynccontextmanager
-async def in_turn(setup: Setup, assignment: Assignment) -> AsyncIterator[None]:
+async def in_turn(setup: Setup, assignment: Assignment, lock_folder: Path | None = None) -> AsyncIterator[None]:
     """Run checks one at a time if they may share a local service, since two could change each other's data.
 
     The user's own services are shared with other runs too. Without a private network, checks also share their ports.
@@ -147,7 +167,7 @@ async def in_turn(setup: Setup, assignment: Assignment) -> AsyncIterator[None]:
     if not (has_service or (is_check and not setup.sandbox.namespaces)):
         yield
         return
-    lock = os.open(paths.data_folder() if has_service else assignment.root, os.O_RDONLY)
+    lock = os.open(paths.data_folder() if has_service else lock_folder or assignment.root, os.O_RDONLY)
     try:
         while not _take(lock):
             assignment.on_activity("waiting for another check to end")
@@ -172,11 +192,11 @@ def open_local(
     """In a rehearsal the executor has a mock server for the vendors, and none of the user's credentials."""
     raise_limit()
     sandbox = selftest.choose(options.sandbox)
-    flags = _access(options, dict(os.environ), secrets=True)
+    flags, warnings = _access(options, dict(os.environ), secrets=True), absent_grants(options)
     if not rehearsal:
-        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden, flags)
+        yield LocalExecutor(config, dict(os.environ), sandbox, options.profile, hidden, flags, rehearsal, warnings)
         return
     from agentteam.rehearsal import StandIn, redirect
 
     with StandIn() as stand_in:
-        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden, flags, rehearsal)
+        yield LocalExecutor(*redirect(config, stand_in.url), sandbox, None, hidden, flags, rehearsal, warnings)

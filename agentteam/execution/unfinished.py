@@ -67,6 +67,7 @@ def restore(scratch: Path, work: Path, kind: str | None) -> UnfinishedWork | Non
         inputs.remove(scratch)
         return None
     (scratch / _CONVERSATION).rename(scratch / "home")
+    (scratch / _LOCK).unlink(missing_ok=True)  # What is older than the new attempt has been masked already.
     return state
 
 
@@ -84,7 +85,8 @@ def sweep(folder: Path, wanted: Sequence[Path]) -> None:
 @contextlib.contextmanager
 def janitor(scratch: Path, secrets: Sequence[str]) -> Iterator[None]:
     """If this process is killed inside the block, another one clears the secrets out of `scratch`."""
-    with (scratch / _LOCK).open("wb") as lock:
+    # The lock's time must stay that of the attempt's first process, because `keep` masks only the files that are newer.
+    with (scratch / _LOCK).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         process = subprocess.Popen(
             ["/bin/sh", "-c", _JANITOR, "janitor", sys.executable, scratch.absolute()],

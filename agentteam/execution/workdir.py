@@ -91,7 +91,9 @@ class Transcript:
     """
 
     def __init__(self, path: Path, secrets: Sequence[str], head: int = HEAD_BYTES) -> None:
-        self._path, self._secrets, self._room = path, secrets, head
+        self._path, self._room = path, head
+        # Output comes line by line, so a secret of several lines, such as a private key, is masked in the same way.
+        self._secrets = [line for secret in secrets for line in secret.splitlines()]
         self._pending, self._tail = bytearray(), bytearray()
         self._past_head = 0
         self.has_gaps = False

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from collections import Counter
 from itertools import chain
 from pathlib import Path
@@ -201,3 +202,16 @@ def test_links_in_a_kept_home_lead_nowhere(tmp_path):
     assert (folder / "home/.b/sessions/ours").read_text() == (folder / "work/notes").read_text() == "a [masked]"
     assert (outside / "sessions/theirs").read_text() == "a made-up secret"
     assert unfinished.restore(folder, folder, "another kind") is None and not folder.exists()
+
+
+def test_a_secret_that_the_install_command_wrote_is_not_kept(tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "work").mkdir()
+    with unfinished.janitor(tmp_path, ["made-up secret"]):
+        (tmp_path / "work/.npmrc").write_text("a made-up secret")
+    time.sleep(0.02)  # File times are coarse.
+    with unfinished.janitor(tmp_path, ["made-up secret"]):
+        conversation = Conversation(id="1", kind="any", files=())
+        unfinished.record(tmp_path, unfinished.UnfinishedWork(conversation=conversation, work=tmp_path))
+    unfinished.keep(tmp_path, ["made-up secret"])
+    assert (tmp_path / "work/.npmrc").read_text() == "a [masked]"

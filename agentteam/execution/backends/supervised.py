@@ -30,6 +30,7 @@ def wrap(job: Job, attach: Attach, **more: Any) -> Wrapped:
         "env": {"TMPDIR": temporary, "TMPPREFIX": f"{temporary}/zsh", **job.env},  # zsh ignores TMPDIR
         "stdin": str(stdin),
         "work": str(job.dirs.work.resolve()),
+        "home": str(stdin.parent),  # Its processes are known by this. The variable HOME may be the user's own.
         "temporary": temporary,
         "open_files": job.open_files,
         **more,

@@ -85,6 +85,14 @@ def test_the_supervisor_finds_children_and_detached_processes_in_the_process_tab
     assert relatives(table, 10, "/runs/a/home") == [11, 12, 13, 14]
 
 
+def test_the_users_own_home_never_marks_a_process_as_the_steps():
+    """With `--env HOME`, the supervisor would otherwise end every program of the user's."""
+    attached, dirs = [], new_dirs()
+    job = Job(("true",), {"HOME": "/Users/me"}, b"", False, dirs, View((), ()), (), 256)
+    seatbelt.Seatbelt().wrap(job, attached.append)
+    assert marshal.loads(attached[0])["home"] == str(dirs.home.resolve())
+
+
 def test_the_only_shared_memory_that_may_be_written_is_openmps():
     lines = policy(())
     (at,) = (number for number, line in enumerate(lines) if "ipc-posix-shm-write" in line)

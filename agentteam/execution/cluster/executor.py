@@ -96,7 +96,8 @@ class RemoteAttempt:
             failure = Failure(kind="dropped", message=f"The worker at {self._worker.address} was lost: {error}.")
         except Rejected as error:
             failure = Failure(kind="crash", message=f"What came from {self._worker.address} is refused: {error}.")
-        kept = result.model_dump(include={"prompt", "model", "tokens", "cost_usd"})  # known only if it had ended
+        # These are known only if the attempt had ended.
+        kept = result.model_dump(include={"prompt", "model", "tokens", "cost_usd", "unmetered"})
         return AttemptResult(**kept, failure=failure, seconds=time.monotonic() - started)
 
     async def _result(self) -> AttemptResult:
@@ -152,10 +153,8 @@ class RemoteAttempt:
         tree = f"version/{edited.version.entry}/" if edited and inputs.type_of(edited.version).is_tree else None
         transfer.unpack(archive, unpacked, links_under=tree)
         transfer.check_result(result, self._step, self._stored, unpacked)
-        if (unpacked / unfinished.ARCHIVE).is_file():
+        if (unpacked / unfinished.ARCHIVE).is_file():  # Otherwise the earlier one stays, until the step has ended.
             os.replace(unpacked / unfinished.ARCHIVE, self._unfinished)
-        else:
-            self._unfinished.unlink(missing_ok=True)
         for name in os.listdir(unpacked):
             os.replace(unpacked / name, self._root / self._stored / name)
 

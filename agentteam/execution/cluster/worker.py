@@ -29,7 +29,7 @@ from agentteam.execution import unfinished
 from agentteam.execution.attempt import PROMPT_FILE, STDERR_FILE, SYSTEM_FILE, TRANSCRIPT_FILE, Assignment, off_loop
 from agentteam.execution.cluster import transfer
 from agentteam.execution.cluster.transfer import MeterMessage, WorkerMeter
-from agentteam.execution.local import LocalExecutor, Preflight, open_local
+from agentteam.execution.local import LocalExecutor, Preflight, absent_grants, open_local
 from agentteam.inputs.files import trees
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import Options
@@ -235,6 +235,8 @@ class WorkerService:
 
     async def open(self, worker_config: WorkerConfig) -> Preflight:
         def prepare() -> None:
+            if absent := absent_grants(worker_config.options):
+                raise UsageError(f"{absent[0]} Provide it there, and restart the worker.")
             executor = open_local(
                 worker_config.config,
                 worker_config.options,
@@ -243,6 +245,7 @@ class WorkerService:
             )
             self._executor = self._resources.enter_context(executor)
             self._folder = self._resources.enter_context(open_worker_dir())
+            self._executor.lock_folder = self._folder.parent  # One machine's workers all share its ports.
 
         try:
             await off_loop(prepare)

@@ -7,7 +7,6 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from agentteam.agents.base import Readiness
@@ -249,10 +248,11 @@ class WorkerPool:
 
 
 def _terms(preflight: Preflight) -> set[tuple[str, str]]:
-    """The accounts that the user agreed to in the plan. A worker that joins later may not bill another one."""
+    """The sandbox, accounts and models that the user agreed to in the plan. A later worker may use no others."""
     return {
         ("sandbox", preflight.sandbox),
         *((name, f"paid by {ready.pays}") for name, ready in preflight.ready.items()),
+        *((name, f"the model {ready.model}") for name, ready in preflight.ready.items()),
     }
 
 
@@ -268,15 +268,22 @@ def _by_fault(workers: Iterable[WorkerClient]) -> str:
 
 
 def _merged(preflights: Sequence[Preflight]) -> Preflight:
+    """One report that is true whichever worker gets a step. If any worker bills a key, the budget must count it."""
+
     def either(values: Iterable[str | None]) -> str:
         return " or ".join(sorted(set(filter(None, values))))
 
     def ready(all_of: Sequence[Readiness]) -> Readiness:
-        return replace(
-            all_of[0],
+        return Readiness(
+            model=either(each.model for each in all_of) or None,
             pays=either(each.pays for each in all_of),
             version=either(each.version for each in all_of) or None,
             warnings=tuple(dict.fromkeys(f"On a worker: {text}" for each in all_of for text in each.warnings)),
+            login=all(each.login for each in all_of),
+            free=all(each.free for each in all_of),
+            metered=any(each.metered for each in all_of),
+            guarantee="; or ".join(sorted({each.guarantee for each in all_of if each.guarantee})),
+            by_gateway=any(each.by_gateway for each in all_of),
         )
 
     return Preflight(

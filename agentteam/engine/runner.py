@@ -113,6 +113,7 @@ class Runner:
         return inputs.freeze(name, kind, root / step.files[file], root, folder)
 
     async def _rank(self, row: Row, trials: Sequence[TrialRecord]) -> None:
+        """Have the ranker score the trials of one row and repetition, and save them."""
         at = Address(row=row.id, arm="", repetition=trials[0].repetition)
 
         async def ask(pipeline: Pipeline, outputs: Mapping[str, Sequence[StepOutput]]) -> StepRecord | None:
@@ -124,13 +125,12 @@ class Runner:
             self._writer.supersede(at, ("judge",), {step.id for step in runner.steps})
             return next((step for step in runner.steps if step.status == "ok"), None)
 
-        rivals = [scoring.blinded(trial, self._workflow) for trial in trials if not trial.error]
-        ranks = (
-            await scoring.rank(row, rivals, ask, self._workflow.ranker[0], self._workflow) if len(rivals) > 1 else None
-        )
+        rivals = [scoring.blinded(trial, self._workflow) for trial in trials if scoring.competes(trial)]
+        ranks = await scoring.rank(row, rivals, ask, self._workflow) if len(rivals) > 1 else {}
         for trial in trials:
-            score = ranks.get(trial.position) if ranks else None
-            error = trial.error or ("Ungraded. The row could not be ranked." if score is None else None)
+            score = ranks.get(trial.position)
+            is_unranked = score is None and scoring.competes(trial)
+            error = "Ungraded. The row could not be ranked." if is_unranked else trial.error
             self._writer.save_trial(trial.model_copy(update={"score": score, "error": error}))
 
 

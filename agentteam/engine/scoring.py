@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from agentteam.core.answers import bare, choices, equality, mathematics, numbers
 from agentteam.core.answers.equality import Mode
 from agentteam.core.errors import UsageError
-from agentteam.core.model import InputVersion, Member, StepOutput
+from agentteam.core.model import InputVersion, StepOutput
 from agentteam.core.seeds import digest, shuffled
 from agentteam.core.text import one_line
 from agentteam.language.phases.sandboxed import label
@@ -132,13 +132,18 @@ class Ranking:
         return all(trial.score is not None for trial in self.entries.values())
 
 
+def competes(trial: TrialRecord) -> bool:
+    """Whether the trial takes part in its row's ranking. One that failed, or whose row was left out, does not."""
+    return not (trial.error or trial.left_out)
+
+
 def contests(run: RunReader) -> Iterator[Ranking]:
     """The rankings to make: one for each row and repetition whose trials have all ended with at least two results."""
     seed = run.record().seed
     for row in run.rows():
         every = run.trials(row.id)
         for repetition in range(1, run.workflow.repeats + 1):
-            trials = [trial for trial in every if trial.repetition == repetition and not trial.error]
+            trials = [trial for trial in every if trial.repetition == repetition and competes(trial)]
             if len(trials) > 1 and all(trial.status in ("done", "unmet") for trial in trials):
                 ordered = shuffled(trials, seed, "rank", row.id, repetition)
                 yield Ranking(row, {label(index): trial for index, trial in enumerate(ordered)})
@@ -185,15 +190,15 @@ def result_id(shown: TrialRecord) -> str:
 
 
 async def rank(
-    row: Row, trials: Sequence[TrialRecord], run: RunPipeline, ranker: Member, workflow: ResolvedWorkflow
-) -> Mapping[int, float] | None:
-    """Ask a model to rank the trials. Returns each trial's rank by its position, or None if the model failed."""
+    row: Row, trials: Sequence[TrialRecord], run: RunPipeline, workflow: ResolvedWorkflow
+) -> Mapping[int, float]:
+    """Ask the ranker to rank the trials. Returns each trial's rank by its position, or none if the ranker failed."""
     by_id = {result_id(trial): trial for trial in trials}
     letters = [label(index) for index in range(len(trials))]
     place = " | ".join(str(number) for number in range(1, len(trials) + 1))
     phase = {
         "name": "rank",
-        "ask": [ranker],
+        "ask": [workflow.ranker[0]],
         "reads": [_RESULTS, *task(row, workflow)],
         "prompt": _PROMPT,
         "returns": {"reasons": "text", **dict.fromkeys(letters, place)},
@@ -201,6 +206,6 @@ async def rank(
     outputs = [StepOutput(id=name, files=trial.files, fields=trial.fields) for name, trial in by_id.items()]
     step = await run(StoredPipeline.model_validate({"phases": [phase]}), {_RESULTS: outputs})
     if step is None:
-        return None
+        return {}
     places = {by_id[step.inbox[f"{_RESULTS}/{each}"]].position: int(step.fields[each]) for each in letters}
     return on_full_scale(ranks(places), len(workflow.arms))

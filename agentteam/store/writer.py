@@ -176,7 +176,8 @@ class RunWriter:
                 """UPDATE trials SET status = 'pending', score = NULL, error = NULL WHERE run = ?1
                    AND (error IS NOT NULL OR EXISTS (
                        SELECT 1 FROM steps INDEXED BY steps_by_row WHERE run = ?1 AND "row" = trials."row"
-                       AND arm IN (trials.arm, '') AND status = 'failed' AND NOT superseded))""",
+                       AND (stage = 'prepare' OR (arm IN (trials.arm, '') AND repetition = trials.repetition))
+                       AND status = 'failed' AND NOT superseded))""",
                 (self.run.id,),
             )
             query = "UPDATE steps SET status = 'pending' WHERE run = ? AND status = 'failed' AND NOT superseded"

@@ -6,6 +6,7 @@ import math
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from agentteam.core import errors
 from agentteam.core.model import AttemptResult, Charge, Failure, Tokens
@@ -53,6 +54,13 @@ class Paused(Exception):
     """The run has paused before this step finished. `agentteam resume` will run the step."""
 
 
+class _Hold(NamedTuple):
+    """An agent must not be called before this time."""
+
+    until: float
+    why: str
+
+
 class RunLimits:
     """Decides whether another attempt may start. After a pause, attempts in flight still finish, as
     they are paid for.
@@ -65,7 +73,7 @@ class RunLimits:
         self._writer = writer
         self._paused = asyncio.Event()
         self.disk_filled = False
-        self._held_until: dict[str, float] = {}  # for each agent, the time before which it must not be called
+        self._holds: dict[str, _Hold] = {}  # by agent
         self._unpriced = ""  # the name of an agent that finished a step at an unknown cost, if any
         # The name of an agent that failed at an unknown cost, if any. That cost is estimated from the known ones.
         self._cut_short = ""
@@ -154,20 +162,25 @@ class RunLimits:
 
     def hold(self, agent: str, until: float, why: str) -> None:
         """Start no attempt of this agent before that time. The user is shown `why`, followed by the time."""
-        self._held_until[agent] = max(until, self._held_until.get(agent, 0))
-        self._writer.update(reason=f"{why} {_clock(self._held_until[agent])}.")
+        hold = _Hold(until, why)
+        self._holds[agent] = max(hold, self._holds.get(agent, hold))
+        self._show_longest_hold()
 
     def release(self, agent: str) -> None:
-        if self._held_until.pop(agent, None):
-            self._writer.update(reason="")
+        if self._holds.pop(agent, None):
+            self._show_longest_hold()
+
+    def _show_longest_hold(self) -> None:
+        longest = max(self._holds.values(), default=None)
+        self._writer.update(reason=f"{longest.why} {_clock(longest.until)}." if longest else "")
 
     def is_held(self, agent: str) -> bool:
-        return agent in self._held_until
+        return agent in self._holds
 
     async def wait_while_held(self, agent: str) -> None:
-        while agent in self._held_until and not self.reason:
+        while self.is_held(agent) and not self.reason:
             # Sleep in short intervals, because the event loop's clock stops while a laptop is suspended.
-            if (left := self._held_until[agent] - time.time()) > 0:
+            if (left := self._holds[agent].until - time.time()) > 0:
                 await self.sleep(min(left, 30))
             else:
                 self.release(agent)

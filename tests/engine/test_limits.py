@@ -1,7 +1,12 @@
 """The logic of budgets, retries and loops, on the scripted executor."""
 
+import time
+
 import pytest
 
+from agentteam.engine.limits import RunLimits
+from agentteam.store import Store
+from agentteam.store.writer import RunWriter
 from tests.support.project import steps
 from tests.support.scripted import done, fails
 
@@ -112,3 +117,16 @@ def test_a_loop_paused_after_every_call_makes_the_same_calls(project, scripted, 
     run = scripted.json("resume", "--max-calls", 99, code=code)
     assert [step["agent"] for step in steps(run)] == ["writer", "critic"] * rounds
     assert len(scripted.calls) == 2 * rounds
+
+
+def test_a_run_says_why_it_waits_for_as_long_as_any_agent_is_held(project, scripted):
+    dataset(project, scripted, rows=1)
+    scripted.cli(*ROWS)
+    with Store() as store, RunWriter(store.find()) as writer:
+        limits = RunLimits(writer)
+        limits.hold("slow", time.time() + 9000, "slow is out of quota. Waiting until")
+        limits.hold("flaky", time.time() + 1, "flaky keeps failing. Trying again at")
+        limits.release("flaky")
+        assert "slow is out of quota" in writer.record.reason
+        limits.release("slow")
+        assert writer.record.reason == ""

@@ -19,7 +19,7 @@ from agentteam.core.text import printable, well_formed
 from agentteam.inputs.files import images, trees
 from agentteam.inputs.files.disk import place, remove
 from agentteam.inputs.files.selection import Selection
-from agentteam.inputs.files.trees import explained, fetch, mask, read, read_plain
+from agentteam.inputs.files.trees import explained, fetch, mask, not_in, read, read_plain
 from agentteam.inputs.git import repositories, snapshots
 from agentteam.inputs.git.repositories import PATCH
 
@@ -65,9 +65,7 @@ class File(InputType):
         return name + suffix, _digest(data)
 
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
-        data = fetch(work, copy.version.entry)
-        if _digest(data) != copy.version.fingerprint:  # Masking an untouched file would make it look edited.
-            data = mask(data, secrets)
+        data = mask(fetch(work, copy.version.entry), not_in(stored.read_bytes(), secrets))
         place(data, target / copy.version.entry)
         return _next_version(copy, _digest(data))
 
@@ -76,7 +74,7 @@ class Text(File):
     is_text, keeps_suffix = True, False
 
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
-        content = read(work, copy.version.entry, secrets)
+        content = read(work, copy.version.entry, not_in((copy.version.text or "").encode(), secrets))
         place(content, target / copy.version.entry)
         return _next_version(copy, _text_digest(content)).model_copy(update={"text": content})
 
@@ -91,7 +89,7 @@ class Image(InputType):
 
     def keep(self, copy: WorkingCopy, work: Path, stored: Path, target: Path, secrets: Sequence[str]) -> InputVersion:
         entry = copy.version.entry
-        data = mask(fetch(work, entry), secrets)
+        data = mask(fetch(work, entry), not_in(stored.read_bytes(), secrets))
         try:
             # Compare before converting, because compressing the same picture again would look like an edit.
             if (fingerprint := images.fingerprint(data)) == copy.version.fingerprint:

@@ -123,6 +123,24 @@ def test_only_secrets_that_an_agent_added_are_masked(bench, folder):
     assert (kept / "a.txt").read_text() == "[masked]"
 
 
+@pytest.mark.parametrize(("kind", "encoding"), [("text", "utf-8"), ("file", "utf-8"), ("file", "utf-16")])
+def test_a_secret_that_the_users_own_file_holds_survives_an_edit(bench, kind, encoding):
+    other = "sk-another-9876543210"
+    first = inputs.text("draft", SECRET) if kind == "text" else bench.freeze(kind, SECRET.encode(encoding))
+    copy = bench.stage(first)
+    assert bench.keep([SECRET]).fingerprint == first.fingerprint
+    copy.write_text(f"{SECRET} {other}", encoding)
+    assert bench.delivered(bench.keep([SECRET, other])).read_text(encoding) == f"{SECRET} [masked]"
+
+
+def test_an_image_whose_own_metadata_holds_a_secret_can_be_left_as_it_is(bench):
+    buffer = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(buffer, "JPEG", comment=SECRET)
+    first = bench.freeze("image", buffer.getvalue())
+    bench.stage(first)
+    assert bench.keep([SECRET]).fingerprint == first.fingerprint
+
+
 def swap_for_link(copy):
     shutil.rmtree(copy)
     copy.symlink_to(copy.parents[2] / "notes")

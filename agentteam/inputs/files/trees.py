@@ -216,9 +216,7 @@ def without_outward_links(entries: Iterable[Entry], top: Path) -> Iterator[Entry
 def _masked(entry: Entry, before: Entry | None, secrets: Sequence[str]) -> Entry:
     if mask(path := os.fsencode(entry.path), secrets) != path:
         raise Rejected("A file's name contains a credential. Rename it.")
-    # Masking a value that the user's own file holds would change a line that the agent never touched.
-    leaked = [secret for secret in secrets if not (before and os.fsencode(secret) in before.data)]
-    return entry._replace(data=mask(entry.data, leaked))
+    return entry._replace(data=mask(entry.data, not_in(before.data if before else b"", secrets)))
 
 
 def _leads_out(link: Entry, top: Path) -> bool:
@@ -249,6 +247,11 @@ def mask(data: bytes, secrets: Iterable[str]) -> bytes:
                 for encoding in ("utf-16-le", "utf-16-be"):
                     data = data.replace(secret.encode(encoding, "replace"), MASK.decode().encode(encoding))
     return data
+
+
+def not_in(original: bytes, secrets: Iterable[str]) -> list[str]:
+    """The secrets to mask in an edited file. Masking one that it already held would change what no agent touched."""
+    return [secret for secret in secrets if mask(original, [secret]) == original]
 
 
 def collect(work: Path, name: str, target: Path, secrets: Iterable[str]) -> None:

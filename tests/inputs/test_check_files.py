@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from agentteam.inputs.git import check_files
+from agentteam.core.errors import Rejected
+from agentteam.inputs.files.selection import matcher
+from agentteam.inputs.git import check_files, patches
 from agentteam.inputs.git.patches import FileChange
 
 pytestmark = pytest.mark.quick
@@ -67,17 +69,39 @@ def test_new_files_that_the_check_waits_for_stay():
     assert (first_tests.judges, first_tests.code) == (["conftest.py"], [])
 
 
-@pytest.mark.parametrize("allowed", ["test.js", "- `repo/test.js`\n- b", "a, ./test.js::it", "*.js"])
+@pytest.mark.parametrize(
+    "allowed", ["test.js", "- `repo/test.js`\n- b", "a, ./test.js::it", "*.js", "* test.js", "1. test.js"]
+)
 def test_a_plan_exempts_the_files_that_it_lists(allowed):
     found = sort("pytest", "test.js", "tests/test_app.py", allowed=allowed)
     assert (found.exempt, found.judges, found.code) == (["test.js"], ["tests/test_app.py"], [])
 
 
-def test_rust_tests_are_put_back_without_undoing_the_fix_beside_them():
-    tests = "#[cfg(test)]\nmod tests {\n    #[test]\n    fn it() {\n        assert_eq!(super::f(), 2);\n    }\n}\n"
+def test_a_plan_can_exempt_a_path_with_square_brackets():
+    path = "app/[id]/page.test.tsx"
+    assert sort("npm test", path, allowed=path).exempt == [path]
+
+
+@pytest.mark.parametrize("condition", ["test", "all(test, unix)", "all(unix, test)"])
+def test_rust_tests_are_put_back_without_undoing_the_fix_beside_them(condition):
+    tests = f"#[cfg({condition})]\n"
+    tests += "mod tests {\n    #[test]\n    fn it() {\n        assert_eq!(super::f(), 2);\n    }\n}\n"
     old, fixed = f"fn f() -> u8 {{\n    1\n}}\n\n{tests}", f"fn f() -> u8 {{\n    2\n}}\n\n{tests}"
     assert sort("cargo test", "src/lib.rs", base={"src/lib.rs": old}, new=fixed.encode()).judges == []
     weakened = fixed.replace("#[test]", "#[test]\n    #[ignore]") + "#[test]\nfn more() {}\n"
     found = sort("cargo test", "src/lib.rs", base={"src/lib.rs": old}, new=weakened.encode())
     assert found.judges == found.code == ["src/lib.rs"]
     assert check_files.with_inline_tests_of(old.encode(), weakened.encode()).decode() == fixed
+
+
+@pytest.mark.parametrize("pattern", ["!", "[z-a]"])
+def test_a_pattern_that_cannot_be_read_is_named(pattern):
+    with pytest.raises(Rejected, match="gitignore") as refusal:
+        matcher(["fine", pattern])
+    assert f"'{pattern}'" in str(refusal.value)
+
+
+def test_the_headers_of_a_file_that_became_a_link_are_not_counted_as_lines():
+    removal = b"diff --git a/f b/f\ndeleted file mode 100644\n--- a/f\n+++ /dev/null\n@@ -1 +0,0 @@\n-text\n"
+    addition = b"diff --git a/f b/f\nnew file mode 120000\n--- /dev/null\n+++ b/f\n@@ -0,0 +1 @@\n+target\n"
+    assert patches.size(patches.split(removal + addition, ["T", "f"]), {}) == "1 file, +1 -1 lines"

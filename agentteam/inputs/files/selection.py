@@ -1,10 +1,13 @@
 """Which files of a folder, or which state of a repository, an input holds."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from agentteam.core.errors import Rejected
+from agentteam.core.text import one_line
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,13 @@ def matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
         return lambda _: False
     from pathspec import GitIgnoreSpec
 
-    try:
-        return GitIgnoreSpec.from_lines(map(as_rule, patterns)).match_file
-    except ValueError as error:
-        raise Rejected(f"{error}. Write it as in .gitignore.") from None
+    rules: list[Any] = []
+    for pattern in patterns:
+        try:
+            rules += GitIgnoreSpec.from_lines([as_rule(pattern)]).patterns
+        except (ValueError, re.error):
+            raise Rejected(f"'{one_line(pattern, 60)}' is no pattern. Write it as in .gitignore.") from None
+    return GitIgnoreSpec(rules).match_file
 
 
 def as_rule(pattern: str) -> str:

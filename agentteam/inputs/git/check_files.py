@@ -39,7 +39,11 @@ _SETTINGS = (
 
 # Rust keeps unit tests in the file that they test. This finds them at the top level of a file that rustfmt laid out.
 _RUST_TESTS = re.compile(
-    rb"^(?:#\[.*\n)*#\[(?:cfg\(test\)|(?:\w+::)?test\b.*)\]\s*?(?:.*\n)*?(?:\}|\w.*[;}])[ \t\r]*(?:\n|\Z)", re.MULTILINE
+    rb"""^(?:\#\[.*\n)*                                    # any other attributes
+         \#\[(?:cfg\((?:all\((?:[^()\n]*,\ *)?)?|\w+::)?   # what may come before the word: cfg(, cfg(all(unix, tokio::
+         test\b.*\]
+         \s*?(?:.*\n)*?(?:\}|\w.*[;}])[ \t\r]*(?:\n|\Z)    # the item, up to the first unindented line that ends it""",
+    re.MULTILINE | re.VERBOSE,
 )
 _SCRIPT_NAME = re.compile(r"[^.]*|.*\.(sh|bash|zsh|py|[cm]?[jt]s|rb|pl|php|lua|R)")
 _PROGRAM = re.compile(r"\.(py|[cm]?[jt]sx?|rb|go|rs|java|kt|scala|php|exs|lua|R|pl|t|sh|bats|dart|swift|cs|c|cc|cpp)$")
@@ -54,7 +58,7 @@ _RUNNER = re.compile(
 )
 # An assignment or a time limit may stand between those words and the script, as in `timeout 30 ./test.sh`.
 _PREFIX = re.compile(r"\w+=.*|[\d.]+[smh]?")
-
+_BULLET = re.compile(r"^\s*([-*]|\d+\.) ")
 
 _matcher = cache(matcher)
 
@@ -108,7 +112,7 @@ def sort_changes(
                 found.code += [path] * (not is_judge)
                 continue
             if is_judge or (not is_new and _changes_inline_tests(path, change, base, read_new)):
-                may_change = any(fnmatchcase(path, it) or path.startswith(f"{it}/") for it in patterns)
+                may_change = any(fnmatchcase(path, it) or f"{path}/".startswith(f"{it}/") for it in patterns)
                 (found.exempt if may_change else found.judges).append(path)
             if not is_judge and path == change.path:
                 found.code.append(path)
@@ -132,7 +136,7 @@ def _changes_inline_tests(path: str, change: FileChange, base: Base, read_new: C
 
 def _patterns(allowed: str) -> list[str]:
     """Agents write paths as list items, in backticks, from their own folder, or with a test's name after them."""
-    items = (item.strip().removeprefix("- ").strip("`'\" ").partition("::")[0] for item in re.split(r"[,\n]", allowed))
+    items = (_BULLET.sub("", item).strip().strip("`'\" ").partition("::")[0] for item in re.split(r"[,\n]", allowed))
     paths = [os.path.normpath(item) for item in items if item]
     return [*paths, *(path.removeprefix("repo/") for path in paths)]
 

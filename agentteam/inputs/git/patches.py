@@ -37,8 +37,8 @@ class FileChange:
 
     def lines(self, sign: bytes) -> list[bytes]:
         """The lines that it adds (`+`) or removes (`-`)."""
-        hunks = self.diff.partition(b"\n@@ ")[2]
-        return [line[1:] for line in hunks.split(b"\n")[1:] if line.startswith(sign)]
+        hunks = (section.partition(b"\n@@ ")[2] for section in _sections(self.diff))
+        return [line[1:] for each in hunks for line in each.split(b"\n")[1:] if line.startswith(sign)]
 
     @property
     def unreadable(self) -> str | None:
@@ -57,7 +57,7 @@ class FileChange:
 
 def split(patch: bytes, name_status: Sequence[str]) -> list[FileChange]:
     """`name_status` holds the fields that `git diff -z --name-status` gives for the same change."""
-    sections = iter(re.split(rb"^(?=diff --git )", patch, flags=re.MULTILINE)[1:])
+    sections = iter(_sections(patch))
     fields, changes = iter(name_status), []
     for status in fields:
         old_path = next(fields)
@@ -67,6 +67,10 @@ def split(patch: bytes, name_status: Sequence[str]) -> list[FileChange]:
             diff += next(sections)
         changes.append(FileChange(path, old_path, _STATUSES.get(status[0], "changed"), diff))
     return changes
+
+
+def _sections(patch: bytes) -> list[bytes]:
+    return re.split(rb"^(?=diff --git )", patch, flags=re.MULTILINE)[1:]
 
 
 def abridged(changes: Sequence[FileChange], files: Path, undiffed: Mapping[str, str]) -> bytes:

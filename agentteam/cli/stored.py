@@ -191,7 +191,7 @@ def _remove(store: "Store", chosen: list["ListedRun"], question: str | None, *, 
         raise UsageError(f"{error}\n{done}") from None
     finally:
         forget_unused_packs()
-        catalog.measure_again(store.database, store.folder, set(removed))
+        catalog.tidy(store.database, store.folder, set(removed))
     return freed
 
 

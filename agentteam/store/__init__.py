@@ -125,6 +125,8 @@ def _open_database(path: Path, *, wait: bool) -> sqlite3.Connection:
         database = _connect(path, BUSY_SECONDS)
         if version(database, path) in (0, len(MIGRATIONS)):  # new, or up to date
             _use_write_ahead_log(database)
+            database.execute("PRAGMA synchronous = NORMAL")
+            database.execute("PRAGMA secure_delete = ON")  # so that the text of a deleted run doesn't stay in the file
             migrate(database, path)
             return database
         database.close()
@@ -193,4 +195,3 @@ def _use_write_ahead_log(database: sqlite3.Connection) -> None:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)
-    database.execute("PRAGMA synchronous = NORMAL")

@@ -83,12 +83,15 @@ def catch_up(database: sqlite3.Connection, folder: Path) -> None:
             enter(run, size_bytes)
 
 
-def measure_again(database: sqlite3.Connection, folder: Path, removed: Collection[str]) -> None:
-    """Renew the sizes of the runs that reused steps of the removed ones, since those files are now theirs alone."""
+def tidy(database: sqlite3.Connection, folder: Path, removed: Collection[str]) -> None:
+    """Bring the catalog up to date after these runs were deleted or pruned."""
+    # The files that a run reused from a removed one are now its own, and count towards its size.
     pairs = database.execute("SELECT DISTINCT run, reused_from FROM steps WHERE reused_from != ''").fetchall()
     sizes = [(own_size(folder / "runs" / run), run) for run, source in pairs if source in removed]
     with database:
         database.executemany("UPDATE catalog SET size_bytes = ? WHERE run = ?", sizes)
+        # The index keeps the words of a deleted entry until it is merged, and they may include a password.
+        database.execute("INSERT INTO search (search) VALUES ('optimize')")
 
 
 def _words(run: RunReader) -> str:

@@ -1,4 +1,4 @@
-"""Files of a run that were deleted or cut short, and a store that is damaged or read-only."""
+"""Runs and files that were deleted or cut short, and a store that is damaged or read-only."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from agentteam import cli
+from agentteam.core import paths
 from tests.support.project import AGENTTEAM
 from tests.support.scripted import done
 from tests.support.tools import require
@@ -96,3 +97,10 @@ def test_a_read_only_store_can_be_read(project, scripted):
     shown, resumed = (subprocess.run([*read_only, word], capture_output=True, text=True) for word in ("show", "resume"))
     assert shown.returncode == 0 and "paused" in shown.stderr, shown.stderr
     assert resumed.returncode == 2 and "Read-only file system" in resumed.stderr, resumed.stderr
+
+
+def test_a_deleted_run_leaves_none_of_its_words_in_the_database(scripted):
+    scripted.agent("mine", lambda call: done(answer="No."))
+    run = scripted.json("ask", "Is zebraquartz77 a good password?", "--method", "solo", "-m", "mine")
+    scripted.cli("runs", "--delete", run["run"], "--yes")
+    assert not any(b"zebraquartz77" in file.read_bytes() for file in paths.data_folder().glob("agentteam.db*"))

@@ -42,5 +42,12 @@ def clean_environment(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def tmp_path(tmp_path):
+    """A failing check's wider run mounts all that lies beside its checkout, which must not be every other test."""
+    (tmp_path / "t").mkdir()
+    return tmp_path / "t"
+
+
+@pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

@@ -6,6 +6,7 @@ import hashlib
 import os
 import pwd
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.model import Frozen, OwnPaths, StepDirs
 
 MAX_LINKS = 40
+MOST_PARTS = 300  # of one folder, since each is a mount. Thousands take minutes, or keep bubblewrap from starting.
 _TMP = os.path.realpath("/tmp")
 _NEVER = ("/proc", "/dev")  # Each sandbox has its own, because the host's lead to other processes.
 
@@ -77,13 +79,27 @@ def build(
 
 
 def parts_of(folder: Path, without: Iterable[str | Path]) -> list[str]:
-    """The largest parts of a folder that may be mounted, and that hold none of these paths."""
+    """The largest parts of a folder that may be mounted, and that hold none of these paths.
+
+    Of a crowded folder, only the hidden entries and those that were used last are returned.
+    """
     store, homes, files = _private(os.environ.get("HOME"), paths.data_folder(), paths.config_file())
     real, links = os.path.realpath(folder), dict[str, str]()
     avoided = frozenset({store, *homes, *files, *map(os.path.realpath, without)}) - {real}
     found = list(_without(real, avoided | {f"{real}/."}, links))  # That last path makes it look inside the folder.
     found += [link for link in links if not any(paths.within(it, os.path.realpath(link)) for it in avoided)]
-    return sorted(it for it in found if not _forbidden(os.path.realpath(it), store, homes, files))
+    by_folder = defaultdict(list)
+    for part in sorted(found, key=_priority, reverse=True):
+        if not _forbidden(os.path.realpath(part), store, homes, files):
+            by_folder[os.path.dirname(part)].append(part)
+    return sorted(part for parts in by_folder.values() for part in parts[:MOST_PARTS])
+
+
+def _priority(path: str) -> tuple[bool, float]:
+    with suppress(OSError):
+        status = os.stat(path)
+        return os.path.basename(path).startswith("."), max(status.st_atime, status.st_mtime)
+    return False, 0
 
 
 def layer(dirs: StepDirs, path: str) -> Path:

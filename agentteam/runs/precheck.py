@@ -212,7 +212,7 @@ class _Trial:
         for at in range(len(needed)):
             while needed[at].flag == "--mount" and self._has_parts(needed[at].value):
                 others = needed[:at] + needed[at + 1 :]
-                inner = [_Extra("--mount", it) for it in view.parts_of(Path(needed[at].value), ())[:500]]
+                inner = [_Extra("--mount", it) for it in view.parts_of(Path(needed[at].value), ())]
                 while inner[1:] and time.monotonic() < self._deadline:
                     half = inner[: len(inner) // 2]
                     inner = half if await self.run(others + half) == goal else inner[len(half) :]

@@ -58,6 +58,15 @@ def test_a_failing_check_is_shown_and_goes_to_the_planner(shop):
     assert snapshot(shop.folder) == before
 
 
+def test_thousands_of_folders_beside_the_checkout_do_not_hide_the_cause(shop, refusal):
+    for number in range(3500):
+        (shop.folder.parent / str(number)).mkdir()
+    fill(shop.folder.parent, {"library/needed": ""})
+    assert f"add:\n    --mount {shop.folder.parent}/library/needed\n" in refusal(
+        "cat ../library/needed; exit $(($? * 2))"
+    )
+
+
 def test_no_precheck_skips_it(refusal):
     assert "untouched" not in refusal("pytset", "--no-precheck", code=4)
 

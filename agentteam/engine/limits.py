@@ -11,8 +11,7 @@ from typing import NamedTuple
 from agentteam.core import errors
 from agentteam.core.model import AttemptResult, Charge, Failure, Tokens
 from agentteam.core.text import dollars, one_line, plural
-from agentteam.engine.retries import REFUSALS, TRANSIENT
-from agentteam.store.records import RequestRecord, RunRecord, StepRecord
+from agentteam.store.records import REFUSALS, TRANSIENT, RequestRecord, RunRecord, StepRecord
 from agentteam.store.writer import RunWriter
 
 

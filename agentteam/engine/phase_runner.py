@@ -15,13 +15,12 @@ from agentteam.core.seeds import digest
 from agentteam.core.text import one_line, plural
 from agentteam.engine import broker, steps
 from agentteam.engine.limits import Paused
-from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.step_runner import StepRunner, step_folder
 from agentteam.language.phases.sandboxed import ITEM_FILE, SandboxedPhase
 from agentteam.language.pipeline import Phase, PhaseContext, Pipeline, Repeat, TeamRequest, flatten
 from agentteam.language.state import Decision, Decisions, Task, TrialState, meets
 from agentteam.language.values import Condition
-from agentteam.store.records import Stage, StepRecord
+from agentteam.store.records import TRANSIENT, Stage, StepRecord
 
 T = TypeVar("T")
 

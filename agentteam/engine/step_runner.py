@@ -12,16 +12,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core import errors
 from agentteam.core.model import AttemptResult, Failure, Step, Tokens
+from agentteam.core.seeds import digest
 from agentteam.core.text import one_line, slug
 from agentteam.engine import reuse
 from agentteam.engine.limits import AttemptMeter, Budget, Paused, Pool, RunLimits
-from agentteam.engine.retries import REFUSALS, TRANSIENT, Retries, backoff
 from agentteam.execution import unfinished, workdir
 from agentteam.execution.attempt import Assignment, off_loop
 from agentteam.execution.executor import Executor
@@ -29,8 +29,53 @@ from agentteam.execution.local import Preflight
 from agentteam.language.phases.sandboxed import SandboxedPhase
 from agentteam.store import totals
 from agentteam.store.reader import SCRATCH
-from agentteam.store.records import AttemptRecord, StepRecord
+from agentteam.store.records import REFUSALS, TRANSIENT, AttemptRecord, StepRecord
 from agentteam.store.writer import RunWriter
+
+TICK_SECONDS = 0.5
+FINAL = ("refused", "stopped")
+# The next attempt is told about these failures, so that it can avoid them.
+FIXABLE = ("contract", "timeout", "silence", "limit")
+FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
+
+
+@dataclass
+class Retries:
+    """A step's failed attempts so far. A series is as many attempts as the phase allows, and a step gets a second
+    series only after an outage.
+    """
+
+    phase: SandboxedPhase
+    own: int = 0  # failures that were the agent's fault, in all series
+    in_series: int = 0
+    series: int = 1
+    billed: int = 0  # failures that may have cost money, since the run was last started
+    feedback: str = ""
+
+    def count(self, failure: Failure) -> Literal["retry", "give up", "outage"]:
+        self.in_series += 1
+        self.own += failure.kind not in TRANSIENT
+        self.feedback = failure.message if failure.kind in FIXABLE else self.feedback
+        if failure.kind in FINAL or self.own > self.phase.most_retries(transient=False):
+            return "give up"
+        if self.in_series <= self.phase.most_retries(transient=True) and not self.capped:
+            return "retry"
+        self.in_series, self.series = 0, self.series + 1
+        return "outage"
+
+    @property
+    def capped(self) -> bool:
+        """Whether the step has had as many billed attempts as the plan announced. An outage doesn't
+        raise that limit.
+        """
+        return self.billed > self.phase.most_retries(transient=True)
+
+
+def backoff(record: StepRecord, count: int) -> float:
+    """The wait before the next attempt. It doubles each time, with jitter so that steps don't all retry at once."""
+    spread = 0.75 + int(digest(record.id, count)[:2], 16) / 512
+    named = (record.failure and record.failure.resets_at) or 0
+    return min(max(FIRST_BACKOFF * 2 ** min(count - 1, 30) * spread, named - time.time()), LONGEST_BACKOFF)
 
 
 @dataclass
@@ -106,9 +151,6 @@ def _in_one_row(steps: Sequence[_SetAside]) -> bool:
 def _account(record: StepRecord) -> str:
     cause = record.failure.message if record.failure else ""
     return f"{record.member_name or record.phase} keeps failing: {cause}{'' if cause.endswith(('.', '?')) else '.'}"
-
-
-TICK_SECONDS = 0.5
 
 
 class StepRunner:

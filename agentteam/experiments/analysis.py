@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 
 from agentteam.core.errors import UsageError, did_you_mean
 from agentteam.core.text import one_line, plural
-from agentteam.engine.retries import TRANSIENT
 from agentteam.engine.scoring import STORED
 from agentteam.experiments import statistics
 from agentteam.experiments.datasets.files import key
@@ -19,7 +18,7 @@ from agentteam.experiments.statistics import Interval
 from agentteam.language.lookup import PLAIN
 from agentteam.store import totals
 from agentteam.store.reader import BriefStep, RunReader
-from agentteam.store.records import Row, RunRecord, StepRecord, TrialKey, TrialRecord
+from agentteam.store.records import TRANSIENT, Row, RunRecord, StepRecord, TrialKey, TrialRecord
 from agentteam.store.totals import Purpose, Usage
 
 FINISHED = ("done", "unmet", "failed")

@@ -20,6 +20,9 @@ Stage = Literal["prepare", "solve", "judge"]
 ScoreValue = bool | float | None
 NO_BUDGET = "none"
 LEFT_OUT = "The row was left out: "
+# Two groups of a step's failures.
+TRANSIENT = ("startup", "overload", "dropped")  # These are not the agent's fault.
+REFUSALS = ("auth", "model", "quota")  # No retry can fix these.
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from agentteam.engine import retries
+from agentteam.engine import step_runner
 from agentteam.rehearsal import StandIn
 from tests.support.project import steps
 from tests.support.scripted import done, fails
@@ -87,7 +87,7 @@ def test_an_outage_does_not_use_up_the_agents_own_retries(project, scripted):
 @pytest.mark.parametrize("more", [(), ("--wait",)])
 @pytest.mark.parametrize(("jobs", "bad"), [(1, "q1."), (1, "q5."), (24, "q6.")])
 def test_a_row_that_always_fails_is_ungraded_and_holds_nothing_up(project, scripted, monkeypatch, jobs, bad, more):
-    monkeypatch.setattr(retries, "LONGEST_BACKOFF", 0.1)
+    monkeypatch.setattr(step_runner, "LONGEST_BACKOFF", 0.1)
     experiment(project, scripted, fails_on(bad, together=jobs > 1))
     run = scripted.json(*RUN, "--jobs", jobs, *more, code=1)
     lost = [trial for trial in run["trials"] if trial["score"] is not True]
@@ -116,7 +116,7 @@ def test_two_such_rows_together_do_not_block_the_rest(project, scripted):
 
 
 def test_wait_outlasts_an_outage(project, scripted, monkeypatch):
-    monkeypatch.setattr(retries, "LONGEST_BACKOFF", 0.002)
+    monkeypatch.setattr(step_runner, "LONGEST_BACKOFF", 0.002)
     experiment(project, scripted, down_during(range(3, 200)))
     assert is_unbroken(scripted.json(*RUN, "--wait"))
 
@@ -133,7 +133,7 @@ def test_wait_is_not_billed_for_more_attempts_than_the_plan_said(project, script
     ("more", "cost", "calls", "code"), [((), 0, 6, 1), (("--wait",), 0, 20, 0), (("--wait",), 1, 6, 1)]
 )
 def test_a_single_task_fails_unless_it_may_wait_for_free(project, scripted, monkeypatch, more, cost, calls, code):
-    monkeypatch.setattr(retries, "LONGEST_BACKOFF", 0.002)
+    monkeypatch.setattr(step_runner, "LONGEST_BACKOFF", 0.002)
     scripted.agent("flaky", down_during(range(20), cost=cost))
     project.write("w.yaml", ONE_TASK)
     assert scripted.json("run", "w.yaml", *more, code=code)["calls"] == calls

@@ -16,7 +16,7 @@ import pytest
 from agentteam import cli, inputs
 from agentteam.agents.base import Readiness
 from agentteam.core.model import AttemptResult, Failure, Step
-from agentteam.engine import retries
+from agentteam.engine import step_runner
 from agentteam.execution.local import Preflight
 from agentteam.runs import startup
 
@@ -107,6 +107,6 @@ def command(project, monkeypatch, capsys):
 def scripted(project, command, monkeypatch):
     """Every run in this process, by any front end, goes to the scripted executor."""
     executor = ScriptedExecutor(project, command)
-    monkeypatch.setattr(retries, "FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr(step_runner, "FIRST_BACKOFF", 0.001)
     monkeypatch.setattr(startup, "open_executor", executor.open)
     return executor

@@ -162,7 +162,7 @@ class _Gateway:
         error: tuple[Cause, str] | None = None
         try:
             url = URL(target.url)
-            reply, sent_secrets = await self._send(request, url, body)
+            reply, sent_secrets = await self._send(request, url, body, count)
             async with reply:
                 if reply.status < 300:
                     self.address.error = None if count else self.address.error
@@ -186,7 +186,7 @@ class _Gateway:
         return response
 
     async def _send(
-        self, request: web.BaseRequest, url: URL, body: bytes | None
+        self, request: web.BaseRequest, url: URL, body: bytes | None, count: "_Count | None"
     ) -> tuple[aiohttp.ClientResponse, list[str]]:
         """Return the reply and the secrets that were sent. Credentials from a helper are renewed once if refused."""
         provider, credential = self._provider, self._route.credential
@@ -197,7 +197,12 @@ class _Gateway:
 
         async def send() -> tuple[aiohttp.ClientResponse, list[str]]:
             authorise = functools.partial(provider.authorise, credential, str(url), body)
-            own = await asyncio.to_thread(authorise) if helpers else authorise()
+            try:
+                own = await asyncio.to_thread(authorise) if helpers else authorise()
+            except asyncio.CancelledError:  # A sign-in can take a minute. The request was never sent, so it is free.
+                if count:
+                    count.request.failed = True
+                raise
             return await self._upstream.send(url, headers | own | fixed, body), secrets_in(own)
 
         reply, sent_secrets = await send()
@@ -317,7 +322,7 @@ class _Upstream:
                 data=body,
                 headers=headers,
                 proxy=proxy.geturl() if proxy else None,
-                ssl=_trust(frozenset(self._environ.items()), self._client_certificate) if secure or proxy else True,
+                ssl=self._trust() if secure or proxy else True,
                 allow_redirects=False,  # or the key would follow
             )
         except aiohttp.ClientHttpProxyError as error:  # its text would quote the password too
@@ -329,6 +334,12 @@ class _Upstream:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def _trust(self) -> ssl.SSLContext:
+        try:
+            return hosts.trust(self._environ, self._client_certificate)
+        except OSError as error:
+            raise _Unreachable(str(error), 401) from None
 
 
 async def post_form(url: str, form: Mapping[str, str], environ: Environ) -> tuple[int, bytes]:
@@ -346,18 +357,6 @@ async def post_form(url: str, form: Mapping[str, str], environ: Environ) -> tupl
         raise ConnectionError(f"{URL(url).host} gave no answer") from None
     finally:
         await upstream.close()
-
-
-@functools.lru_cache(4)  # loading certificates is slow
-def _trust(environ: frozenset[tuple[str, str]], client_certificate: tuple[str, ...]) -> ssl.SSLContext:
-    context = hosts.trust(dict(environ))
-    if client_certificate:
-        certificate, key, password = client_certificate
-        try:
-            context.load_cert_chain(certificate, key or None, password)
-        except OSError as error:
-            raise _Unreachable(f"the client certificate {certificate} can't be loaded: {error}", 401) from None
-    return context
 
 
 def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:

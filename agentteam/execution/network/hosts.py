@@ -1,5 +1,7 @@
 """The allow-list, and the user's own proxy and certificate settings."""
 
+import contextlib
+import functools
 import ipaddress
 import os
 import ssl
@@ -112,14 +114,28 @@ def certificates(environ: Mapping[str, str]) -> Access:
     return Access(env=env, mounts=tuple(mounts))
 
 
-def trust(environ: Mapping[str, str]) -> ssl.SSLContext:
-    """The TLS settings for agentteam's own connections, to an https:// proxy or from the gateway to a vendor."""
+def trust(environ: Mapping[str, str], client_certificate: tuple[str, ...] = ()) -> ssl.SSLContext:
+    """The TLS settings for agentteam's own connections, to an https:// proxy or from the gateway to a vendor.
+
+    Raises OSError if the client certificate can't be loaded.
+    """
+    return _tls_context(certificates(environ).mounts, client_certificate)
+
+
+@functools.lru_cache(4)  # Loading certificates is slow, and holds up every step.
+def _tls_context(authorities: tuple[Path, ...], client_certificate: tuple[str, ...]) -> ssl.SSLContext:
     import certifi
 
     context = ssl.create_default_context()
-    # for a Python that finds no authorities; the CLIs bring their own too
-    context.load_verify_locations(certifi.where())
+    context.load_verify_locations(certifi.where())  # Some Pythons find no authorities. The CLIs bring their own too.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 refuses many company authorities that the CLIs accept
-    for place in certificates(environ).mounts:
-        context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))
+    for place in authorities:
+        with contextlib.suppress(OSError):  # Node skips a file that it can't read, so the user's CLI works despite it.
+            context.load_verify_locations(*((None, place) if place.is_dir() else (place, None)))
+    if client_certificate:
+        certificate, key, password = client_certificate
+        try:
+            context.load_cert_chain(certificate, key or None, password)
+        except OSError as error:
+            raise OSError(f"the client certificate {certificate} can't be loaded: {error}") from None
     return context

@@ -186,7 +186,7 @@ async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[
 
 
 MAX_REFUSED = 50
-MAX_CONNECTIONS = 64  # per port; further ones wait
+MAX_CONNECTIONS = 256  # per port; further ones wait, so this must be more than a pool of idle connections holds
 MAX_SERVICE_BYTES = 64 * 2**20
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from agentteam.agents import CLIS
 from agentteam.agents.base import Route
-from agentteam.agents.credentials import Key
+from agentteam.agents.credentials import Helper, Key
 from agentteam.agents.prices import PriceList
 from agentteam.agents.providers import Provider
 from agentteam.agents.spending import Spending
@@ -69,11 +69,11 @@ class Client:
 
 
 @asynccontextmanager
-async def gateway(kind, url, environ=None, web=True, own=None):
+async def gateway(kind, url, environ=None, web=True, own=None, credential=None):
     meter = RecordingMeter()
     api = CLIS[kind].accounts.api
     provider = Provider(url=api.root(url), key_header=api.key_header)
-    route = Route(api, provider, Key(KEY, "a test"), (own or CLIS[kind].default_model,), web)
+    route = Route(api, provider, credential or Key(KEY, "a test"), (own or CLIS[kind].default_model,), web)
     async with (
         aiohttp.ClientSession() as session,
         serve(route, environ or {}, PriceList(), Spending(meter)) as address,
@@ -418,6 +418,27 @@ def test_the_users_proxy_and_certificates_are_used_and_the_password_is_not_told(
         status, text, meter = ask("codex", None, environ=with_password)
     assert (status, meter.charges, len(proxy.seen)) == (502, [], 1)
     assert "certificate" in text and "made-up-password" not in text
+
+
+def test_a_certificate_file_that_cannot_be_read_is_skipped_as_the_clis_skip_it(tmp_path):
+    (tmp_path / "empty.pem").touch()
+    with vendor_proxy.serve(tmp_path) as proxy:
+        environ = proxy.environ | {"NODE_EXTRA_CA_CERTS": str(tmp_path / "empty.pem")}
+        assert ask("codex", None, environ=environ)[0] == 200
+
+
+def test_a_request_that_is_cut_short_during_the_sign_in_costs_nothing(stand_in):
+    slow = Helper(("sh", "-c", "sleep 0.3; echo made-up-token"), frozenset(), "a test", "")
+
+    async def cut_short():
+        async with gateway("codex", stand_in.url, credential=slow) as client:
+            asking = asyncio.create_task(client.ask())
+            while not client.meter.worst:
+                await asyncio.sleep(0.01)
+            asking.cancel()
+        return client.meter.charges
+
+    assert (asyncio.run(cut_short()), stand_in.requests) == ([], [])
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

@@ -250,3 +250,25 @@ def test_a_fault_in_the_service_is_not_swallowed():
     with pytest.raises(KeyError):
         run("none", f"{require('curl')} -s -d x $AGENTTEAM_SERVICE >answer", service=broken, dirs=dirs)
     assert "the service failed" in (dirs.work / "answer").read_text()
+
+
+def test_a_pool_of_a_hundred_connections_to_a_local_service_does_not_hang():
+    async def greet(reader, writer):
+        writer.write(b"ready")
+        await reader.read()
+        writer.close()
+
+    async def fill_pool():
+        async with await asyncio.start_server(greet, "127.0.0.1", 0) as database:
+            endpoint, listener = database.sockets[0].getsockname(), socket.create_server(("127.0.0.1", 0))
+            server = proxy.EgressProxy((endpoint,), {})
+            server.serve(listener, endpoint)
+            pool = [await asyncio.open_connection(*listener.getsockname()) for _ in range(100)]
+            try:
+                return await asyncio.wait_for(asyncio.gather(*(reader.read(5) for reader, _ in pool)), 10)
+            finally:
+                for _, writer in pool:
+                    writer.close()
+                await server.close()
+
+    assert asyncio.run(fill_pool()) == [b"ready"] * 100

@@ -1,10 +1,17 @@
-"""The part of `edit-image` that runs outside the sandbox. It holds the key, and gets bytes but never a path."""
+"""The part of `edit-image` that runs outside the sandbox. It holds the key, and gets bytes but never a path.
+
+Every step imports this module, so Pillow is imported only in the functions that use it.
+"""
+
+from __future__ import annotations
 
 import asyncio
 import base64
 import dataclasses
 import json
+import math
 import shlex
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from agentteam.agents import image_model
@@ -20,12 +27,12 @@ from agentteam.inputs import installation
 from agentteam.inputs.files import images
 
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
-    from agentteam.execution.framing import Frame
+    from PIL import Image
 
 MAX_INSTRUCTION = 20_000
 _MARGIN = "\n\nThe plain margin at two sides of the picture will be cut off. Leave it as it is, and empty."
+_SLACK = 0.03  # a model's "16:9" is 1376 x 768; stretching by this much doesn't show
+_NOISE = 16  # out of 255; JPEG and rescaling change a blurred picture by less than this
 
 
 def equip(command: Command, sandbox_dirs: StepDirs) -> Command:
@@ -114,9 +121,7 @@ class ImageService:
         return text
 
 
-def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.SourceImage | None]:
-    from agentteam.execution import framing
-
+def _prepare(body: bytes) -> tuple[str, str, _Frame | None, image_model.SourceImage | None]:
     try:
         request = json.loads(body)
         instruction, suffix = well_formed(request["instruction"]).strip(), request["suffix"].lower()
@@ -130,7 +135,7 @@ def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.SourceI
     if data is None:
         return instruction, suffix, None, None
     try:
-        frame = framing.frame(images.decode(data), image_model.RATIOS, image_model.LONGEST_SIDE)
+        frame = _framed(images.decode(data), image_model.RATIOS, image_model.LONGEST_SIDE)
     except images.Unusable as error:
         raise Rejected(f"The file after --from {error}") from None
     sent = images.encode(frame.canvas, ".png")
@@ -140,21 +145,112 @@ def _prepare(body: bytes) -> tuple[str, str, "Frame | None", image_model.SourceI
     return instruction + (_MARGIN if frame.has_margin else ""), suffix, frame, source
 
 
-def _finish(answer: bytes, frame: "Frame | None", suffix: str) -> bytes:
-    from agentteam.execution import framing
-
+def _finish(answer: bytes, frame: _Frame | None, suffix: str) -> bytes:
     try:
         picture = images.decode(answer)
     except images.Unusable:
         raise Rejected("The image model sent an image that can't be read. Try again.") from None
     if frame:
         drawn, picture = picture, frame.unframe(picture)
-        if framing.look_alike(drawn, frame.canvas) or framing.look_alike(picture, frame.canvas.crop(frame.box)):
+        if _look_alike(drawn, frame.canvas) or _look_alike(picture, frame.canvas.crop(frame.box)):
             raise Rejected("The image model returned the picture unchanged. Say more exactly what to change.")
     return _within(images.MAX_BYTES, picture, suffix)
 
 
-def _within(limit: int, picture: "Image", suffix: str) -> bytes:
+def _within(limit: int, picture: Image.Image, suffix: str) -> bytes:
     while len(data := images.encode(picture, suffix)) > limit:
         picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
     return data
+
+
+@dataclasses.dataclass(frozen=True)
+class _Frame:
+    """Keeps a picture's shape when it goes through an image model, which draws only in a few aspect ratios.
+
+    The picture gets a plain margin up to the nearest ratio, and the margin is cut off the answer. If the model has
+    drawn on the margin, the answer is shrunk to fit instead, so that nothing is lost or visibly stretched.
+    """
+
+    canvas: Image.Image  # what the model gets
+    ratio: tuple[int, int]
+    box: tuple[int, int, int, int]  # where on the canvas the picture is
+
+    @property
+    def has_margin(self) -> bool:
+        return self.box != (0, 0, *self.canvas.size)
+
+    def unframe(self, answer: Image.Image) -> Image.Image:
+        """The model's answer in the size of the picture."""
+        from PIL import Image, ImageOps
+
+        answer = images.flatten(answer)
+        size = (self.box[2] - self.box[0], self.box[3] - self.box[1])
+        if _mismatch(answer.size, self.canvas.size) <= _SLACK:
+            scaled = answer.resize(self.canvas.size, Image.Resampling.LANCZOS)
+            if self._margin_is_plain(scaled):
+                return scaled.crop(self.box)
+        if _mismatch(answer.size, size) <= _SLACK:
+            return answer.resize(size, Image.Resampling.LANCZOS)
+        return ImageOps.pad(answer, size, Image.Resampling.LANCZOS, color=_edge_colour(answer))
+
+    def _margin_is_plain(self, answer: Image.Image) -> bool:
+        from PIL import Image
+
+        width, height = answer.size
+        left, top, right, bottom = self.box
+        bleed = 4  # rescaling smears the picture's edge into the margin
+        strips = (
+            (0, 0, left - bleed, height),
+            (right + bleed, 0, width, height),
+            (0, 0, width, top - bleed),
+            (0, bottom + bleed, width, height),
+        )
+        margins = [answer.crop(box) for box in strips if box[0] < box[2] and box[1] < box[3]]
+        return all(_look_alike(each, Image.new("RGB", each.size, _edge_colour(each))) for each in margins)
+
+
+def _framed(picture: Image.Image, ratios: Iterable[tuple[int, int]], longest_side: int) -> _Frame:
+    from PIL import Image
+
+    picture = images.flatten(picture).copy()
+    picture.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
+    across, down = ratio = min(ratios, key=lambda ratio: _mismatch(ratio, picture.size))
+    width, height = picture.size
+    if _mismatch(ratio, picture.size) <= _SLACK:
+        return _Frame(picture, ratio, (0, 0, width, height))
+    size = (max(width, round(height * across / down)), max(height, round(width * down / across)))
+    left, top = (size[0] - width) // 2, (size[1] - height) // 2
+    canvas = Image.new("RGB", size, _edge_colour(picture))
+    canvas.paste(picture, (left, top))
+    return _Frame(canvas, ratio, (left, top, left + width, top + height))
+
+
+def _look_alike(one: Image.Image, other: Image.Image) -> bool:
+    """Whether two pictures differ only as much as saving and rescaling explain. One changed digit is too much."""
+    from PIL import Image, ImageChops, ImageFilter, ImageStat
+
+    if _mismatch(one.size, other.size) > _SLACK:
+        return False
+    size = min(one.size, other.size)
+    first, second = (
+        images.flatten(each).resize(size, Image.Resampling.LANCZOS).convert("YCbCr") for each in (one, other)
+    )
+    for band, radius in enumerate((1, 3, 3)):  # JPEG keeps colour more coarsely than brightness
+        blur = ImageFilter.GaussianBlur(radius)
+        gap = ImageChops.difference(first.getchannel(band).filter(blur), second.getchannel(band).filter(blur))
+        measured = ImageStat.Stat(gap)
+        if measured.extrema[0][1] > _NOISE or measured.mean[0] > 2:  # the mean catches a faint new tint
+            return False
+    return True
+
+
+def _mismatch(one: tuple[int, int], other: tuple[int, int]) -> float:
+    return abs(math.log(one[0] * other[1] / (one[1] * other[0])))
+
+
+def _edge_colour(picture: Image.Image) -> tuple[int, ...]:
+    from PIL import Image, ImageStat
+
+    rim = Image.new("L", picture.size, 255)
+    rim.paste(0, (1, 1, max(1, picture.width - 1), max(1, picture.height - 1)))
+    return tuple(ImageStat.Stat(picture, rim).median)

@@ -287,6 +287,7 @@ def test_each_method_rehearses_on_the_real_clis(project, command, method, team):
         require(program)
     document = json.loads(command("ask", "x?", "--team", team, "--method", method, "--rehearse", "--json").out)
     assert (document["status"], document["rehearsal"]) == ("done", True)
+    assert document["cost_usd"] is not None  # a local model is as free as in a real run
     assert {step["status"] for step in steps(document)} == {"ok"}
     assert "rehearsal" in Path(document["trials"][0]["result"]["files"]["answer.md"]).read_text()
 

@@ -54,6 +54,7 @@ def load(folder, text, **values):
         ("$question", "$qestion", 8, "Did you mean 'question'?"),
         ("$question", "$answer", 8, "'$answer' is no input or setting"),
         ("$question", "$picture", 8, "under 'reads'"),
+        ("$team", "$question", 7, "only in prompt, system, run and approve"),
         ("$team", "$teem", 7, "Did you mean 'team'?"),
         ("ask: claude", "ask: claud", 11, "Did you mean 'claude'?"),
         ("ask: claude", "ask: claude:0", 11, "from 1 to"),

@@ -30,6 +30,7 @@ from agentteam.store.records import Row
 
 MAX_TEXT = 1_000_000  # characters in one text input
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!)")
+_SENTENCE = 5  # words; an answer hardly ever repeats a reference of this length exactly
 _NAMES = {"number": "numbers", "choice": "choices", "math": "mathematics", "text": "text"}
 
 
@@ -39,6 +40,7 @@ def _lettered(name: str, value: Any) -> str:
     listed = choices.read_lists(text)
     if listed is None:
         listed = [line.strip() for line in text.splitlines() if line.strip()]
+    listed = list(map(_option_text, listed))
     if not 2 <= len(listed) <= len(choices.LETTERS):
         raise UsageError(
             f"'{name}' must list 2 to {len(choices.LETTERS)} options, but is '{one_line(text, 60)}'. "
@@ -47,6 +49,14 @@ def _lettered(name: str, value: Any) -> str:
     # Some datasets, such as AQuA, letter their options already.
     own = [re.match(rf"\(?{choices.LETTERS[index]}(?:\)|[.:] )\s*", it, re.I) for index, it in enumerate(listed)]
     return choices.lettered([found.string[found.end() :] for found in own if found] if all(own) else listed)
+
+
+def _option_text(option: str) -> str:
+    """Some datasets, such as OpenBookQA, write each option as an object with a `label` and a `text`."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(parts := json.loads(option), dict) and parts.keys() == {"label", "text"}:
+            return f"{parts['label']}) {parts['text']}"
+    return option
 
 
 def _joined_columns(workflow: ResolvedWorkflow) -> dict[str, tuple[str, ...]]:
@@ -108,10 +118,12 @@ def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
     if not isinstance(match, Match) or match.mode != "auto":
         return []
     modes: Counter[str] = Counter()
-    listed, unclear, decimal_commas = [], [], 0
+    listed, unclear, decimal_commas, sentences = [], [], 0, 0
     for row in rows:
         reference = scoring.references(match, workflow, row)[0]
-        modes[scoring.mode_for(reference, match, options_in(workflow.inputs, row.inputs))] += 1
+        mode = scoring.mode_for(reference, match, options_in(workflow.inputs, row.inputs))
+        modes[mode] += 1
+        sentences += mode == "text" and len(reference.split()) >= _SENTENCE
         if match.equals and _is_list_of_text(reference):
             listed.append(reference)
         if equality.depends_on_region(reference):
@@ -130,7 +142,13 @@ def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:
             "built-in one). If the answer is the whole list, choose 'as: text'."
         )
     counts = ", ".join(f"{plural(count, 'row')} as {_NAMES[mode]}" for mode, count in modes.most_common())
-    return [f"answers are matched by their references (as: auto): {counts}"]
+    lines = [f"answers are matched by their references (as: auto): {counts}"]
+    if 2 * sentences > modes.total():
+        lines.append(
+            "Most references are sentences, so a right answer in other words will count as wrong. "
+            "Let an agent grade them, as `compare` does with `--set judge=AGENT`."
+        )
+    return lines
 
 
 def _is_list_of_text(reference: str) -> bool:

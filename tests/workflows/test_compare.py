@@ -115,6 +115,23 @@ def test_an_options_text_and_its_letter_win_the_vote_together(project, answer, f
     assert (trial["score"], trial["result"]["fields"]["support"]) == (True, pytest.approx(2 / 3))
 
 
+def test_options_that_are_objects_reach_the_agents_as_lettered_text(project, command):
+    project.agent("says", SAYS, cost_per_call=0)
+    choices = [{"text": "Rome", "label": "A"}, {"text": "Paris", "label": "B"}]
+    project.rows([{"question": {"stem": "Where?", "choices": choices}, "answer": "B"}])
+    flags = ("--column", "question=question.stem", "--column", "options=question.choices", "--max-calls", 0)
+    command("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, *flags, code=4)
+    assert "A) Rome\n  B) Paris\n" in command("show", "--row", 1).out
+
+
+def test_the_plan_warns_that_sentences_need_a_judge(project, command):
+    project.agent("says", SAYS, cost_per_call=0)
+    project.rows([{"question": "What if I eat the seeds?", "answer": "They pass through your digestive system"}])
+    compare = ("run", "compare", "--dataset", "rows.jsonl", "--set", MEMBERS, "--max-calls", 0)
+    assert "references are sentences" in command(*compare, code=4).err
+    assert "references are sentences" not in command(*compare, "--set", "judge=says", code=4).err
+
+
 def test_lists_that_may_be_accepted_answers_stop_the_run_before_any_call(project):
     project.agent("says", SAYS, cost_per_call=0)
     project.rows([{"question": "Where?", "answer": ["Niger", "Republic of Niger"]}])

@@ -1,13 +1,14 @@
 """Reading a dataset in any format: check the whole file, choose the sample, and yield one row at a time."""
 
+import difflib
 import heapq
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentteam.core import seeds
-from agentteam.core.errors import UsageError, did_you_mean
+from agentteam.core.errors import UsageError
 from agentteam.core.text import one_line
 from agentteam.experiments.datasets import documents, tables
 from agentteam.experiments.datasets.files import UNREAD, DatasetFile, FileRecord, Shown, is_empty, key, locate, value_of
@@ -68,7 +69,7 @@ def read(
     if sample is not None and sample < 1:
         raise UsageError(f"A sample of {sample} rows is empty. Ask for 1 or more.")
     names = _Names(columns, ["id", *required, *optional], named)
-    file = DatasetFile(locate(source), source, names.keys, warn)
+    file = DatasetFile(locate(source), source, names.keys | names.nested, warn)
     reader = _FORMATS.get(file.suffix)
     if reader is None:
         raise UsageError(
@@ -79,7 +80,7 @@ def read(
     try:
         file.limit_rows(reader.quick_count(file))
         note = file.encoding_note() if reader.is_text else None
-        ids = _check(reader.records(file), names, [name for name in required if name != "id"], file)
+        ids = _check(names.with_parts(reader.records(file)), names, [name for name in required if name != "id"], file)
     except UsageError as error:
         raise UsageError(f"{error}\n{note}") if note else error from None
     except MemoryError:
@@ -91,7 +92,7 @@ def read(
         chosen = set(heapq.nsmallest(sample, ids, key=lambda id: seeds.digest(seed, "sample", id)))
 
     def rows() -> Iterator[DatasetRow]:
-        for id, record in zip(ids, _filled(reader.records(file)), strict=False):
+        for id, record in zip(ids, _filled(names.with_parts(reader.records(file))), strict=False):
             if id in chosen:
                 cells = names.pick(record) | {"id": id}
                 used = (name for name in (*required, *optional) if not is_empty(cells.get(name)))
@@ -109,7 +110,14 @@ class _Names:
         self.columns, self.named = columns, [name for name in named if name in names]
         self.options = {name: [key(columns.get(name, name))] + [key(name)] * (name not in named) for name in names}
         self.keys = frozenset(each for options in self.options.values() for each in options)
+        self.nested = frozenset(each.partition(".")[0] for each in self.keys if "." in each)  # as in `question.stem`
         self.settled: dict[str, str] = {}
+
+    def with_parts(self, records: Iterator[FileRecord]) -> Iterator[FileRecord]:
+        """Add a column for each part of the cells that a name with a dot points into."""
+        for record in records:
+            holders = {column: cell for column, cell in record.cells.items() if key(column) in self.nested}
+            yield replace(record, cells=dict(_parts(holders)) | dict(record.cells)) if holders else record
 
     def pick(self, record: FileRecord) -> dict[str, Any]:
         cells: dict[str, Any] = {}
@@ -134,6 +142,15 @@ class _Names:
 
     def written(self, name: str) -> str:
         return self.settled.get(name) or self.columns.get(name, name)
+
+
+def _parts(cells: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yield what the objects among these cells hold, at any depth, under names such as `question.stem`."""
+    for column, cell in cells.items():
+        if isinstance(cell, dict):
+            inside = {f"{column}.{name}": part for name, part in cell.items()}
+            yield from inside.items()
+            yield from _parts(inside)
 
 
 def _filled(records: Iterator[FileRecord]) -> Iterator[FileRecord]:
@@ -166,7 +183,7 @@ def _check(records: Iterator[FileRecord], names: _Names, required: list[str], fi
     except UsageError as error:
         problems.append(str(error))
     if first and (missing := [name for name in dict.fromkeys([*required, *names.named]) if name not in names.settled]):
-        problems = [_missing_column(name, names, first) for name in missing]
+        problems = _missing_columns(missing, names, first)
     if seen and without_id:
         problems.append(f"{without_id}: this row has no id, though others do. Give every row one, or none.")
     if problems or not count:
@@ -183,10 +200,15 @@ def _note_id(id: str | bytes, where: str, seen: dict[str, str]) -> list[str]:
     return []
 
 
-def _missing_column(name: str, names: _Names, first: FileRecord) -> str:
-    present = [one_line(column, 40) for column in list(first.cells)[:30]]
-    return (
-        f"{first.header or first.where}: there is no column '{names.written(name)}'. "
-        f"{did_you_mean(names.written(name), present)} Say which column holds it with --column {name}=NAME, "
-        f"or with 'columns: {{{name}: NAME}}' under the workflow's 'dataset'."
-    )
+def _missing_columns(missing: list[str], names: _Names, first: FileRecord) -> list[str]:
+    where = first.header or first.where
+    present = [one_line(column, 40) for column in list({**first.cells, **dict(_parts(first.cells))})[:30]]
+    lines = []
+    for written in map(names.written, missing):
+        close = difflib.get_close_matches(written, present, n=1, cutoff=0.7)
+        lines.append(f"{where}: there is no column '{written}'." + (f" Did you mean '{close[0]}'?" if close else ""))
+    lines.append(f"Its columns are: {', '.join(present)}.")
+    if first.header and not names.settled:
+        lines.append("If those are values, the table has no header. Add a first line that names its columns.")
+    flags = " ".join(f"--column {name}=NAME" for name in missing)
+    return [*lines, f"Say which to use with `{flags}`, or with 'columns' under the workflow's 'dataset'."]

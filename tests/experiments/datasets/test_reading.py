@@ -48,6 +48,22 @@ def rows(*arguments, **options):
     return [(row.id, row.values) for row in read(*arguments, **options)]
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_name_with_dots_is_a_part_of_an_object(name):
+    nested = [{"question": {"Stem": "Why?", "key": {"text": "So."}}, "level": "easy"}] * 2
+    parquet.write_table(pyarrow.Table.from_pylist(nested), "a.parquet")
+    content = json.dumps(nested) if name == "a.jsonl" else None
+    columns = {"question": "question.stem", "answer": "question.key.text"}
+    assert rows(name, content, columns=columns)[1] == ("2", {"question": "Why?", "answer": "So."})
+    with pytest.raises(UsageError, match=r"Its columns are: .*question\.key\.text"):
+        rows(name)
+
+
+def test_a_table_without_a_header_is_told_to_get_one():
+    with pytest.raises(UsageError, match=r"(?s)has no header.*--column question=NAME --column answer=NAME"):
+        rows("a.csv", "Capital of Peru?,Lima\nCapital of Chile?,Santiago\n")
+
+
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize(
     ("encoding", "line_end"),

@@ -150,10 +150,11 @@ def _explain(error: Exception) -> tuple[str, int] | None:
 
 
 def _complain(message: str, code: int | str) -> int | str:
-    from agentteam.views.terminal import say, wrapped
+    from agentteam.views.terminal import say_as_is, wrapped
 
     # An indented line may be a command or a setting to copy, so it isn't wrapped.
-    say("\n".join(it if it.startswith(" ") else wrapped(it, sys.stderr) for it in message.split("\n")), "red")
+    lines = (it if it.startswith(" ") else wrapped(it, sys.stderr) for it in message.split("\n"))
+    say_as_is("\n".join(lines), "red")
     return code
 
 

@@ -10,7 +10,7 @@ from agentteam.language.lookup import PLAIN
 from agentteam.runs.ask import Answer, Round
 from agentteam.runs.delivery import Delivery
 from agentteam.store import RunReader
-from agentteam.views.terminal import emit, emit_markdown, label_rehearsal, say_wrapped
+from agentteam.views.terminal import emit, emit_markdown, label_rehearsal, say
 
 MAX_LISTED = 20
 # Code blocks, tables, and the marks of headings, quotations and bold text are noise in an excerpt of one line.
@@ -27,9 +27,9 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> None:
         emit(_raw(answer))
     else:
         emit_markdown(answer.text)
-    say_wrapped("\n" + "\n".join(dissent(answer)))
+    say("\n" + "\n".join(dissent(answer)))
     if caution := warning(answer):
-        say_wrapped(caution, "yellow")
+        say(caution, "yellow")
 
 
 def dissent(answer: Answer, *, with_commands: bool = True) -> list[str]:

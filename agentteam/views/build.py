@@ -10,7 +10,7 @@ from agentteam.inputs.git.snapshots import listed
 from agentteam.runs.build import BuildResult, EditResult
 from agentteam.runs.delivery import Delivery
 from agentteam.store import RunReader
-from agentteam.views.terminal import emit, label_rehearsal, say_wrapped
+from agentteam.views.terminal import emit, label_rehearsal, say
 
 NOT_ACCEPTED = 3  # the exit code
 MOST_FILES = MOST_LINES = 20  # in the diffstat, and of an executor's notes
@@ -23,7 +23,7 @@ def present(run: RunReader, delivery: Delivery, quiet: bool) -> int | None:
     if result.patch and not quiet:
         _print(result.patch, result.record.rehearsal)
     for line, style in account(result):
-        say_wrapped(line, style)
+        say(line, style)
     return NOT_ACCEPTED if result.record.status == "done" and not result.patch else None
 
 

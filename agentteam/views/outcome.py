@@ -23,7 +23,7 @@ from agentteam.views.terminal import (
     label_rehearsal,
     print_markdown,
     say,
-    say_wrapped,
+    say_as_is,
     text_of,
     wrapped,
 )
@@ -112,11 +112,11 @@ def verdict(run: RunReader) -> None:
     record, trials, experiment = run.record(), run.trials(), run.workflow.experiment
     troubled = [trial for trial in trials if trial.error]
     for trial in troubled[:MAX_LISTED]:
-        say_wrapped(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
+        say(f"{one_line(trial.row, 40)} {trial.arm}: {trial.error}" if experiment else str(trial.error), "red")
     if len(troubled) > MAX_LISTED:
         say(f"... and {len(troubled) - MAX_LISTED:,} more, which `agentteam show {run.id}` lists.", "red")
     for remark in () if experiment else (remark for trial in trials for remark in remarks(run, trial)):
-        say_wrapped(remark, "yellow")
+        say(remark, "yellow")
     questions = open_approvals(run) if record.status in ("paused", "interrupted") else []
     if questions:
         approval(run, questions[0])
@@ -125,15 +125,13 @@ def verdict(run: RunReader) -> None:
     label = " (rehearsal: nothing was spent)" if record.rehearsal else ""
     style = {"done": "green", "failed": "red"}.get(record.status, "yellow")
     files = "Its files were pruned." if run.is_pruned else f"Files: {run.folder}"
-    say_wrapped(
-        f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. {files}", style
-    )
+    say(f"Run {run.id} {record.status}: {plural(record.calls, 'call')}, cost {cost}{label}{took}. {files}", style)
     if run.is_pruned:
         return
     if count := run.started_over(since=record.resumed_at):
         say(f"{plural(count, 'interrupted step')} could not be continued, and started over.", "yellow")
     if record.reason:
-        say_wrapped(record.reason, "yellow")
+        say(record.reason, "yellow")
     if damaged := record.status != "running" and run.damage_notice():
         say(damaged, "red")
     elif questions:
@@ -167,7 +165,7 @@ def approval(run: RunReader, step: StepRecord) -> None:
         say(f"\n{name}" if blind and 0 < len(lines) <= MAX_LINES else f"\n{name} ({run.folder / path})", "bold")
         text = "\n".join(lines[:MAX_LINES])
         if not (text and is_markdown(name) and print_markdown(text, stderr=True)):
-            say(textwrap.indent(text, "  ") or "  It can't be shown here. Open it.")
+            say_as_is(textwrap.indent(text, "  ") or "  It can't be shown here. Open it.")
         if len(lines) > MAX_LINES:
             say(f"  ... and {plural(len(lines) - MAX_LINES, 'more line')}, in that file.", "yellow")
     arm = "" if blind else f", {step.arm or 'all arms'}"

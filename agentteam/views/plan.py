@@ -12,7 +12,7 @@ from agentteam.language.pipeline import Phase, Pipeline, Repeat
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.runs.plan import Plan, estimate
 from agentteam.store import Store
-from agentteam.views.terminal import label_rehearsal, say, say_wrapped
+from agentteam.views.terminal import label_rehearsal, say
 
 
 def show_plan(plan: Plan) -> None:
@@ -24,9 +24,9 @@ def show_plan(plan: Plan) -> None:
     if record.rehearsal:
         label_rehearsal(sys.stderr)
     for line in (*_agents(plan), *plan.remarks, *_surroundings(plan), *_spending(plan)):
-        say_wrapped(f"  {line}")
+        say(f"  {line}")
     for warning in (*plan.preflight.lacks, *plan.warnings):
-        say_wrapped(f"  warning: {warning}", "yellow")
+        say(f"  warning: {warning}", "yellow")
 
 
 def _agents(plan: Plan) -> Iterator[str]:

@@ -19,7 +19,8 @@ from agentteam.core.text import decode, printable
 REHEARSAL = "Rehearsal: a mock server answered in place of the models, so results, scores and costs mean nothing."
 MAX_PRINTED_BYTES = 1_000_000
 _CI_COMMAND = re.compile(r"^[^\S\n]*(?=::)|##(?:vso)?(?=\[)", re.MULTILINE)
-_COMMAND = re.compile(r"`[^`]*`|(?<=: )agentteam .*")
+_UNBROKEN = re.compile(r"`[^`]*`|(?<=: )agentteam .*|(?<= )/(?:(?![,.] ).)*$")  # a command, or a path that ends a line
+_RULER = re.compile(r"([=_!])\1{9,}")  # as test runners print around a heading
 _labelled: WeakSet[IO[str]] = WeakSet()
 
 
@@ -28,17 +29,17 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def say(message: str, style: str = "") -> None:
-    """Print a line on stderr."""
+    """Print prose on stderr. A terminal would break a long line in mid-word, so break it between words first."""
+    say_as_is(wrapped(message, sys.stderr), style)
+
+
+def say_as_is(message: str, style: str = "") -> None:
+    """Print text on stderr with its own line breaks."""
     message = without_commands(printable(message))
     if style and sys.stderr.isatty():
         console(stderr=True).print(Text(message, style), soft_wrap=True)
     else:
         print(message, file=sys.stderr, flush=True)
-
-
-def say_wrapped(text: str, style: str = "") -> None:
-    """Print prose on stderr. A terminal would break a long line in mid-word, so break it between words first."""
-    say(wrapped(text, sys.stderr), style)
 
 
 def wrapped(text: str, stream: IO[str], hang: int = 2) -> str:
@@ -48,8 +49,10 @@ def wrapped(text: str, stream: IO[str], hang: int = 2) -> str:
     wrapper = textwrap.TextWrapper(console().width, break_long_words=False, break_on_hyphens=False)
     lines = []
     for line in printable(text).split("\n"):
+        if len(line) > wrapper.width:
+            line = _RULER.sub(r"\1\1\1", line)
         wrapper.subsequent_indent = " " * min(len(line) - len(line.lstrip()) + hang, 20)
-        lines.append(wrapper.fill(_COMMAND.sub(lambda found: found[0].replace(" ", "\0"), line)))
+        lines.append(wrapper.fill(_UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), line)))
     return "\n".join(lines).replace("\0", " ")
 
 
@@ -64,7 +67,7 @@ def label_rehearsal(stream: IO[str]) -> None:
         return
     _labelled.add(stream)
     if stream is sys.stderr:
-        say_wrapped(REHEARSAL, "yellow")
+        say(REHEARSAL, "yellow")
     else:
         print(wrapped(REHEARSAL, stream), file=stream, flush=True)
 

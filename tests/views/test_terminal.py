@@ -2,6 +2,9 @@
 
 import re
 import subprocess
+import sys
+
+from agentteam.views import terminal
 
 
 def test_a_rehearsal_is_labelled_once_wherever_its_output_goes_and_a_member_has_one_name(project):
@@ -13,3 +16,18 @@ def test_a_rehearsal_is_labelled_once_wherever_its_output_goes_and_a_member_has_
         assert output.count("Rehearsal: ") == 1
     for output in (together, shown, report):
         assert set(re.findall(r"ollama[\w/]*", output)) == {"ollama/small"}
+
+
+def test_a_terminal_gets_messages_broken_between_words_and_paths_whole(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    terminal.say("The image model draws no transparency, so the result is solid.")
+    terminal.say("All versions side by side: /Application Support/sheet.png")
+    terminal.say(f"  {'=' * 30} ERRORS {'=' * 30}")
+    assert capsys.readouterr().err.splitlines() == [
+        "The image model draws no transparency,",
+        "  so the result is solid.",
+        "All versions side by side:",
+        "  /Application Support/sheet.png",
+        "  === ERRORS ===",
+    ]

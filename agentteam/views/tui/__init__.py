@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from agentteam.core.errors import UsageError
 from agentteam.views import progress
-from agentteam.views.terminal import say
+from agentteam.views.terminal import say, say_as_is
 
 END_SECONDS = 2  # how long the screen gets to end itself, which it can't while the terminal is stalled
 USAGE_ERROR = 2  # the screen's exit status, with the message on its stderr
@@ -168,4 +168,4 @@ def _holding_stderr() -> Iterator[io.StringIO]:
             yield held
     finally:
         if held.getvalue() and os.isatty(2):  # false once the terminal has hung up
-            say(held.getvalue().rstrip("\n"))
+            say_as_is(held.getvalue().rstrip("\n"))

@@ -20,6 +20,11 @@ from agentteam.store import agent_stats
 from agentteam.store.records import ChosenTeam
 
 MAX_STATES = 50_000  # the most states that the search for an assignment of personas may visit
+MAX_CHOICES = 64
+TYPICAL_CALL = Tokens(input=4000, output=1500)  # assumed for a model with a known price and no record
+PRIOR_COST = 0.05  # US dollars per call, assumed for an agent with neither a record nor a known price
+PRIOR_SECONDS = 30.0  # per call, assumed for an agent with no record
+_MICRO = 1_000_000
 
 
 class Pick(NamedTuple):
@@ -70,14 +75,6 @@ def assign(fits: Sequence[Sequence[int]], copies: Sequence[int]) -> tuple[int, .
         return min(options)
 
     return deal(0, tuple(copies))[1]
-
-
-MAX_CHOICES = 64
-# The usage that is assumed for a model with a known price and no record.
-TYPICAL_CALL = Tokens(input=4000, output=1500)
-PRIOR_COST = 0.05  # US dollars per call, assumed for an agent with neither a record nor a known price
-PRIOR_SECONDS = 30.0
-_MICRO = 1_000_000
 
 
 @dataclass(frozen=True)

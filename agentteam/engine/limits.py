@@ -11,8 +11,11 @@ from typing import NamedTuple
 from agentteam.core import errors
 from agentteam.core.model import AttemptResult, Charge, Failure, Tokens
 from agentteam.core.text import dollars, one_line, plural
-from agentteam.store.records import REFUSALS, TRANSIENT, RequestRecord, RunRecord, StepRecord
+from agentteam.store.records import REFUSALS, TRANSIENT, RequestRecord, StepRecord
 from agentteam.store.writer import RunWriter
+
+QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
+_ROUNDING = 1e-9  # Amounts of dollars that differ by less than this are equal.
 
 
 class Pool:
@@ -30,7 +33,7 @@ class Pool:
 
     @property
     def usd_left(self) -> float:
-        return self.budget - sum(_spent(writer.record) for writer in self._writers)
+        return self.budget - sum(writer.record.known_cost_usd + writer.record.guessed_usd for writer in self._writers)
 
     @property
     def calls_left(self) -> float:
@@ -39,14 +42,6 @@ class Pool:
     @property
     def notice(self) -> str:
         return f"The limit of {dollars(self.budget)} or {plural(int(self.max_calls), 'call')} for all runs is reached."
-
-
-def _spent(record: RunRecord) -> float:
-    """What the runs have spent together. A call of unknown cost is counted at the average cost."""
-    return record.known_cost_usd * (1 + record.open_calls / max(record.calls - record.open_calls, 1))
-
-
-QUOTA_PROBE_SECONDS = 900  # how long `--wait` sleeps when the vendor names no time
 
 
 class Paused(Exception):
@@ -82,27 +77,34 @@ class RunLimits:
         self._paused.set()
 
     def check(self, price: float | None, *, call: bool, on_login: bool) -> None:
-        """Raise Paused unless another attempt may start. `price` is its cost, if that is known beforehand."""
-        run = self._writer.record
-        budget, max_calls = run.options.budget, run.options.max_calls
-        if call and (self.pool.calls_left < 1 or _passes(self.pool.usd_left, 0, price)):
-            self.pause(self.pool.notice)
-        if call and max_calls is not None and run.calls >= max_calls:
-            self.pause(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
-        if call and budget is not None and not run.options.budget_is_default:
-            self._check_budget(budget, price)
-        elif call and budget is not None and not on_login and _passes(budget, run.budgeted_usd, price):
-            self.pause_for_budget()
+        """Raise Paused unless another attempt may start. `price` is its cost, if that is known beforehand.
+
+        `call` is false for a shell command, which no limit on money or calls applies to.
+        """
+        if call:
+            self._check_call(price, on_login)
         self.check_disk()
         if self.reason:
             raise Paused
 
+    def _check_call(self, price: float | None, on_login: bool) -> None:
+        run = self._writer.record
+        budget, max_calls = run.options.budget, run.options.max_calls
+        if self.pool.calls_left < 1 or _would_exceed(self.pool.usd_left, 0, price):
+            self.pause(self.pool.notice)
+        if max_calls is not None and run.calls >= max_calls:
+            self.pause(f"The limit of {plural(max_calls, 'call')} is reached. Resume with a higher --max-calls.")
+        if budget is None:
+            return
+        if not run.options.budget_is_default:
+            self._check_budget(budget, price)
+        elif not on_login and _would_exceed(budget, run.budgeted_usd, price):
+            self.pause_for_budget()
+
     def _check_budget(self, budget: float, price: float | None) -> None:
         run = self._writer.record
-        # Attempts that are in flight or were cut short have no recorded cost yet, so count each at the average.
-        reckoned = run.open_calls * run.known_cost_usd / max(run.calls - run.open_calls, 1)
-        if _passes(budget, run.known_cost_usd + reckoned, price):
-            more = f", and about {dollars(reckoned)} for calls without a count" if reckoned else ""
+        if _would_exceed(budget, run.known_cost_usd + run.guessed_usd, price):
+            more = f", and about {dollars(run.guessed_usd)} for calls of unknown cost" if run.guessed_usd else ""
             self.pause_for_budget(more)
         unpriced = self._unpriced or ("" if run.known_cost_usd else self._cut_short)
         if unpriced and run.options.max_calls is None:
@@ -113,7 +115,7 @@ class RunLimits:
             )
 
     def pause_for_budget(self, more: str = "") -> None:
-        if _passes(self.pool.usd_left, 0, None):
+        if _would_exceed(self.pool.usd_left, 0, None):
             self.pause(self.pool.notice)
         run = self._writer.record
         budget, spent = dollars(run.options.budget or 0), f"{dollars(run.budgeted_usd)} spent{more}"
@@ -189,16 +191,13 @@ class RunLimits:
             await asyncio.wait_for(self._paused.wait(), seconds)
 
 
-def _passes(budget: float, spent: float, price: float | None) -> bool:
+def _would_exceed(budget: float, spent: float, price: float | None) -> bool:
     """Whether one more call would exceed the budget. A call of unknown price is allowed while any money is left."""
-    return spent + (1e-8 if price is None else price) > budget + 1e-9
+    return spent + (10 * _ROUNDING if price is None else price) > budget + _ROUNDING
 
 
 def _clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(moment))
-
-
-_ROUNDING = 1e-9
 
 
 class Budget:

@@ -170,7 +170,8 @@ class PhaseRunner:
             if not at.subject:
                 self._writer.supersede(at, (self._stage,), {step.id for step in (*self.steps, record)})
             raise Paused
-        self.state.refused |= {decision.refuses} if decision.refuses else set()
+        if decision.refuses:
+            self.state.refused.add(decision.refuses)
         return record
 
     def _write(self, record: StepRecord, texts: Mapping[str, str]) -> dict[str, str]:

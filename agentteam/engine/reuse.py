@@ -93,7 +93,8 @@ def gather(earlier: RunReader, rows: set[str], root: Path) -> Counter[str]:
             offered = step.model_copy(update={"reused_from": earlier.id})
             offer = _Offer(step=offered, attempt=earlier.last_attempt(step.id))
             (target / _OFFER).write_text(offer.model_dump_json(), "utf-8")
-            calls.update([step.member_name] if step.agent else [])
+            if step.agent:
+                calls[step.member_name] += 1
     return calls
 
 

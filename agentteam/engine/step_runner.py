@@ -186,35 +186,36 @@ class StepRunner:
     async def run(self, planned: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
         """Returns the step's final record, whether it succeeded or failed. Raises Paused if the run pauses first."""
         record = self.writer.run.step(planned.id) or planned
-        if record.status not in ("ok", "failed"):
-            with self.limits.pausing_on_full_disk():
-                record = self._signed_or_reused(record, step)
-        if record.status in ("ok", "failed"):
+        if record.has_ended:
             return record
-        retries, agent = self._set_aside.pop(record.id, None) or self._retries_so_far(record, phase), record.agent or ""
         with self.limits.pausing_on_full_disk():
-            if record.folder and workdir.exists(self.writer.run.folder / record.folder):
-                result = await off_loop(workdir.collect_uncollected, step, self.writer.run.folder, record.folder)
-                record = self._save(record, record, step, result, retries)
-            while record.status not in ("ok", "failed"):
-                if retries.capped or record.id in self._set_aside:
-                    self._set_aside[record.id] = retries
-                    self.outages.set_aside(record, retries)
-                    raise Paused
-                await self.limits.wait_while_held(agent)
-                async with self._agent_slots.get(agent, contextlib.nullcontext()), self._jobs:
-                    if self.limits.is_held(agent) and not self.limits.reason:
-                        continue
-                    told = step.model_copy(update={"retry_feedback": retries.feedback})
-                    record = await self._attempt(record, told, retries)
-                if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
-                    await self.limits.sleep(backoff(record, retries.in_series))
-        return record
+            ready = self._ready.get(str(step.member))
+            record = _changed(record, signature=reuse.signature(record, step, self.writer, self.config, ready))
+            if not record.attempts and (reused := reuse.take(record, f"{step_folder(record)}/reused", self.writer)):
+                return reused
+            return await self._finish(record, step, phase)
 
-    def _signed_or_reused(self, record: StepRecord, step: Step) -> StepRecord:
-        ready = self._ready.get(str(step.member))
-        signed = _changed(record, signature=reuse.signature(record, step, self.writer, self.config, ready))
-        return (not record.attempts and reuse.take(signed, f"{step_folder(record)}/reused", self.writer)) or signed
+    async def _finish(self, record: StepRecord, step: Step, phase: SandboxedPhase) -> StepRecord:
+        """Make attempts until the step has succeeded or failed for good."""
+        root, agent = self.writer.run.folder, record.agent or ""
+        retries = self._set_aside.pop(record.id, None) or self._retries_so_far(record, phase)
+        if record.folder and workdir.exists(root / record.folder):  # A full disk kept this work from being stored.
+            result = await off_loop(workdir.collect_uncollected, step, root, record.folder)
+            record = self._save(record, record, step, result, retries)
+        while not record.has_ended:
+            if retries.capped or record.id in self._set_aside:
+                self._set_aside[record.id] = retries
+                self.outages.set_aside(record, retries)
+                raise Paused
+            await self.limits.wait_while_held(agent)
+            async with self._agent_slots.get(agent, contextlib.nullcontext()), self._jobs:
+                if self.limits.is_held(agent) and not self.limits.reason:
+                    continue  # The agent was put on hold while this step waited for a slot.
+                told = step.model_copy(update={"retry_feedback": retries.feedback})
+                record = await self._attempt(record, told, retries)
+            if record.status == "waiting" and record.failure and record.failure.kind in TRANSIENT:
+                await self.limits.sleep(backoff(record, retries.in_series))
+        return record
 
     def _retries_so_far(self, record: StepRecord, phase: SandboxedPhase) -> Retries:
         """Count the attempts that were made before a resume, so that resuming doesn't grant more retries."""

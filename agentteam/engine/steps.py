@@ -90,12 +90,13 @@ def _build(phase: SandboxedPhase, context: PhaseContext, task: Task, focus: Focu
         copy = WorkingCopy(version=version, keep=bool(phase.edits), must_change=phase.must_change, earlier=earlier)
         if not (copy := phase.altered(copy, task, context)):
             return None
+    item_file = [InboxFile(path=ITEM_FILE, text=focus.item)] if focus.item else []
     step = Step(
         member=task.member,
         prompt=task.prompt,
         system=task.system,
         inputs=tuple(versions.get(each.name, each) for each in reading.inputs),
-        items=(*reading.items, *[InboxFile(path=ITEM_FILE, text=focus.item)] * bool(focus.item)),
+        items=(*reading.items, *item_file),
         works_on=copy,
         contract=Contract(
             writes=phase.writes,

@@ -190,8 +190,8 @@ def _use_write_ahead_log(database: sqlite3.Connection) -> None:
     while True:
         try:
             database.execute("PRAGMA journal_mode = WAL")
-            break
+            return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if not locking.is_busy(error) or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)

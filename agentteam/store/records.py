@@ -131,6 +131,11 @@ class RunRecord(Record, Costs):
         """The spending so far that counts against the budget."""
         return self.known_cost_usd - (self.login_cost_usd if self.options.budget_is_default else 0)
 
+    @property
+    def guessed_usd(self) -> float:
+        """A guess at the cost of the calls that are in flight or were cut short: each counts as an average call."""
+        return self.open_calls * self.known_cost_usd / max(self.calls - self.open_calls, 1)
+
 
 class Row(Frozen):
     """One task. Rows are kept in the run's `rows.jsonl`."""
@@ -204,6 +209,10 @@ class StepRecord(Record, StepOutput, Costs):
             "open_calls": min(self.open_calls + (charge.cost_usd is None), self.attempts),
         }
         return self.model_copy(update=sums)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("ok", "failed")
 
     @property
     def outcome(self) -> tuple[bool, str]:

@@ -8,7 +8,7 @@ from typing import Literal
 from agentteam.core.model import STANDARD
 from agentteam.language import calls
 from agentteam.store.reader import RunReader
-from agentteam.store.records import StepRecord, TrialKey
+from agentteam.store.records import TRANSIENT, StepRecord, TrialKey
 
 Purpose = Literal["prepare", "solve", "judge", "replaced"]
 _SUMS = """sum(attempts), sum(open_calls), total(known_cost_usd), sum(attempts * (tokens IS NULL)),
@@ -94,7 +94,8 @@ def anomalies(run: RunReader) -> Anomalies:
         if step["status"] == "failed" and step["stage"] == "solve":
             key = step["row"], step["arm"], step["repetition"]
             odd.failures.add(key)
-            odd.refusals.update([key] if step["kind"] == "refused" else [])
+            if step["kind"] == "refused":
+                odd.refusals.add(key)
     return odd
 
 
@@ -107,7 +108,7 @@ def succeeded_elsewhere(run: RunReader, step: StepRecord, *, loosely: bool) -> b
     found = run.database.execute(
         f"""WITH first AS (
                 SELECT min(ended_at - seconds) AS began, min(ended_at) AS ended FROM attempts
-                WHERE run = ?1 AND step = ?2 AND json_extract(failure, '$.kind') IN ('startup', 'overload', 'dropped'))
+                WHERE run = ?1 AND step = ?2 AND json_extract(failure, '$.kind') IN {TRANSIENT})
             SELECT 1 FROM first, steps JOIN runs ON runs.id = steps.run
             JOIN attempts AS other ON other.run = steps.run AND other.step = steps.id
             WHERE {_MEMBER_NAME} = ?3 AND (steps.run = ?1 AND "row" != ?4 OR steps.run != ?1 AND NOT rehearsal)

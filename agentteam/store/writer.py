@@ -160,8 +160,7 @@ class RunWriter:
 
     def release_unfinished(self) -> None:
         """Mark the steps and trials that were under way as pending, and charge their open requests as estimated."""
-        query = "SELECT * FROM requests INDEXED BY open_requests WHERE run = ? AND ended_at IS NULL"
-        for request in map(RequestRecord.load, self._database.execute(query, (self.run.id,)).fetchall()):
+        for request in self.run.open_requests():
             if step := self.run.step(request.step):
                 self.save_step(step.charged(request.charge), step, request.ended(request.charge))
         with self._transaction():

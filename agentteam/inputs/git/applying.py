@@ -5,7 +5,6 @@ stays under another name until the last rename is done. A journal in the data fo
 whatever stops the work, even SIGKILL, this process or the next one can undo it.
 """
 
-import contextlib
 import fcntl
 import hashlib
 import json
@@ -15,7 +14,7 @@ import stat
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -277,7 +276,7 @@ class _Journal:
                 "Nothing is lost. Fix that, and run `agentteam apply` again."
             ) from None
         # The outcome is settled by now. What can't be deleted stays in the journal, for the next time.
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for swap in self._read(self._tidying):
                 disk.remove(Path(swap.draft))
                 disk.remove(Path(swap.backup))
@@ -288,7 +287,7 @@ class _Journal:
         return [_Swap(**each) for each in json.loads(file.read_bytes())]
 
 
-@contextlib.contextmanager
+@contextmanager
 def _journal_of(top: Path) -> Iterator[_Journal]:
     """Open and lock the working tree's journal, so that only one process applies a patch at a time."""
     stem = paths.data_folder() / "applying" / hashlib.sha256(os.fsencode(top)).hexdigest()[:32]
@@ -323,7 +322,7 @@ def _carry_out(edits: Sequence[Edit], journal: _Journal) -> None:
                 _remove_empty_folders(top, edit.path)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _writing(edit: Edit, caught: list[int]) -> Iterator[None]:
     try:
         yield
@@ -337,7 +336,7 @@ def _plan(edit: Edit, top: Path) -> _Swap:
     """The draft and the backup go into the innermost of the path's folders that exists."""
     folder = top
     missing: list[str] = []
-    for parent in (top / each for each in reversed(Path(edit.path).parents[:-1])):
+    for parent in (top / each for each in _parents(edit.path)):
         if missing or parent.is_symlink() or not parent.is_dir():
             missing.append(str(parent))
         else:
@@ -406,7 +405,7 @@ def _swap_back(swap: _Swap) -> None:
     if backup and now is None:
         os.rename(swap.backup, swap.path)
     for folder in reversed(swap.folders):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if os.path.realpath(folder) == folder:
                 os.rmdir(folder)
 
@@ -427,14 +426,14 @@ def _digest(entry: Entry | None) -> str | None:
 
 def _remove_empty_folders(top: Path, removed: str) -> None:
     """Remove the folders that a deletion has emptied. Like git, it keeps the folder that the user is in."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         for parent in Path(removed).parents[:-1]:
             if (top / parent).samefile("."):
                 return
             (top / parent).rmdir()
 
 
-@contextlib.contextmanager
+@contextmanager
 def _signals_postponed() -> Iterator[list[int]]:
     """Hold back the signals that would end the process until the block has ended. Yields the list of those received."""
     caught: list[int] = []

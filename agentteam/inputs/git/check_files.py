@@ -109,7 +109,8 @@ def sort_changes(
             is_judge = is_test(path) or is_setting(path) or path in check.scripts
             if is_new and (check.names(path) or (is_test(path) and not is_setting(path) and not had_tests)):
                 # The check waits for this file, so taking it away again would fail every patch.
-                found.code += [path] * (not is_judge)
+                if not is_judge:
+                    found.code.append(path)
                 continue
             if is_judge or (not is_new and _changes_inline_tests(path, change, base, read_new)):
                 may_change = any(fnmatchcase(path, it) or f"{path}/".startswith(f"{it}/") for it in patterns)

@@ -133,11 +133,8 @@ def with_confirmed_install(
 def remembered(top: Path, flags: Sequence[str], confirm: Confirm | None) -> tuple[list[str], Path]:
     """The flags that are remembered for this repository, and their file. The user is asked whether to add `flags`."""
     file = _record("remembered", str(top))
-    kept = (
-        [line for line in file.read_text("utf-8", "replace").splitlines() if line.startswith("--")]
-        if file.exists()
-        else []
-    )
+    lines = file.read_text("utf-8", "replace").splitlines() if file.exists() else []
+    kept = [line for line in lines if line.startswith("--")]
     new = [flag for flag in flags if flag not in kept and flag.isprintable()]
     if new and confirm and confirm(f"Remember {' '.join(new)} for this repository?"):
         _write(file, "\n".join([f"# {one_line(str(top), 4096)}", *kept, *new]))

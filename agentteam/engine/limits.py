@@ -19,6 +19,8 @@ _ROUNDING = 1e-9  # Amounts of dollars that differ by less than this are equal.
 
 
 class Pool:
+    """Limits that several runs share, such as all the runs of one MCP server. A lone run has a pool without limits."""
+
     def __init__(self, budget: float = math.inf, max_calls: float = math.inf) -> None:
         self.budget, self.max_calls = budget, max_calls
         self._writers: list[RunWriter] = []
@@ -56,9 +58,7 @@ class _Hold(NamedTuple):
 
 
 class RunLimits:
-    """Decides whether another attempt may start. After a pause, attempts in flight still finish, as
-    they are paid for.
-    """
+    """Decides whether another attempt may start. Those in flight at a pause still finish, as they are paid for."""
 
     def __init__(self, writer: RunWriter, pool: Pool | None = None) -> None:
         self.reason = ""
@@ -123,6 +123,7 @@ class RunLimits:
         self.pause(f"The {which} of {budget} is reached, with {spent}. Resume with a higher --budget.")
 
     def note(self, agent: str, result: AttemptResult) -> None:
+        """Remember an attempt that may have cost money without saying how much."""
         if result.cost_usd is not None:
             return
         if result.failure is None or result.failure.kind == "contract":
@@ -187,6 +188,7 @@ class RunLimits:
                 self.release(agent)
 
     async def sleep(self, seconds: float) -> None:
+        """Sleep for that long, or until the run pauses."""
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._paused.wait(), seconds)
 
@@ -201,6 +203,8 @@ def _clock(moment: float) -> str:
 
 
 class Budget:
+    """The money that is left for single requests, after setting aside the most that those in flight could cost."""
+
     def __init__(self, writer: RunWriter, limits: RunLimits) -> None:
         self.writer, self.limits = writer, limits
         self._pool = limits.pool
@@ -255,6 +259,7 @@ class AttemptMeter:
         self._on_activity(activity)
 
     async def reserve(self, number: int, worst_usd: float | None, estimate: Charge) -> bool:
+        """Set aside the most that a request could cost. Returns whether the request may be sent."""
         budget = self._budget
         if waits := not budget.fits():
             self._on_activity("waiting for room in the budget")
@@ -280,6 +285,7 @@ class AttemptMeter:
                 self._budget.writer.open_request(request)
 
     def settle(self, number: int, charge: Charge | None) -> None:
+        """Add the cost of a request that has ended to the step, and free what was set aside for it."""
         # A request that reserved money was made on a key even if the agent uses a login, as the image tool's are.
         on_login = self._on_login and number not in self._open
         if not (request := self._open.pop(number, None) or (charge and self._record(number, charge))):

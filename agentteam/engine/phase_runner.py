@@ -39,7 +39,7 @@ class PhaseRunner:
     ) -> None:
         self.state = state
         self.steps: list[StepRecord] = []
-        self.notes: dict[object, str] = {}
+        self.notes: dict[object, str] = {}  # by what each is about, so that a later note replaces an earlier one
         self.out_of_rounds = False
         self._step_runner, self._pipeline, self._at, self._stage = step_runner, pipeline, at, stage
         self._writer = step_runner.writer
@@ -186,9 +186,7 @@ class PhaseRunner:
         return StepRecord(id=step_id, **dict(at), stage=self._stage, sequence=sequence, verb=phase.verb, **more)
 
     def _step_id(self, at: Address, basis: object) -> str:
-        """A hash of the step's address and of what it sees. A step whose input has changed gets a new id, and runs
-        again.
-        """
+        """A hash of the step's address and of what it sees, so that a step whose input has changed runs again."""
         return digest(at.key(), self._writer.record.gradings if self._stage == "judge" else 0, basis)[:16]
 
     def _recorded(self, at: Address, basis: object, index: int) -> StepRecord | None:
@@ -196,6 +194,7 @@ class PhaseRunner:
         return record if record and record.status == "ok" else None
 
     def _check_enough(self, phase: Phase, number: int, records: Sequence[StepRecord]) -> None:
+        """Raise PhaseFailed if the trial can't do without the steps that failed. Otherwise just note them."""
         good = sum(record.status == "ok" for record in records)
         if good == len(records):
             return
@@ -235,6 +234,7 @@ async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `asyncio.gather`, but a pause lets the other jobs finish first, and any other exception cancels them."""
 
     async def patient(job: Coroutine[Any, Any, T]) -> list[T]:
+        """The job's result in a list, which is empty if the job was paused."""
         try:
             return [await job]
         except Paused:

@@ -32,12 +32,17 @@ _PLACE = ("id", "row", "arm", "repetition", "phase", "round", "member", "subject
 
 
 class _Offer(Frozen):
+    """The records of an earlier step, which are kept beside its files until the new run takes it."""
+
     step: StepRecord
     attempt: AttemptRecord | None
 
 
 def signature(record: StepRecord, step: Step, writer: RunWriter, config: Config, ready: Readiness | None) -> str:
-    """Unlike a step's id, it leaves out the member's position in the team, and covers the model and the effort."""
+    """A hash of all that could change the step's result, or "" if the step must never be reused.
+
+    Unlike a step's id, it leaves out the member's position in the team, and covers the model and the effort.
+    """
     agent, options = config.agent(step.member) if step.member else None, writer.record.options
     if agent is None and record.stage != "solve":
         return ""  # A command that prepares or grades is free, and the machine may have changed since it ran.

@@ -24,7 +24,7 @@ from agentteam.language.state import TrialState
 from agentteam.language.values import Reference
 from agentteam.store.records import LEFT_OUT, Row, ScoreValue, StepRecord, TrialRecord
 
-_RAN_AWAY = ("timeout", "silence", "limit")
+_RAN_AWAY = ("timeout", "silence", "limit")  # the failures of a command that hung, or used up the machine
 
 
 class RowLeftOut(PhaseFailed):
@@ -78,6 +78,7 @@ class Runner:
         return ended
 
     async def _prepare(self, row: Row) -> TrialState | PhaseFailed:
+        """Run the phases that the row's trials share. A failure is returned, since each trial must record it."""
         state, prepared = TrialState(dict(row.inputs)), self._workflow.prepared
         # If the user supplied an input that `prepare` would generate, use theirs.
         given = self._workflow.generated & row.inputs.keys()
@@ -135,9 +136,7 @@ class Runner:
 
 
 class TrialRunner:
-    """Runs one arm on one row. `shared` is the state after the row's `prepare` phases, or the
-    reason why they failed.
-    """
+    """Runs one arm on one row. `shared` is the state after the row's `prepare` phases, or why they failed."""
 
     def __init__(
         self, step_runner: StepRunner, row: Row, record: TrialRecord, shared: TrialState | PhaseFailed
@@ -201,8 +200,9 @@ class TrialRunner:
         return self._record.model_copy(update=blank | outcome)
 
     def _result_name(self, state: TrialState) -> str:
-        """The first of the workflow's results that was produced. An input counts unless all its edits were skipped or
-        not picked.
+        """The name of the first of the workflow's results that was produced, or "" if none was.
+
+        An input counts as produced, unless all its edits were skipped or not picked.
         """
         method = self._arm.method
 
@@ -238,9 +238,7 @@ class TrialRunner:
     async def _grade(
         self, state: TrialState, result: Sequence[StepOutput], at: Address
     ) -> tuple[ScoreValue, str | None]:
-        """Returns the score, or the reason why there is none. Judges are the only steps that see the row's other
-        columns.
-        """
+        """Returns the score, or the reason why there is none. Only judges see the row's reference columns."""
         score = self._workflow.score
         if score is None or score == "rank":
             return None, None
@@ -273,6 +271,7 @@ class TrialRunner:
         return grade == "right", None
 
     async def _also_score(self, runner: PhaseRunner, own_score: ScoreValue) -> dict[str, ScoreValue]:
+        """Score the single steps that `also_score` names. `own_score` is that of the trial's result."""
         score, delivered = self._workflow.score, {output.id for output in self._result(runner.state)}
 
         async def grade(step: StepRecord, field: str) -> tuple[str, ScoreValue]:

@@ -69,6 +69,7 @@ def references(match: Match, workflow: ResolvedWorkflow, row: Row) -> list[str]:
 
 
 def _letters(reference: str, options: Sequence[str], numbered_from: int | None) -> str:
+    """The letters of the options that a reference names. Raises ValueError, worded to follow the reference."""
     count = len(options) or len(choices.LETTERS)
     is_numbers = re.fullmatch(r"[\[(]?\d{1,9}(?:\.0)?(?:[,; ]+\d{1,9})*[\])]?", reference)
     places = [int(each) for each in re.findall(r"(?<![.\d])\d+", reference)] if is_numbers else []
@@ -78,7 +79,7 @@ def _letters(reference: str, options: Sequence[str], numbered_from: int | None) 
                 f"is no option from {numbered_from} to {numbered_from + count - 1}. Check 'numbered_from'."
             )
         return ", ".join(choices.LETTERS[place - numbered_from] for place in places)
-    if places and max(places) <= count:  # it may also be some option's text, by chance
+    if places and max(places) <= count:  # The number could mean an option's position or its text, so don't guess.
         raise ValueError(
             "is no letter. If it is an option's number, add 'numbered_from: 0' or 1 to the score, which for "
             "`compare` is --set numbered_from=0. Otherwise give the option's letter."
@@ -97,9 +98,7 @@ def note(answer: Any, member: str = "") -> str:
 
 
 def unreadable(notes: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The member and the answer in each of the trial's notes about unreadable answers. Its final
-    result has no member.
-    """
+    """The member and the answer in each note about an unreadable answer. The member is "" for a trial's result."""
     return ((found[1] or "", found[2]) for found in map(_NOTE.fullmatch, notes) if found)
 
 
@@ -162,7 +161,7 @@ def ranks(places: Mapping[K, int]) -> dict[K, float]:
 
 
 def on_full_scale(found: Mapping[K, float], arms: int) -> dict[K, float]:
-    """Where an arm failed, the others had fewer rivals. Their ranks are stretched to the usual mean for a row."""
+    """Stretch the ranks of a row in which an arm failed, so that having fewer rivals is no advantage."""
     return {key: rank * (arms + 1) / (len(found) + 1) for key, rank in found.items()}
 
 

@@ -33,7 +33,7 @@ from agentteam.store.records import REFUSALS, TRANSIENT, AttemptRecord, StepReco
 from agentteam.store.writer import RunWriter
 
 TICK_SECONDS = 0.5
-FINAL = ("refused", "stopped")
+FINAL = ("refused", "stopped")  # A step is never tried again after these failures.
 # The next attempt is told about these failures, so that it can avoid them.
 FIXABLE = ("contract", "timeout", "silence", "limit")
 FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
@@ -41,8 +41,9 @@ FIRST_BACKOFF, LONGEST_BACKOFF = 1.0, 300  # seconds
 
 @dataclass
 class Retries:
-    """A step's failed attempts so far. A series is as many attempts as the phase allows, and a step gets a second
-    series only after an outage.
+    """A step's failed attempts so far.
+
+    A series is as many attempts as the phase allows. A step gets a further series only after an outage.
     """
 
     phase: SandboxedPhase
@@ -65,9 +66,7 @@ class Retries:
 
     @property
     def capped(self) -> bool:
-        """Whether the step has had as many billed attempts as the plan announced. An outage doesn't
-        raise that limit.
-        """
+        """Whether the step has had all the billed attempts that the plan announced. An outage grants no more."""
         return self.billed > self.phase.most_retries(transient=True)
 
 
@@ -86,9 +85,11 @@ class _SetAside:
 
 
 class Outages:
+    """Keeps the steps that were set aside, and tells an agent that is down from rows on which it always fails."""
+
     def __init__(self, writer: RunWriter, limits: RunLimits) -> None:
         self._writer, self._limits = writer, limits
-        # for each member, its steps that were set aside
+        # For each member, its steps that were set aside.
         self._steps: defaultdict[str, list[_SetAside]] = defaultdict(list)
         # For each member, the rows on which it has failed since its last success.
         self._failing_rows: defaultdict[str, set[str]] = defaultdict(set)
@@ -103,8 +104,7 @@ class Outages:
         if self._writer.record.options.wait and not retries.capped:
             until = time.time() + backoff(record, record.attempts)
             self._limits.hold(record.agent or "", until, f"{_account(record)} Trying again at")
-        # Rows that were set aside before a resume aren't counted again. Otherwise two bad rows would block all later
-        # ones.
+        # A row counts only when it is first set aside. Otherwise two bad rows would pause every resume at its start.
         elif retries.series == 2 and not totals.succeeded_elsewhere(self._writer.run, record, loosely=False):
             rows = self._failing_rows[record.member_name]
             rows.add(record.row)
@@ -112,9 +112,7 @@ class Outages:
                 self._pause(record, retries)
 
     def review(self) -> bool:
-        """Once all other steps are done, give up on the bad rows or pause the run. Returns whether
-        to retry any rows.
-        """
+        """Once all other steps are done, give up on the bad rows or pause the run. Returns whether to go on."""
         groups, self._steps = list(self._steps.values()), defaultdict(list)
         if self._limits.reason or not groups:
             return False
@@ -169,9 +167,7 @@ class StepRunner:
         self._stoppers: dict[str, asyncio.Timeout] = {}
 
     async def poll(self) -> None:
-        """A background task that stores what the running steps are doing, and stops those that the
-        user asks to stop.
-        """
+        """Keep storing what the running steps are doing, and stop those that the user asks to stop."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.limits.check_disk()
@@ -279,6 +275,7 @@ class StepRunner:
     def _save(
         self, before: StepRecord, running: StepRecord, step: Step, result: AttemptResult, retries: Retries
     ) -> StepRecord:
+        """Store an attempt's result. `before` is the step's record before the attempt, and `running` its latest."""
         self.limits.check_disk()
         # Whatever the failure's message says, the full disk may have caused it.
         if self.limits.disk_filled and (result.failure or not step.member):
@@ -334,6 +331,7 @@ class StepRunner:
         """Count one more failure, and return the step's new status."""
         if (outcome := retries.count(failure)) == "retry":
             return "waiting"
+        # An outage fails the step, unless the run can wait for it to end. An experiment must, to keep its scores fair.
         patient = self.writer.run.workflow.experiment or (self.writer.record.options.wait and not retries.capped)
         return "pending" if outcome == "outage" and patient else "failed"
 
@@ -349,6 +347,7 @@ def _changed(record: StepRecord, **changes: Any) -> StepRecord:
 
 def _ended(before: StepRecord, running: StepRecord, step: Step, result: AttemptResult, status: str) -> StepRecord:
     edited = result.version and step.works_on and result.version.fingerprint != step.works_on.version.fingerprint
+    # The attempt's own cost replaces what was booked while it ran. If that cost is unknown, the bookings stand.
     booked = running if result.cost_usd is None else before
     return _changed(
         running,

@@ -26,7 +26,7 @@ class PlannedStep:
     task: Task
     focus: Focus
     at: Address
-    authors: dict[str, str]  # `phase/LABEL` -> the id of the step whose work stands there
+    authors: dict[str, str]  # `phase/LABEL` -> the id of the step whose work is in that folder of the inbox
     # This is hashed into the step's id. Changing its form would make stored runs pay for their steps again.
     basis: object
 

@@ -34,8 +34,9 @@ class Store:
     """A connection to the store. Each thread must open its own."""
 
     def __init__(self, folder: Path | None = None, *, only_reading: bool = False) -> None:
-        """Open the store. An older one is upgraded once no other process uses it, which `only_reading` doesn't wait
-        for.
+        """Open the store. One in an older format is upgraded, once no other process uses it.
+
+        With `only_reading`, a temporary copy is upgraded instead of waiting for that.
         """
         self.folder = folder or paths.data_folder()
         self._path = path = self.folder / "agentteam.db"

@@ -17,7 +17,7 @@ _LIVE_STEPS = (
 
 
 @dataclass(frozen=True)
-class Grade:
+class Mark:
     """How good one step's work was, from 0 to 1."""
 
     persona: str | None
@@ -28,7 +28,7 @@ class Grade:
 class AgentStats:
     steps: int = 0
     failed: int = 0
-    marks: tuple[Grade, ...] = ()
+    marks: tuple[Mark, ...] = ()
     seconds: float | None = None  # this and the cost are means per step, retries included
     cost_usd: float | None = None
     out_until: float | None = None  # the Unix time at which its used-up quota is reset
@@ -62,7 +62,7 @@ def read(database: sqlite3.Connection, agent: str, model: str | None) -> AgentSt
     return AgentStats(
         steps=len(steps),
         failed=len(steps) - len(done),
-        marks=tuple(Grade(persona, value) for persona, value in marks if value is not None),
+        marks=tuple(Mark(persona, value) for persona, value in marks if value is not None),
         seconds=fmean(step.seconds for step in done) if done else None,
         cost_usd=fmean(costs) if costs else None,
         out_until=_out_until(database, agent),

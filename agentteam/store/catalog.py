@@ -50,7 +50,7 @@ class ListedRun(NamedTuple):
 @dataclass(frozen=True)
 class Listing:
     runs: list[ListedRun]  # the latest first, perhaps only some
-    count: int  # this and the totals are of all that fit
+    count: int  # This and the totals cover all matching runs, even those that are not listed.
     spent: Costs  # with deleted runs, and without rehearsals
     on_logins_usd: float
     deleted: int  # how many deleted runs the spending includes
@@ -119,6 +119,7 @@ def _texts_in(value: object) -> Iterator[str]:
 
 
 def _first(texts: Iterable[str]) -> str:
+    """Join the texts, up to the most characters that are indexed."""
     kept, room = [], MAX_INDEXED
     for text in texts:
         kept.append(text[:room])

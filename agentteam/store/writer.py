@@ -41,7 +41,8 @@ class RunWriter:
         if not run.folder.exists():
             run.refuse_if_pruned()
         self._lock = locking.acquire(run.folder)
-        self._followed = self._gave_up = False
+        self._followed = False  # whether the screen or the progress lines show why the run waits
+        self._gave_up = False  # whether the user has interrupted a wait for the database
         self._database.execute(f"PRAGMA busy_timeout = {locking.PATIENCE_MILLISECONDS}")
         if row := self._database.execute("SELECT * FROM runs WHERE id = ?", (run.id,)).fetchone():
             self.record = RunRecord.load(row)
@@ -190,13 +191,14 @@ class RunWriter:
         return [request.name for request in requests]
 
     def begin(self, **changes: Any) -> None:
+        """Record that the run starts or resumes. This also writes the spare file that `free_reserve` deletes."""
         self.release_unfinished()
         self.stop_requests()
         with contextlib.suppress(OSError):
             (self.run.folder / _RESERVE_FILE).write_bytes(os.urandom(_RESERVE_BYTES))
         self.update(status="running", reason="", resumed_at=time.time(), ended_at=None, **changes)
         self._enter_in_catalog(None)
-        self._followed = True  # from now on, the screen or the progress lines show why the run waits
+        self._followed = True
 
     def end(self, status: RunStatus, reason: str) -> None:
         """Record how the run ended. The catalog comes second, since a full disk may have no room for the entry."""

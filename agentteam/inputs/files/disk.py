@@ -1,6 +1,4 @@
-"""Writes files with neutral times and modes, so that they don't reveal their author. Deletes
-without following links.
-"""
+"""Writes files with neutral times and modes, which don't reveal their author, and deletes without following links."""
 
 import os
 import shutil
@@ -60,6 +58,7 @@ def remove(path: Path) -> None:
 
 
 def _unlock(name: str, parent: int | None) -> int:
+    """Open a folder, and give its owner the permissions that emptying it takes."""
     try:
         folder = os.open(name, OPEN_FOLDER, dir_fd=parent)
     except PermissionError:
@@ -71,9 +70,7 @@ def _unlock(name: str, parent: int | None) -> int:
 
 
 def _empty(folder: int, top: int, depth: int) -> bool:
-    """Empty a folder. Folders that are nested too deeply are moved up to `top` instead. Returns
-    whether any was moved.
-    """
+    """Empty a folder, but move folders that are nested too deeply up to `top`. Returns whether any was moved."""
     moved = False
     with os.scandir(folder) as found:
         entries = [(entry.name, entry.is_dir(follow_symlinks=False)) for entry in found]

@@ -273,9 +273,7 @@ def _sample(bands: list[Image], no_data: float | None) -> list[float]:
 
 
 def _window(values: list[float], white: float) -> tuple[float, float]:
-    """The values that become black and white. If the picture uses over a quarter of the format's
-    range, that is kept.
-    """
+    """The values that become black and white. A picture that uses over a quarter of its range isn't stretched."""
     if not values:
         return 0, white
     spare = int(len(values) * _OUTLIERS)

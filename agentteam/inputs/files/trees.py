@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     data: bytes = b""  # a file's content, or a link's target
 
 
-Skip = Callable[[str, bool], bool]  # is this path, a folder or not, to be left out?
+Skip = Callable[[str, bool], bool]  # Given a path and whether it is a folder, says whether to leave it out.
 
 
 def is_clutter(path: str, _: bool = False) -> bool:
@@ -204,9 +204,7 @@ def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets
 
 
 def without_outward_links(entries: Iterable[Entry], top: Path) -> Iterator[Entry]:
-    """Refuse a link that leads out of the folder. A step couldn't follow it, and would silently
-    work without the file.
-    """
+    """Refuse a link that leads out of the folder, since a step would silently work without its file."""
     for entry in entries:
         if entry.mode == LINK and _leads_out(entry, top):
             raise outward(entry.path)

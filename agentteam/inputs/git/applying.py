@@ -204,6 +204,7 @@ def _path(entry: Entry | None) -> str | None:
 
 
 def _parents(path: str) -> list[str]:
+    """The folders that lead to a path, the outermost first."""
     return [str(parent) for parent in reversed(Path(path).parents[:-1])]
 
 
@@ -245,9 +246,7 @@ class _Swap:
 
 
 class _Journal:
-    """The list of swaps on disk. Its name ends in `.swapping` while the tree is partly changed, and
-    else in `.tidying`.
-    """
+    """The file that lists the swaps. Its suffix is `.swapping` while the tree is partly changed, else `.tidying`."""
 
     def __init__(self, top: Path, stem: Path) -> None:
         self.top = top

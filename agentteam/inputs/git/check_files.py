@@ -72,8 +72,9 @@ def is_setting(path: str) -> bool:
 
 
 def runnable_tests(paths: Collection[str]) -> list[str]:
-    """The files to name to a test runner. Helpers and data lie in the folders of tests too, so a project that gives its
-    tests the usual names is taken by those names.
+    """The files to name to a test runner.
+
+    Folders of tests also hold helpers and data. So if any file has the usual name of a test, only such files count.
     """
     programs = [path for path in paths if is_test(path) and _PROGRAM.search(path) and not _HELPER.search(path)]
     return [path for path in programs if is_test(os.path.basename(path))] or programs
@@ -99,7 +100,10 @@ class CheckFiles:
 def sort_changes(
     changes: Sequence[FileChange], command: str, base: Base, read_new: Callable[[str], bytes], allowed: str = ""
 ) -> CheckFiles:
-    """`allowed` lists files, folders or patterns that may change, separated by commas or on lines of their own."""
+    """Sort a patch's files by what they are to the check `command`.
+
+    `allowed` lists files, folders or patterns that may change, separated by commas or on lines of their own.
+    """
     check, found = _Check(base), CheckFiles()
     check.follow(command, "")
     patterns, had_tests = _patterns(allowed), any(map(is_test, base.paths))

@@ -42,9 +42,7 @@ class FileChange:
 
     @property
     def unreadable(self) -> str | None:
-        """The reason for not showing this file's diff to agents, such as that it is a lock file.
-        None if it is shown.
-        """
+        """Why agents aren't shown this file's diff, such as "lock file". None if they are shown it."""
         name = os.path.basename(self.path)
         if b"\nGIT binary patch\n" in self.diff:
             return "binary"

@@ -11,7 +11,7 @@ EXECUTE, WRITE_FILE, READ_FILE, READ_FOLDER = 1, 2, 4, 8
 MAKE_DEVICES = 1 << 6 | 1 << 11
 TRUNCATE, DEVICE_CONTROL = 1 << 14, 1 << 15
 FOR_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | DEVICE_CONTROL
-RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # later ones have at least 16
+RIGHTS_BY_ABI = {1: 13, 2: 14, 3: 15, 4: 15}  # how many rights to files each version knows; later ones have at least 16
 CONNECT_TCP = 2
 ABSTRACT_SOCKETS_AND_SIGNALS = 3
 NO_NEW_PRIVILEGES = 38
@@ -27,7 +27,7 @@ def call(function: str, *arguments: object) -> int:
 
 
 def drop_privileges() -> None:
-    """Root becomes an ordinary owner of root's files, and no program that it starts gets more."""
+    """Give up all capabilities, so that root is like any other user, and so are the programs that it starts."""
     call("prctl", NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     call("capset", ctypes.create_string_buffer(struct.pack("Ii", 0x20080522, 0)), bytes(24))
 

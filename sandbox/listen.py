@@ -1,6 +1,8 @@
 """Open ports inside a private network, and hand them over stdin to the proxy outside.
 
-Usage: listen.py ADDRESS:PORT...  No process stays behind to relay traffic.
+No process stays behind to relay traffic.
+
+Usage: listen.py ADDRESS:PORT...
 """
 
 import _socket as socket  # `socket` would double the start-up time

@@ -1,4 +1,4 @@
-"""The program that compares mathematics with math-verify. A line of JSON in, a line of JSON out.
+"""The program that compares mathematics with math-verify. It answers each line of JSON with another.
 
 Each request is worked on in a fork, which the kernel ends when its processor time is used up: sympy can spend for
 ever inside one multiplication, where no Python handler runs. The end of stdin ends the program and its fork.
@@ -24,7 +24,7 @@ _TARGETS = [LatexExtractionConfig(boxed_match_priority=0), ExprExtractionConfig(
 
 
 def compare(one: str, other: str) -> bool | None:
-    """None if `one` holds no mathematics."""
+    """Whether the two are equal, or None if `one` holds no mathematics."""
     first, second = _parse(one), _parse(other)
     if any(_verify(a, b) and _verify(b, a) for a, b in product(first, second)):
         return True

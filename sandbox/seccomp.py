@@ -35,7 +35,7 @@ FAST_OPEN = 0x20000000
 SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 
 Test = tuple[int, int, int]  # argument & mask == value
-Rule = tuple[str, int, Test | None]  # the first that fits decides
+Rule = tuple[str, int, Test | None]  # a call's name, an action and a test; the first rule that fits decides
 
 
 def rules(abi: int, closed: bool) -> list[Rule]:
@@ -47,20 +47,20 @@ def rules(abi: int, closed: bool) -> list[Rule]:
         *each("socket bind connect", ASK),
         *each("chmod fchmod fchmodat chown fchown lchown fchownat utimensat utime utimes futimesat", ASK),
         *each("setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr", FAIL | errno.ENOTSUP),
-        # the first bypasses this filter, and the second watches other files
+        # io_uring would bypass this filter, and fanotify would watch files outside the sandbox.
         *each("io_uring_setup fanotify_init", absent),
         *each("add_key request_key keyctl mq_open mq_unlink", absent),  # all shared with the user's programs
         *each("shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl", absent),
         ("socketpair", denied, (1, 0xE, 2)),  # a datagram socket can send to any address without connecting
         ("ioctl", denied, (1, WHOLE, 0x40086602)),  # chattr
-        ("ioctl", denied, (1, WHOLE, 0x401C5820)),
-        # pretend to succeed, because the supervisor can't read the calls of an undumpable process
+        ("ioctl", denied, (1, WHOLE, 0x401C5820)),  # FS_IOC_FSSETXATTR, another way to set those attributes
+        # PR_SET_DUMPABLE only seems to succeed, because the supervisor can't read the calls of an undumpable process.
         ("prctl", FAIL, (0, WHOLE, 4)),
         ("prlimit64", ALLOW, (0, WHOLE, 0)),
         ("prlimit64", denied, None),  # of another process
         ("seccomp", denied, (1, NEW_LISTENER, NEW_LISTENER)),  # a second syscall handler
     ]
-    if closed:  # sending with this flag connects
+    if closed:  # With TCP Fast Open, sending would connect without a call of `connect`.
         flags = {"sendto": 3, "sendmsg": 2, "sendmmsg": 3}
         found += [(name, FAIL | errno.ENOTSUP, (at, FAST_OPEN, FAST_OPEN)) for name, at in flags.items()]
     if abi < 3:  # before version 3, Landlock lets a file be truncated without opening it for writing

@@ -1,6 +1,8 @@
 """Try what a sandbox must stop and what it must allow, and print what went wrong.
 
-Usage: selftest.py FILE_OUTSIDE ALLOWED_PORT OTHER_PORT  The caller sees for itself whether a write landed.
+The caller sees for itself whether a write landed.
+
+Usage: selftest.py FILE_OUTSIDE ALLOWED_PORT OTHER_PORT
 """
 
 import json

@@ -58,6 +58,7 @@ def prctl(option: int, value: int) -> None:
 
 
 def become(plan: "dict[str, Any]", handler: "SyscallHandler | None") -> "NoReturn":
+    """Turn this fork into the step's command."""
     try:
         signal.set_wakeup_fd(-1)
         prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -90,7 +91,10 @@ def watch(child: int, signals: int, handler: "SyscallHandler | None") -> int:
     while True:
         for descriptor, event in poll.poll():
             if handler and descriptor == calls:
-                handler.answer() if event & select.POLLIN else poll.unregister(descriptor)
+                if event & select.POLLIN:
+                    handler.answer()
+                else:  # No process is left that could make a call.
+                    poll.unregister(descriptor)
             elif descriptor == 0 or set(os.read(signals, 4096)) & set(ENDINGS):
                 return 128 + signal.SIGKILL
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -100,6 +104,7 @@ def watch(child: int, signals: int, handler: "SyscallHandler | None") -> int:
 
 
 def end_all(home: str) -> None:
+    """Kill the step's processes again and again, until none is left."""
     while True:
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:
@@ -143,7 +148,7 @@ def process_table() -> str:
 
 
 def relatives(table: str, supervisor: int, home: str) -> list[int]:
-    """Without a subreaper, a detached process is known only by the private home in its environment."""
+    """The step's processes on macOS, where a detached one is known only by the private home in its environment."""
     parents, family = {}, set()
     for line in table.splitlines():
         words = line.split(None, 3)

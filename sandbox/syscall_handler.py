@@ -17,7 +17,7 @@ import kernel
 import seccomp
 from seccomp import Call
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # `typing` is slow to import, and this runs for every step
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
@@ -98,7 +98,7 @@ class SyscallHandler:
         elif call.name == "connect":
             return self._connect(call)
         elif (inode := inode_of(call)) in self._held:
-            self._let_go(inode, "bound")  # or our copy would keep the port taken
+            self._let_go(inode, "bound")  # This is `bind`. Our copy of the socket would keep the port taken.
         return None
 
     def _socket(self, call: Call) -> int | None:
@@ -135,6 +135,7 @@ class SyscallHandler:
             return self._join(inode, address[:2] + pinned.encode())
 
     def _check_destination(self, family: int, address: bytes) -> None:
+        """Raise OSError unless the address is an allowed one, or that of a server that the step has started."""
         packed = address[4:8] if family == socket.AF_INET else address[8:24]
         host = socket.inet_ntop(family, packed).removeprefix("::ffff:")
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -238,6 +239,7 @@ def listeners(port: int) -> list[int]:
 
 
 def check_signal(call: Call) -> None:
+    """Raise OSError unless the signal reaches only the step's own processes."""
     target = call.number(0)
     if call.name != "kill" or target > 0:
         pids = [target]

@@ -18,24 +18,29 @@ import pexpect
 from agentteam.execution.backends import Wrapped
 
 SIZE = (50, 200)  # rows and columns
+KEYS, SCREEN = 0, 1  # the descriptors of the user's terminal
 
 
 class _Spawn(pexpect.spawn):  # type: ignore[type-arg]
+    """A `pexpect.spawn` whose process inherits the `attached` descriptors."""
+
     def __init__(self, argv: Sequence[str], attached: Sequence[int], **options: Any) -> None:
         self._attached = attached
         super().__init__(argv[0], list(argv[1:]), **options)
 
     def _spawnpty(self, args: Any, **options: Any) -> Any:
         process = super()._spawnpty(args, pass_fds=self._attached, **options)  # type: ignore[misc]
-        process.delayafterclose = 0  # it would block the loop
+        process.delayafterclose = 0  # The usual pause would block the event loop.
         return process
 
 
 class Terminal:
+    """A process whose stdout is a new terminal."""
+
     def __init__(self, wrapped: Wrapped, stdin: int, stderr: int, attached: Sequence[int]) -> None:
         def prepare() -> None:
             modes = termios.tcgetattr(1)
-            modes[1] &= ~termios.OPOST  # or each LF would arrive as CRLF
+            modes[1] &= ~termios.OPOST  # Otherwise each LF would arrive as CRLF.
             termios.tcsetattr(1, termios.TCSANOW, modes)
             for source, target in ((stdin, 0), (stderr, 2)):
                 os.dup2(source, target)
@@ -61,15 +66,13 @@ class Terminal:
         return self._code
 
 
-KEYS, SCREEN = 0, 1
-
-
 @contextmanager
 def joined() -> Iterator[Callable[[int], None]]:
     """Yield a function that connects a step's terminal to the user's. The user's modes are restored afterwards."""
     loop, typed = asyncio.get_running_loop(), bytearray()
 
     def show(terminal: int) -> bool:
+        """Copy some of the step's output to the screen, and return whether there was any."""
         try:
             data = os.read(terminal, 65_536)
         except BlockingIOError:

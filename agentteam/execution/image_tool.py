@@ -23,7 +23,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Access, Charge, Command, Failure, StepDirs
 from agentteam.core.text import plural, well_formed
-from agentteam.inputs import installation
+from agentteam.inputs import installation, mask
 from agentteam.inputs.files import images
 
 if TYPE_CHECKING:
@@ -93,7 +93,8 @@ class ImageService:
         drawing = await self._draw(instruction, source)
         self.outage = None
         if failure := drawing.failure:
-            failure = failure.model_copy(update={"message": self._masked(failure.message)})
+            message = mask(failure.message.encode(errors="replace"), self.secrets).decode()
+            failure = failure.model_copy(update={"message": message})
             if failure.kind in ("auth", "model", "quota"):
                 self.failure = failure
             elif failure.kind != "refused":
@@ -115,13 +116,9 @@ class ImageService:
                 self._costs[call] = drawing.cost_usd
         return drawing
 
-    def _masked(self, text: str) -> str:
-        for secret in self.secrets:
-            text = text.replace(secret, "[key]")
-        return text
-
 
 def _prepare(body: bytes) -> tuple[str, str, _Frame | None, image_model.SourceImage | None]:
+    """Check a call of `edit-image`. Returns its instruction, its result's suffix, and any picture to send, framed."""
     try:
         request = json.loads(body)
         instruction, suffix = well_formed(request["instruction"]).strip(), request["suffix"].lower()
@@ -146,6 +143,7 @@ def _prepare(body: bytes) -> tuple[str, str, _Frame | None, image_model.SourceIm
 
 
 def _finish(answer: bytes, frame: _Frame | None, suffix: str) -> bytes:
+    """Give the model's picture the size of the original, and the format that was asked for."""
     try:
         picture = images.decode(answer)
     except images.Unusable:
@@ -158,6 +156,7 @@ def _finish(answer: bytes, frame: _Frame | None, suffix: str) -> bytes:
 
 
 def _within(limit: int, picture: Image.Image, suffix: str) -> bytes:
+    """Encode the picture, and shrink it until it takes at most `limit` bytes."""
     while len(data := images.encode(picture, suffix)) > limit:
         picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
     return data
@@ -245,6 +244,7 @@ def _look_alike(one: Image.Image, other: Image.Image) -> bool:
 
 
 def _mismatch(one: tuple[int, int], other: tuple[int, int]) -> float:
+    """How much two aspect ratios differ. 0.03 is about three percent."""
     return abs(math.log(one[0] * other[1] / (one[1] * other[0])))
 
 

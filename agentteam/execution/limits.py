@@ -1,7 +1,6 @@
 """Limits on the memory, processes, disk and open files of steps. Use is measured from outside, without root."""
 
 import asyncio
-import contextlib
 import errno
 import functools
 import os
@@ -21,8 +20,14 @@ from pydantic import ByteSize
 
 from agentteam.agents.settings import StepLimits
 
-OPEN = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
-WANTED = 10_240  # the most that macOS grants
+OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
+WANTED_OPEN_FILES = 10_240  # the most that macOS grants
+POLL_SECONDS = 0.1
+REST = 5  # the pause after a measurement is at least this many times the processor time that it took
+DEFAULT_POLL_SECONDS = 1.0
+DEFAULT_PROCESSES = 4096
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -33,14 +38,14 @@ def original_limit() -> int:
 
 def raise_limit() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    wanted = WANTED if hard == resource.RLIM_INFINITY else min(hard, WANTED)
+    wanted = WANTED_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_OPEN_FILES)
     if 0 <= original_limit() < wanted:
-        with contextlib.suppress(ValueError, OSError):
+        with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 async def wait_for_room(share: float, more: int = 0) -> None:
-    """Wait until this share of the limit on open files is free, and `more` besides. A shortage then only slows."""
+    """Wait until this share of the limit on open files is free, and `more` besides, so that no step fails for one."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     while limit != resource.RLIM_INFINITY and _in_use(limit) > limit * (1 - share) - more:
         await asyncio.sleep(0.2)
@@ -49,7 +54,7 @@ async def wait_for_room(share: float, more: int = 0) -> None:
 def _in_use(limit: int) -> int:
     try:
         # Since Linux 6.2 the folder's size is the count, which saves listing it.
-        return (sys.platform == "linux" and os.stat(OPEN).st_size) or len(os.listdir(OPEN))
+        return (sys.platform == "linux" and os.stat(OPEN_FILES).st_size) or len(os.listdir(OPEN_FILES))
     except OSError as error:
         return limit if error.errno == errno.EMFILE else 0
 
@@ -63,13 +68,6 @@ async def readable(descriptor: int) -> None:
         loop.remove_reader(descriptor)
 
 
-T = TypeVar("T")
-POLL_SECONDS = 0.1
-REST = 5  # the pause after a measurement is at least this many times the processor time that it took
-DEFAULT_POLL_SECONDS = 1.0
-DEFAULT_PROCESSES = 4096
-
-
 @dataclass(frozen=True)
 class DefaultLimits:
     """Defaults for the limits that the user left unset. They are measured only while the machine is strained."""
@@ -79,6 +77,7 @@ class DefaultLimits:
 
     @classmethod
     def beside(cls, chosen: StepLimits, folder: Path) -> "DefaultLimits":
+        """The defaults that go with the `chosen` limits. A step may use half the memory and half the free disk."""
         folder = next(it for it in (folder, *folder.parents) if it.exists())
         memory, disk = psutil.virtual_memory().total // 2, shutil.disk_usage(folder).free // 2
         usual: dict[str, Any] = {"memory": memory, "processes": DEFAULT_PROCESSES, "disk": disk}
@@ -91,6 +90,7 @@ class DefaultLimits:
         reached = {
             "memory": memory.total - memory.available,
             "processes": len(psutil.pids()),
+            # The limit is half of what was free at first, so this is how much has been filled since.
             "disk": 2 * (self.limits.disk or 0) - shutil.disk_usage(self.folder).free,
         }
         return self.limits.model_copy(update={name: None for name, most in self.limits if reached[name] <= (most or 0)})
@@ -105,7 +105,7 @@ def with_backstops(argv: tuple[str, ...], limits: StepLimits, namespaces: bool) 
     Memory gets no such limit, because the CLIs reserve far more address space than they use.
     """
     commands = [f"ulimit -f {2 * limits.disk // 512}"] if limits.disk else []
-    # this limit counts threads, and without a namespace it would count those of all the user's programs
+    # This limit counts threads. Without a namespace it would count those of all the user's programs.
     if limits.processes and namespaces:
         threads = 4096 + 16 * limits.processes
         commands.append(f"ulimit -u {threads} || ulimit -p {threads}")  # bash spells it -u, and dash -p
@@ -122,9 +122,12 @@ class ResourceUse:
     folders: Sequence[Path]
 
     async def watch(self, step: Coroutine[Any, Any, T], defaults: LazyDefaults | None) -> tuple[T | None, str | None]:
-        """Wait for the step's end, or else until it passes a limit."""
-        checks = [self._processes_and_memory] if self.limits.processes or self.limits.memory else []
-        polls = [asyncio.create_task(_poll(it, POLL_SECONDS)) for it in checks + [self.disk] * bool(self.limits.disk)]
+        """Wait until the step ends or passes a limit. Returns its result, or else a description of that limit."""
+        polls = []
+        if self.limits.processes or self.limits.memory:
+            polls.append(asyncio.create_task(_poll(self._processes_and_memory, POLL_SECONDS)))
+        if self.limits.disk:
+            polls.append(asyncio.create_task(_poll(self.disk, POLL_SECONDS)))
         if defaults:
             polls.append(asyncio.create_task(_poll(lambda: self._past(defaults()), DEFAULT_POLL_SECONDS)))
         if not polls:
@@ -150,7 +153,8 @@ class ResourceUse:
             return f"It ran {count:,} processes at once, past its limit of {most:,}"
         if not memory:
             return None
-        in_files = sum(self._in_own_mount(tree, folder) for folder in ("tmp", "dev/shm", ""))  # The root holds layers.
+        # The sandbox's root counts too, because it holds the writable layers that are kept in memory.
+        in_files = sum(self._in_own_mount(tree, folder) for folder in ("tmp", "dev/shm", ""))
         # Resident sizes count shared pages many times over, but take far less time to read.
         if in_files + _total(tree, lambda process: process.memory_info().rss) <= memory:
             return None
@@ -162,9 +166,8 @@ class ResourceUse:
             return None
         tree = self._tree() if running else []
         files = (*_walk(self.folders), *(status for process in tree for status in _deleted(process.pid)))
-        used = self._in_own_mount(tree, "tmp") + sum(
-            {(it.st_dev, it.st_ino): it.st_blocks * 512 for it in files}.values()
-        )
+        sizes = {(it.st_dev, it.st_ino): it.st_blocks * 512 for it in files}  # Hard links count once.
+        used = self._in_own_mount(tree, "tmp") + sum(sizes.values())
         return f"Its files took {size(used)} of disk, past its limit of {size(most)}" if used > most else None
 
     def _tree(self) -> list[psutil.Process]:
@@ -222,7 +225,8 @@ def _walk(folders: Sequence[Path]) -> Iterator[os.stat_result]:
             for entry in entries:
                 with suppress(OSError):
                     yield entry.stat(follow_symlinks=False)
-                    waiting += [entry.path] * entry.is_dir(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append(entry.path)
 
 
 def _deleted(pid: int) -> Iterator[os.stat_result]:

@@ -37,9 +37,9 @@ class Preflight:
     """What an executor finds out before a run, without spending anything."""
 
     sandbox: str
-    lacks: tuple[str, ...]
+    lacks: tuple[str, ...]  # warnings for the plan, such as what the sandbox doesn't protect
     ready: dict[str, Readiness]  # by member, and under IMAGE_TOOL
-    missing: dict[str, str]  # likewise: what is missing, and how to get it
+    missing: dict[str, str]  # for those that aren't ready: what is missing, and how to get it
 
     @property
     def free(self) -> set[str]:
@@ -56,6 +56,8 @@ class Preflight:
 
 @dataclass
 class LocalExecutor:
+    """Carries out attempts on this machine. A cluster's worker has one too."""
+
     config: Config
     environ: Environ
     sandbox: Sandbox
@@ -76,18 +78,19 @@ class LocalExecutor:
     def grants(self, agent: AgentConfig | None) -> tuple[Access, Access]:
         """What the user adds to every step, and to this agent's. A `run` phase gets a secret only by `--env`."""
         common = _access(self.config.sandbox, self.environ, secrets=agent is not None)
-        common |= Access() if agent and self.rehearsal else self.flags
+        if not (agent and self.rehearsal):  # A rehearsal's agents must not get a real key or host.
+            common |= self.flags
         return common, _access(agent, self.environ, secrets=True) if agent else Access()
 
     def limits(self, agent: AgentConfig | None) -> StepLimits:
-        """Each of an agent's own takes the place of the common one."""
+        """The limits for every step, with any that this agent sets in their place."""
         own = agent.limits.model_dump(exclude_unset=True) if agent else {}
         return self.config.sandbox.limits.model_copy(update=own)
 
     def setup(self, member: Member | None) -> Setup:
         agent = self.config.agent(member) if member else None
-        allowed = self.profile(agent), *self.grants(agent), self.limits(agent)
-        return Setup(self.config, self.environ, agent, self.sandbox, *allowed, self.hidden)
+        profile, limits = self.profile(agent), self.limits(agent)
+        return Setup(self.config, self.environ, agent, self.sandbox, profile, *self.grants(agent), limits, self.hidden)
 
     async def attempt(self, assignment: Assignment) -> AttemptResult:
         setup = self.setup(assignment.step.member)
@@ -132,6 +135,7 @@ class LocalExecutor:
 
 
 def _access(grants: Grants | Options, environ: Environ, *, secrets: bool) -> Access:
+    """Look up what is granted. Without `secrets`, leave out the variables whose names suggest one."""
     given = {name: environ[name] for name in grants.env if name in environ}
     return Access(
         env={name: value for name, value in given.items() if secrets or not SECRET_NAME.search(name)},
@@ -189,7 +193,7 @@ def _take(lock: int) -> bool:
 def open_local(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path] = ()
 ) -> Iterator[LocalExecutor]:
-    """In a rehearsal the executor has a mock server for the vendors, and none of the user's credentials."""
+    """Choose the sandbox and yield the executor. In a rehearsal it has a mock server, and none of the user's keys."""
     raise_limit()
     sandbox = selftest.choose(options.sandbox)
     flags, warnings = _access(options, dict(os.environ), secrets=True), absent_grants(options)

@@ -21,6 +21,8 @@ from agentteam.execution.backends import Sandbox, Unavailable, bubblewrap, seatb
 from agentteam.execution.launcher import launch
 from agentteam.inputs.installation import python, python_access
 
+BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": supervised, "seatbelt": seatbelt}  # the strongest first
+NAMES = ("auto", *BACK_ENDS, "none")
 # The variables that coding agents set inside their own sandboxes, with a pattern for each value.
 _VARIABLES = {
     "CODEX_SANDBOX": ".",
@@ -28,7 +30,7 @@ _VARIABLES = {
     "SANDBOX_RUNTIME": "^1$",  # Claude Code
     "SANDBOX": "sandbox",  # Gemini CLI
 }
-_FIRST_PROCESSES = (b"bwrap", b"codex-linux-sandbox", b"firejail")
+_FIRST_PROCESSES = (b"bwrap", b"codex-linux-sandbox", b"firejail")  # Each is process 1 in its own sandbox.
 
 
 def notice() -> str | None:
@@ -55,12 +57,8 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-BACK_ENDS = {"bubblewrap": bubblewrap, "landlock": supervised, "seatbelt": seatbelt}  # the strongest first
-NAMES = ("auto", *BACK_ENDS, "none")
-
-
 def choose(name: str) -> Sandbox:
-    """`auto` is the first back end that passes its check. It is never `none`."""
+    """Return the named sandbox, once it has passed its check. `auto` is the first that passes, and never `none`."""
     if name not in NAMES:
         raise UsageError(f"There is no sandbox '{name}'. {did_you_mean(name, NAMES)}")
     if name == "none":

@@ -24,7 +24,8 @@ from agentteam.inputs.files import trees
 KINDS: tuple[FailureKind, ...] = ("interrupted", "quota", "auth", "model", "startup", "overload", "dropped")
 ARCHIVE = "unfinished.tar"  # the unfinished work of a cluster's worker, packed for the next worker
 _STATE, _LOCK, _CONVERSATION = "unfinished.json", "lock", "conversation"
-# This script waits for its input to close, which happens however agentteam ends, and then for the sandbox to end.
+# This script waits for its input to close, which happens however agentteam ends, and then for the sandbox to end. It
+# runs `keep` on the folder, and deletes the folder if that fails.
 _JANITOR = """read -r secrets; read -r _; sleep 1
 printf %s "$secrets" | "$1" -P -m agentteam.execution.unfinished "$2" || { chmod -R u+rwx "$2"; rm -rf "$2"; }"""
 
@@ -35,6 +36,7 @@ class UnfinishedWork(Frozen, extra="ignore"):  # Earlier releases stored more.
 
 
 def exists(scratch: Path) -> bool:
+    """Whether the folder holds unfinished work, from this machine or from a worker."""
     return (scratch / _STATE).exists() or (scratch / ARCHIVE).exists()
 
 

@@ -15,6 +15,10 @@ from agentteam.inputs.files import trees
 
 INBOX = "inbox"
 REPLY_FILE = "reply.md"
+_WORK, _REPLY = "uncollected", "uncollected-reply.md"  # what `keep` leaves in an attempt's folder
+HEAD_BYTES = 20_000_000  # of a transcript
+TAIL_BYTES = 200_000
+FLUSH_SECONDS = 0.25
 
 
 def stage(step: Step, root: Path, dirs: StepDirs) -> None:
@@ -35,6 +39,7 @@ def stage(step: Step, root: Path, dirs: StepDirs) -> None:
 
 
 def listing(step: Step) -> list[str]:
+    """The paths in the step's inbox, for its prompt."""
     entries = map(inputs.listed_name, step.inputs)
     patches = [name for each in step.versions if inputs.type_of(each).is_repository for name in inputs.delivered(each)]
     return [f"{INBOX}/{path}" for path in dict.fromkeys([*entries, *patches, *(item.path for item in step.items)])]
@@ -77,11 +82,6 @@ def _keep_reply(reply: str, root: Path, folder: str) -> dict[str, str]:
         raise Rejected("The agent said nothing.")
     inputs.place(reply, root / folder / "files" / REPLY_FILE)
     return {REPLY_FILE: f"{folder}/files/{REPLY_FILE}"}
-
-
-HEAD_BYTES = 20_000_000
-TAIL_BYTES = 200_000
-FLUSH_SECONDS = 0.25
 
 
 class Transcript:
@@ -142,9 +142,6 @@ class Transcript:
         self._pending.clear()
 
 
-_WORK, _REPLY = "uncollected", "uncollected-reply.md"
-
-
 def keep(work: Path, folder: Path, reply: str, secrets: Sequence[str]) -> None:
     """Keep finished work that a full disk prevented from being stored, so that `resume` can collect it.
 
@@ -158,6 +155,7 @@ def keep(work: Path, folder: Path, reply: str, secrets: Sequence[str]) -> None:
 
 
 def exists(folder: Path) -> bool:
+    """Whether `keep` has left work in this attempt's folder."""
     return (folder / _WORK).is_dir()
 
 

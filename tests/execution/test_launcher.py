@@ -75,7 +75,7 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
     marker, linger = lingering()
     sandbox(name)
-    before = len(os.listdir(descriptors.OPEN))
+    before = len(os.listdir(descriptors.OPEN_FILES))
 
     async def all_ways():
         common = {"tty": tty, "access": Access(hosts=("a.test",))}
@@ -92,7 +92,7 @@ def test_each_way_to_end_leaves_no_process_and_no_descriptor(name, tty, monkeypa
     assert ends[:3] == [(0, "exit"), (137, "exit"), (None, "finished")]
     assert ends[3:] == [(None, "silence"), (None, "timeout"), (None, "timeout")]
     assert marked(marker) == []
-    assert len(os.listdir(descriptors.OPEN)) <= before
+    assert len(os.listdir(descriptors.OPEN_FILES)) <= before
 
 
 def test_output_without_a_newline_is_not_silence_and_a_natural_exit_keeps_its_code(monkeypatch):

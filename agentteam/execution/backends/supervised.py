@@ -1,4 +1,8 @@
-"""Landlock with seccomp: for a Linux machine without bubblewrap, or one that won't let it start."""
+"""Running a step under `sandbox/supervisor.py`, which ends all its processes where no namespace does.
+
+That serves Seatbelt and the two back ends here: no sandbox at all, and Landlock with seccomp, for a Linux machine on
+which bubblewrap is missing or can't start.
+"""
 
 import ctypes
 import marshal
@@ -13,13 +17,14 @@ from agentteam.execution.backends import Attach, Job, Sandbox, Unavailable, Wrap
 from agentteam.inputs.installation import python
 
 STDIN_FILE = ".agentteam-stdin"
-# No path in the arguments, so that `pkill -f agentteam` leaves the supervisor alive to clear up.
+# The arguments hold no path, so that `pkill -f agentteam` leaves the supervisor alive to clear up.
 _START = "import os, sys; sys.path.append(os.environ['FOLDER']); import supervisor; supervisor.main(int(sys.argv[1]))"
 # Git stops at a system configuration that it can see and can't read.
 NO_SYSTEM_GIT_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
 
 
 def wrap(job: Job, attach: Attach, **more: Any) -> Wrapped:
+    """The command that starts the supervisor, which reads the job and `more` from an attached file."""
     # Under Seatbelt even `fstat` can fail on a file outside the step's folders, and then Node aborts.
     stdin = job.dirs.home.resolve() / STDIN_FILE
     inputs.remove(stdin)  # An install command may have left a link here.

@@ -37,17 +37,20 @@ from agentteam.execution.local import Preflight
 from agentteam.store.records import Options
 
 STOPPING_SECONDS = 15.0
+CONNECT_SECONDS = 10.0
 ELSEWHERE = "This file is on a worker. It can be read when the step has handed it back.\n"
 
 
 class RemoteAttempt:
+    """One attempt on one worker, which knows it by a random ticket."""
+
     def __init__(self, worker: WorkerClient, assignment: Assignment) -> None:
         self._worker, self._step, self._on_activity = worker, assignment.step, assignment.on_activity
         self._root, self._stored = assignment.root, assignment.stored
         self._scratch, self._ticket = assignment.root / assignment.scratch, secrets.token_hex(8)
         self._unfinished = self._scratch / unfinished.ARCHIVE
         self._outcome: asyncio.Future[AttemptResult | Exception] = asyncio.get_running_loop().create_future()
-        self._seat: Any = None  # the Dask future
+        self._seat: Any = None  # the Dask future that holds one of the worker's slots
         self._meter = MeterLink(assignment.meter, self._answer)
 
     async def run(self) -> AttemptResult:
@@ -77,10 +80,12 @@ class RemoteAttempt:
 
     async def _send(self) -> None:
         await self._worker.call("accept", self._ticket, self._step, self._stored)
-        earlier = [str(self._unfinished.relative_to(self._root))] * self._unfinished.exists()
-        if paths := transfer.needed(self._step) + earlier:
+        needed = transfer.needed(self._step)
+        if self._unfinished.exists():
+            needed.append(str(self._unfinished.relative_to(self._root)))
+        if needed:
             archive = self._scratch / "out.tar"
-            await off_loop(transfer.pack, self._root, paths, archive)
+            await off_loop(transfer.pack, self._root, needed, archive)
             with archive.open("rb") as file:
                 while chunk := file.read(transfer.CHUNK_BYTES):
                     await self._worker.call("receive", self._ticket, chunk)
@@ -106,7 +111,8 @@ class RemoteAttempt:
             await asyncio.wait(ends, return_when="FIRST_COMPLETED")
         except asyncio.CancelledError:
             self._outcome.cancel()
-            with contextlib.suppress(WorkerLost, Rejected, OSError):  # for the rest of its transcript
+            # Fetch its last charges, the rest of its transcript and its unfinished work.
+            with contextlib.suppress(WorkerLost, Rejected, OSError):
                 self._meter.hear(await self._worker.call("stop", self._ticket, timeout=STOPPING_SECONDS))
                 await self._fetch(AttemptResult(), STOPPING_SECONDS)
             raise
@@ -130,7 +136,7 @@ class RemoteAttempt:
             self._outcome.set_result(AttemptResult(failure=Failure(kind="dropped", message="Dask gave up its task.")))
         if updates.activity:
             self._on_activity(updates.activity)
-        # these files are only for the live screen; the final ones are fetched later
+        # These files are only for the live screen. The final ones are fetched later.
         with contextlib.suppress(OSError, ValueError):
             for name in updates.logs.keys() & LOGS:
                 with (self._root / self._stored / name).open("ab") as file:
@@ -159,9 +165,6 @@ class RemoteAttempt:
             os.replace(unpacked / name, self._root / self._stored / name)
 
 
-CONNECT_SECONDS = 10.0
-
-
 class ClusterExecutor:
     def __init__(self, pool: WorkerPool, worker_config: WorkerConfig, warning: str | None) -> None:
         self._pool, self._worker_config, self._warning = pool, worker_config, warning
@@ -185,7 +188,7 @@ async def open_cluster(
     config: Config, options: Options, *, rehearsal: bool, hidden: Sequence[Path]
 ) -> AsyncIterator[ClusterExecutor]:
     address = _address(options.scheduler or "")
-    # A worker may see the coordinator's disk after all.
+    # These are hidden in case a worker can see the coordinator's disk.
     private = (*hidden, paths.data_folder(), paths.config_file())
     worker_config = WorkerConfig(config, options.model_copy(update={"scheduler": address}), rehearsal, private)
     async with _connect(address) as client:
@@ -205,6 +208,7 @@ def _address(written: str) -> str:
 
 
 def _exposure(address: str) -> str | None:
+    """A warning for the plan, if the connection is neither encrypted nor local."""
     parts = urlsplit(address)
     if parts.scheme in ("tls", "wss") or is_loopback(parts.hostname):
         return None

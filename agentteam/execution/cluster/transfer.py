@@ -59,7 +59,7 @@ def _members(root: Path, path: str) -> Iterator[tarfile.TarInfo]:
 def unpack(archive: Path, target: Path, *, links_under: str | None, limited: bool = True) -> None:
     """Fill the new folder `target`. Raises Rejected rather than write anywhere else, or through a link.
 
-    A link's path must start with `links_under`.
+    A link's path must start with `links_under`. If that is None, no link is accepted.
     """
     target.mkdir()
     folders, times, size = {""}, [], 0
@@ -126,6 +126,8 @@ def check_result(result: AttemptResult, step: Step, stored: str, unpacked: Path)
 
 @dataclass(frozen=True)
 class Reservation:
+    """A call of `Meter.reserve`. The next two messages stand for `revise` and `settle`."""
+
     number: int
     worst_usd: float | None
     estimate: Charge
@@ -203,7 +205,7 @@ class MeterLink:
             if task := self._tasks.pop(message.number, None):
                 task.cancel()
             self._meter.settle(message.number, message.charge)
-            if self._meter.exhausted:  # a CLI on a login never asks
+            if self._meter.exhausted:  # A CLI on a login never asks first, so its worker is told unasked.
                 self._start(message.number, self._answer(message.number, False))
 
     def close(self) -> None:

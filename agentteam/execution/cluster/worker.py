@@ -38,6 +38,14 @@ from agentteam.store.records import Options
 # agents may still be writing.
 _JANITOR = 'read -r _; for _ in 1 2 3 4 5; do chmod -R u+rwx "$1"; rm -rf "$1" && break; sleep 1; done'
 _NEWBORN_SECONDS = 60  # a younger folder may be just about to get its lock
+LOGS = (SYSTEM_FILE, PROMPT_FILE, TRANSCRIPT_FILE, STDERR_FILE)
+_LOG_BYTES = 200_000  # the most of each log in one update
+_LISTED = 50  # the most files of a step that are named to the live screen
+_SCRATCH = "step"
+LEASE_SECONDS = 60  # each side considers the other lost after this long without a message
+TICK_SECONDS = 0.4
+
+_services: dict[str, "WorkerService"] = {}  # by token, one for each run that this worker serves
 
 
 @contextlib.contextmanager
@@ -79,12 +87,6 @@ def _sweep(parent: Path) -> None:
                 inputs.remove(folder)
 
 
-LOGS = (SYSTEM_FILE, PROMPT_FILE, TRANSCRIPT_FILE, STDERR_FILE)
-_LOG_BYTES = 200_000  # the most of each log in one update
-_LISTED = 50
-_SCRATCH = "step"
-
-
 @dataclass(frozen=True)
 class JobUpdate:
     """What has happened in a job since it was last asked."""
@@ -97,6 +99,8 @@ class JobUpdate:
 
 
 class WorkerJob:
+    """One attempt on this worker, in a folder of its own."""
+
     def __init__(
         self, executor: LocalExecutor, folder: Path, step: Step, stored: str, on_news: Callable[[], None]
     ) -> None:
@@ -119,7 +123,7 @@ class WorkerJob:
         return self._task
 
     async def stop(self) -> None:
-        """Returns when no process of the step is left. A job that is stopped can't start any more."""
+        """End the step, and wait until none of its processes is left. A stopped job can't start any more."""
         task = self.start()
         if not task.cancelling():
             task.cancel()
@@ -133,9 +137,8 @@ class WorkerJob:
         if not (self._task and self._task.done()):
             return JobUpdate(activity, self._growth(), self._written(), None)
         if self._task.cancelled():
-            return JobUpdate(
-                "", {}, (), AttemptResult(failure=Failure(kind="dropped", message="Its Dask task was cancelled."))
-            )
+            cancelled = Failure(kind="dropped", message="Its Dask task was cancelled.")
+            return JobUpdate("", {}, (), AttemptResult(failure=cancelled))
         return JobUpdate("", {}, (), self._task.result())
 
     def send(self, offset: int) -> bytes:
@@ -165,6 +168,7 @@ class WorkerJob:
             return RuntimeError(f"On a worker:\n{traceback.format_exc()}")
 
     def _pack_unfinished(self) -> None:
+        """Put the work of an interrupted attempt among the files that go back, unless it is too large."""
         scratch, archive = self._root / _SCRATCH, self._root / self._stored / unfinished.ARCHIVE
         try:
             if unfinished.exists(scratch):
@@ -206,12 +210,6 @@ class WorkerJob:
         return tuple(new)
 
 
-LEASE_SECONDS = 60  # each side considers the other lost after this long without a message
-TICK_SECONDS = 0.4
-
-_services: dict[str, "WorkerService"] = {}
-
-
 @dataclass(frozen=True)
 class WorkerConfig:
     """All that a worker is told of a run. It holds no key and no login."""
@@ -225,6 +223,8 @@ class WorkerConfig:
 
 
 class WorkerService:
+    """Serves one run. The coordinator calls its methods through `answer_agentteam`."""
+
     def __init__(self, token: str, worker: Any) -> None:
         self._token, self._worker = token, worker
         self._jobs: dict[str, WorkerJob] = {}
@@ -233,23 +233,18 @@ class WorkerService:
         self._closing = asyncio.Event()
         self.heard_at = time.monotonic()
 
-    async def open(self, worker_config: WorkerConfig) -> Preflight:
+    async def open(self, run: WorkerConfig) -> Preflight:
         def prepare() -> None:
-            if absent := absent_grants(worker_config.options):
+            if absent := absent_grants(run.options):
                 raise UsageError(f"{absent[0]} Provide it there, and restart the worker.")
-            executor = open_local(
-                worker_config.config,
-                worker_config.options,
-                rehearsal=worker_config.rehearsal,
-                hidden=worker_config.hidden,
-            )
+            executor = open_local(run.config, run.options, rehearsal=run.rehearsal, hidden=run.hidden)
             self._executor = self._resources.enter_context(executor)
             self._folder = self._resources.enter_context(open_worker_dir())
             self._executor.lock_folder = self._folder.parent  # One machine's workers all share its ports.
 
         try:
             await off_loop(prepare)
-            return await self._executor.preflight(worker_config.members, images=worker_config.images)
+            return await self._executor.preflight(run.members, images=run.images)
         finally:
             self.heard_at = time.monotonic()
             self._life = asyncio.create_task(self._live())
@@ -305,6 +300,7 @@ class WorkerService:
         return task is not None and task.state == "executing"
 
     async def _live(self) -> None:
+        """Wait until the run closes this service or falls silent, and then clear up."""
         try:
             while not self._closing.is_set() and time.monotonic() < self.heard_at + LEASE_SECONDS:
                 with contextlib.suppress(TimeoutError):
@@ -320,6 +316,7 @@ def task_key(ticket: str) -> str:
 
 
 async def seat(token: str, ticket: str) -> None:
+    """The Dask task, which holds one of the worker's slots while the job runs."""
     if service := _services.get(token):
         await service.seat(ticket)
 

@@ -15,12 +15,23 @@ from agentteam.core.text import duration, one_line
 from agentteam.execution.cluster.worker import LEASE_SECONDS, JobUpdate, WorkerConfig, answer_agentteam, seat, task_key
 from agentteam.execution.local import Preflight
 
+ROLL_CALL_SECONDS = 1.0  # how often the scheduler is asked which workers it has
+FIRST_WORKER_SECONDS = 5.0  # how long to wait for a cluster that was started a moment ago
+NO_WORKER_SECONDS = 600.0  # how long a run waits without a usable worker, before it pauses
+CLOSING_SECONDS = 15.0
+
+
+class ClusterUnavailable(Exception):
+    """No step can run until the user has fixed the cluster."""
+
 
 class WorkerLost(Exception):
     """The worker is dead, out of reach or out of order. The argument says how that showed."""
 
 
 class WorkerClient:
+    """The coordinator's connection to one worker's `WorkerService`."""
+
     def __init__(self, client: Any, address: str, slots: int) -> None:
         self.address, self.slots = address, slots
         self.busy = 0
@@ -103,26 +114,16 @@ def check_version(theirs: object) -> None:
         raise UsageError(f"It {problem}. Install agentteam {ours} with its extra 'dask' there, and restart it.")
 
 
-ROLL_CALL_SECONDS = 1.0
-FIRST_WORKER_SECONDS = 5.0  # for a cluster that was started a moment ago
-NO_WORKER_SECONDS = 600.0  # in mid-run, before the run pauses
-CLOSING_SECONDS = 15.0
-
-
-class ClusterUnavailable(Exception):
-    """No step can run until the user has fixed the cluster."""
-
-
 class WorkerPool:
     def __init__(self, client: Any, worker_config: WorkerConfig) -> None:
         self._client, self._worker_config, self._scheduler = client, worker_config, worker_config.options.scheduler
         self._workers: dict[str, WorkerClient] = {}  # checked, or being checked
-        self._fit: list[WorkerClient] = []
+        self._fit: list[WorkerClient] = []  # those that have passed their check
         self._terms: set[tuple[str, str]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
-        self._manned_at = time.monotonic()
-        self._stranded = ""
+        self._usable_at = time.monotonic()  # when there last was a usable worker
+        self._stranded = ""  # why no step can run any more
         self._bug: BaseException | None = None
         self._watching = False
 
@@ -147,8 +148,8 @@ class WorkerPool:
     @contextlib.asynccontextmanager
     async def slot(self, on_wait: Callable[[str], None]) -> AsyncIterator[WorkerClient]:
         """Wait for a worker with a free slot, and yield the least busy one. Raises ClusterUnavailable."""
-        if not self._watching:  # only now, because the loop stands still while the user reads the plan
-            self._watching, self._manned_at = True, time.monotonic()
+        if not self._watching:  # This starts only now, because the event loop is blocked while the user reads the plan.
+            self._watching, self._usable_at = True, time.monotonic()
             for work in (self._watch(), *(worker.listen() for worker in self._fit)):
                 self._start(work)
         while not (free := [worker for worker in self._usable() if worker.busy < worker.slots]):
@@ -190,13 +191,14 @@ class WorkerPool:
         task.add_done_callback(ended)
 
     async def _watch(self) -> None:
+        """Admit the workers that join, until the scheduler is gone or none has been usable for too long."""
         while not self._stranded:
             await asyncio.sleep(ROLL_CALL_SECONDS)
             for worker in await self._newcomers():
                 self._start(self._admit(worker))
             if self._usable():
-                self._manned_at = time.monotonic()
-            elif not self._stranded and time.monotonic() > self._manned_at + NO_WORKER_SECONDS:
+                self._usable_at = time.monotonic()
+            elif not self._stranded and time.monotonic() > self._usable_at + NO_WORKER_SECONDS:
                 self._stranded = (
                     f"The cluster at {self._scheduler} has had no usable worker for {duration(NO_WORKER_SECONDS)}. "
                     f"{_by_fault(self._workers.values()) or 'Start one.'}"
@@ -257,6 +259,7 @@ def _terms(preflight: Preflight) -> set[tuple[str, str]]:
 
 
 def _by_fault(workers: Iterable[WorkerClient]) -> str:
+    """Describe each fault once, however many workers have it."""
     addresses = defaultdict(list)
     for worker in workers:
         if worker.fault:

@@ -40,7 +40,7 @@ SILENCE_SECONDS = 600  # a reply that isn't streamed may take this long
 LARGEST_REQUEST = 128 * 2**20  # bytes
 LARGEST_ERROR = 2**20
 MOST_AT_ONCE = 8  # requests of one attempt; further ones wait
-# These are about one connection, or about an encoding that is undone on the way.
+# These headers concern only one connection, or an encoding that the gateway undoes.
 _NOT_PASSED_ON = frozenset(
     {
         *("connection", "keep-alive", "proxy-connection", "proxy-authorization", "te", "trailer", "upgrade", "expect"),
@@ -54,14 +54,14 @@ _NOT_SENT = (
     *("x-goog-fieldmask", "x-http-method", "x-method-override", "content-type"),
     *("x-amz-", "x-amzn-bedrock-", "x-goog-user-project", "x-vertex-ai-", *_KEY_HEADERS),
 )
-_MOST_REFUSALS = 100  # that are remembered
+_MOST_REFUSALS = 100  # further ones aren't remembered
 _LOG = logging.getLogger(__name__)
-_LOG.addHandler(logging.NullHandler())  # or whatever an agent sends that isn't HTTP is printed over the screen
+_LOG.addHandler(logging.NullHandler())  # Otherwise a request that isn't HTTP would print an error over the screen.
 
 
 @contextlib.asynccontextmanager
 async def serve(route: Route, environ: Environ, prices: PriceList, spending: Spending) -> AsyncIterator[GatewayAddress]:
-    """When the block ends, every request has been charged, those that were cut short too."""
+    """Run a gateway. When the block ends, every request has been charged, even one that was cut short."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         upstream = _Upstream(route.provider.environ or environ, route.provider.client_certificate)
         gateway = _Gateway(route, f"http://127.0.0.1:{listener.getsockname()[1]}", upstream, prices, spending)
@@ -82,7 +82,7 @@ class _Gateway:
         self._upstream, self._prices, self._spending = upstream, prices, spending
         self._own_models = {plain_name(model) for model in route.models}
         self._has_alias = is_alias(route.models[0])
-        self._terms: Terms = {}  # of the latest reply
+        self._terms: Terms = {}  # what the latest reply said that affects its price
         self._slots = asyncio.Semaphore(MOST_AT_ONCE)
         self._handlers: set[asyncio.Task[object]] = set()
         self._cached = 0  # tokens of the conversation that the vendor has probably cached
@@ -149,7 +149,10 @@ class _Gateway:
         return response
 
     def _check_model(self, model: str, prices: PriceList) -> None:
-        if self._has_alias:  # the first request is the CLI's own, as no command has run yet, and so resolves the alias
+        """Raise NotGiven for a model whose cost the budget couldn't count, unless the user chose it."""
+        if (
+            self._has_alias
+        ):  # No command has run before the first request, so it is the CLI's, and names the real model.
             self._own_models.add(plain_name(model))
             self._has_alias = False
         if plain_name(model) not in self._own_models and prices.cost(model, Tokens(input=1)) is None:
@@ -165,7 +168,8 @@ class _Gateway:
             reply, sent_secrets = await self._send(request, url, body, count)
             async with reply:
                 if reply.status < 300:
-                    self.address.error = None if count else self.address.error
+                    if count:  # An earlier error no longer explains a failure.
+                        self.address.error = None
                     decode = self._provider.decoder(reply.content_type, self._note_error)
                     return await _stream(request, reply, decode, count)
                 if count:
@@ -228,11 +232,14 @@ class _Gateway:
 
 @dataclass(frozen=True)
 class _Count:
+    """How a paid request is metered while its reply passes through."""
+
     request: ModelRequest
     revise: Callable[[], None]  # stores the request's cost so far, in case this process is killed
 
 
 async def _masked_error(reply: aiohttp.ClientResponse, sent_secrets: list[str]) -> web.Response:
+    """The provider's error, without any credential that it quotes."""
     try:
         body = await reply.content.readexactly(LARGEST_ERROR)
     except asyncio.IncompleteReadError as whole:
@@ -305,7 +312,7 @@ class _Upstream:
             timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             max_field_size=65_536,
-            read_bufsize=16_384,  # what a stream may pile up, while hundreds are relayed
+            read_bufsize=16_384,  # This is small, because hundreds of streams may be relayed at once.
         )
 
     async def send(self, url: URL, headers: Mapping[str, str], body: bytes | None) -> aiohttp.ClientResponse:
@@ -313,7 +320,7 @@ class _Upstream:
         host, secure = url.host_port_subcomponent, url.scheme == "https"
         try:
             proxy = hosts.upstream(self._environ, url.scheme, url.host or "", url.port or 0)
-        except ValueError:  # its text could quote the password
+        except ValueError:  # The error's own text could quote the proxy's password.
             raise _Unreachable(hosts.BAD_PROXY) from None
         try:
             return await self._session.request(
@@ -323,9 +330,9 @@ class _Upstream:
                 headers=headers,
                 proxy=proxy.geturl() if proxy else None,
                 ssl=self._trust() if secure or proxy else True,
-                allow_redirects=False,  # or the key would follow
+                allow_redirects=False,  # The key would be sent to the new address.
             )
-        except aiohttp.ClientHttpProxyError as error:  # its text would quote the password too
+        except aiohttp.ClientHttpProxyError as error:  # Its text would quote the password too.
             raise _Unreachable(f"your proxy answered {error.status} for {host}.") from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ssl.SSLError) as error:
             raise _Unreachable(f"can't reach {host}: {error}") from None

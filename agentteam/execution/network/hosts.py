@@ -30,7 +30,7 @@ CERTIFICATES = (
 
 
 def endpoints(hosts: Iterable[str]) -> tuple[Endpoint, ...]:
-    """An entry without a port stands for 443 and 80."""
+    """The hosts and ports that an allow-list opens. An entry without a port stands for 443 and 80."""
     found: list[Endpoint] = []
     for entry in hosts:
         host, port = _split(entry)
@@ -83,6 +83,7 @@ def upstream(environ: Mapping[str, str], scheme: str, host: str, port: int) -> S
 
 
 def _excepts(entry: str, host: str, port: int) -> bool:
+    """Whether this entry of NO_PROXY covers the destination."""
     try:
         return ipaddress.ip_address(host) in ipaddress.ip_network(entry, strict=False)
     except ValueError:
@@ -92,7 +93,7 @@ def _excepts(entry: str, host: str, port: int) -> bool:
 
 
 def own_proxies(environ: Mapping[str, str]) -> dict[str, str]:
-    """For a step with an open network, which talks to the user's proxy itself."""
+    """The user's proxy variables, for a step with an open network, which talks to that proxy itself."""
     found = {name: value for name in _PROXIES if (value := _setting(environ, name))}
     if found:
         found["no_proxy"] = ",".join(filter(None, [found.get("no_proxy"), LOOPBACK_NAMES]))

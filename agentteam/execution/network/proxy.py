@@ -19,6 +19,15 @@ from agentteam.execution.network import hosts
 from agentteam.execution.network.hosts import Service
 
 READ_BYTES = 65_536
+TIMEOUT_SECONDS = 30  # for a request's headers, and for a connection
+MAX_REFUSED = 50  # hosts that are remembered
+MAX_CONNECTIONS = 256  # per port; further ones wait, so this must be more than a pool of idle connections holds
+MAX_SERVICE_BYTES = 64 * 2**20
+_HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
+_CLOSE = (b"Connection", b"close")
+_BROKEN = (OSError, EOFError, h11.RemoteProtocolError)
+
+Headers = list[tuple[bytes, bytes]]
 
 
 class Connection:
@@ -77,14 +86,6 @@ def _header(message: h11.Request, name: bytes) -> bytes | None:
     return dict(message.headers).get(name)
 
 
-Headers = list[tuple[bytes, bytes]]
-
-TIMEOUT_SECONDS = 30  # for a request's headers, and for a connection
-_HOP_BY_HOP = (b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization", b"upgrade")
-_CLOSE = (b"Connection", b"close")
-_BROKEN = (OSError, EOFError, h11.RemoteProtocolError)
-
-
 class ProxyError(Exception):
     """An error that the proxy sends as its response. If it just closed the connection, some clients would retry."""
 
@@ -99,6 +100,7 @@ async def _splice(step: Connection, host: Connection) -> None:
 
 
 async def _tunnel(proxy: SplitResult | None, authority: str, step: Connection, host: Connection) -> None:
+    """Answer a CONNECT. If the user has a proxy, `host` is the connection to that."""
     if proxy:
         headers = [(b"Host", authority.encode()), *_credentials(proxy)]
         await host.send(h11.Request(method="CONNECT", target=authority, headers=headers), h11.EndOfMessage())
@@ -116,7 +118,7 @@ async def _tunnel(proxy: SplitResult | None, authority: str, step: Connection, h
 async def _forward(
     proxy: SplitResult | None, authority: str, request: h11.Request, step: Connection, host: Connection
 ) -> None:
-    """One request only. A second one on this connection could name another host to the user's proxy."""
+    """Pass on one plain HTTP request. A second one on this connection could name another host to the user's proxy."""
     url, name = urlsplit(request.target.decode()), authority.removesuffix(":80")
     target = (f"http://{name}" if proxy else "") + (url.path or "/") + (f"?{url.query}" if url.query else "")
     headers = [(b"Host", name.encode()), *_without(request, b"host", *_HOP_BY_HOP), _CLOSE, *_credentials(proxy)]
@@ -125,7 +127,7 @@ async def _forward(
 
 
 async def _refuse(step: Connection, error: ProxyError) -> None:
-    """Answer with the error, and read the rest of the request: closing on unread bytes would reset the answer away."""
+    """Answer with the error, and read the rest of the request: if any is unread, closing loses the answer."""
     await step.respond(error.status, error.line)
     step.writer.write_eof()
     async with asyncio.timeout(5):
@@ -177,17 +179,13 @@ async def _copy(source: Connection, target: Connection) -> None:
 
 
 async def _until_answered(outward: Coroutine[Any, Any, None], inward: Coroutine[Any, Any, None]) -> None:
+    """Carry data in both directions until the host has finished, even if the step is still sending."""
     sending = asyncio.create_task(outward)
     try:
         await inward
     finally:
         sending.cancel()
         await asyncio.gather(sending, return_exceptions=True)
-
-
-MAX_REFUSED = 50
-MAX_CONNECTIONS = 256  # per port; further ones wait, so this must be more than a pool of idle connections holds
-MAX_SERVICE_BYTES = 64 * 2**20
 
 
 class EgressProxy:
@@ -197,7 +195,7 @@ class EgressProxy:
         self, allowed: tuple[Endpoint, ...], environ: Mapping[str, str], service: Service | None = None
     ) -> None:
         self.refused: list[str] = []
-        self.last_error = b""  # why an allowed host could last not be reached
+        self.last_error = b""  # the latest reason why an allowed host couldn't be reached
         self.service_path = f"/{os.urandom(16).hex()}"
         self.failure: BaseException | None = None  # the first exception that wasn't a network fault
         self._allowed, self._environ, self._service = allowed, environ, service
@@ -310,6 +308,7 @@ class EgressProxy:
             raise ProxyError(502, f"can't reach {host}:{port}: {str(error) or 'no answer'}") from None
 
     async def _call(self, service: Service, request: h11.Request, step: Connection) -> None:
+        """Give the request's body to the step's service, and respond with what that returns."""
         too_large = ProxyError(413, f"the limit is {MAX_SERVICE_BYTES // 2**20} MB.")
         if int(_header(request, b"content-length") or 0) > MAX_SERVICE_BYTES:
             raise too_large

@@ -88,3 +88,5 @@ def test_a_follow_up_spends_nothing_if_an_inherited_folder_or_variable_is_gone(
     monkeypatch.delenv("SHOP_MODE")
     said = command("build", "-c", "More", code=2).err
     assert "SHOP_MODE: that variable is not set" in said and "comes from run" in said
+    said = command("resume", code=4).err
+    assert "warning: --env SHOP_MODE" in said and f"warning: --mount {folder}" in said

@@ -34,7 +34,7 @@ class Flags(TypedDict, total=False):
     """The keyword arguments of `run`, which mean what the command line's flags of the same names do."""
 
     dataset: str | os.PathLike[str] | Iterable[Any] | None  # a file, rows as dictionaries, or a data frame
-    columns: Mapping[str, str]
+    columns: Mapping[str, str | Sequence[str]]  # An input of the type `options` may be made of several.
     sample: int | None
     arms: Sequence[str]
     repeats: int
@@ -92,6 +92,10 @@ def _are_all(value: object, test: Callable[[Any], bool]) -> bool:
     return isinstance(value, list | tuple) and all(map(test, value))
 
 
+def _are_names(value: object) -> bool:
+    return isinstance(value, str) or _are_all(value, lambda it: isinstance(it, str))
+
+
 def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
@@ -107,12 +111,13 @@ _WHOLE = (_is_whole, "a whole number")
 _TEXT = (lambda it: isinstance(it, str), "a name")
 _FLAG_TYPES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "dataset": (lambda it: not isinstance(it, bytes | Mapping | numbers.Number), "a path, rows, or a data frame"),
-    "columns": (lambda it: _has_text_keys(it) and _are_all([*it.values()], _TEXT[0]), "a dictionary of names"),
-    "arms": (lambda it: isinstance(it, str) or _are_all(it, _TEXT[0]), "a list of names"),
+    "columns": (lambda it: _has_text_keys(it) and all(map(_are_names, it.values())), "a dictionary of names"),
+    "arms": (_are_names, "a list of names"),
+    "reuse": (_TEXT[0], "a run's id, such as `run.run`"),
     "rehearse": (lambda it: it in (True, False), "True or False"),
     "budget": (lambda it: not isinstance(it, bool), 'an amount in dollars, or "none"'),
     **dict.fromkeys(("sample", "repeats", "seed", "jobs", "max_calls"), _WHOLE),
-    **dict.fromkeys(("sandbox", "profile", "reuse"), _TEXT),
+    **dict.fromkeys(("sandbox", "profile"), _TEXT),
 }
 
 
@@ -127,6 +132,8 @@ def with_flags(request: RunRequest, flags: Flags) -> RunRequest:
             given[name] = int(value)  # It may be a NumPy integer.
         elif name == "arms" and isinstance(value, str):
             given[name] = [value]
+        elif name == "columns":
+            given[name] = {ours: it if isinstance(it, str) else ",".join(it) for ours, it in value.items()}
     return request.with_flags(**given)
 
 
@@ -150,7 +157,8 @@ def _with_attachments(request: RunRequest) -> Iterator[RunRequest]:
                 if not (_is_path(value) and (not value or os.path.isdir(paths.expand(Path(value))))):
                     values[name] = stack.enter_context(attached(as_paths(name, value)))
             elif value is not None:
-                _check_input(name, declared[name], value)
+                values[name] = _encoded(value) if declared[name].kind == "image" else value
+                _check_input(name, declared[name], values[name])
         yield replace(request, values=values)
 
 
@@ -203,9 +211,7 @@ def _as_json(cell: Any) -> Any:
         return list(map(_as_json, cell))
     if hasattr(cell, "tolist"):  # a NumPy array or number
         return _as_json(cell.tolist())
-    if hasattr(cell, "getbands"):  # a Pillow image
-        cell.save(picture := io.BytesIO(), cell.format or "PNG")
-        cell = picture.getvalue()
+    cell = _encoded(cell)
     if isinstance(cell, bytes):
         return f"data:application/octet-stream;base64,{base64.b64encode(cell).decode()}"
     if isinstance(cell, float):  # pandas has NaN for an empty cell, and then turns the column's integers into floats
@@ -213,6 +219,14 @@ def _as_json(cell: Any) -> Any:
     if isinstance(cell, str | int | None):
         return cell
     return None if type(cell).__name__ in ("NAType", "NaTType") else str(cell)
+
+
+def _encoded(value: Any) -> Any:
+    """Return a Pillow image as the bytes of a file, and any other value as it is."""
+    if not hasattr(value, "getbands"):
+        return value
+    value.save(file := io.BytesIO(), value.format or "PNG")
+    return file.getvalue()
 
 
 def block_on(job: Coroutine[Any, Any, T]) -> T:

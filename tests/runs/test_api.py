@@ -64,7 +64,15 @@ def test_a_row_in_memory_may_hold_a_picture_or_a_path_from_here(project, monkeyp
     )
     with panel(project) as calls:
         agentteam.run("w.yaml", dataset=[{"image": picture}, {"image": "a.png"}])
-    assert ["<picture>" in call.prompt for call in calls] == [True, True]
+        agentteam.run("w.yaml", {"image": picture})
+    assert ["<picture>" in call.prompt for call in calls] == [True, True, True]
+
+
+def test_the_options_may_be_a_list_of_columns(project):
+    rows, columns = [{"question": "Where?", "x": "Rome", "y": "Paris", "answer": "B"}], {"options": ["x", "y"]}
+    with panel(project):
+        run = agentteam.run("compare", {"members": "m/ann"}, dataset=rows, columns=columns, max_calls=0)
+    assert run.trials[0].inputs["options"] == "A) Rome\nB) Paris"
 
 
 def test_attachments_may_be_a_file_a_list_or_a_folder(project):

@@ -110,6 +110,17 @@ def _reference_warnings(match: Match, workflow: ResolvedWorkflow, row: Row) -> I
         yield f"'{column}' holds lists. If they are accepted answers, write 'any_of: {column}' in place of 'equals'."
     if match.mode not in ("auto", "choice") and options_in(workflow.inputs, row.inputs):
         yield f"The rows have lettered options, but are scored with 'as: {match.mode}'. Try 'as: choice'."
+    if re.fullmatch("[A-D]", reference) and _lacks_options(workflow, row):
+        yield (
+            f"'{column}' holds letters, but the agents get no options to choose from. "
+            "Name the columns that hold them, as in `--column options=A,B,C,D`."
+        )
+
+
+def _lacks_options(workflow: ResolvedWorkflow, row: Row) -> bool:
+    """Whether the workflow takes options, and the row has none, not even in its question or in a file."""
+    has_letters = (version.text is None or re.search(r"\b[Bb]\b", version.text) for version in row.inputs.values())
+    return any(kind.is_options for kind in workflow.inputs.values()) and not any(has_letters)
 
 
 def choose_modes(workflow: ResolvedWorkflow, rows: Iterable[Row]) -> list[str]:

@@ -96,7 +96,8 @@ def size(count: float) -> str:
 def heading(run: RunReader) -> None:
     record = run.record()
     subject = f" on {record.title}" if run.workflow.experiment else ""
-    emit(f"Run {run.id}: {record.workflow}{subject}, {record.status}, seed {record.seed}, sandbox {record.sandbox}")
+    line = f"Run {run.id}: {record.workflow}{subject}, {record.status}, seed {record.seed}, sandbox {record.sandbox}"
+    emit(wrapped(line, sys.stdout))
     if record.rehearsal:
         label_rehearsal(sys.stdout)
     emit("")

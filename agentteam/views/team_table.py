@@ -75,6 +75,9 @@ def advice(run: RunReader, found: TeamAnalysis, analysis: Analysis) -> sections.
         return None
     if found.edits_repository:
         return _advice_for_build(run, found)
+    if analysis.kind == "boolean" and not any(each.mean for each in found.teams):
+        hint = f"See whether the answers or their matching are at fault: agentteam show {run.id}"
+        return sections.Verdict("No advice, since no member got any row right", [hint], False)
     team = found.advice.team
     headline = f"Advice: {name(team)} alone" if team.method == "solo" else f"Advice: a cascade of {name(team)}"
     members = [word for member in _spelled(team.members) for word in ("-m", member)]

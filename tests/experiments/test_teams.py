@@ -91,6 +91,11 @@ def test_the_member_with_the_worst_rank_is_not_advised():
     assert analyse_teams(it.run) is None
 
 
+def test_nobody_is_advised_if_nobody_was_ever_right():
+    text = shown(compared({"a": ["41"] * 3, "b": ["40"] * 3}))
+    assert "no member got any row right" in text and "Advice:" not in text
+
+
 def test_the_advice_admits_a_lead_that_may_be_chance():
     text = shown(compared({"a": ["42", "42", "42"], "b": ["42", "42", "41"]}))
     assert "Advice: a alone" in text

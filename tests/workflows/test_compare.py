@@ -124,6 +124,14 @@ def test_options_that_are_objects_reach_the_agents_as_lettered_text(project, com
     assert "A) Rome\n  B) Paris\n" in command("show", "--row", 1).out
 
 
+def test_the_plan_warns_of_letters_without_options(project, command):
+    project.agent("says", SAYS, cost_per_call=0)
+    project.write("rows.csv", "question,A,B,answer\nWhere?,Rome,Paris,B\n")
+    compare = ("run", "compare", "--dataset", "rows.csv", "--set", MEMBERS, "--max-calls", 0)
+    assert "get no options" in command(*compare, code=4).err
+    assert "get no options" not in command(*compare, "--column", "options=A,B", code=4).err
+
+
 def test_the_plan_warns_that_sentences_need_a_judge(project, command):
     project.agent("says", SAYS, cost_per_call=0)
     project.rows([{"question": "What if I eat the seeds?", "answer": "They pass through your digestive system"}])

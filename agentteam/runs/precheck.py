@@ -270,6 +270,6 @@ def _excerpt(output: str, count: int) -> list[str]:
 def _save(output: str, top: str) -> Path:
     """Keep it outside the run's folder, which is deleted if the run never starts."""
     file = paths.data_folder() / "checks" / f"{slug(top)}.txt"
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(0o700, exist_ok=True)
     file.write_text(output, "utf-8")
     return file

@@ -163,7 +163,7 @@ def save(name: str, team: Team, config: Config) -> None:
         config.agent(member)
     text = yaml.safe_dump(team.given(), sort_keys=False)
     try:
-        _folder().mkdir(parents=True, exist_ok=True)
+        _folder().mkdir(0o700, parents=True, exist_ok=True)
         with writing.replacing(_folder() / f"{name}.yaml", 0o600) as file:
             file.write(text.encode())
     except OSError as error:

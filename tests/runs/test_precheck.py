@@ -53,7 +53,7 @@ def test_a_failing_check_is_shown_and_goes_to_the_planner(shop):
     done = shop.cli("build", "Fix it", *ROLES, "--check", "echo Error: the cause; seq 500; ./new.sh", "--json")
     assert "check: fails on the untouched code\n    Error: the cause\n    …\n    492\n" in done.stderr
     whole = done.stderr.partition("The whole output is in ")[2].splitlines()[0]
-    assert "\n250\n" in Path(whole).read_text()
+    assert "\n250\n" in Path(whole).read_text() and Path(whole).parent.stat().st_mode & 0o077 == 0
     assert "500\n" in text_of(steps(json.loads(done.stdout), "plan")[0], "plan.md")
     assert snapshot(shop.folder) == before
 

@@ -109,7 +109,8 @@ def pack(own: Git, family: Sequence[object]) -> bool:
         new = packs / f"pack-{name.decode().strip()}.idx"
         kept.add(new.stem)
         if new.with_suffix(".pack").stat().st_size >= _SMALLEST_SHARED:
-            shared.mkdir(parents=True, exist_ok=True)
+            shared.parent.mkdir(0o700, parents=True, exist_ok=True)  # Like the runs, it is private to the user.
+            shared.mkdir(exist_ok=True)
             _link_pack(new, shared)
     for path in packs.iterdir():
         if path.stem not in kept:

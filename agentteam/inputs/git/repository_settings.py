@@ -154,7 +154,7 @@ def _record(folder: str, key: object) -> Path:
 
 def _write(record: Path, text: str) -> None:
     try:
-        record.parent.mkdir(parents=True, exist_ok=True)
+        record.parent.mkdir(0o700, parents=True, exist_ok=True)
         record.write_text(f"{text}\n", "utf-8")
     except OSError as error:
         raise UsageError(f"Can't write to {record.parent}: {error.strerror}. Check that folder.") from None

@@ -46,8 +46,10 @@ class AgentConfig(AgentSettings):
         """The same agent, calling the server at `url` with the key in `key_env`, if its kind can be told to."""
         if not self.capabilities.redirectable:
             return self
-        base_url = url + KINDS[self.kind].base_path
-        return self.model_copy(update={"auth": "key", "key_env": key_env, "base_url": base_url, "provider": None})
+        changes = {"auth": "key", "key_env": key_env, "base_url": url + KINDS[self.kind].base_path, "provider": None}
+        # An agent is known to be free by its address, so that must be noted before the address is replaced.
+        price = 0 if self.cost_per_call is None and self.create().is_free else self.cost_per_call
+        return self.model_copy(update=changes | {"cost_per_call": price})
 
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:

@@ -6,6 +6,7 @@ import asyncio
 import importlib
 import json
 import re
+import ssl
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -96,9 +97,14 @@ def likely_usd(settings: ImageTool, prices: PriceList) -> float | None:
 
 
 async def draw(
-    settings: ImageTool, environ: Environ, prices: PriceList, instruction: str, source: SourceImage | None
+    settings: ImageTool,
+    environ: Environ,
+    prices: PriceList,
+    instruction: str,
+    source: SourceImage | None,
+    trust: ssl.SSLContext | bool = True,
 ) -> ImageResult:
-    """Edit `source`, or without one draw afresh. The request is sent once."""
+    """Edit `source`, or without one draw afresh. The request is sent once, to a server that `trust` accepts."""
     await asyncio.to_thread(importlib.import_module, "google.genai")  # slow enough to stall other steps
     import httpx2
     from google import genai
@@ -130,7 +136,9 @@ async def draw(
         # A client of our own: with aiohttp installed the SDK would use that, and a proxy even for loopback.
         async with (
             httpx2.AsyncClient(
-                trust_env=not is_loopback(urlsplit(provider.root).hostname), event_hooks={"request": [authorise]}
+                verify=trust,
+                trust_env=not is_loopback(urlsplit(provider.root).hostname),
+                event_hooks={"request": [authorise]},
             ) as http,
             genai.Client(
                 api_key="placeholder", vertexai=provider.is_cloud, http_options=_options(provider, http)

@@ -23,6 +23,7 @@ from agentteam.core import paths
 from agentteam.core.errors import Rejected
 from agentteam.core.model import Access, Charge, Command, Failure, StepDirs
 from agentteam.core.text import plural, well_formed
+from agentteam.execution.network import hosts
 from agentteam.inputs import installation, mask
 from agentteam.inputs.files import images
 
@@ -110,7 +111,8 @@ class ImageService:
         charge = Charge(model=settings.model, cost_usd=image_model.likely_usd(settings, prices), estimated=True)
         async with self._spending.request(image_model.worst_usd(settings, prices), lambda: charge):
             self._costs[call] = charge.cost_usd
-            drawing = await image_model.draw(settings, self._environ, prices, instruction, source)
+            trust = hosts.trust(self._environ)
+            drawing = await image_model.draw(settings, self._environ, prices, instruction, source, trust)
             if drawing.cost_usd is not None:
                 charge = Charge(model=settings.model, cost_usd=drawing.cost_usd)
                 self._costs[call] = drawing.cost_usd

@@ -154,7 +154,8 @@ class TeamAnalysis:
 
     @property
     def is_ranked(self) -> bool:
-        return not self.edits_repository or (self.shortlist is not None and self.advice.team.mean > 0)
+        """False if every score is zero, and for too few tasks in a repository."""
+        return any(team.mean for team in self.teams) and (not self.edits_repository or self.shortlist is not None)
 
 
 def analyse_teams(run: RunReader) -> TeamAnalysis | None:

@@ -417,10 +417,8 @@ def _options(design: Experiment, inputs: Sequence[str], arms: Mapping[str, Arm])
             yield ("dataset", "columns", name), f"only options are made of several columns. Add '{name}: options'."
     for name, (arm, it) in product(inputs, arms.items()):
         if it.method.phases and name not in it.method.inputs:
-            yield (
-                ("arms", arm),
-                f"arm '{arm}' would never see '{name}'. The built-in methods call that input 'options'.",
-            )
+            fix = "Call that input 'options'." if "options" in it.method.inputs else "Its method takes no options."
+            yield ("arms", arm), f"arm '{arm}' would never see '{name}'. {fix}"
 
 
 def _ranker(design: Experiment, config: Config) -> Iterator[tuple[Place, str]]:

@@ -230,17 +230,7 @@ def _executor(
     """Open the executor. It hides a local dataset from steps, since that holds the answers."""
     source = workflow.dataset.source
     hidden = [Path(source)] if source and "://" not in source else []
-    return open_executor(_kept_free(config) if rehearsal else config, options, rehearsal=rehearsal, hidden=hidden)
-
-
-def _kept_free(config: Config) -> Config:
-    """An agent is known to be free by its address, which a rehearsal replaces. So give it a price of nothing."""
-    free = {
-        name: agent.model_copy(update={"cost_per_call": 0})
-        for name, agent in config.agents.items()
-        if agent.cost_per_call is None and agent.create().is_free
-    }
-    return config.model_copy(update={"agents": config.agents | free})
+    return open_executor(config, options, rehearsal=rehearsal, hidden=hidden)
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def advice(run: RunReader, found: TeamAnalysis, analysis: Analysis) -> sections.
         return None
     if found.edits_repository:
         return _advice_for_build(run, found)
-    if analysis.kind == "boolean" and not any(each.mean for each in found.teams):
+    if not found.is_ranked:
         hint = f"See whether the answers or their matching are at fault: agentteam show {run.id}"
         return sections.Verdict("No advice, since no member got any row right", [hint], False)
     team = found.advice.team

@@ -12,6 +12,7 @@ from agentteam.agents.image_model import ready
 from agentteam.agents.settings import ImageTool
 from agentteam.execution.image_tool import ImageService
 from agentteam.rehearsal import script
+from tests.support import vendor_proxy
 from tests.support.pictures import answer, http_error, image_model, inline, near, opened, picture, saved
 
 pytestmark = pytest.mark.quick
@@ -55,6 +56,14 @@ def test_an_edit_sends_the_picture_and_comes_back_in_the_format_of_its_name(mode
 def test_without_a_source_it_draws(model):
     assert call(serving(model), suffix=".webp").format == "WEBP"
     assert model.requests[0]["contents"][0]["parts"] == [{"text": "Make it better"}]
+
+
+def test_it_trusts_the_company_proxy_that_the_clis_trust(tmp_path, monkeypatch):
+    with vendor_proxy.serve(tmp_path, hosts=["generativelanguage.googleapis.com"]) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", proxy.environ["HTTPS_PROXY"])
+        assert "CERTIFICATE_VERIFY_FAILED" in call(ImageService(ImageTool(), ENVIRON))
+        trusting = ENVIRON | {"NODE_EXTRA_CA_CERTS": proxy.environ["NODE_EXTRA_CA_CERTS"]}
+        assert call(ImageService(ImageTool(), trusting)).format == "PNG"
 
 
 def test_stray_variables_send_the_key_nowhere_else(model, monkeypatch):

@@ -70,6 +70,7 @@ def test_runs_share_their_objects_and_outlive_each_other_and_the_checkout(bench,
     expected = contents(repository)
     own = [path.stat() for path in (bench.root / second.folder).rglob("*") if path.is_file()]
     assert sum(each.st_size for each in own if each.st_nlink == 1) < 20_000
+    assert (data_folder() / "packs").stat().st_mode & 0o077 == 0
     shutil.rmtree(repository)
     shutil.rmtree(bench.root / first.folder)
     history.forget_unused_packs()

@@ -86,7 +86,7 @@ def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
     from agentteam.engine import scoring
     from agentteam.inputs.files import images
     from agentteam.views import contact_sheet
-    from agentteam.views.terminal import say
+    from agentteam.views.terminal import say, say_as_is
 
     for name, version in scoring.task(contest.row, run.workflow).items():
         shown = one_line(version.text, 2000) if version.text is not None else run.folder / version.path
@@ -97,7 +97,7 @@ def _present(run: "RunReader", contest: "Ranking", folder: Path) -> None:
         for name, path in trial.files.items():
             copy = folder / letter / name
             _copy(run.folder / path, copy)
-            say(f"  {letter}  {copy}")
+            say_as_is(f"  {letter}  {copy}")
             tiles += [contact_sheet.Tile(copy, letter)] if copy.suffix.lower() in images.SUFFIXES else []
         if trial.fields:
             say(f"  {letter}  {one_line(json.dumps(trial.fields, ensure_ascii=False), 2000)}")

@@ -7,7 +7,7 @@ import itertools
 import pytest
 from PIL import Image
 
-from agentteam.core.model import Failure, InputVersion, Member
+from agentteam.core.model import Failure, InputVersion
 from agentteam.engine import scoring
 from agentteam.language.resolved import ResolvedWorkflow
 from agentteam.store import Store
@@ -216,9 +216,7 @@ def test_a_rankers_labels_are_traced_to_their_arms():
     with recording(kind="rank") as it:
         it.trial("a", "solo", 2.0, fields={"answer": "41"})
         it.trial("a", "team", 1.0, fields={"answer": "42"})
-        asyncio.run(
-            scoring.rank(it.rows["a"], it.trials, walk, Member(agent="claude"), ResolvedWorkflow(name="", arms={}))
-        )
+        asyncio.run(scoring.rank(it.rows["a"], it.trials, walk, ResolvedWorkflow(name="", arms={}, ranker=["claude"])))
     html.write(it.run, stream := io.StringIO())
     assert "<code>results/A</code>: the result of team" in stream.getvalue()
 

@@ -78,3 +78,14 @@ def test_runs_share_their_objects_and_outlive_each_other_and_the_checkout(bench,
     shutil.rmtree(bench.root)
     history.forget_unused_packs()
     assert not list((data_folder() / "packs").glob("*/*"))
+
+
+def test_tags_of_tags_and_odd_names_are_copied_and_a_broken_tag_is_passed_over(bench, repository):
+    git(repository, "tag", "-am", "Candidate", "rc", "HEAD~2")
+    git(repository, "tag", "-am", "Release", "v2", "rc")
+    git(repository, "tag", "line\u2028break", "HEAD~3")
+    git(repository, "tag", "of-a-file", "HEAD:count")
+    fill(repository, {".git/refs/tags/broken": "1" * 40 + "\n"})
+    copy = bench.stage(bench.freeze("git", repository))
+    assert git(copy, "tag") == "line\u2028break\nrc\nv2\n"
+    assert git(copy, "rev-parse", "v2", "v2^{commit}") == git(repository, "rev-parse", "v2", "HEAD~2")

@@ -71,9 +71,13 @@ def _rebase(own: Git, commit: str) -> None:
 
 def _copy_tags(own: Git, checkout: Checkout, commit: str, commits: set[str]) -> None:
     """Copy the tags of the commits that the copy has. A nearest tag that is older goes on the oldest commit."""
-    listed = checkout.git.line("for-each-ref", "--format=%(objectname) %(refname) %(*objectname)", "refs/tags")
-    found = [line.split(" ") for line in listed.splitlines()]
-    tags = {ref: target for target, ref, peeled in found if (peeled or target) in commits}
+    listed = checkout.git("for-each-ref", "--format=%(objectname) %(refname)", "refs/tags")
+    found = [os.fsdecode(line).split(" ") for line in listed.splitlines()]
+    # This follows a tag of a tag all the way, and answers "missing" for a tag that leads to no commit.
+    tagged = own("cat-file", "--batch-check=%(objectname)", feed=(f"{it}^{{commit}}\n".encode() for it, _ in found))
+    tags = {
+        ref: target for (target, ref), end in zip(found, tagged.decode().splitlines(), strict=True) if end in commits
+    }
     (own.cwd / "packed-refs").write_bytes(os.fsencode("".join(f"{target} {ref}\n" for ref, target in tags.items())))
     if not found or (commits and not (own.cwd / "shallow").exists()):
         return

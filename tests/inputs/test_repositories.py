@@ -10,7 +10,7 @@ from agentteam import inputs
 from agentteam.core.errors import Rejected, UsageError
 from agentteam.inputs.files import trees
 from agentteam.inputs.files.disk import NEUTRAL_TIME
-from agentteam.inputs.git import snapshots
+from agentteam.inputs.git import repositories, snapshots
 from tests.support.checkouts import checkout, commit, contents, fill, git, snapshot
 
 POEM = "".join(f"line {number}\n" for number in range(20))
@@ -165,6 +165,20 @@ def test_ignored_files_and_litter_stay_out_of_the_patch(bench, project):
     assert touched(bench.delivered(bench.keep())) == expected
 
 
+def test_a_new_file_is_kept_in_a_folder_that_so_far_holds_only_ignored_ones(bench, tmp_path, monkeypatch):
+    project = checkout(tmp_path / "project", {".gitignore": "/vendor/bundle\n*.o\ntarget/*\n"})
+    fill(
+        project, dict.fromkeys(["vendor/bundle/gem.rb", "src/build/old.o", "target/app"], "") | {"dist/.gitignore": "*"}
+    )
+    with monkeypatch.context() as editor:
+        editor.setenv("GIT_LITERAL_PATHSPECS", "1")
+        version = bench.freeze("git", project)
+    shown = repositories.environments_of(bench.root / version.path).ignored_paths
+    fill(bench.stage(version), dict.fromkeys(["vendor/chart.js", "src/build/new.c", "target/new", "dist/new"], "x\n"))
+    assert touched(bench.delivered(bench.keep())) == ["src/build/new.c", "vendor/chart.js"]
+    assert sorted(shown) == ["dist", "target", "vendor/bundle"]
+
+
 def test_an_edit_of_equal_size_is_not_hidden_by_bytecode(bench, project):
     show = ["python3", "-c", "from lib import util; print(util.x)"]
     copy = bench.stage(bench.freeze("git", project))
@@ -240,6 +254,18 @@ def test_an_unknown_base_is_refused(bench, project, base):
 def test_a_folder_outside_any_repository_is_refused(bench, tmp_path):
     with pytest.raises(UsageError, match="git init"):
         bench.freeze("git", tmp_path)
+
+
+def test_a_worktree_whose_repository_has_moved_is_told_how_to_find_it(bench, project, tmp_path):
+    git(project, "worktree", "add", "-q", str(tmp_path / "linked"))
+    project.rename(tmp_path / "moved")
+    with pytest.raises(UsageError, match="git worktree repair"):
+        bench.freeze("git", tmp_path / "linked")
+
+
+def test_a_missing_folder_is_not_blamed_on_git(tmp_path):
+    with pytest.raises(UsageError, match="no such folder"):
+        snapshots.take(inputs.Selection(tmp_path / "gone"))
 
 
 def test_before_the_first_commit_everything_is_new(bench, tmp_path):

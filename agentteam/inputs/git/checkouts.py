@@ -27,6 +27,8 @@ OWN_FOLDER = ".repository"  # This can't clash with an input's name, which never
 BASE, FOUND = "refs/heads/main", "refs/found"
 # Git sets these for its hooks. If we inherited them, every call would go to that one repository.
 _INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+# Some editors set one of these, and `git check-ignore` then refuses every path.
+_PATHSPEC_MODES = ("GIT_LITERAL_PATHSPECS", "GIT_GLOB_PATHSPECS", "GIT_NOGLOB_PATHSPECS", "GIT_ICASE_PATHSPECS")
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ class Git:
             return subprocess.Popen(
                 argv, cwd=self.cwd, env=self.env, stdin=subprocess.PIPE, stdout=output, stderr=errors, umask=self.umask
             )
-        except FileNotFoundError:
-            raise Rejected("git is not on PATH. Install it.") from None
+        except (FileNotFoundError, NotADirectoryError):
+            cause = "git is not on PATH. Install it." if os.path.isdir(self.cwd) else "There is no such folder."
+            raise Rejected(cause) from None
 
     def contents(self, object_ids: Iterable[str]) -> Iterator[bytes]:
         """Yield the content of each object in turn, so that a whole tree is never in memory."""
@@ -104,7 +107,7 @@ def in_checkout(folder: Path, *, filters: bool = False) -> Git:
     """Git for the user's checkout, with everything turned off that could write to it: the file monitor, lazy fetches,
     index refreshes and, by default, filters.
     """
-    env = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    env = {name: value for name, value in os.environ.items() if name not in _INHERITED + _PATHSPEC_MODES}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
     settings = ["core.fsmonitor=", "core.safecrlf=false"]
     if not filters:
@@ -133,6 +136,7 @@ def quote(path: str) -> bytes:
 SUBMODULE = 0o160000
 INDEX = ":index"  # This stands for the staged files where a commit is expected. No revision is spelled like it.
 _UNSHALLOW = "In a shallow clone, run `git fetch --unshallow`."
+_MOVED = "The repository that it belongs to is gone. If you have moved that, run `git worktree repair` there."
 _PARTIAL_CLONE = (
     "This partial clone lacks some of the files. Run `git diff` for the same change once, "
     "and check out the commit that it ends at, so that git fetches them."
@@ -166,6 +170,8 @@ class Checkout:
         try:
             return cls(Path(in_checkout(folder).line("rev-parse", "--show-toplevel")))
         except Rejected as error:
+            if "not a git repository: " in str(error):  # A `.git` file leads to the path after the colon.
+                raise Rejected(_MOVED) from None
             if "not a git repository" in str(error):
                 raise Rejected("It is not in a git repository. Go to one, or run `git init`.") from None
             raise
@@ -250,7 +256,15 @@ class Checkout:
 
     def ignored(self) -> list[str]:
         """The ignored paths. A folder that is ignored whole is one entry, with a slash at the end."""
-        return self.git.fields("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+        listed = self.git.fields("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
+        # Git also lists a folder that merely holds nothing but ignored files so far, followed by those files.
+        # Ask about a made-up path in each folder, to learn whether a new file there would be ignored too.
+        made_up = {path: os.fsencode(f"./{path}new/new") for path in listed if path.endswith("/")}
+        answers: set[bytes] = set()
+        with suppress(Rejected):  # Git fails if it ignores none of them.
+            feed = (path + b"\0" for path in made_up.values())
+            answers = set(self.git("check-ignore", "--no-index", "--stdin", "-z", feed=feed).split(b"\0"))
+        return [path for path in listed if path not in made_up or made_up[path] in answers]
 
     def worktrees(self) -> list[Path]:
         listed = self.git.line("worktree", "list", "--porcelain").splitlines()

@@ -36,13 +36,13 @@ def numbered(wanted: Path) -> Iterator[Path]:
 def data_folder() -> Path:
     """The folder for the database, the runs and the CLIs that `agentteam setup` installs."""
     chosen = os.environ.get("AGENTTEAM_HOME")
-    return Path(os.path.realpath(os.path.expanduser(chosen))) if chosen else platformdirs.user_data_path("agentteam")
+    return Path(os.path.realpath(expand(chosen))) if chosen else platformdirs.user_data_path("agentteam")
 
 
 def config_file() -> Path:
     chosen = os.environ.get("AGENTTEAM_CONFIG")
     if chosen:
-        return Path(chosen).expanduser().absolute()
+        return expand(chosen).absolute()
     return platformdirs.user_config_path("agentteam") / "config.yaml"
 
 

@@ -207,11 +207,12 @@ class Attempt:
         lines = deque[bytes](maxlen=INSTALL_LINES)
 
         def on_output(_: str, line: bytes) -> bool:
-            lines.append(line[:2000])
+            lines.append(inputs.mask(line, self._secrets)[:2000])  # Part of a secret could not be masked later.
             return False
 
         await self._launch(command, on_output, None)
-        self.install_failure = None if self._exit.code == 0 else self._mask(b"".join(lines).decode(errors="replace"))
+        self._last_output = self._mask(b"".join(lines).decode(errors="replace"))
+        self.install_failure = None if self._exit.code == 0 else self._last_output
 
     async def _run_if_installed(self, agent: Agent) -> AgentResult:
         """After a failed install a command has failed too, but an agent may be able to fix the cause."""

@@ -12,7 +12,7 @@ _STALL_SECONDS = 1.0  # if a tick comes later than this, the process was paused 
 class Countdown:
     """Use it like `asyncio.timeout`. `excused` returns the total seconds so far that don't count."""
 
-    def __init__(self, seconds: float, excused: Callable[[], float] = float) -> None:
+    def __init__(self, seconds: float, excused: Callable[[], float] = lambda: 0.0) -> None:
         self._excused, self._excused_before = excused, excused()
         self._seconds, self._timeout, self._loop = seconds, asyncio.timeout(None), asyncio.get_running_loop()
         self.restart()

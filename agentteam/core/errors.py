@@ -28,7 +28,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 _FULL_BYTES = 500_000  # a disk with less free space than this counts as full
 _NEARLY_FULL_BYTES = 1_000_000_000
-_SYSTEM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NO_SPACE_CODES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _COMPLAINT = re.compile(r"no space left on device|dis[ck] quota exceeded|out of diskspace|disk is full", re.IGNORECASE)
 
 
@@ -42,6 +42,7 @@ def is_full(folder: Path, output: str = "") -> bool:
 
 
 def _fullest(folder: Path) -> tuple[int, str]:
+    """Among `folder` and the temporary folders, the free bytes and the path of the one with the least room."""
     temporary = [each for each in ("/tmp", os.environ.get("TMPDIR", "")) if os.access(each, os.W_OK)]
     return min(((shutil.disk_usage(each).free, each) for each in (str(folder), *temporary)), key=lambda it: it[0])
 
@@ -64,7 +65,7 @@ def fault(raised: BaseException) -> str | None:
         return next(filter(None, map(fault, raised.exceptions)), None)
     if isinstance(raised, sqlite3.OperationalError):
         return str(raised) if raised.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR) else None
-    return raised.strerror if isinstance(raised, OSError) and raised.errno in _SYSTEM else None
+    return raised.strerror if isinstance(raised, OSError) and raised.errno in _NO_SPACE_CODES else None
 
 
 def notice(folder: Path) -> str:

@@ -127,18 +127,19 @@ class Attempt:
         self.install_failure: str | None = None  # the end of the output of an install command that failed
         self._secrets: tuple[str, ...] = ()
         self._exposed: list[str] = []  # the secrets that the sandbox gets, and that stay valid after the attempt
-        self._placeholder = ""
-        self._unmountable: list[str] = []
+        self._placeholder = ""  # what the sandbox gets instead of a key; only this attempt's gateway accepts it
+        self._unmountable: list[str] = []  # folders of the checkout that are copied, because mounting them went wrong
+        self._may_repeat = True
         self._exit = Exit(None, "exit")  # An agent that starts no process leaves this as it is.
         self._prompt = ""
         self._last_output = ""
-        self._lost_output = False
+        self._lost_output = False  # whether some output could not be written to the transcript
 
     async def run(self, shell: Shell | None = None) -> AttemptResult:
         started = time.monotonic()
         self._may_repeat = shell is None  # A person who watches a command would see its output twice.
         agent = self._settings.create(self._prices) if self._settings else shell or Shell()
-        cut_short = True
+        cut_short = True  # Then the work so far is kept for the next attempt.
         try:
             result = await self._run_agent(agent)
             reply = self._mask(result.reply)
@@ -172,6 +173,7 @@ class Attempt:
         )
 
     async def _run_agent(self, agent: Agent) -> AgentResult:
+        """Run the agent. Start over once if its conversation can't be continued, or a mount disturbed a command."""
         try:
             await self._prepare()
             with contextlib.suppress(CannotContinue):
@@ -196,7 +198,7 @@ class Attempt:
             self._stage()  # Writing a prompt takes less time than handing that to a thread.
         await self._install()
         if self.install_failure is not None and await self._is_disturbed():
-            await off_loop(self._lend)
+            await off_loop(self._set_up_environment)
             await self._install()
 
     async def _install(self) -> None:
@@ -229,6 +231,7 @@ class Attempt:
         return AgentResult(cost_usd=0)
 
     async def _is_disturbed(self) -> bool:
+        """Whether the last command must run again with copies of some mounted folders. Those are noted."""
         if not (self.environment and self._may_repeat) or self._unmountable or self._exit.ended != "exit":
             return False
         self._unmountable = await off_loop(self.environment.disturbed, self._exit.code != 0)
@@ -312,6 +315,10 @@ class Attempt:
         access = (replace(access, hosts=()) if probe else access) | command.access
         self._secrets += tuple(it for it in access.secrets if it not in self._secrets)
         self._exposed = [it for it in access.secrets if it != self._placeholder]
+        if probe:
+            watched: Sequence[int] | None = probe.ports
+        else:  # With an install command, refused hosts are noted so that the user can be told which to allow.
+            watched = () if self.environment and self.environment.found.install else None
         with unfinished.janitor(self._scratch, self._exposed) if self._exposed else contextlib.nullcontext():
             self._exit = await launch(
                 setup.sandbox,
@@ -327,7 +334,7 @@ class Attempt:
                 hidden=setup.hidden,
                 limits=setup.limits,
                 default_limits=functools.cache(lambda: DefaultLimits.beside(setup.limits, self._root)),
-                watched=probe.ports if probe else () if self.environment and self.environment.found.install else None,
+                watched=watched,
             )
 
     def _stage(self) -> None:
@@ -342,9 +349,9 @@ class Attempt:
             workdir.stage(self._step, self._root, self.dirs)
         self.environment = None
         if any(inputs.type_of(version).is_repository for version in self._step.versions):
-            self._lend()
+            self._set_up_environment()
 
-    def _lend(self) -> None:
+    def _set_up_environment(self) -> None:
         if self.environment:
             self.environment.remove()
         self.environment = Environment(self._step, self._root, self.dirs, self._setup.sandbox, self._unmountable)
@@ -375,6 +382,7 @@ class Attempt:
         return Failure(kind="interrupted", message=errors.notice(self._root))
 
     def _collect_or_keep(self, reply: str) -> _Outputs:
+        """Collect the outputs. If the disk is too full for that, keep an agent's work for `resume` to collect."""
         try:
             if self.environment:
                 self.environment.remove()

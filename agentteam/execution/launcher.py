@@ -42,7 +42,7 @@ class Exit:
 
 
 class Network:
-    """Loopback hosts are reached directly, as programs expect. All others are reached by proxy."""
+    """A process's network. It reaches loopback hosts directly, as programs expect, and all others by proxy."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ async def launch(
     *,
     timeout: float,
     silence: float,
-    excused: Callable[[], float] = float,
+    excused: Callable[[], float] = lambda: 0.0,
     on_output: OnOutput,
     service: Service | None = None,
     environ: Mapping[str, str],

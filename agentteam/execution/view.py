@@ -68,6 +68,7 @@ def build(
         inside = [path for path in wanted if paths.within(path, *own.inside)]
         wanted = [path for path in wanted if not paths.within(path, own.top)]
     whole = dict.fromkeys([*_joined((*base.paths, *wanted), ()).paths, *inside])
+    # A layer hides the withheld paths in its folder. Any other folder that holds one is shown part by part.
     holes = {path: [each for each in left_out if each.startswith(f"{path}/")] for path in whole if path not in left_out}
     layerable = _layerable([it for it in holes if it in own.layered and not paths.within(own.top, it)]) if own else []
     parts = [part for path in whole for part in ([path] if path in layerable else _without(path, left_out, links))]
@@ -108,7 +109,7 @@ def layer(dirs: StepDirs, path: str) -> Path:
 
 
 def clear_way(folder: Path, name: str) -> Path:
-    """Return `folder/name`, without any link that a step may have put on the way to lead a write or a mount outside."""
+    """Return `folder/name`, after deleting any link on the way. A step's link could lead a write or mount outside."""
     path = folder
     for part in Path(name).parts:
         if path.is_file():
@@ -119,7 +120,10 @@ def clear_way(folder: Path, name: str) -> Path:
 
 
 def _layerable(folders: Iterable[str]) -> list[str]:
-    """The kernel refuses an overlay on a folder with a mount inside it, and a socket doesn't work through one."""
+    """The folders that can take a layer.
+
+    The kernel refuses an overlay on a folder with a mount inside it, and a socket doesn't work through one.
+    """
     table = Path("/proc/self/mountinfo").read_text("utf-8", "surrogateescape").splitlines()
     points = [re.sub(r"\\(\d{3})", lambda code: chr(int(code[1], 8)), line.split(" ")[4]) for line in table]
     writable = (it for it in folders if os.path.isdir(it) and os.access(it, os.R_OK | os.W_OK))
@@ -128,6 +132,7 @@ def _layerable(folders: Iterable[str]) -> list[str]:
 
 
 def has_socket(folder: str) -> bool:
+    """Whether a socket or another special file lies directly in the folder."""
     with suppress(OSError), os.scandir(folder) as entries:
         return not all(it.is_symlink() or it.is_dir() or it.is_file() for it in entries)
     return False
@@ -171,6 +176,7 @@ def _account_home(uid: int) -> tuple[str, ...]:
 
 
 def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str | None:
+    """If the path must never be mounted, the words that tell the user what it is."""
     folder, name = os.path.split(path)
     if path == "/" or any(paths.within(path, special) for special in _NEVER):
         return "a way to the whole machine"

@@ -51,11 +51,11 @@ class Wrapped:
 class Sandbox:
     name: ClassVar[str]
     confines: ClassVar[bool] = True
-    # With namespaces, the process sends a listening socket for each endpoint and then a newline from its
-    # PID 1, and waits for one in return. Without, it ends the step when the socket closes.
+    # With namespaces, the process sends the launcher a listening socket for each endpoint. Its PID 1 then sends a
+    # newline, and waits for one in return. Without namespaces, the process ends the step when its stdin closes.
     namespaces: ClassVar[bool] = False
 
-    lacks: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()  # warnings for the plan about what it can't protect on this machine
 
     def sandbox_dirs(self, dirs: StepDirs) -> StepDirs:
         """The folders as the process sees them."""

@@ -102,6 +102,7 @@ class Bubblewrap(Sandbox):
 
 
 def _mount(job: Job, path: str) -> list[str]:
+    """The options that show a path, either read-only or under a writable layer."""
     if not (job.view.own and path in job.view.layers):
         return ["--ro-bind-try", path, path]
     layer = view.layer(job.dirs, path)
@@ -113,7 +114,8 @@ def _mount(job: Job, path: str) -> list[str]:
         for folder in (layer, work):
             folder.mkdir(parents=True, exist_ok=True)
         return ["--overlay-src", path, "--overlay", str(layer), str(work), path]
-    return ["--overlay-src", path, *["--overlay-src", str(layer)] * layer.exists(), "--tmp-overlay", path]
+    above = ["--overlay-src", str(layer)] if layer.exists() else []
+    return ["--overlay-src", path, *above, "--tmp-overlay", path]
 
 
 def _hide(path: Path) -> None:
@@ -149,8 +151,8 @@ def _works(*argv: str) -> bool:
 def _init(job: Job) -> str:
     """The script that is PID 1, so that the kernel ends every other process with it.
 
-    It waits for the launcher's answer: had agentteam died before bubblewrap asked to die with it, the step
-    would run on for good.
+    It waits for the launcher's answer before it starts the command. Otherwise, if agentteam died before
+    `--die-with-parent` took effect, the step would never be ended.
     """
     steps = ["echo >&0", "read -r _", f"ulimit -S -n {job.open_files}", f'(exec "$@") <{STDIN}']
     if job.endpoints:

@@ -39,9 +39,8 @@ class Git:
     umask: int = -1  # -1 keeps this process's umask
 
     def __call__(self, *args: str, feed: Iterable[bytes] = ()) -> bytes:
-        """Run git, and return its output or raise Rejected. Output goes to files, so that a long
-        `feed` can't deadlock.
-        """
+        """Run git, and return its output or raise Rejected."""
+        # The output goes to files, because with pipes a long `feed` could deadlock.
         with TemporaryFile() as output, TemporaryFile() as errors:
             with self.start(*args, output=output, errors=errors) as process:
                 assert process.stdin is not None
@@ -104,8 +103,9 @@ class Git:
 
 
 def in_checkout(folder: Path, *, filters: bool = False) -> Git:
-    """Git for the user's checkout, with everything turned off that could write to it: the file monitor, lazy fetches,
-    index refreshes and, by default, filters.
+    """Git for the user's checkout, with everything turned off that could write to it.
+
+    That is the file monitor, lazy fetches, index refreshes and, by default, filters.
     """
     env = {name: value for name, value in os.environ.items() if name not in _INHERITED + _PATHSPEC_MODES}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "LC_ALL": "C"}
@@ -196,6 +196,7 @@ class Checkout:
         return self.git.maybe("symbolic-ref", "--short", "--quiet", "HEAD") or (self.commit("HEAD") or "")[:10]
 
     def commit(self, name: str) -> str | None:
+        """The id of the commit that `name` stands for, if there is one."""
         if name.startswith("-") or "\0" in name:
             return None
         found = self.git.maybe("rev-parse", "--verify", "--quiet", name)
@@ -287,10 +288,9 @@ class Checkout:
         return self.git.fields("ls-files", "--others", *rules)
 
     def index(self) -> tuple[dict[str, GitObject], set[str], set[str]]:
-        """What is staged, and two sets of paths among it.
+        """The staged files, the paths that a sparse checkout keeps off the disk, and the overlooked paths.
 
-        A sparse checkout keeps the first off the disk. The others are marked `skip-worktree` or `assume-unchanged`,
-        so that git overlooks what the user has changed in them.
+        Git overlooks the user's changes to a file that is marked `skip-worktree` or `assume-unchanged`.
         """
         staged, sparse, overlooked = {}, set(), set()
         for line in self.git.fields("ls-files", "--stage", "-v"):
@@ -314,9 +314,7 @@ class Checkout:
         return found
 
     def differences(self, start: str, end: str | None) -> dict[str, Difference]:
-        """The files that differ between two states. Against the working tree, it also lists those
-        that only may differ.
-        """
+        """The files that differ between two states. Against the working tree, some may have only a new time."""
         if end is None:
             command = ["diff-index", "--ignore-submodules=dirty", start]
         elif end == INDEX:
@@ -334,9 +332,7 @@ class Checkout:
         return found
 
     def sizes(self, objects: dict[str, GitObject]) -> dict[str, int]:
-        """The size of each object in bytes. Raises Rejected if a partial clone lacks one, since a fetch would write to
-        `.git`.
-        """
+        """The size of each object in bytes. Raises Rejected if a partial clone lacks one, since we never fetch."""
         feed = (f"{each.id}\n".encode() for each in objects.values())
         try:
             sizes = self.git("cat-file", "--batch-check=%(objectsize)", feed=feed).splitlines() if objects else []
@@ -346,9 +342,7 @@ class Checkout:
 
     @contextmanager
     def _explaining_absence(self) -> Iterator[None]:
-        """Explain a failure in a clone made with `--filter=tree:0`, which lacks even the file listings of older
-        commits.
-        """
+        """Explain a failure in a clone made with `--filter=tree:0`, which lacks even older commits' file listings."""
         try:
             yield
         except Rejected:
@@ -417,7 +411,7 @@ def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees
         mirror = Path(scratch)
         command = ("check-ignore", "--no-index", "--stdin", "-z", "--verbose", "--non-matching")
         process = in_own(repository, mirror).start(*command, output=subprocess.PIPE, errors=subprocess.DEVNULL)
-        oracle = _Oracle(process)
+        checker = _IgnoreChecker(process)
 
         def enter(folder: str) -> None:
             rules = os.path.join(folder, ".gitignore")
@@ -431,7 +425,7 @@ def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees
                 trees.check_depth(path)
                 (mirror / path).mkdir()
             is_venv = is_folder and os.path.lexists(edited / path / "pyvenv.cfg")
-            if path not in tracked and (is_venv or oracle.ignores(path)):
+            if path not in tracked and (is_venv or checker.ignores(path)):
                 return True
             if is_folder:
                 enter(path)
@@ -445,10 +439,8 @@ def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees
                 process.kill()
 
 
-class _Oracle:
-    """Asks a running `git check-ignore` about one path at a time. There is a time limit, as some
-    patterns never finish.
-    """
+class _IgnoreChecker:
+    """Asks a running `git check-ignore` about one path at a time, with a time limit, as some patterns never finish."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdin is not None and process.stdout is not None
@@ -461,7 +453,7 @@ class _Oracle:
         answers = select.poll()
         answers.register(self._answers, select.POLLIN)
         answer = b""
-        while answer.count(b"\0") < 4:
+        while answer.count(b"\0") < 4:  # The fields are the rule's file, its line number, the rule and the path.
             started = time.monotonic()
             more = os.read(self._answers, 65536) if answers.poll(_POLL_SECONDS * 1000) else None
             # A longer wait means that this process was suspended, which must not count.

@@ -44,12 +44,12 @@ def attach(own: Git, checkout: Checkout, commit: str, most: int) -> int:
 def _ancestors(checkout: Checkout, commit: str, most: int) -> tuple[list[str], list[str]]:
     """The newest commits, and those among them whose parents are left out."""
     listed = checkout.git("--no-replace-objects", "rev-list", "--parents", f"--max-count={most}", commit, "--")
-    kept, whole = {commit}, set()
+    kept, with_parents = {commit}, set()
     for child, *parents in map(str.split, listed.decode().splitlines()):
         if child in kept and len(kept) + len(set(parents) - kept) <= most:
             kept.update(parents)
-            whole.add(child)
-    return list(kept), sorted(kept - (whole - checkout.shallow_commits()))
+            with_parents.add(child)
+    return list(kept), sorted(kept - (with_parents - checkout.shallow_commits()))
 
 
 def _is_complete_and_small(own: Git, commit: str) -> bool:
@@ -83,6 +83,7 @@ def _copy_tags(own: Git, checkout: Checkout, commit: str, commits: set[str]) -> 
         return
     nearest = [checkout.git.maybe("describe", "--abbrev=0", *kind, commit) for kind in _KINDS_OF_TAG]
     oldest = own.line("rev-list", "--first-parent", "--max-parents=0", BASE, "--")
+    # Plain `git describe` sees only annotated tags, so the tag that it found must be annotated in the copy too.
     stream = [
         f"tag {tag}\nfrom {oldest}\ntagger agentteam <> 0 +0000\ndata 0\n"
         if tag == nearest[0]
@@ -103,6 +104,7 @@ def pack(own: Git, family: Sequence[object]) -> bool:
     wanted, kept, has_others = frozenset(missing), set(), False
     forget_unused_packs()
     for index, held in _shared_packs(own, shared):
+        # A pack is worth linking if at least half of its objects are needed.
         if 2 * len(held & missing) >= len(held) and _link_pack(index, packs):
             kept.add(index.stem)
             missing -= held

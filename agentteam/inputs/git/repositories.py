@@ -54,7 +54,7 @@ class _Details(Frozen):
 
 
 def freeze(selection: Selection, target: Path) -> str:
-    """Store the selected state at `target`. If it holds no change, it is its own base."""
+    """Store the selected state at `target`. If it holds no change, it is its own base. Returns its fingerprint."""
     snapshot = Snapshot(selection)
     checkout, before, repository = snapshot.checkout, snapshot.before, target.parent / OWN_FOLDER
     trees.store(snapshot.files(), target)
@@ -69,7 +69,8 @@ def freeze(selection: Selection, target: Path) -> str:
     own = checkouts.in_own(repository).also_reading(checkout.objects_folder())
     unchanged = _files(target, without={*before, *snapshot.included})
     _commit(own, BASE, "Base", chain(unchanged, filter(None, before.values())))
-    start, most = checkout.commit(snapshot.start or "HEAD"), history.MOST_COMMITS * selection.has_history
+    start = checkout.commit(snapshot.start or "HEAD")
+    most = history.MOST_COMMITS if selection.has_history else 0
     commits = history.attach(own, checkout, start, most) if start else 0
     if selection.patch:
         applying.apply_to_copy(selection.patch, target)
@@ -133,11 +134,12 @@ def stage(
 
 
 def _copy_repository(stored: Path, target: Path) -> None:
+    """Copy the version's repository. If its packs also hold other runs' objects, pack only its own anew."""
     source = stored.parent / OWN_FOLDER
     if not _details(stored).has_other_objects:
         trees.copy(source, target)
         return
-    shutil.copytree(source, target, ignore=lambda folder, _: ["objects"] * (folder == str(source)))
+    shutil.copytree(source, target, ignore=lambda folder, _: ["objects"] if folder == str(source) else [])
     (target / "objects/pack").mkdir(parents=True)
     copy = checkouts.in_own(target).also_reading(source / "objects")
     copy("pack-objects", "--quiet", "--all", "--window=0", str(target.absolute() / "objects/pack/pack"))
@@ -249,16 +251,14 @@ def changes(stored: Path) -> list[patches.FileChange]:
 
 
 def describe(stored: Path) -> list[str]:
-    """For the plan: the size of the change, and what the copy has or lacks against the user's expectation."""
+    """Lines for the plan: the size of the change, and anything that the copy unexpectedly has or lacks."""
     found, details = changes(stored), _details(stored)
     size = [f"change: {patches.size(found, details.undiffed)}"] if found or details.undiffed else []
     return [*size, *details.remarks, *toolchains.describe(environments_of(stored))]
 
 
 def _with_included(files: Iterable[Entry], previous: Path, included: Sequence[str]) -> Iterator[Entry]:
-    """Add the user's included files, unedited. Otherwise a check could pass because of an edit that
-    isn't in the patch.
-    """
+    """Add the user's included files, unedited, so that no check passes because of an edit that the patch lacks."""
     seen = set()
     for file in files:
         seen.add(file.path)

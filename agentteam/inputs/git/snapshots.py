@@ -21,6 +21,7 @@ from agentteam.inputs.git import checkouts
 from agentteam.inputs.git.checkouts import SUBMODULE, Checkout, Difference, GitObject
 
 _LARGEST_POINTER = 1024  # bytes, by the specification of Git LFS
+_BYTECODE = re.compile(r"(^|/)__pycache__/")
 
 
 def filters(checkout: Checkout, paths: Sequence[str]) -> dict[str, str]:
@@ -32,7 +33,7 @@ def reencoded(checkout: Checkout, paths: Sequence[str]) -> dict[str, bytes]:
     """The files under `working-tree-encoding` as git would store them, which is in UTF-8."""
     found = {}
     for path in _attribute(checkout, "working-tree-encoding", paths):
-        # The file isn't valid in that encoding.
+        # Git fails on a file that isn't valid in its encoding, and that file then stays as it is.
         with TemporaryDirectory(prefix="agentteam-") as scratch, suppress(Rejected):
             apart = checkout.git.with_env(GIT_OBJECT_DIRECTORY=scratch)
             (found[path],) = apart.contents(_hashes(apart, [path], "-w"))
@@ -89,9 +90,6 @@ def _sizes_in_index(checkout: Checkout) -> dict[str, int]:
     """The size that each file had on disk when it was staged."""
     listing = os.fsdecode(checkout.git("ls-files", "-z", "--debug"))
     return {path: int(size) for path, size in re.findall(r"([^\0]+)\0[^\0]*?  size: (\d+)\t.*\n", listing)}
-
-
-_BYTECODE = re.compile(r"(^|/)__pycache__/")
 
 
 class Snapshot:
@@ -159,9 +157,7 @@ class Snapshot:
         return found
 
     def withheld(self) -> list[str]:
-        """Lines for the plan about files on disk that the user may expect in the change, but that
-        are left out of it.
-        """
+        """Lines for the plan about files on disk that the user may expect in the change, but that aren't in it."""
         kinds = [
             ("left out, as untracked credentials (--include brings one)", self.credentials),
             ("as staged, since git is told to overlook your changes (--include brings them)", self._overlooked),
@@ -175,13 +171,13 @@ class Snapshot:
         local = _locally_changed(checkout, {path: tracked[path] for path in overlooked})
         differences = checkout.differences(start, end) if start else {}
         environments = self.environments if checkout is self.checkout else checkout.environments()
-        if start and end:
+        if start and end:  # The state is a commit or the index, so the files come from git where they can.
             untracked: list[str] = []
             state = checkout.tree(start) | {path: new for path, (_, new) in differences.items()}
             smudged = _smudged(checkout, {path: it for path, it in tracked.items() if state.get(path) == it})
             tracked = {path: each for path, each in state.items() if each}
             from_git = tracked.keys() - (smudged - sparse - local - differences.keys())
-        else:
+        else:  # The state is the working tree.
             untracked = checkout.untracked(environments)
             secret = {path for path in untracked if self._finder.is_credential(checkout.top / path)}
             untracked = [path for path in untracked if path not in secret]
@@ -224,6 +220,7 @@ class Snapshot:
         self._add_changes(checkout, prefix, {p: it for p, it in differences.items() if self._counts(prefix + p)})
 
     def _kept(self, prefix: str, paths: set[str]) -> Iterator[str]:
+        """Yield the paths that are neither excluded nor bytecode, and note the excluded ones."""
         for path in sorted(paths):
             if self._excludes(prefix + path):
                 self.excluded.append(prefix + path)
@@ -267,9 +264,7 @@ class Snapshot:
                 self.included.append(prefix + path)
 
     def _add_submodule(self, inner: Checkout | None, path: str, old: str | None, new: str, end: str | None) -> None:
-        """Add a submodule. If both its commits are available, its files are compared. Otherwise the
-        move is only named.
-        """
+        """Add a submodule. Its files are compared if both commits are available, or else the move is only named."""
         start = None
         if inner and not end:
             start, new = old and inner.commit(old), inner.start_of("HEAD")
@@ -284,6 +279,7 @@ class Snapshot:
     def _add_changes(self, checkout: Checkout, prefix: str, differences: dict[str, Difference]) -> None:
         """Record the old side of each change as this checkout writes files: with its line ends and its modes."""
         stored = {path for _, objects in self._in_git for path in objects}
+        # Git lists a file with an id of zeros if its time has changed, without having compared its content.
         unread = {
             path: old
             for path, (old, new) in differences.items()

@@ -164,6 +164,11 @@ def test_a_worktree_or_clone_inside_the_checkout_is_no_part_of_the_change(take, 
     assert "clone/c.py" in taken.files and not (taken.copy / ".trees").exists()
 
 
+def test_a_virtual_environment_in_a_new_folder_is_no_part_of_the_change(take, shop):
+    fill(shop, dict.fromkeys(["backend/main.py", "backend/env/pyvenv.cfg", "backend/env/lib/six.py"], "x\n"))
+    assert take(shop, "HEAD").changed == ["backend/main.py"]
+
+
 def test_a_submodules_bump_is_the_change_whether_or_not_it_is_checked_out(take, shop, tmp_path):
     library = checkout(tmp_path / "library", {"one.c": "1\n"})
     git(shop, "submodule", "add", "-q", str(library), "vendor")

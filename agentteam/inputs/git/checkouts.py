@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory, TemporaryFile, gettempdir, mkdtemp
 from typing import IO, NamedTuple
 
 from agentteam.core.errors import Rejected, check_disk_space, is_full, no_space
-from agentteam.core.paths import data_folder
+from agentteam.core.paths import data_folder, within
 from agentteam.core.text import one_line
 from agentteam.inputs.files import trees, writing
 from agentteam.inputs.files.selection import Selection
@@ -247,10 +247,13 @@ class Checkout:
 
     def environments(self) -> list[str]:
         """Virtual environments and `node_modules` folders that git doesn't track."""
-        untracked = (path.rstrip("/") for path in self.git.fields("ls-files", "--others", "--directory"))
+        untracked = [path.rstrip("/") for path in self.git.fields("ls-files", "--others", "--directory")]
+        # That listing doesn't look inside a new folder, which may hold a virtual environment that nothing ignores.
+        markers = self.git.fields("ls-files", "--others", "--exclude-standard", "--", "*/pyvenv.cfg")
+        deeper = [folder for folder in map(os.path.dirname, markers) if within(os.path.dirname(folder), *untracked)]
         return [
             path
-            for path in untracked
+            for path in (*untracked, *deeper)
             if os.path.isfile(self.top / path / "pyvenv.cfg")
             or (os.path.basename(path) == "node_modules" and os.path.isdir(self.top / path))
         ]

@@ -9,6 +9,7 @@ import re
 import shlex
 import subprocess
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,7 @@ from agentteam.store.records import Row
 INPUT = "precheck"
 SHOWN_LINES, PLANNER_LINES, ERROR_LINES = 10, 200, 5
 NARROWING_SECONDS = 300
+MANY_FLAGS = 20
 _COLOURS = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _ERROR = re.compile(r"error|exception|fatal|fail|not found|no such|can(no|')t|could not|denied", re.IGNORECASE)
 _SCRIPT = re.compile(r"(?:^|[;&|(]|\b(?:ba|z|da)?sh )\s*([\w.-]+/[\w./-]+|[\w-]+\.sh)\b", re.MULTILINE)
@@ -44,6 +46,7 @@ class _Extra(NamedTuple):
 
     flag: str
     value: str
+    files: tuple[str, ...] = ()  # what the value stands for, if it is a pattern
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,8 @@ class _Trial:
 
     def _access(self, extras: Sequence[_Extra]) -> Access:
         env = {it.value: os.environ[it.value] for it in extras if it.flag == "--env"}
-        return Access(env, mounts=tuple(Path(self.found.top, it.value) for it in extras if it.flag != "--env"))
+        mounts = (path for it in extras if it.flag != "--env" for path in it.files or [it.value])
+        return Access(env, mounts=tuple(Path(self.found.top, path) for path in mounts))
 
     async def cause(self, first: _Ending, may_widen: Callable[[], bool], say: Callable[[str], None]) -> str | None:
         """Why the check, which has failed, can't work. None if its failure is the task."""
@@ -149,8 +153,17 @@ class _Trial:
 
     def _awaits_script(self) -> bool:
         """Whether the check runs a script that doesn't exist yet, and that a patch could add."""
-        named = (path for path in _SCRIPT.findall(self._check) if not checkouts.is_litter(path))
-        return any(not os.path.lexists(os.path.join(self.found.top, path)) for path in named)
+        top, check = Path(self.found.top), self._check
+        cd = re.match(r"cd +([\w./-]+) *(&&|;) *", check)
+        folder, commands = (top / cd[1], check[cd.end() :]) if cd else (top, check)
+        for script in _SCRIPT.finditer(commands):
+            path = os.path.relpath(folder / script[1], top)
+            if os.path.lexists(top / path) or paths.within(path, "..") or checkouts.is_litter(path):
+                continue
+            # No patch holds an ignored file, but an earlier command may build it.
+            if script.start() or self.found.install or not checkouts.in_checkout(top).maybe("check-ignore", "--", path):
+                return True
+        return False
 
     async def _compare(self, first: _Ending, extras: list[_Extra], overlays: bool) -> str | None:
         started, needed = time.monotonic(), []
@@ -161,7 +174,13 @@ class _Trial:
         self._timeout, self._deadline = 3 * (time.monotonic() - started) + 3, time.monotonic() + NARROWING_SECONDS
         # The experiments have no network, so the one to compare with is another experiment, and not the first run.
         if extras and await self._differs(extras, wide):
-            needed = await self._deepest(await self._needed([], extras, wide), wide)
+            needed = await self._needed([], extras, wide)
+            if len(needed) > MANY_FLAGS and time.monotonic() > self._deadline:
+                return (
+                    "It ends differently with some of your files or variables, and there was no time to find out "
+                    "which. Add them with --env, --mount or --include, or try a quicker part of the check."
+                )
+            needed = await self._deepest(needed, wide)
             needed = needed if await self._differs(needed, wide) else []
         refused = self._not_allowed(wide.refused)
         return self._advice(needed, refused, overlays) if needed or refused else None
@@ -185,16 +204,21 @@ class _Trial:
         shown = [top, *(Path(it.path) for it in found.shown), *self._setup.common.mounts]
         around = [found.home, *(it for it in (top.parent, "/opt", "/etc") if not paths.within(it, found.home))]
         parts = [it for folder in around if str(folder) != "/" for it in view.parts_of(Path(folder), shown)]
-        parts = [it for it in parts if not view.has_socket(it)]  # Through a socket, a check could change something.
         secret = [it for it in found.credentials if it.startswith("/") and not paths.within(it, top)]
         had = (*found.dependencies, *found.files, *(found.built if overlays else rebuilt))
         had += tuple(repositories.included(self._stored))
-        ignored = [it for it in checkouts.Checkout(top).ignored() if not checkouts.is_litter(it)]
-        lacking = [it for it in ignored if not paths.within(it, *had) and not os.path.islink(top / it)]
+        ignored = [it for it in checkouts.Checkout(top).ignored() if not paths.within(it, *had)]
+        links = [str(top / it) for it in ignored if os.path.islink(top / it)][: view.MOST_PARTS]
+        lacking = [it for it in ignored if not (checkouts.is_litter(it) or os.path.islink(top / it))]
         lacking = [it for it in lacking if not paths.within(paths.data_folder(), top / it)]
         lacking += [os.path.relpath(it, top) for it in found.credentials if paths.within(it, top)]
-        kinds = {"--env": names, "--include": lacking, "--mount": [*parts, *secret, *found.own.installed]}
-        return [_Extra(flag, value) for flag, values in kinds.items() for value in dict.fromkeys(values)]
+        # Through a socket, a check could change something.
+        mounts = [it for it in (*parts, *filter(_may_follow, links)) if not view.has_socket(it)]
+        return [
+            *(_Extra("--env", name) for name in names),
+            *_includes(dict.fromkeys(lacking)),
+            *(_Extra("--mount", it) for it in dict.fromkeys([*mounts, *secret, *found.own.installed])),
+        ]
 
     async def _needed(self, kept: list[_Extra], extras: list[_Extra], goal: _Ending) -> list[_Extra]:
         """The fewest of the `extras` with which, beside the `kept` ones, the check ends as it does with all."""
@@ -208,11 +232,10 @@ class _Trial:
         return one + await self._needed(kept + one, other, goal)
 
     async def _deepest(self, needed: list[_Extra], goal: _Ending) -> list[_Extra]:
-        """Replace each mounted folder with the one thing in it that is enough, for as long as there is one."""
+        """Replace each folder or pattern with the one thing in it that is enough, for as long as there is one."""
         for at in range(len(needed)):
-            while needed[at].flag == "--mount" and self._has_parts(needed[at].value):
+            while inner := self._parts(needed[at]):
                 others = needed[:at] + needed[at + 1 :]
-                inner = [_Extra("--mount", it) for it in view.parts_of(Path(needed[at].value), ())]
                 while inner[1:] and time.monotonic() < self._deadline:
                     half = inner[: len(inner) // 2]
                     inner = half if await self.run(others + half) == goal else inner[len(half) :]
@@ -221,8 +244,10 @@ class _Trial:
                 needed[at] = inner[0]
         return needed
 
-    def _has_parts(self, path: str) -> bool:
-        return os.path.isdir(path) and path not in self.found.withheld
+    def _parts(self, extra: _Extra) -> list[_Extra]:
+        if extra.flag == "--mount" and os.path.isdir(extra.value) and extra.value not in self.found.withheld:
+            return [_Extra("--mount", it) for it in view.parts_of(Path(extra.value), ())]
+        return [_Extra("--include", it) for it in extra.files]
 
     async def _works_in_checkout(self) -> bool:
         extras = [it for it in self._extras(False, ()) if it.flag != "--include"]
@@ -243,13 +268,35 @@ class _Trial:
         if not all(map(hosts.is_local, refused)):  # A registry's other hosts would be refused next.
             registries = toolchains.registries(self.found, repositories.paths(self._stored))
             refused = refused + self._not_allowed(registries) if set(refused) & set(registries) else refused
-        flags = [*needed[:20], *(_Extra("--host", host) for host in dict.fromkeys(refused))]
+        flags = [*needed, *(_Extra("--host", host) for host in dict.fromkeys(refused))]
         reasons = ["ends differently with some of your files or variables"] * bool(needed)
         reasons += ["was refused a connection"] * bool(refused)
-        return (
-            f"It {' and '.join(reasons)}. If agents may have the same, add:\n"
-            f"    {printable(shlex.join(word for flag in flags for word in flag))}"
-        )
+        links = [it.value for it in flags if it.flag == "--mount" and os.path.islink(it.value)]
+        lines = [f"It {' and '.join(reasons)}. If agents may have the same, add:"]
+        lines.append(f"    {shlex.join(word for it in flags for word in (it.flag, it.value))}")
+        lines += [f"{it} is a link to {os.path.realpath(it)}." for it in links]
+        return "\n".join(map(printable, lines))
+
+
+def _includes(ignored: Iterable[str]) -> Iterable[_Extra]:
+    """A flag for each path. Many files of one kind in one folder, such as generated code, share a pattern."""
+    alike = defaultdict(list)
+    for path in ignored:
+        folder, ending = os.path.dirname(path), os.path.splitext(path)[1]
+        alike[os.path.join(checkouts.exactly(folder), f"*{ending}") if ending else path].append(path)
+    for pattern, files in alike.items():
+        if len(files) > MANY_FLAGS:
+            yield _Extra("--include", pattern, tuple(files))
+        else:
+            yield from (_Extra("--include", it) for it in files)
+
+
+def _may_follow(link: str) -> bool:
+    """Whether it leads to a file or folder that a sandbox may show."""
+    with suppress(UsageError):
+        view.build((), [Path(link)])
+        return os.path.isfile(link) or os.path.isdir(link)
+    return False
 
 
 def _listening_ports() -> list[int]:

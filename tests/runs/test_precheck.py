@@ -67,6 +67,37 @@ def test_thousands_of_folders_beside_the_checkout_do_not_hide_the_cause(shop, re
     )
 
 
+def test_many_generated_files_are_named_by_one_pattern(shop, refusal):
+    fill(shop.folder, {f"shop/{number}.h": "" for number in range(25)})
+    assert advice(refusal("cat shop/{0..24}.h")) == ["--include", "/shop/*.h"]
+    assert "check: passes" in refusal("cat shop/{0..24}.h", "--include", "/shop/*.h", code=4)
+
+
+def test_a_slow_check_gets_no_flags_that_were_not_narrowed_down(refusal, monkeypatch):
+    monkeypatch.setattr(precheck, "NARROWING_SECONDS", 0)
+    for number in range(25):
+        monkeypatch.setenv(f"SHOP_{number}", "made-up")
+    said = refusal("test $SHOP_9")
+    assert "no time to find out which" in said and "--env SHOP_" not in said
+
+
+def test_an_ignored_link_is_named(shop, refusal):
+    (shop.folder / ".env").symlink_to(fill(Path.home(), {"settings/shop": "true"}) / "settings/shop")
+    (shop.folder / "home.h").symlink_to(Path.home())
+    flags = advice(said := refusal(". ./.env"))
+    assert flags == ["--mount", f"{shop.folder}/.env"] and f"a link to {Path.home()}/settings/shop." in said
+    assert "check: passes" in refusal(". ./.env", *flags, code=4)
+
+
+@pytest.mark.parametrize(
+    ("check", "code"),
+    [("dist/bin/tests", 2), ("cd shop && ./old.sh", 2), ("../tools/test.sh", 2), ("echo building && dist/new", 4)],
+)
+def test_a_missing_program_is_the_task_only_if_a_patch_could_supply_it(shop, refusal, check, code):
+    commit(shop.folder, {"shop/old.sh": "pytset"})
+    assert ("can't be started" in refusal(check, "--sandbox", "none", code=code)) == (code == 2)
+
+
 def test_no_precheck_skips_it(refusal):
     assert "untouched" not in refusal("pytset", "--no-precheck", code=4)
 

@@ -88,8 +88,11 @@ class Environment:
         # A virtual environment names its own path, and a mount can show again what is withheld from it.
         is_venv = (source / "pyvenv.cfg").is_file()
         if source.is_symlink():
-            target.symlink_to(source.resolve())
-            self._outside.append(source)
+            if within(end := os.path.realpath(source), self._top):  # It must lead to the copy's files.
+                target.symlink_to(os.path.relpath(end, source.parent))
+            else:
+                target.symlink_to(end)
+                self._outside.append(source)
         elif place in self._unmountable or (not is_venv and _is_small(source)):
             with suppress(OSError):  # The user may be building or cleaning meanwhile.
                 self._copy_with_times(source, target)
@@ -189,27 +192,39 @@ class Environment:
         return replace(access, own_paths=OwnPaths(found.home, found.top, self._entry, self._in_work, *paths))
 
     def _variables(self) -> Access:
-        found, top = self.found, self._top
-        home = Path(found.home) if self.overlays else self._inside.home
+        found = self.found
+        env = {name: ":".join(map(self._as_seen, value.split(":"))) for name, value in found.env.items()}
+        if self.overlays:
+            env |= found.locations
+        own_code = found.own.roots if self.overlays else (*found.own.roots, *found.own.editable)
+        if imports := [*filter(None, [env.get("PYTHONPATH")]), *(str(self._seen_as / it) for it in own_code)]:
+            env["PYTHONPATH"] = ":".join(imports)
 
-        def moved(folder: str | Path) -> Path:
-            is_copied = within(folder, top) and not within(folder, *(top / it for it in self._mounted))
-            return self._seen_as / Path(folder).relative_to(top) if is_copied else Path(folder)
-
-        env = {name: f"{home}{value[1:]}" if value[:2] == "~/" else value for name, value in found.env.items()}
-        env |= found.locations if self.overlays else {}
-        early = [self._seen_as / "node_modules/.bin"] * bool(found.install or "node_modules" in found.dependencies)
+        first: list[str | Path] = []  # what goes in front of the user's PATH
+        if found.install or "node_modules" in found.dependencies:
+            first.append(self._seen_as / "node_modules/.bin")
         if venv := self._new_venv() or self._venv():
-            early.append(moved(venv) / "bin")
-            env |= {"VIRTUAL_ENV": str(moved(venv))} | ({} if found.install else {"UV_NO_SYNC": "1"})
+            env["VIRTUAL_ENV"] = self._as_seen(str(venv))
+            first.append(f"{env['VIRTUAL_ENV']}/bin")
+            if not found.install:
+                env["UV_NO_SYNC"] = "1"
         if found.install:
-            early += [self._seen_as / ".venv/bin", *[home / ".local/bin"] * (not self.overlays)]
-        imports = [moved(each) for each in env.get("PYTHONPATH", "").split(os.pathsep) if each]
-        imports += [self._seen_as / it for it in (*found.own.roots, *found.own.editable * (not self.overlays))]
-        env |= {"PYTHONPATH": os.pathsep.join(map(str, imports))} if imports else {}
-        system = next((at for at, it in enumerate(found.path) if it in ("/usr/bin", "/bin")), len(found.path))
-        early += [moved(folder) for folder in found.path[:system] if folder not in _PROFILE_PATH]
-        return Access(env, tuple(early), later_path=tuple(map(moved, found.path[system:])))
+            first.append(self._seen_as / ".venv/bin")
+            if not self.overlays:
+                first.append(self._inside.home / ".local/bin")
+        # The profile's folders take the place of the system's in the user's PATH.
+        path = [Path(self._as_seen(it)) for it in found.path]
+        system = next((at for at, it in enumerate(found.path) if it in ("/usr/bin", "/bin")), len(path))
+        first += [it for it in path[:system] if str(it) not in _PROFILE_PATH]
+        return Access(env, tuple(map(Path, first)), later_path=tuple(path[system:]))
+
+    def _as_seen(self, path: str) -> str:
+        """Where the step finds a path of the checkout, or one that starts with `~/`. Any other text stays as it is."""
+        if path.startswith("~/"):
+            return f"{self.found.home if self.overlays else self._inside.home}{path[1:]}"
+        if within(path, self._top) and not within(path, *(self._top / it for it in self._mounted)):
+            return str(self._seen_as / Path(path).relative_to(self._top))
+        return path
 
     def _venv(self) -> str | None:
         """Poetry and its like find their environment by the checkout's path, so at another path it is activated."""

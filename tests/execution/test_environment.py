@@ -219,3 +219,11 @@ def test_the_prompt_says_what_an_agent_may_install_and_what_it_lacks(tmp_path):
     assert "can't download or install" in usual and "reach no host." in usual and "no git history" not in usual
     assert f"also at `{shop}`" in usual or not LINUX
     assert "You may add a dependency" in other and "<output>\nno such package" in other and "no git history" in other
+
+
+@pytest.mark.parametrize("sandbox", CONFINING)
+def test_a_mounted_link_to_the_projects_own_files_leads_into_the_copy(sandbox):
+    shop = checkout(Path.home() / "shop", {"src/a": "old\n", ".gitignore": "link\n"})
+    (shop / "link").symlink_to(shop / "src")
+    config = Config(sandbox={"mounts": [str(shop / "link")]})
+    assert run_check(shop, "echo new > src/a; cat link/a", sandbox, config) == (True, "new\n")

@@ -11,7 +11,8 @@ from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core.paths import within
 from agentteam.inputs.git import repositories
-from agentteam.inputs.toolchains.project import OwnCode, dependencies, is_manifest
+from agentteam.inputs.git.patches import dependencies, is_manifest
+from agentteam.inputs.toolchains.project import OwnCode
 from tests.support import toolchains
 from tests.support.checkouts import checkout, commit, fill, git, snapshot
 from tests.support.sandboxes import CONFINING
@@ -248,6 +249,7 @@ def test_a_tool_keeps_the_release_of_the_project_that_it_depends_on(monkeypatch)
         ("Cargo.toml", "[target.'cfg(unix)'.dev-dependencies]\na = '1'", "a"),
         ("go.mod", "module x\nrequire x.org/a v1\nrequire (\n\tx.org/b v2\n)", "x.org/a x.org/b"),
         ("dev-requirements.txt", "# note\r\n-r other.txt\r\na==1\r\n", "a"),
+        ("requirements/base.txt", "a[x]>=1\ngit+https://example.com/b\nc @ https://example.com/c", "a c"),
         ("Gemfile", "gem 'a', '~> 1'", "a"),
     ],
 )
@@ -272,3 +274,35 @@ def test_git_describes_the_copy_as_it_does_the_checkout(bench, tmp_path, history
     git(copy, "stash")
     git(copy, "stash", "pop")
     assert b"+edited" in bench.delivered(bench.keep()).read_bytes()
+
+
+def test_a_broken_link_on_path_does_not_end_the_search(monkeypatch):
+    scripts = {f"deploy{number}": "API_TOKEN=made-up-secret-1234" for number in range(8)}
+    put_on_path(monkeypatch, folder := fill(Path.home() / "bin", scripts))
+    for name in "abcxyz":
+        (folder / name).symlink_to(name)
+    assert sorted(found_in(checkout(Path.home() / "shop", {"a": ""})).credentials) == [
+        f"{folder}/{it}" for it in scripts
+    ]
+
+
+def test_another_project_on_path_comes_without_its_credentials(monkeypatch):
+    secrets = {".git/config": "url = https://me:made-up@example.com/tool", "settings/.env": "made-up"}
+    put_on_path(monkeypatch, tool := fill(Path.home() / "tool", secrets | {"settings/plain": ""}))
+    assert sorted(found_in(checkout(Path.home() / "shop", {"a": ""})).credentials) == [f"{tool}/{it}" for it in secrets]
+
+
+def test_a_version_in_a_lock_file_is_no_credential(tmp_path):
+    locks = {"pnpm-lock.yaml": "  path-key: 3.1.1", "package-lock.json": '"jsonwebtoken": "9.0.2"'}
+    assert found_in(fill(checkout(tmp_path, {".gitignore": "*lock*"}), locks)).credentials == ()
+
+
+@each_sandbox
+def test_variables_that_name_the_checkout_through_a_link_lead_into_the_copy(monkeypatch, sandbox):
+    shop = fill(Path.home() / "disk/shop", {"bin/own": "echo old", "src/a": "old\n"})
+    (shop / "bin/own").chmod(0o755)
+    (link := Path.home() / "code").symlink_to("disk")
+    put_on_path(monkeypatch, link / "shop/bin")
+    monkeypatch.setenv("PYTHONPATH", f"{link}/shop/src")
+    check = "echo echo new > bin/own; echo new > src/a; own; cat $PYTHONPATH/a"
+    assert run_check(checkout(shop, {}), check, sandbox) == (True, "new\nnew\n")

@@ -1,11 +1,15 @@
-"""A patch, file by file, and the shorter form of it that agents read."""
+"""A patch, file by file, the shorter form of it that agents read, and the dependencies that its files declare."""
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from agentteam.core.text import one_line, plural
 
@@ -26,6 +30,16 @@ _LOCK_FILES = (
 )
 _GENERATED = ("*.min.js", "*.min.css", "*.js.map", "*.css.map")
 _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
+_STRUCTURED = ("pyproject.toml", "Cargo.toml", "pixi.toml", "package.json", "composer.json")
+# For each other kind of manifest, a pattern for a dependency's name.
+_DEPENDENCIES = {
+    "*requirements*.txt": r"^([A-Za-z][\w.-]*+)(?![+:])",  # An address alone has no name.
+    "go.mod": r"^(?:require)?\s+(\S+) v",
+    "Gemfile": r"^\s*gem [\"'](.+?)[\"']",
+    "*.gemspec": r"dependency\W+([\w-]+)",
+    "pom.xml": r"<artifactId>(.+?)</",
+    "build.gradle*": r"[\"']([\w.-]+:[\w.-]+)[:\"']",
+}
 
 
 @dataclass(frozen=True)
@@ -92,3 +106,32 @@ def size(changes: Sequence[FileChange], undiffed: Mapping[str, str]) -> str:
     named = len(changes) - len(pasted) + len(undiffed)
     rest = f"; {plural(named, 'file')} named, not pasted" if named else ""
     return f"{plural(len(changes) + len(undiffed), 'file')}, +{added:,} -{removed:,} lines{rest}"
+
+
+def is_manifest(path: str) -> bool:
+    return os.path.basename(path) in _STRUCTURED or bool(_pattern_for(path))
+
+
+def dependencies(path: str, data: bytes) -> set[str]:
+    """The names of the dependencies that a manifest declares."""
+    text = data.decode("utf-8-sig", "replace")
+    if pattern := _pattern_for(path):
+        return set(re.findall(pattern, text, re.MULTILINE))
+    with suppress(ValueError, RecursionError):
+        return set(_declared(tomllib.loads(text) if path.endswith(".toml") else json.loads(text)))
+    return set()
+
+
+def _pattern_for(path: str) -> str | None:
+    return next((pattern for kind, pattern in _DEPENDENCIES.items() if fnmatchcase(f"/{path}", f"*/{kind}")), None)
+
+
+def _declared(value: Any, is_list: bool = False) -> Iterator[str]:
+    """Find the tables and lists of dependencies at any depth. A table may hold named groups of them."""
+    if isinstance(value, list) and is_list:
+        yield from (match[0] for each in value if isinstance(each, str) and (match := re.match(r"[\w.-]+", each)))
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        if is_list and not isinstance(inner, list):
+            yield key
+        else:
+            yield from _declared(inner, is_list or bool(re.search("ependenc(ies$|y-groups)|^require(s|-dev)?$", key)))

@@ -23,7 +23,7 @@ from agentteam.inputs.files.trees import LINK, PLAIN, PROGRAM, Entry
 from agentteam.inputs.git import applying, check_files, checkouts, history, patches
 from agentteam.inputs.git.checkouts import BASE, FOUND, OWN_FOLDER, Git
 from agentteam.inputs.git.snapshots import Snapshot
-from agentteam.inputs.toolchains import Environment, project
+from agentteam.inputs.toolchains import Environment
 from agentteam.inputs.toolchains.project import Workspace
 
 PATCH = "changes.patch"
@@ -214,9 +214,9 @@ def new_dependencies(stored: Path) -> list[str]:
     own, old, new = _own(stored), _tree(stored, BASE), _tree(stored, FOUND)
 
     def declared(tree: dict[str, tuple[int, str]], path: str) -> set[str]:
-        return project.dependencies(path, own("cat-file", "blob", tree[path][1])) if path in tree else set()
+        return patches.dependencies(path, own("cat-file", "blob", tree[path][1])) if path in tree else set()
 
-    manifests = [path for path in new if new[path] != old.get(path) and project.is_manifest(path)]
+    manifests = [path for path in new if new[path] != old.get(path) and patches.is_manifest(path)]
     return sorted({name for path in manifests for name in declared(new, path) - declared(old, path)})
 
 

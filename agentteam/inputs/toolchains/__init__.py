@@ -30,9 +30,10 @@ from agentteam.inputs.toolchains.project import OwnCode, Workspace
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/opt/homebrew")  # Every sandbox shows these.
 _SHARED = ("/tmp", "/opt", "/etc", "~/.local", "~/.local/share", "~/.cache", "~/.config", "~/share")
 _SMALL_BYTES = 100_000  # Larger files are not searched for credentials.
+# A version is no credential, since lock files have lines such as `path-key: 3.1.1`.
 _IN_SETTINGS = re.compile(
-    r"""(token|password|secret|_auth|[_-]key)["']?[ \t]*[=:][ \t]*["']?[\w+/]|https?://[^/\s@]+@|/t/[\w-]{20,}/"""
-    r"""|<(password|passphrase|value)>|BUNDLE_\w+: "[^":]+:[^"/]""",
+    r"""(token|password|secret|_auth|[_-]key)["']?[ \t]*[=:][ \t]*["']?(?!\d+\.\d+\.\d)[\w+/]|https?://[^/\s@]+@"""
+    r"""|/t/[\w-]{20,}/|<(password|passphrase|value)>|BUNDLE_\w+: "[^":]+:[^"/]""",
     re.IGNORECASE,
 )
 # Programs mention passwords all the time, so there only a long literal value counts.
@@ -119,57 +120,59 @@ def variable_names() -> list[str]:
 
 def find(workspace: Workspace, selection: Selection, first: Sequence[str] = ()) -> Environment:
     """`first` goes in front of the user's PATH."""
-    top, known, variables = workspace.top, lists(), _variables()
-    groups = _groups(workspace.files)
+    top, known, groups = workspace.top, lists(), _groups(workspace.files)
+    own_variables = _own_variables(top)
+    variables = _with_defaults(own_variables)
+
     venvs = [top / path for path in workspace.environments if os.path.basename(path) != "node_modules"]
-    venv = _choose(venvs, top)
-    given = (*([f"{venv}/bin"] if venv else []), *first, *os.environ.get("PATH", "").split(os.pathsep))
+    venv = _choose(venvs, top, variables)
+    path = (*([f"{venv}/bin"] if venv else []), *first, *variables.get("PATH", "").split(os.pathsep))
     # A benchmark freezes one checkout many times, and its tools don't change meanwhile.
     search = _searched_once if selection.sealed else _Tools
-    tools = search(top, tuple(workspace.worktrees), given, tuple(venvs), tuple(_expand(known.never, variables)))
-    path = tools.path
-    dependencies, built, files = _ignored(workspace, selection, path)
-    # Build output holds excluded files in another form, and in a sealed copy it holds the later code.
-    warm = not (selection.sealed or selection.exclude)
+    tools = search(top, tuple(workspace.worktrees), path, tuple(venvs), tuple(_expand(known.never, variables)))
     listed = [it for it in _listed(groups, variables) if tools.may_show(it.path)]
     tools.add_interpreters([it.path for it in listed if it.kind == "packages"])
-    settings = [it.path for it in listed if it.kind == "settings"]
-    settings += tools.in_installations(known.installation_settings)
-    settings += [file for it in files for file in (str(top / it), *glob.glob(f"{glob.escape(str(top / it))}/*"))]
-    secret = [file for file in settings if _matches(_IN_SETTINGS, file, whole=True)] + tools.credentials
-    for folder in built if warm else ():  # A build may have copied a `.env` there.
-        secret += _credentials(found for pattern in ("*", "*/*", "*/*/.*") for found in (top / folder).glob(pattern))
-    shown = [*(Shown(path=it) for it in tools.found), *(it for it in listed if it.path not in secret)]
-    environments = [*map(str, venvs), *(os.path.dirname(it) for it in path), variables["PYTHONUSERBASE"]]
-    reachable = [*(it.path for it in shown if it.kind != "caches"), *(str(top / it) for it in dependencies)]
-    own = project.own_code(workspace, environments, reachable, sealed=selection.sealed)
-    withheld = [*secret, *own.installed, *tools.never, *tools.in_installations(known.installation_never)]
-    installs = _expand([it for group in groups for it in group.installs], variables)
-    installs += [f"{os.path.dirname(it)}/lib/node_modules" for it in path]
-    if selection.sealed:
-        withheld += [*(it.path for it in listed if it.kind == "caches"), *project.releases(workspace, reachable)]
-        installs += [it for it in path if not within(it, top, *tools.installations)]
-    withheld += project.installed_programs(workspace, installs, known.managed)
+
+    dependencies, built, files = _ignored(workspace, selection, tools.path)
+    # Build output holds excluded files in another form, and in a sealed copy it holds the later code.
+    warm = not (selection.sealed or selection.exclude)
+    built = built if warm else []
+
+    secret = _secret_files(tools, listed, [top / it for it in files], [top / it for it in built])
     env = _passed_on(groups, variables, [it for it in tools.installations if os.path.isdir(f"{it}/conda-meta")])
-    hidden = [name for name, value in env.items() if _IN_SETTINGS.search(f"{name}={value}")]
-    written = {Template(file).substitute(variables): text for it in groups for file, text in it.written.items()}
-    moved = [name for name in known.defaults if not name.startswith("XDG_") and name in _own_variables()]
+    secret_names = [name for name, value in env.items() if _IN_SETTINGS.search(f"{name}={value}")]
+    shown = [*(Shown(path=it) for it in tools.found), *(it for it in listed if it.path not in secret)]
+    withheld = [*secret, *tools.never, *tools.in_installations(known.installation_never)]
+
+    # A check must run the copy's code, so the project's other copies are withheld too.
+    prefixes = [os.path.dirname(it) for it in tools.path]
+    reachable = [*(it.path for it in shown if it.kind != "caches"), *(str(top / it) for it in dependencies)]
+    environments = [*map(str, venvs), *prefixes, variables["PYTHONUSERBASE"]]
+    own = project.own_code(workspace, environments, reachable, sealed=selection.sealed)
+    installs = _expand([it for group in groups for it in group.installs], variables)
+    installs += [f"{it}/lib/node_modules" for it in prefixes]
+    if selection.sealed:
+        withheld += [*(it.path for it in shown if it.kind == "caches"), *project.releases(workspace, reachable)]
+        shown = [it for it in shown if it.kind != "caches"]
+        installs += [it for it in tools.path if not within(it, top, *tools.installations)]
+    withheld += [*own.installed, *project.installed_programs(workspace, installs, known.managed)]
+
     found = Environment(
         top=str(top),
         home=str(Path.home()),
-        path=tuple(it for it in path if within(it, top, *SYSTEM, *tools.found)),
+        path=tuple(it for it in tools.path if within(it, top, *SYSTEM, *tools.found)),
         venv=str(venv) if venv else None,
-        shown=tuple(it for it in shown if not (selection.sealed and it.kind == "caches")),
+        shown=tuple(shown),
         dependencies=tuple(dependencies),
-        built=tuple(built if warm else ()),
+        built=tuple(built),
         files=tuple(files),
         warm=warm,
         withheld=tuple(dict.fromkeys(withheld)),
-        credentials=(*dict.fromkeys(secret), *(f"${name}" for name in hidden)),
-        env={name: value for name, value in env.items() if name not in hidden},
-        locations={name: variables[name] for name in moved},
+        credentials=(*secret, *(f"${name}" for name in secret_names)),
+        env={name: value for name, value in env.items() if name not in secret_names},
+        locations={it: variables[it] for it in known.defaults if it in own_variables and not it.startswith("XDG_")},
         offline={name: value for group in groups for name, value in group.offline.items()},
-        written=written,
+        written={Template(file).substitute(variables): text for it in groups for file, text in it.written.items()},
         own=own,
         install=selection.install,
     )
@@ -189,7 +192,7 @@ class _Tools:
         self._seen: set[Path] = set()
         self.found: dict[str, None] = {}
         self.installations: list[str] = []
-        self.credentials: list[str] = []
+        self.loose: list[Path] = []  # the folders of PATH into which the user may have put anything
         self.path = self._search(given)
         for venv in venvs:
             self._add_installation(venv)
@@ -210,18 +213,18 @@ class _Tools:
         for folder in map(Path, outside):
             self._add(folder)
             self._add_beside(folder)
+            if within(folder, *self.found) and not within(folder, *self.installations):
+                self.loose.append(folder)
             packaged = within(folder, *SYSTEM, *self.installations) and folder != Path("/usr/local/bin")
-            with suppress(OSError), os.scandir(folder) as entries:
-                for file in (Path(it.path) for it in entries if (self._leads_out(it) if packaged else it.is_file())):
-                    self._add_program(file)
-                    if not (packaged or within(folder, *SYSTEM)):
-                        self.credentials += [str(file)] if _matches(_IN_SCRIPTS, file) else _credentials([file])
+            for file in _inside(folder, "*"):
+                if not packaged or self._leads_out(file):
+                    self._add_program(Path(file))
         return path
 
-    def _leads_out(self, entry: os.DirEntry[str]) -> bool:
+    def _leads_out(self, file: str) -> bool:
         """Whether it is a link that leaves what is shown. Most links only give another name in the same folder."""
-        is_far = entry.is_symlink() and "/" in os.readlink(entry.path)
-        return is_far and not within(os.path.realpath(entry.path), *SYSTEM, *self.installations)
+        is_far = os.path.islink(file) and "/" in os.readlink(file)
+        return is_far and not within(os.path.realpath(file), *SYSTEM, *self.installations)
 
     def _add_installation(self, prefix: Path) -> None:
         if str(prefix) not in self.installations:
@@ -237,7 +240,7 @@ class _Tools:
                 self._add_program(python)
 
     def in_installations(self, patterns: Sequence[str]) -> list[str]:
-        return [f"{it}/{name}" for it in self.installations for p in patterns for name in glob.glob(p, root_dir=it)]
+        return [file for it in self.installations for file in _inside(it, *patterns)]
 
     def may_show(self, path: str | Path) -> bool:
         """False for a folder that holds more than a tool's files, and for the source files of any checkout."""
@@ -267,7 +270,7 @@ class _Tools:
     def _add_program(self, file: Path) -> None:
         if not (os.path.isfile(file) and os.access(file, os.X_OK)):
             return
-        with suppress(installation.Missing):
+        with suppress(installation.Missing, OSError):
             program = installation.program(file, self._search_path)
             for name in (*_names_of(file), *_names_of(Path(program.argv[0]))):
                 self._add_beside(name.parent)
@@ -277,6 +280,11 @@ class _Tools:
 
 
 _searched_once = functools.cache(_Tools)
+
+
+def _inside(folder: str | Path, *patterns: str) -> list[str]:
+    """The paths in a folder that match, hidden ones too. Whatever can't be read is passed over."""
+    return [f"{folder}/{name}" for it in patterns for name in glob.glob(it, root_dir=folder, include_hidden=True)]
 
 
 def _names_of(file: Path) -> list[Path]:
@@ -292,14 +300,14 @@ def _groups(files: Iterable[str]) -> list[_Group]:
     return [it for it in lists().groups if not it.projects or any(fnmatch.filter(names, p) for p in it.projects)]
 
 
-def _choose(venvs: list[Path], top: Path) -> Path | None:
+def _choose(venvs: list[Path], top: Path, variables: Mapping[str, str]) -> Path | None:
     """Prefer an active environment in the checkout, then one at its top, and then an active one elsewhere."""
     venvs = sorted(venvs, key=lambda venv: (len(venv.parts), venv.name != ".venv"))
     at_top = [venv for venv in venvs if venv.parent == top]
-    active = Path(os.environ.get("VIRTUAL_ENV") or top).absolute()
+    active = Path(variables.get("VIRTUAL_ENV") or top).absolute()
     if os.path.isfile(active / "pyvenv.cfg") and not top.is_relative_to(active.resolve()):
         return active if active in venvs or not at_top else at_top[0]
-    return next(iter(at_top if os.environ.get("CONDA_DEFAULT_ENV", "base") != "base" else venvs), None)
+    return next(iter(at_top if variables.get("CONDA_DEFAULT_ENV", "base") != "base" else venvs), None)
 
 
 def _ignored(workspace: Workspace, selection: Selection, path: Sequence[str]) -> list[list[str]]:
@@ -307,7 +315,7 @@ def _ignored(workspace: Workspace, selection: Selection, path: Sequence[str]) ->
     top, known = workspace.top, lists()
     # A link could lead anywhere, and the repository may have made it.
     ignored = [it for it in workspace.ignored if not os.path.islink(top / it)]
-    on_path = [os.path.relpath(it, top) for it in path if within(it, *(top / each for each in ignored))]
+    on_path = [place for place in (os.path.relpath(it, top) for it in path) if within(place, *ignored)]
     environments = [os.path.dirname(it) for it in on_path if os.path.isfile(top / it / "../pyvenv.cfg")]
     marked = [it for it in ignored if it[-1] == "/" and any(os.path.exists(top / it / m) for m in known.built_markers)]
     kinds = (
@@ -319,9 +327,8 @@ def _ignored(workspace: Workspace, selection: Selection, path: Sequence[str]) ->
     for kind in kinds:
         found.append(chosen := list[str]())
         for place in sorted(it.rstrip("/") for it in kind if not is_excluded(it)):
-            if taken.isdisjoint(map(str, (place, *Path(place).parents))) and not os.path.lexists(
-                workspace.copy / place
-            ):
+            is_new = taken.isdisjoint(map(str, (place, *Path(place).parents)))
+            if is_new and not os.path.lexists(workspace.copy / place):
                 taken.add(place)
                 chosen.append(place)
     return found
@@ -333,14 +340,16 @@ def _named(patterns: Sequence[str], ignored: Sequence[str]) -> list[str]:
     return list(filter(re.compile(f"(^|/)({names})$").search, ignored))
 
 
-def _own_variables() -> dict[str, str]:
-    given = {name: value for name, value in os.environ.items() if value}
+def _own_variables(top: Path) -> dict[str, str]:
+    """The user's variables. A path that leads into the checkout through a link is spelled as the checkout's own."""
+
+    def respelled(part: str) -> str:
+        is_detour = os.path.isabs(part) and not within(part, top) and within(os.path.realpath(part), top)
+        return os.path.realpath(part) if is_detour else part
+
+    given = {name: ":".join(map(respelled, value.split(":"))) for name, value in os.environ.items() if value}
     saved = _expand(lists().saved_variables, _with_defaults(given))
     return dict(line.split("=", 1) for file in saved for line in project.lines(file) if "=" in line) | given
-
-
-def _variables() -> dict[str, str]:
-    return _with_defaults(_own_variables())
 
 
 def _with_defaults(given: Mapping[str, str]) -> dict[str, str]:
@@ -381,18 +390,27 @@ def _passed_on(groups: Sequence[_Group], variables: Mapping[str, str], conda: Se
     return {name: variables[name] for name in names if name not in unwanted and name in variables} | fixed
 
 
-def _matches(pattern: re.Pattern[str], file: str | Path, *, whole: bool = False) -> bool:
-    is_read = os.path.isfile(file) and (whole or os.path.getsize(file) < _SMALL_BYTES)
-    return is_read and any(map(pattern.search, project.lines(file)))
+def _secret_files(tools: _Tools, listed: Sequence[Shown], needed: Sequence[Path], built: Sequence[Path]) -> list[str]:
+    """The files that seem to hold a credential. `needed` and `built` are ignored paths of the checkout."""
+    settings = [it.path for it in listed if it.kind == "settings"]
+    settings += tools.in_installations(lists().installation_settings)
+    settings += [f"{it}/.git/config" for it in tools.found]
+    settings += [file for it in needed for file in (str(it), *_inside(it, "*"))]
+    scripts = [file for it in tools.loose for file in _small(_inside(it, "*"))]
+    # A build may have copied a `.env` into its output.
+    others = [file for it in (*tools.loose, *built) for file in _small(_inside(it, "*", "*/*", "*/*/.*"))]
+    finder = credentials.Finder()
+    secret = [file for file in settings if any(map(_IN_SETTINGS.search, project.lines(file)))]
+    secret += [file for file in scripts if any(map(_IN_SCRIPTS.search, project.lines(file)))]
+    secret += [file for file in others if finder.is_credential(Path(file))]
+    return list(dict.fromkeys(secret))
 
 
-def _credentials(files: Iterable[Path]) -> list[str]:
-    finder = _finder()
-    small = (file for file in files if os.path.isfile(file) and os.path.getsize(file) < _SMALL_BYTES)
-    return [str(file) for file in small if finder.is_credential(file)]
-
-
-_finder = functools.cache(credentials.Finder)
+def _small(files: Iterable[str]) -> Iterator[str]:
+    for file in files:
+        with suppress(OSError):  # The user may be building or cleaning meanwhile.
+            if os.path.isfile(file) and os.path.getsize(file) < _SMALL_BYTES:
+                yield file
 
 
 def registries(found: Environment, files: Iterable[str]) -> list[str]:

@@ -9,12 +9,11 @@ import json
 import os
 import re
 import tomllib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from agentteam.core.model import Frozen
@@ -30,16 +29,6 @@ _NAMES = {
     "go.mod": r"^module .*?([\w.-]+)(?:/v\d+)?$",
     "*.gemspec": r"\.name *= *[\"'](.+?)[\"']",
     "pom.xml": r"^(?: {1,4}|\t)<artifactId>(.+)</",
-}
-_STRUCTURED = ("pyproject.toml", "Cargo.toml", "pixi.toml", "package.json", "composer.json")
-# For each other kind of manifest, a pattern for a dependency's name.
-_DEPENDENCIES = {
-    "*requirements*.txt": r"^([A-Za-z][\w.-]*)",
-    "go.mod": r"^(?:require)?\s+(\S+) v",
-    "Gemfile": r"^\s*gem [\"'](.+?)[\"']",
-    "*.gemspec": r"dependency\W+([\w-]+)",
-    "pom.xml": r"<artifactId>(.+?)</",
-    "build.gradle*": r"[\"']([\w.-]+:[\w.-]+)[:\"']",
 }
 
 
@@ -67,42 +56,14 @@ def lines(file: str | Path) -> list[str]:
     return []
 
 
-def is_manifest(path: str) -> bool:
-    return any(fnmatch.fnmatchcase(os.path.basename(path), kind) for kind in (*_STRUCTURED, *_DEPENDENCIES))
-
-
-def dependencies(path: str, data: bytes) -> set[str]:
-    """The names of the dependencies that a manifest declares."""
-    name, text = os.path.basename(path), data.decode("utf-8-sig", "replace")
-    with suppress(ValueError, RecursionError):
-        if name in _STRUCTURED:
-            return set(_declared(tomllib.loads(text) if name.endswith(".toml") else json.loads(text)))
-    return set(_search(_DEPENDENCIES, name, text))
-
-
-def _declared(value: Any, is_list: bool = False) -> Iterator[str]:
-    """Find the tables and lists of dependencies at any depth. A table may hold named groups of them."""
-    if isinstance(value, list) and is_list:
-        yield from (match[0] for each in value if isinstance(each, str) and (match := re.match(r"[\w.-]+", each)))
-    for key, inner in value.items() if isinstance(value, dict) else ():
-        if is_list and not isinstance(inner, list):
-            yield key
-        else:
-            yield from _declared(inner, is_list or bool(re.search("ependenc(ies$|y-groups)|^require(s|-dev)?$", key)))
-
-
-def _search(patterns: dict[str, str], name: str, text: str) -> list[str]:
-    matching = (pattern for kind, pattern in patterns.items() if fnmatch.fnmatchcase(name, kind))
-    return [found for pattern in matching for found in re.findall(pattern, text, re.MULTILINE)]
-
-
 def _names(workspace: Workspace) -> set[str]:
     """The names of the project's packages and programs, other than Python's."""
     found = set(re.findall(r"(?m)src/bin/([\w-]+)|([\w-]+)/main\.go$", "\n".join(workspace.files)))
     names = {name for pair in found for name in pair if name}
-    for file in {file for kind in _NAMES for file in fnmatch.filter(workspace.files, f"*{kind}")}:
-        if not re.search(r"(^|/)(tests?|fixtures?|examples?|testdata|__\w+__)/", file):
-            names.update(_search(_NAMES, os.path.basename(file), "\n".join(lines(workspace.copy / file))))
+    for kind, pattern in _NAMES.items():
+        for file in fnmatch.filter(workspace.files, f"*{kind}"):
+            if not re.search(r"(^|/)(tests?|fixtures?|examples?|testdata|__\w+__)/", file):
+                names.update(re.findall(pattern, "\n".join(lines(workspace.copy / file)), re.MULTILINE))
     return {name for name in names if re.fullmatch(r"@?\w[\w.-]*(/\w[\w.-]*)?", name)}
 
 
@@ -149,30 +110,34 @@ def own_code(workspace: Workspace, environments: Iterable[str], shown: Iterable[
     projects = dict(_projects(workspace))
     roots, editable, installed, venvs = list[PurePosixPath](), list[PurePosixPath](), list[Path](), list[Path]()
     for site in dict.fromkeys([*used, *others]):
-        counts_all = sealed or site in used
+        venv, counts_all = site.parents[2], sealed or site in used
         # The folders that the project may be installed from, each with its place in the copy.
         places = dict.fromkeys([workspace.top, *(workspace.worktrees if counts_all else ())], PurePosixPath())
         for record in sorted(site.glob("*-info")):
             origin, is_editable = _origin(record)
             from_here = _in_copy(origin, places) if origin else None
-            project = from_here or (projects.get(_canonical(record.stem.partition("-")[0])) if counts_all else None)
-            if project is None:
+            namesake = projects.get(_canonical(record.stem.partition("-")[0])) if counts_all else None
+            if not (project := from_here or namesake):
                 continue
             if origin and is_editable:
                 places.setdefault(origin, project)
                 continue
             files = _installed_files(record)
-            root = _root(files, workspace.files, project)
+            if root := _root(files, workspace.files, project):
+                roots.append(root)
             if root or from_here or not project.parts:  # Otherwise it is a fixture that only has the same name.
-                roots += filter(None, [root])
-                installed += [site / package for package in _packages(files)]
-                installed += [it for file in files for it in site.glob(f"__pycache__/{file.parts[0][:-3]}.*.pyc")]
+                installed += _to_hide(site, files)
         for folder in _editable(site):
-            if not folder.is_relative_to(site.parents[2]) and (root := _in_copy(folder, places)):
-                (editable if folder == workspace.top / root else roots).append(root)
-                venvs += [site.parents[2]] * (site not in used and not within(site, workspace.top))
-    venv = str(max(venvs, key=os.path.getmtime)) if venvs else None
-    return OwnCode(roots=_unique(roots), editable=_unique(editable), installed=_unique(installed), venv=venv)
+            if folder.is_relative_to(venv) or not (root := _in_copy(folder, places)):
+                continue
+            if folder == workspace.top / root:
+                editable.append(root)
+            else:  # It is in another checkout, which the copy never stands in for.
+                roots.append(root)
+            if site not in used and not within(site, workspace.top):
+                venvs.append(venv)
+    newest = str(max(venvs, key=os.path.getmtime)) if venvs else None
+    return OwnCode(roots=_unique(roots), editable=_unique(editable), installed=_unique(installed), venv=newest)
 
 
 def _sites(folders: Iterable[str], depths: Sequence[str]) -> list[Path]:
@@ -226,26 +191,22 @@ def _installed_files(record: Path) -> list[PurePosixPath]:
     return [PurePosixPath(name) for name in names if name.endswith((".py", ".so")) and name[0] not in "./"]
 
 
-def _packages(files: Sequence[PurePosixPath]) -> Iterator[PurePosixPath]:
+def _to_hide(site: Path, files: Sequence[PurePosixPath]) -> Iterator[Path]:
     """The uppermost package of each file. Above that, a namespace may be shared with other distributions."""
     packages = {file.parent for file in files if file.name == "__init__.py"}
     for file in files:
-        yield next((above for above in reversed(file.parents[:-1]) if above in packages), file)
+        yield site / next((above for above in reversed(file.parents[:-1]) if above in packages), file)
+        if not file.parent.parts:  # A module outside any package has its bytecode among that of others.
+            yield from site.glob(f"__pycache__/{file.stem}.*.pyc")
 
 
 def _root(files: Sequence[PurePosixPath], paths: Sequence[str], project: PurePosixPath) -> PurePosixPath | None:
     """The folder of the project that holds the most of these files."""
-    by_name = defaultdict(list)
-    for file in files:
-        by_name[file.name].append(f"/{file}")
-    found = Counter(
-        PurePosixPath(f"./{path}".removesuffix(ending))
-        for path in paths
-        for ending in by_name.get(os.path.basename(path), ())
-        if f"/{path}".endswith(ending)
-    )
-    inside = [root for root in found if root.is_relative_to(project)]
-    return max(inside, key=lambda root: (found[root], -len(root.parts)), default=None)
+    modules, found = {file.parts for file in files}, Counter[PurePosixPath]()
+    for parts in (tuple(path.split("/")) for path in paths if within(path, str(project))):
+        depths = range(len(project.parts), len(parts))
+        found.update(PurePosixPath(*parts[:depth]) for depth in depths if parts[depth:] in modules)
+    return max(found, key=lambda root: (found[root], -len(root.parts)), default=None)
 
 
 def _editable(site: Path) -> Iterator[Path]:

@@ -246,9 +246,9 @@ class StepRunner:
         stopper = self._stoppers[running.id] = asyncio.timeout(None)
         try:
             async with stopper:
-                result = await self._executor.attempt(
-                    Assignment(step, self.writer.run.folder, running.folder, running.scratch, meter.note, meter)
-                )
+                places = self.writer.run.folder, running.folder, running.scratch
+                assignment = Assignment(step, *places, meter.note, meter, deletes_scratch=True)
+                result = await self._executor.attempt(assignment)
         except TimeoutError:
             if not stopper.expired():
                 raise
@@ -268,7 +268,7 @@ class StepRunner:
         if result.cost_usd is None and price is not None and "image" not in step.tools:
             result = result.model_copy(update={"cost_usd": price})
         ended = self._save(before, running, step, result, retries)
-        if not ended.scratch and unfinished.exists(left := self.writer.run.folder / running.scratch):
+        if not ended.scratch and (left := self.writer.run.folder / running.scratch).exists():
             await off_loop(inputs.remove, left)
         return ended
 

@@ -70,6 +70,9 @@ class Assignment:
     scratch: str = "scratch"  # where it works, relative to `root`
     on_activity: Callable[[str], None] = lambda _: None
     meter: Meter = NO_BUDGET  # asked before each paid request
+    # Whether the caller deletes `scratch` after an agent's success. It can store the result first, whereas Ctrl-C
+    # during a long deletion here would lose it.
+    deletes_scratch: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Attempt:
     def __init__(self, setup: Setup, assignment: Assignment) -> None:
         self._setup, self._step, self._on_activity = setup, assignment.step, assignment.on_activity
         self._root, self._stored = assignment.root, assignment.stored
-        self._scratch = self._root / assignment.scratch
+        self._scratch, self._caller_deletes = self._root / assignment.scratch, assignment.deletes_scratch
         self.environ, self._settings = setup.environ, setup.agent
         self.dirs = StepDirs(self._scratch / "work", self._scratch / "home")
         self.sandbox_dirs = setup.sandbox.sandbox_dirs(self.dirs)
@@ -140,6 +143,7 @@ class Attempt:
         self._may_repeat = shell is None  # A person who watches a command would see its output twice.
         agent = self._settings.create(self._prices) if self._settings else shell or Shell()
         cut_short = True  # Then the work so far is kept for the next attempt.
+        left_to_caller = False
         try:
             result = await self._run_agent(agent)
             reply = self._mask(result.reply)
@@ -150,8 +154,11 @@ class Attempt:
             if in_doubt and (self._lost_output or errors.is_full(self._root, self._last_output)):
                 outputs = _Outputs(failure=self._no_room())
             cut_short = bool(result.failure and outputs.failure and outputs.failure.kind in unfinished.KINDS)
+            # A folder that may hold a secret is never left behind, because the caller could fail before deleting it.
+            left_to_caller = bool(self._caller_deletes and self._step.member and not (outputs.failure or self._exposed))
         finally:
-            await off_loop(self._clear_up, cut_short)
+            if not left_to_caller:
+                await off_loop(self._clear_up, cut_short)
         failure, image_cost = outputs.failure, self._images.cost_usd if self._images else 0
         return AttemptResult(
             failure=failure and failure.model_copy(update={"message": self._mask(failure.message)}),

@@ -1,10 +1,14 @@
-"""What an attempt makes of an install command that fails."""
+"""What an attempt makes of an install command that fails, and of Ctrl-C at its very end."""
 
 import asyncio
+import os
+import signal
+import time
 from types import SimpleNamespace
 
 import pytest
 
+from agentteam import inputs
 from agentteam.config import Config
 from agentteam.core.model import Step, WorkingCopy
 from agentteam.execution.attempt import TRANSCRIPT_FILE, Assignment
@@ -36,3 +40,19 @@ def test_a_secret_is_masked_before_a_long_line_is_cut(check_after, monkeypatch, 
     monkeypatch.setenv("INDEX_TOKEN", "made-up-" * 300)
     check_after('echo "$INDEX_TOKEN"; false', env=("INDEX_TOKEN",))
     assert (tmp_path / "run/stored" / TRANSCRIPT_FILE).read_text().startswith("[masked]\n")
+
+
+def test_ctrl_c_while_a_finished_steps_folder_is_deleted_keeps_its_result(project, command, monkeypatch):
+    project.agent("paid", "echo Done.", cost_per_call=1)
+    project.write("flow.yaml", "phases: [{name: work, ask: paid, prompt: Go.}]")
+    remove = inputs.remove
+
+    def interrupted(path):
+        if (path / "work").is_dir():
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.1)
+        remove(path)
+
+    monkeypatch.setattr(inputs, "remove", interrupted)
+    assert "interrupted" in command("run", "flow.yaml", "--sandbox", "none", code=None).err
+    assert "done: 1 call," in command("resume").err

@@ -56,9 +56,7 @@ def which(name: str, search_path: str, folder: Path | None = None) -> Path | Non
 
 
 def program(path: Path, search_path: str) -> Program:
-    """Describe how to start the program at this path. Raises Missing if it is a script whose interpreter isn't
-    installed.
-    """
+    """Describe how to start the program. Raises Missing if it is a script whose interpreter isn't installed."""
     file = _unwrapped(path.resolve())
     words = _shebang(file)
     if not words:

@@ -33,7 +33,7 @@ _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
 _STRUCTURED = ("pyproject.toml", "Cargo.toml", "pixi.toml", "package.json", "composer.json")
 # For each other kind of manifest, a pattern for a dependency's name.
 _DEPENDENCIES = {
-    "*requirements*.txt": r"^([A-Za-z][\w.-]*+)(?![+:])",  # An address alone has no name.
+    "*requirements*.txt": r"^([A-Za-z][\w.-]*)(?![\w.+:-])",  # An address alone has no name.
     "go.mod": r"^(?:require)?\s+(\S+) v",
     "Gemfile": r"^\s*gem [\"'](.+?)[\"']",
     "*.gemspec": r"dependency\W+([\w-]+)",

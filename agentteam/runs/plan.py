@@ -65,9 +65,6 @@ class Plan:
     def warnings(self) -> list[str]:
         found = [warning for ready in self.preflight.ready.values() for warning in ready.warnings]
         found += self.dataset_warnings
-        if not (options := self.record.options).scheduler:  # A resumed or remembered flag may be out of date.
-            found += [f"--env {it}: that variable is not set now." for it in options.env if it not in os.environ]
-            found += [f"--mount {it}: that path is gone." for it in options.mounts if not os.path.exists(it)]
         if os.environ.get("AGENTTEAM_CONFIG") and not paths.config_file().exists():
             found.append(f"AGENTTEAM_CONFIG names {paths.config_file()}, which doesn't exist. The defaults apply.")
         for name, version in self.record.versions.items():

@@ -90,3 +90,4 @@ def test_a_follow_up_spends_nothing_if_an_inherited_folder_or_variable_is_gone(
     assert "SHOP_MODE: that variable is not set" in said and "comes from run" in said
     said = command("resume", code=4).err
     assert "warning: --env SHOP_MODE" in said and f"warning: --mount {folder}" in said
+    assert said.count("warning: --env") == said.count("warning: --mount") == 1

@@ -26,7 +26,7 @@ class Countdown:
     async def __aenter__(self) -> Self:
         await self._timeout.__aenter__()
         self.restart()
-        self._timer = self._loop.call_soon(self._tick, self._loop.time())
+        self._schedule()
         return self
 
     async def __aexit__(
@@ -44,5 +44,8 @@ class Countdown:
         if now >= self._deadline:
             self._timeout.reschedule(now)
         else:
-            due = min(self._deadline, now + _TICK_SECONDS)
-            self._timer = self._loop.call_at(due, self._tick, due)
+            self._schedule()
+
+    def _schedule(self) -> None:
+        due = min(self._deadline, self._loop.time() + _TICK_SECONDS)
+        self._timer = self._loop.call_at(due, self._tick, due)

@@ -151,7 +151,6 @@ class TrialRunner:
 
     async def run(self) -> TrialRecord:
         """Returns the trial's finished record, which the caller saves. Raises Paused if the run pauses first."""
-        self._writer.save_trial(self._record.model_copy(update={"status": "running"}))
         if isinstance(self._shared, RowLeftOut):
             return self._ended(status="done", error=None, score=None, notes=(f"{LEFT_OUT}{self._shared}",))
         if isinstance(self._shared, PhaseFailed):

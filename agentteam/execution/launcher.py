@@ -125,20 +125,24 @@ async def launch(
     network = Network(sandbox, profile.network == "closed", command.access.hosts, environ, service, watched)
     try:
         job = _prepare(sandbox, profile, dirs, command, network, hidden)
-        process = Process(sandbox, replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces)), on_output)
+        job = replace(job, argv=with_backstops(job.argv, limits, sandbox.namespaces))
+        process = Process(sandbox, job, on_output, network.adopt)
 
         def refused() -> list[str]:
             ports = (f"localhost:{port}" for port in process.refused_ports() if port in (watched or ()))
             return [*(network.proxy.refused if network.proxy else ()), *ports]
 
-        waiting = process.wait(timeout, silence, network.adopt, excused)
-        if watched:
-            waiting = _until(waiting, lambda: any(map(hosts.is_local, refused())))
-        folders = (dirs.work, dirs.home, dirs.layers, Path(job.temporary))
+        folders = (dirs.work, dirs.home, dirs.layers, job.temporary)
         usage = ResourceUse(limits, process.pid, sandbox.namespaces, folders)
+        watchers: list[asyncio.Task[str | None]] = list(map(asyncio.create_task, usage.watchers(default_limits)))
+        if watched:
+            watchers.append(asyncio.create_task(_local_refusal(refused)))
         try:
-            ended, excess = await usage.watch(waiting, default_limits)
+            ended = await process.wait(timeout, silence, excused, watchers)
+            excess = next(filter(None, (watcher.result() for watcher in watchers if watcher.done())), None)
         finally:
+            for watcher in watchers:
+                watcher.cancel()
             code = await _uncancellable(process.end())
     except OSError as error:
         if error.errno != errno.E2BIG:
@@ -154,21 +158,15 @@ async def launch(
         on_output("stderr", proxy.last_error)  # clients don't show the body of a failed CONNECT
     if limits.disk and not excess:  # A quick step can fill its folder between two measurements.
         excess = await asyncio.to_thread(usage.disk, running=False)
-    ended = "limit" if excess or not ended else ended
+    ended = "limit" if excess else ended
     return Exit(code if ended == "exit" else None, ended, tuple(refused()), excess)
 
 
-async def _until(waiting: Coroutine[Any, Any, Ended], is_enough: Callable[[], bool]) -> Ended:
-    """Wait for the process, but only for a moment longer once `is_enough` holds."""
-    task = asyncio.create_task(waiting)
-    try:
-        while not (task.done() or is_enough()):
-            await asyncio.wait([task], timeout=0.1)
-        await asyncio.wait([task], timeout=AFTER_REFUSAL_SECONDS)
-        return task.result() if task.done() else "finished"
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+async def _local_refusal(refused: Callable[[], list[str]]) -> None:
+    """Return a moment after a connection to this machine was refused."""
+    while not any(map(hosts.is_local, refused())):
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(AFTER_REFUSAL_SECONDS)
 
 
 def _unstartable(on_output: OnOutput, reason: str) -> Exit:

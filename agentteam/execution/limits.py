@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 from pydantic import ByteSize
@@ -26,8 +26,6 @@ POLL_SECONDS = 0.1
 REST = 5  # the pause after a measurement is at least this many times the processor time that it took
 DEFAULT_POLL_SECONDS = 1.0
 DEFAULT_PROCESSES = 4096
-
-T = TypeVar("T")
 
 
 @functools.cache
@@ -57,15 +55,6 @@ def _in_use(limit: int) -> int:
         return (sys.platform == "linux" and os.stat(OPEN_FILES).st_size) or len(os.listdir(OPEN_FILES))
     except OSError as error:
         return limit if error.errno == errno.EMFILE else 0
-
-
-async def readable(descriptor: int) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(descriptor)
 
 
 @dataclass(frozen=True)
@@ -119,28 +108,16 @@ class ResourceUse:
     limits: StepLimits
     wrapper: int  # the id of the process that holds the step; even orphans stay in its tree
     namespaces: bool
-    folders: Sequence[Path]
+    folders: Sequence[Path | str]
 
-    async def watch(self, step: Coroutine[Any, Any, T], defaults: LazyDefaults | None) -> tuple[T | None, str | None]:
-        """Wait until the step ends or passes a limit. Returns its result, or else a description of that limit."""
-        polls = []
+    def watchers(self, defaults: LazyDefaults | None) -> Iterator[Coroutine[Any, Any, str]]:
+        """Coroutines that keep measuring, and each return when the step has passed a limit."""
         if self.limits.processes or self.limits.memory:
-            polls.append(asyncio.create_task(_poll(self._processes_and_memory, POLL_SECONDS)))
+            yield _poll(self._processes_and_memory, POLL_SECONDS)
         if self.limits.disk:
-            polls.append(asyncio.create_task(_poll(self.disk, POLL_SECONDS)))
+            yield _poll(self.disk, POLL_SECONDS)
         if defaults:
-            polls.append(asyncio.create_task(_poll(lambda: self._past(defaults()), DEFAULT_POLL_SECONDS)))
-        if not polls:
-            return await step, None
-        ending = asyncio.create_task(step)
-        tasks: list[asyncio.Task[Any]] = [ending, *polls]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            return (ending.result(), None) if ending in done else (None, done.pop().result())
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)  # the step's wait must stop using its descriptors before they are closed
+            yield _poll(lambda: self._past(defaults()), DEFAULT_POLL_SECONDS)
 
     def _past(self, defaults: DefaultLimits) -> str | None:
         usage = replace(self, limits=defaults.within_reach())
@@ -217,7 +194,7 @@ def _share_of_memory(process: psutil.Process) -> int:
     return int(process.memory_info().rss)
 
 
-def _walk(folders: Sequence[Path]) -> Iterator[os.stat_result]:
+def _walk(folders: Sequence[Path | str]) -> Iterator[os.stat_result]:
     """The status of every file in these folders. No link is followed."""
     waiting = list(map(str, folders))
     while waiting:

@@ -9,11 +9,10 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from typing import Literal, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, Protocol
 
 from agentteam.core.countdown import Countdown
-from agentteam.execution import limits
 from agentteam.execution.backends import Job, Sandbox
 
 Stream = Literal["stdout", "stderr"]
@@ -33,11 +32,11 @@ class Child(Protocol):
 
 
 class Process:
-    """Starts when it is made. Call `wait`, and then always `end`."""
+    """Starts when it is made. Call `wait`, and then always `end`. `adopt` gets its listening sockets."""
 
-    def __init__(self, sandbox: Sandbox, job: Job, on_output: OnOutput) -> None:
+    def __init__(self, sandbox: Sandbox, job: Job, on_output: OnOutput, adopt: Callable[[socket.socket], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._on_output = on_output
+        self._on_output, self._adopt = on_output, adopt
         self._output_error: Exception | None = None
         self._init: int | None = None  # the id that the sandbox's PID 1 has outside the sandbox
         self._reported = b""  # what a supervisor has written to the control socket
@@ -62,46 +61,42 @@ class Process:
             os.set_blocking(descriptor, False)
             self._pending[descriptor] = bytearray()
             self._loop.add_reader(descriptor, self._read, descriptor, stream)
+        if expected:
+            self._loop.add_reader(self._control.fileno(), self._receive)
 
     @property
     def pid(self) -> int:
         return self._child.pid
 
     async def wait(
-        self, timeout: float, silence: float, adopt: Callable[[socket.socket], None], excused: Callable[[], float]
+        self, timeout: float, silence: float, excused: Callable[[], float], watchers: Iterable[asyncio.Future[Any]]
     ) -> Ended:
-        """Wait until the step exits, sends its final event or times out. `adopt` gets its listening sockets."""
+        """Wait until the step exits, sends its final event or times out, or until one of the `watchers` is done."""
         limit, self._silence = Countdown(timeout, excused), Countdown(silence, excused)
         try:
-            async with limit:
-                await self._handshake(adopt)
-                async with self._silence:
-                    await asyncio.wait([self._closed, self._finished], return_when="FIRST_COMPLETED")
+            async with limit, self._silence:
+                await asyncio.wait([self._closed, self._finished, *watchers], return_when="FIRST_COMPLETED")
         except TimeoutError:
             if not (self._closed.done() or self._finished.done()):
                 return "timeout" if limit.expired() else "silence"
-        if not self._closed.done():
-            await asyncio.wait([self._closed], timeout=0 if self._output_error else GRACE_SECONDS)
+        if self._finished.done() and not (self._closed.done() or self._output_error):
+            await asyncio.wait([self._closed], timeout=GRACE_SECONDS)
         return "exit" if self._closed.done() else "finished"
 
-    async def _handshake(self, adopt: Callable[[socket.socket], None]) -> None:
-        """Let a sandbox with namespaces start its command, once it has handed over its listening sockets."""
-        if not self._namespaces or sys.platform != "linux":
-            return
-        with self._control, contextlib.suppress(ConnectionError):
-            data = b"+"
-            while data == b"+":
-                await limits.readable(self._control.fileno())
-                if self._reserved:
-                    self._reserved.pop().close()
-                data, extras, _, _ = self._control.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
-                for _, kind, value in extras:
-                    number = struct.unpack_from("i", value)[0]
-                    if kind == socket.SCM_RIGHTS:
-                        adopt(socket.socket(fileno=number))
-                    elif data == b"\n":
-                        self._init = number
-            self._control.send(b"\n")
+    def _receive(self) -> None:
+        """Read one message of a sandbox with namespaces. Each listening socket is one, and a newline is the last."""
+        if self._reserved:
+            self._reserved.pop().close()
+        data, extras, _, _ = self._control.recvmsg(1, 256, socket.MSG_CMSG_CLOEXEC)
+        for _, kind, value in extras:
+            number = struct.unpack_from("i", value)[0]
+            if kind == socket.SCM_RIGHTS:
+                self._adopt(socket.socket(fileno=number))
+            elif data == b"\n":
+                self._init = number
+        if data != b"+":
+            self._loop.remove_reader(self._control.fileno())
+            self._control.close()
 
     def refused_ports(self) -> list[int]:
         """The local ports with a server that a supervisor has refused to the step so far."""
@@ -113,7 +108,9 @@ class Process:
         """End whatever is left, and return the exit code once nothing is. Raises what `on_output` raised."""
         self.refused_ports()
         with self._control, contextlib.suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
+            self._control.shutdown(socket.SHUT_RDWR)  # A sandbox that is still starting now gives up.
+            while self._namespaces and self._control.fileno() >= 0:
+                self._receive()
         while self._reserved:
             self._reserved.pop().close()
         if not self._closed.done():

@@ -21,7 +21,7 @@ from agentteam.core.model import Frozen, OwnPaths, StepDirs
 
 MAX_LINKS = 40
 MOST_PARTS = 300  # of one folder, since each is a mount. Thousands take minutes, or keep bubblewrap from starting.
-_TMP = os.path.realpath("/tmp")
+TMP = os.path.realpath("/tmp")
 _NEVER = ("/proc", "/dev")  # Each sandbox has its own, because the host's lead to other processes.
 
 
@@ -180,7 +180,7 @@ def _forbidden(path: str, store: str, homes: set[str], files: set[str]) -> str |
     folder, name = os.path.split(path)
     if path == "/" or any(paths.within(path, special) for special in _NEVER):
         return "a way to the whole machine"
-    if path == _TMP:
+    if path == TMP:
         return "where other steps and programs keep their temporary files"
     if path in homes:
         return "your whole home folder"

@@ -27,6 +27,8 @@ from agentteam.store.records import (
 _SAVE_TOTALS = """UPDATE runs SET calls = :calls, open_calls = :open_calls, known_cost_usd = :known_cost_usd,
                   estimated_cost_usd = :estimated_cost_usd, login_cost_usd = :login_cost_usd, tokens = :tokens
                   WHERE id = :id"""
+_START_TRIAL = """UPDATE trials INDEXED BY trials_by_row SET status = 'running'
+                  WHERE run = ? AND "row" = ? AND arm = ? AND repetition = ? AND status = 'pending'"""
 _TABLES = ("recipes", "trials", "steps", "attempts", "requests", "lineups", "pruned_runs")
 _KEPT_CHARACTERS = 30_000  # of each reference of a pruned run, since one may hold megabytes of tests
 _RESERVE_FILE, _RESERVE_BYTES = f"{SCRATCH}/reserve", 1_000_000
@@ -111,12 +113,16 @@ class RunWriter:
             "login_cost_usd": round(run.login_cost_usd + (cost if on_login else 0), 10),
             "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
         }
-        tokens = run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens())
+        tokens = run.tokens
+        if step.tokens != before.tokens:
+            tokens += (step.tokens or Tokens()) - (before.tokens or Tokens())
         with self._transaction():
             step.save(self._database, run=self.run.id)
             self._database.execute(_SAVE_TOTALS, totals | {"tokens": tokens.model_dump_json(), "id": run.id})
             if cause:
                 cause.save(self._database, run=self.run.id)
+            if step.attempts > before.attempts:
+                self._database.execute(_START_TRIAL, (run.id, step.row, step.arm, step.repetition))
         self.record = run.model_copy(update=totals | {"tokens": tokens})
 
     def open_request(self, request: RequestRecord) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from agentteam.core.model import StepDirs
-from agentteam.execution.view import View
+from agentteam.execution.view import TMP, View
 
 Endpoint = tuple[str, int]
 Attach = Callable[[bytes | str], int]  # gives a descriptor from which the process can read these bytes, or this file
@@ -22,7 +22,7 @@ class Unavailable(Exception):
 
 def _temporary_folder() -> str:
     """The supervisor makes and removes it. The name is short, because a Unix socket's path has about 100 bytes."""
-    return os.path.join(os.path.realpath("/tmp"), f"step-{os.urandom(8).hex()}")
+    return f"{TMP}/step-{os.urandom(8).hex()}"
 
 
 @dataclass(frozen=True)

@@ -151,10 +151,10 @@ def _works(*argv: str) -> bool:
 def _init(job: Job) -> str:
     """The script that is PID 1, so that the kernel ends every other process with it.
 
-    It waits for the launcher's answer before it starts the command. Otherwise, if agentteam died before
-    `--die-with-parent` took effect, the step would never be ended.
+    It writes to the launcher before it starts the command. That tells the launcher its id, and it fails if agentteam
+    died before `--die-with-parent` took effect, in which case the step would never be ended.
     """
-    steps = ["echo >&0", "read -r _", f"ulimit -S -n {job.open_files}", f'(exec "$@") <{STDIN}']
+    steps = ["echo >&0", f"ulimit -S -n {job.open_files}", f'(exec "$@") <{STDIN}']
     if job.endpoints:
         listen = [str(python()), "-I", "-S", str(paths.shipped("sandbox") / "listen.py")]
         steps.insert(0, shlex.join(listen + [f"{address}:{port}" for address, port in job.endpoints]))

@@ -228,7 +228,7 @@ class EgressProxy:
     async def _accept(self, listener: socket.socket, forward_to: Endpoint | None) -> None:
         slots = asyncio.Semaphore(MAX_CONNECTIONS)
         while await slots.acquire():
-            await limits.readable(listener.fileno())
+            await _readable(listener.fileno())
             await limits.wait_for_room(0.05)
             try:
                 client, _ = listener.accept()
@@ -326,3 +326,12 @@ class EgressProxy:
                 self.failure = self.failure or error
                 raise ProxyError(500, "the service failed.") from None
             await step.respond(200, answer)
+
+
+async def _readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

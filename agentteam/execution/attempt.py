@@ -230,6 +230,7 @@ class Attempt:
         if refused := self._exit.refused_hosts:
             flags = " ".join(f"--host {host}" for host in refused)
             message = f"The install command was refused {', '.join(refused)}. To allow that, add {flags}."
+            message += self.environment.password_hint(self._setup.common) if self.environment else ""
             return AgentResult(failure=Failure(kind="interrupted", message=message), cost_usd=0)
         if self._step.member and self._exit.ended == "exit":
             return await agent.run(self._step, self)

@@ -10,7 +10,7 @@ import shlex
 import shutil
 import stat
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -24,6 +24,7 @@ from agentteam.execution.backends import Sandbox
 from agentteam.execution.network import hosts
 from agentteam.execution.workdir import INBOX
 from agentteam.inputs import installation
+from agentteam.inputs.files.disk import statuses
 from agentteam.inputs.git import repositories
 
 # A smaller folder is copied instead of mounted, because a program can't delete a mount point.
@@ -247,6 +248,13 @@ class Environment:
             lines.append(shlex.join([os.path.realpath(old / "python"), "-m", "venv", *flags, str(new)]))
         return "\n".join([*lines, self.found.install])
 
+    def password_hint(self, granted: Access) -> str:
+        """For a failed install: without a withheld setting, a package manager may turn to the wrong registry."""
+        flags = [("--env", it[1:]) if it.startswith("$") else ("--mount", it) for it in self.found.credentials]
+        lacking = [shlex.join(it) for it in flags if it[1] not in (*granted.env, *map(str, granted.mounts))]
+        question = " If your registry needs a password that agents may have too, start again with the flag that has it"
+        return f"{question}: {', '.join(lacking)}." if lacking else ""
+
     def disturbed(self, failed: bool) -> list[str]:
         """The mounted folders that make a command's result doubtful, so that it must run again with copies of them.
 
@@ -258,7 +266,7 @@ class Environment:
         return changed + [it for it, path in mounted if failed and self._has_deletions(path)]
 
     def _has_changed(self, folder: str) -> bool:
-        return any(status.st_ctime_ns >= self._started for status in _statuses(folder))
+        return any(status.st_ctime_ns >= self._started for status in statuses(folder))
 
     def _has_deletions(self, folder: str) -> bool:
         layer = view.layer(self._dirs, folder)
@@ -318,17 +326,8 @@ def _leads_nowhere_else(path: Path) -> bool:
     return os.path.realpath(existing) == str(existing) and existing.is_dir()
 
 
-def _statuses(top: str) -> Iterator[os.stat_result]:
-    with suppress(OSError):
-        yield os.lstat(top)
-    for folder, inner, files in os.walk(top):
-        for name in (*inner, *files):
-            with suppress(OSError):
-                yield os.lstat(f"{folder}/{name}")
-
-
 def _is_small(path: Path) -> bool:
-    sizes = [status.st_size for status in islice(_statuses(str(path)), MOST_COPIED_FILES + 1)]
+    sizes = [status.st_size for status in islice(statuses(path), MOST_COPIED_FILES + 1)]
     return len(sizes) <= MOST_COPIED_FILES and sum(sizes) <= MOST_COPIED_BYTES
 
 

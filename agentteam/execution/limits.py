@@ -19,6 +19,7 @@ import psutil
 from pydantic import ByteSize
 
 from agentteam.agents.settings import StepLimits
+from agentteam.inputs.files.disk import statuses
 
 OPEN_FILES = "/proc/self/fd" if sys.platform == "linux" else "/dev/fd"
 WANTED_OPEN_FILES = 10_240  # the most that macOS grants
@@ -142,7 +143,7 @@ class ResourceUse:
         if not (most := self.limits.disk):
             return None
         tree = self._tree() if running else []
-        files = (*_walk(self.folders), *(status for process in tree for status in _deleted(process.pid)))
+        files = (*statuses(*self.folders), *(status for process in tree for status in _deleted(process.pid)))
         sizes = {(it.st_dev, it.st_ino): it.st_blocks * 512 for it in files}  # Hard links count once.
         used = self._in_own_mount(tree, "tmp") + sum(sizes.values())
         return f"Its files took {size(used)} of disk, past its limit of {size(most)}" if used > most else None
@@ -192,18 +193,6 @@ def _share_of_memory(process: psutil.Process) -> int:
     with suppress(psutil.AccessDenied, AttributeError):  # only Linux reports this
         return int(process.memory_full_info().pss)
     return int(process.memory_info().rss)
-
-
-def _walk(folders: Sequence[Path | str]) -> Iterator[os.stat_result]:
-    """The status of every file in these folders. No link is followed."""
-    waiting = list(map(str, folders))
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:
-            for entry in entries:
-                with suppress(OSError):
-                    yield entry.stat(follow_symlinks=False)
-                    if entry.is_dir(follow_symlinks=False):
-                        waiting.append(entry.path)
 
 
 def _deleted(pid: int) -> Iterator[os.stat_result]:

@@ -16,6 +16,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from agentteam import inputs
 from agentteam.agents.command import PROGRAM
 from agentteam.core import paths
@@ -28,6 +30,7 @@ from agentteam.execution.local import LocalExecutor, in_turn
 from agentteam.execution.network import hosts
 from agentteam.inputs import toolchains
 from agentteam.inputs.git import checkouts, repositories
+from agentteam.inputs.toolchains import project
 from agentteam.store.reader import SCRATCH
 from agentteam.store.records import Row
 
@@ -126,14 +129,17 @@ class _Trial:
     def _access(self, extras: Sequence[_Extra]) -> Access:
         env = {it.value: os.environ[it.value] for it in extras if it.flag == "--env"}
         mounts = (path for it in extras if it.flag != "--env" for path in it.files or [it.value])
-        return Access(env, mounts=tuple(Path(self.found.top, path) for path in mounts))
+        # Through a socket, a check could change something.
+        sockets = [Path(it) for it in _sockets() if not paths.within(it, *self._setup.common.mounts)]
+        return Access(env, mounts=tuple(Path(self.found.top, path) for path in mounts), withheld=tuple(sockets))
 
     async def cause(self, first: _Ending, may_widen: Callable[[], bool], say: Callable[[str], None]) -> str | None:
         """Why the check, which has failed, can't work. None if its failure is the task."""
         assert first.attempt and first.attempt.environment
         overlays = first.attempt.environment.overlays
         if first.attempt.install_failure is not None:
-            return "The install command fails. Correct it, or try it with `agentteam shell --install`."
+            hint = first.attempt.environment.password_hint(self._setup.common)
+            return f"The install command fails. Correct it, or try it with `agentteam shell --install`.{hint}"
         if subprocess.run([PROGRAM, "-n"], input=os.fsencode(self._check), capture_output=True, env={}).returncode:
             return "The shell can't read the command. Fix its quotes and brackets."
         cause = None
@@ -212,7 +218,7 @@ class _Trial:
         lacking = [it for it in ignored if not (checkouts.is_litter(it) or os.path.islink(top / it))]
         lacking = [it for it in lacking if not paths.within(paths.data_folder(), top / it)]
         lacking += [os.path.relpath(it, top) for it in found.credentials if paths.within(it, top)]
-        # Through a socket, a check could change something.
+        # `_sockets` misses the socket of a container, and all on macOS.
         mounts = [it for it in (*parts, *filter(_may_follow, links)) if not view.has_socket(it)]
         return [
             *(_Extra("--env", name) for name in names),
@@ -299,9 +305,12 @@ def _may_follow(link: str) -> bool:
     return False
 
 
-def _listening_ports() -> list[int]:
-    import psutil
+def _sockets() -> set[str]:
+    """The paths of the Unix sockets that are in use, on Linux."""
+    return {path for line in project.lines("/proc/net/unix") for path in re.findall(r" (/.*)", line)}
 
+
+def _listening_ports() -> list[int]:
     with suppress(psutil.AccessDenied):  # macOS tells only root.
         return sorted({it.laddr.port for it in psutil.net_connections("tcp") if it.status == "LISTEN" and it.laddr})
     return []

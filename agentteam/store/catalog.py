@@ -6,6 +6,7 @@ A run enters itself when it begins and when it ends, so a list or a search opens
 import os
 import re
 import sqlite3
+import stat
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 from agentteam.core.errors import UsageError
 from agentteam.core.text import well_formed
+from agentteam.inputs.files import disk
 from agentteam.store.reader import RunReader
 from agentteam.store.records import Costs
 
@@ -188,7 +190,7 @@ def _as_it_is_now(database: sqlite3.Connection, folder: Path, listed: ListedRun)
 def own_size(folder: Path) -> int:
     """The space that deleting the folder would free. A file that also has a hard link elsewhere frees none."""
     total, links = 0, Counter[int]()
-    for status in _statuses(folder):
+    for status in _files(folder):
         links[status.st_ino] += 1
         total += 512 * status.st_blocks * (links[status.st_ino] == status.st_nlink)
     return total
@@ -196,15 +198,8 @@ def own_size(folder: Path) -> int:
 
 def _shared_size(data_folder: Path) -> int:
     """The size of the git history that runs share, which counts for none of them alone."""
-    return sum(512 * status.st_blocks for status in _statuses(data_folder / "packs"))
+    return sum(512 * status.st_blocks for status in _files(data_folder / "packs"))
 
 
-def _statuses(folder: Path) -> Iterator[os.stat_result]:
-    waiting = [str(folder)]
-    while waiting:
-        with suppress(OSError), os.scandir(waiting.pop()) as entries:  # a live run's files come and go
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append(entry.path)
-                else:
-                    yield entry.stat(follow_symlinks=False)
+def _files(folder: Path) -> Iterator[os.stat_result]:
+    return (status for status in disk.statuses(folder) if not stat.S_ISDIR(status.st_mode))

@@ -1,5 +1,6 @@
 """`--install`, against package indexes that the tests start, and the flags that widen one run's sandbox."""
 
+import base64
 import functools
 import hashlib
 import json
@@ -23,9 +24,18 @@ from tests.support.tools import require
 
 ROLES = ("--plan", "planner", "--verify", "verifier", "--rounds", 1)
 PYTHON = ("--install", "uv sync", "--check", "python -c 'import shop' 2>&1 | tail -1 | (! grep .)")
+LOGIN = base64.b64encode(b"me:made-up-password").decode()
 
 
-class Quiet(SimpleHTTPRequestHandler):
+class Index(SimpleHTTPRequestHandler):
+    """Under /private it serves the same files, to those who have the password."""
+
+    def send_head(self):
+        if self.path.startswith("/private") and self.headers["Authorization"] != f"Basic {LOGIN}":
+            return self.send_error(401)
+        self.path = self.path.removeprefix("/private")
+        return super().send_head()
+
     def log_message(self, *_):
         pass
 
@@ -34,7 +44,7 @@ class Quiet(SimpleHTTPRequestHandler):
 def index(tmp_path_factory, monkeypatch):
     """Serves the package `extra` to Python's and Node's package managers, which are set to use it."""
     folder = tmp_path_factory.mktemp("index")
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=folder)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Index, directory=folder)) as server:
         url, manifest = f"http://127.0.0.1:{server.server_port}", {"name": "extra", "version": "1.0.0"}
         (folder / "simple/extra").mkdir(parents=True)
         with zipfile.ZipFile(folder / "simple/extra/extra-1-py3-none-any.whl", "w") as wheel:
@@ -109,6 +119,26 @@ def test_node_installs_from_the_users_registry(shop, index, sandbox):
     done = shop.cli("shell", check, "--install", "true", "--sandbox", sandbox)
     assert done.stdout.endswith("42\n") and f"may reach: {index.removeprefix('http://')}" in done.stderr
     assert "packages.test" not in done.stderr
+
+
+def test_a_registrys_password_is_kept_out_until_it_is_granted(python_shop, index, monkeypatch):
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.replace("//", "//me:made-up-password@") + "/private/simple")
+    build = ("build", "Add it", *ROLES, "--execute", "planner", "--max-calls", 0)
+    build += ("--install", "UV_HTTP_RETRIES=0 uv pip install extra", "--check", "python -c 'import extra'")
+    assert "has it: --env UV_DEFAULT_INDEX." in python_shop.cli(*build, code=2).stderr
+    granted = python_shop.cli(*build, "--env", "UV_DEFAULT_INDEX", code=4).stderr
+    assert "check: passes" in granted and "made-up" not in granted
+
+
+def test_a_password_in_a_settings_file_works_once_that_is_mounted(shop, index, command, monkeypatch):
+    require("npm")
+    monkeypatch.chdir(shop.folder)
+    commit(shop.folder, {"package.json": '{"dependencies": {"extra": "1"}}'})
+    settings = fill(Path.home(), {".npmrc": f"registry={index}/private/\n{index[5:]}/:_auth={LOGIN}\n"}) / ".npmrc"
+    build = ("build", "Add it", *ROLES, "--execute", "planner", "--max-calls", 0)
+    build += ("--install", "npm install --no-audit --fetch-retries 0", "--check", "node -r extra -e 0")
+    assert f"has it: --mount {settings}." in command(*build, code=2).err
+    assert "check: passes" in command(*build, "--mount", settings, code=4).err
 
 
 def test_an_install_that_is_refused_a_host_pauses_the_run_until_it_is_allowed(shop, index):

@@ -1,7 +1,9 @@
 """The check's first run stops a build that no edit could finish, and no other."""
 
 import json
+import select
 import shlex
+import socket
 import socketserver
 import threading
 import venv
@@ -156,6 +158,16 @@ def test_all_that_a_check_lacks_is_named_at_once_and_the_flags_work(shop, refusa
     assert advice(said) == flags and "made-up" not in said
     assert "check: passes" in refusal(check, "--sandbox", sandbox, *flags, code=4)
     assert snapshot(home / ".config") == before
+
+
+@linux_only
+def test_the_wider_run_reaches_no_socket(shop, refusal):
+    folder = fill(shop.folder.parent / "a b", {"c/data": ""}) / "c"
+    connect = f"import socket; socket.socket(socket.AF_UNIX).connect({str(folder / 's')!r})"
+    with socket.create_server(str(folder / "s"), family=socket.AF_UNIX) as server:
+        check = f"python -c {shlex.quote(connect)}; cat '{folder}/data'"
+        assert advice(refusal(check, "--sandbox", "bubblewrap")) == ["--mount", f"{folder}/data"]
+        assert not select.select([server], [], [], 0)[0]
 
 
 def test_a_check_that_the_user_did_not_type_never_gets_the_whole_home(shop, refusal, command, monkeypatch):

@@ -1,8 +1,10 @@
-"""Writes files with neutral times and modes, which don't reveal their author, and deletes without following links."""
+"""Writes files with neutral times and modes, which hide their author. Measures and deletes without following links."""
 
 import os
 import shutil
 import stat
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 # 2000-01-01 for everything staged. Zip archives, and so wheels, refuse dates before 1980.
@@ -37,6 +39,17 @@ def settle(folder: Path, depth: int = 3) -> None:
             for name in [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]:
                 settle(folder / name, depth - 1)
     os.utime(folder, NEUTRAL_TIME)
+
+
+def statuses(*tops: Path | str) -> Iterator[os.stat_result]:
+    """The status of these paths and of all that is inside them. Files may come and go meanwhile."""
+    waiting = list(map(str, tops))
+    while waiting:
+        path = waiting.pop()
+        with suppress(OSError):
+            yield (status := os.lstat(path))
+            if stat.S_ISDIR(status.st_mode):
+                waiting += [f"{path}/{name}" for name in os.listdir(path)]
 
 
 def remove(path: Path) -> None:

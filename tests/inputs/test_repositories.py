@@ -214,6 +214,35 @@ def test_what_a_patch_must_not_hold_is_refused(bench, project, leave, reason):
         bench.keep()
 
 
+def test_keeping_an_edit_writes_out_only_the_files_of_the_patch(bench, project, monkeypatch):
+    fill(bench.stage(bench.freeze("git", project)), {"logo.bin": b"\0\1\2\3"})
+    fill(bench.stage(bench.keep()), {"app.py": "edited"})
+    written, store_edited = [], trees.store_edited
+
+    def watched(entries, target, previous, secrets):
+        store_edited(entries, target, previous, secrets)
+        written.extend([trees.names(previous), trees.names(target)])
+
+    monkeypatch.setattr(trees, "store_edited", watched)
+    bench.stage(bench.keep())
+    assert written == [{"app.py", "logo.bin"}] * 2
+    assert "logo.bin: binary, changed, now 4 bytes" in (bench.work / "inbox/changes.patch").read_text()
+
+
+def test_untouched_files_count_towards_the_size_of_a_copy(bench, project, monkeypatch):
+    fill(bench.stage(bench.freeze("git", project)), {"new": "n"})
+    monkeypatch.setattr(trees, "TREE_BYTES", len(POEM))
+    with pytest.raises(Rejected, match="add up to more"):
+        bench.keep()
+
+
+def test_an_untouched_link_is_refused_if_an_edit_makes_it_lead_out(bench, project):
+    (project / "up").symlink_to("lib/here/../..")
+    (bench.stage(bench.freeze("git", project)) / "lib/here").symlink_to(".")
+    with pytest.raises(Rejected, match="`up` is a link that leads out"):
+        bench.keep()
+
+
 def test_ignore_rules_are_matched_against_a_clock(bench, project, monkeypatch):
     monkeypatch.setattr(trees, "IGNORE_SECONDS", 0)
     fill(bench.stage(bench.freeze("git", project)), {"new": ""})

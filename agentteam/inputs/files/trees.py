@@ -42,6 +42,7 @@ class Entry(NamedTuple):
     path: str
     mode: int
     data: bytes = b""  # a file's content, or a link's target
+    twin: str | None = None  # a stored file with the same content and mode, to hard-link to instead of writing
 
 
 Skip = Callable[[str, bool], bool]  # Given a path and whether it is a folder, says whether to leave it out.
@@ -99,48 +100,16 @@ def walk(top: Path, skip: Skip, *, trusted: bool = False) -> Iterator[Entry]:
     return visit(str(top), None, "")
 
 
-class _Writer:
-    """Writes a tree within the limits, and takes its fingerprint on the way."""
-
-    def __init__(self, top: Path) -> None:
-        top.mkdir(parents=True)
-        self.top = top
-        self._folders = {""}
-        self._digest = hashlib.sha256()
-        self._entries = self._bytes = 0
-
-    def add(self, entry: Entry, twin: str | None = None) -> None:
-        """Write one entry. If `twin` names a stored file with the same content and mode, hard-link to it instead."""
-        self._count(entry)
-        target = f"{self.top}/{entry.path}"
-        self._make(entry.path if entry.mode == FOLDER else os.path.dirname(entry.path))
-        if entry.mode == LINK:
-            os.symlink(entry.data, target)
-            os.utime(target, NEUTRAL_TIME, follow_symlinks=False)
-        elif entry.mode != FOLDER and not (twin and share(twin, target)):
-            write(target, entry.data, stat.S_IMODE(entry.mode))
-
-    def finish(self) -> str:
-        settle(self.top, TREE_DEPTH)
-        return self._digest.hexdigest()
-
-    def _count(self, entry: Entry) -> None:
-        self._entries += 1
-        self._bytes += len(entry.data)
-        path = os.fsencode(entry.path)
-        if self._entries > TREE_ENTRIES:
+def limited(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """Pass the entries on, until they are more than one tree may hold."""
+    size = 0
+    for count, entry in enumerate(entries, 1):
+        size += len(entry.data)
+        if count > TREE_ENTRIES:
             raise _too_many()
-        if self._bytes > TREE_BYTES:
+        if size > TREE_BYTES:
             raise Rejected(f"The files add up to more than the limit of {megabytes(TREE_BYTES)}.")
-        self._digest.update(b"%b\0%o\0%d\0" % (path, entry.mode, len(entry.data)))
-        self._digest.update(entry.data)
-
-    def _make(self, folder: str) -> None:
-        if folder not in self._folders:
-            self._make(os.path.dirname(folder))
-            os.mkdir(self.top / folder)
-            os.chmod(self.top / folder, 0o755)
-            self._folders.add(folder)
+        yield entry
 
 
 def _too_many() -> Rejected:
@@ -168,39 +137,59 @@ def names(top: Path) -> set[str]:
 
 
 def store(entries: Iterable[Entry], target: Path) -> str:
-    """Store the user's tree as it is, and return its fingerprint."""
-    tree = _Writer(target)
-    for entry in entries:
-        tree.add(entry)
-    return tree.finish()
+    """Store a tree as it is, and return its fingerprint."""
+    target.mkdir(parents=True)
+    digest, folders = hashlib.sha256(), {""}
+
+    def make(folder: str) -> None:
+        if folder not in folders:
+            make(os.path.dirname(folder))
+            os.mkdir(target / folder)
+            os.chmod(target / folder, 0o755)
+            folders.add(folder)
+
+    for entry in limited(entries):
+        digest.update(b"%b\0%o\0%d\0" % (os.fsencode(entry.path), entry.mode, len(entry.data)))
+        digest.update(entry.data)
+        path = f"{target}/{entry.path}"
+        make(entry.path if entry.mode == FOLDER else os.path.dirname(entry.path))
+        if entry.mode == LINK:
+            os.symlink(entry.data, path)
+            os.utime(path, NEUTRAL_TIME, follow_symlinks=False)
+        elif entry.mode != FOLDER and not (entry.twin and share(entry.twin, path)):
+            write(path, entry.data, stat.S_IMODE(entry.mode))
+    settle(target, TREE_DEPTH)
+    return digest.hexdigest()
 
 
 def store_edited(entries: Iterable[Entry], target: Path, previous: Path, secrets: Sequence[str]) -> str:
     """Like `store`, but files that differ from `previous` count against the limits, and have secrets masked."""
-    tree = _Writer(target)
-    known = names(previous)
-    links = []
-    changed = size = 0
-    for entry in entries:
-        twin = f"{previous}/{entry.path}"
-        before = load(twin, None, entry.path, trusted=True) if entry.path in known else None
-        # The user's own links may lead anywhere. Any other must stay inside, even one that is not new.
-        if entry.mode == LINK and not (entry == before and _leads_out(entry, previous)):
-            links.append(entry)
-        if entry == before:
-            tree.add(entry, twin)
-            continue
-        changed, size = changed + 1, size + len(entry.data)
-        if changed > CHANGED_ENTRIES or size > CHANGED_BYTES:
-            raise Rejected(
-                f"More than {CHANGED_ENTRIES:,} files or {megabytes(CHANGED_BYTES)} are "
-                f"new or changed, among them {quoted(entry.path)}. Remove what was only generated."
-            )
-        tree.add(_masked(entry, before, secrets))
+    known, links = names(previous), []
+
+    def checked() -> Iterator[Entry]:
+        changed = size = 0
+        for entry in entries:
+            twin = f"{previous}/{entry.path}"
+            before = load(twin, None, entry.path, trusted=True) if entry.path in known else None
+            # The user's own links may lead anywhere. Any other must stay inside, even one that is not new.
+            if entry.mode == LINK and not (entry == before and _leads_out(entry, previous)):
+                links.append(entry)
+            if entry == before:
+                yield entry._replace(twin=twin)
+                continue
+            changed, size = changed + 1, size + len(entry.data)
+            if changed > CHANGED_ENTRIES or size > CHANGED_BYTES:
+                raise Rejected(
+                    f"More than {CHANGED_ENTRIES:,} files or {megabytes(CHANGED_BYTES)} are "
+                    f"new or changed, among them {quoted(entry.path)}. Remove what was only generated."
+                )
+            yield _masked(entry, before, secrets)
+
+    fingerprint = store(checked(), target)
     for link in links:  # Check links last, because one link can lead through another.
         if _leads_out(link, target):
             raise outward(link.path)
-    return tree.finish()
+    return fingerprint
 
 
 def without_outward_links(entries: Iterable[Entry], top: Path) -> Iterator[Entry]:

@@ -18,9 +18,8 @@ from typing import IO, NamedTuple
 from agentteam.core.errors import Rejected, check_disk_space, is_full, no_space
 from agentteam.core.paths import data_folder, within
 from agentteam.core.text import one_line
-from agentteam.inputs.files import trees, writing
+from agentteam.inputs.files import disk, trees, writing
 from agentteam.inputs.files.selection import Selection
-from agentteam.inputs.files.trees import fetch
 
 # The repository that is stored beside each version of a `git` input, and its two commits.
 OWN_FOLDER = ".repository"  # This can't clash with an input's name, which never starts with a dot.
@@ -408,7 +407,7 @@ def exactly(path: str) -> str:
 def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees.Skip]:
     """Yield a test of whether git ignores a path in an agent's folder `edited`.
 
-    Git never looks into that folder. It is shown a mirror that has only the folders and the `.gitignore` files.
+    Git never looks into that folder. It is shown a mirror that has only the new folders and the `.gitignore` files.
     """
     with TemporaryDirectory() as scratch:
         mirror = Path(scratch)
@@ -419,14 +418,14 @@ def ignored(edited: Path, repository: Path, tracked: set[str]) -> Iterator[trees
         def enter(folder: str) -> None:
             rules = os.path.join(folder, ".gitignore")
             with suppress(Rejected):
-                (mirror / rules).write_bytes(fetch(edited, rules, trees.TEXT_BYTES))
+                disk.place(trees.fetch(edited, rules, trees.TEXT_BYTES), mirror / rules)
 
         def skip(path: str, is_folder: bool) -> bool:
             if trees.is_clutter(path) or (path not in tracked and _IS_LITTER.match(os.path.basename(path))):
                 return True
-            if is_folder:
+            if is_folder and path not in tracked:
                 trees.check_depth(path)
-                (mirror / path).mkdir()
+                (mirror / path).mkdir(parents=True)
             is_venv = is_folder and os.path.lexists(edited / path / "pyvenv.cfg")
             if path not in tracked and (is_venv or checker.ignores(path)):
                 return True

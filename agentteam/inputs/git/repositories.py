@@ -5,6 +5,7 @@ change and `FOUND` is the version's files. Only included files, which git ignore
 handed every file as bytes and never reads an agent's folder, so no hook, setting or attribute there has any effect.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -91,21 +92,31 @@ def freeze(selection: Selection, target: Path) -> str:
 
 
 def keep(edited: Path, target: Path, previous: Path, secrets: Sequence[str]) -> str:
-    """Store an agent's copy at `target`. Its own `.git` is never looked at."""
+    """Store an agent's copy at `target`. Only the files of its patch are written out, and its `.git` is never read."""
     repository, details = target.parent / OWN_FOLDER, _details(previous)
     # Git never changes a file in place, so the two versions can share all their files.
     shutil.copytree(previous.parent / OWN_FOLDER, repository, copy_function=trees.share_or_copy)
     found_before = environments_of(previous)
     place(json.dumps(found_before.model_dump()), target.parent / _ENVIRONMENTS)
     not_its_own = {*found_before.ignored_paths, *details.included}
-    tracked = {each for path in _tree(previous, FOUND) for each in (path, *_parents(path))}
-    with TemporaryDirectory(dir=target.parent) as scratch, checkouts.ignored(edited, repository, tracked) as ignored:
-        unedited = Path(scratch, "files")
-        _check_out(previous, unedited, Path(scratch, "index"))
+    base, old = _tree(previous, BASE), _tree(previous, FOUND)
+    hashing = _own(target).line("rev-parse", "--show-object-format")
+    untouched, others = set[str](), set[str]()
+    with checkouts.ignored(edited, repository, _with_parents(old)) as ignored:
         found = trees.walk(edited, lambda path, is_folder: path in not_its_own or ignored(path, is_folder))
-        files = (entry for entry in found if entry.mode != trees.FOLDER)
-        trees.store_edited(_with_included(files, unedited, details.included), target, unedited, secrets)
-    fingerprint = _record(_own(target), _files(target, without=set(details.included)), None)
+        for file in trees.limited(it for it in found if it.mode != trees.FOLDER):
+            blob = hashlib.new(hashing, b"blob %d\0%b" % (len(file.data), file.data)).hexdigest()
+            is_same = (file.mode, blob) == old.get(file.path) == base.get(file.path)
+            # Every link is checked again, because an edit elsewhere can make it lead out.
+            (untouched if is_same and file.mode != LINK else others).add(file.path)
+    with TemporaryDirectory(dir=target.parent) as scratch:
+        unedited, wanted = Path(scratch, "files"), _with_parents(others)
+        _check_out(previous, unedited, Path(scratch, "index"), only=old.keys() - untouched)
+        files = (it for it in trees.walk(edited, lambda path, _: path not in wanted) if it.mode != trees.FOLDER)
+        # Included files stay unedited, so that no check passes because of an edit that the patch lacks.
+        extra = (it for it in _included_files(previous) if others.isdisjoint(_parents(it.path)))
+        trees.store_edited(chain(files, extra), target, unedited, secrets)
+    fingerprint = _record(_own(target), _files(target, without=set(details.included)), base.keys() - untouched)
     _finish(target, details, previous)
     return fingerprint
 
@@ -145,16 +156,16 @@ def _copy_repository(stored: Path, target: Path) -> None:
     copy("pack-objects", "--quiet", "--all", "--window=0", str(target.absolute() / "objects/pack/pack"))
 
 
-def _check_out(stored: Path, target: Path, index: Path) -> None:
-    """Write the version's files into `target`, and list them in the new git index file `index`."""
+def _check_out(stored: Path, target: Path, index: Path, only: Iterable[str] | None = None) -> None:
+    """Write the version's files, or `only` these, into `target`, and list all in the new git index file `index`."""
     target.mkdir(exist_ok=True)
     own = checkouts.in_own(stored.parent / OWN_FOLDER, target).with_env(GIT_INDEX_FILE=str(index.absolute()))
     index.unlink(missing_ok=True)
     own("read-tree", FOUND)
-    own("checkout-index", "--all")
-    for path in _details(stored).included:
-        if os.path.lexists(stored / path):
-            _replace(target, trees.load(str(stored / path), None, path, trusted=True))
+    feed = (os.fsencode(path) + b"\0" for path in only or ())
+    own("checkout-index", "-z", "--all" if only is None else "--stdin", feed=feed)
+    for file in _included_files(stored):
+        _replace(target, file)
 
 
 def _restore(stored: Path, ref: str, target: Path, paths: Sequence[str]) -> None:
@@ -257,15 +268,13 @@ def describe(stored: Path) -> list[str]:
     return [*size, *details.remarks, *toolchains.describe(environments_of(stored))]
 
 
-def _with_included(files: Iterable[Entry], previous: Path, included: Sequence[str]) -> Iterator[Entry]:
-    """Add the user's included files, unedited, so that no check passes because of an edit that the patch lacks."""
-    seen = set()
-    for file in files:
-        seen.add(file.path)
-        yield file
-    for path in included:
-        if os.path.lexists(previous / path) and seen.isdisjoint(_parents(path)):
-            yield trees.load(str(previous / path), None, path, trusted=True)
+def _included_files(stored: Path) -> Iterator[Entry]:
+    present = (path for path in included(stored) if os.path.lexists(stored / path))
+    return (trees.load(str(stored / path), None, path, trusted=True) for path in present)
+
+
+def _with_parents(paths: Iterable[str]) -> set[str]:
+    return {each for path in paths for each in (path, *_parents(path))}
 
 
 def _parents(path: str) -> Iterator[str]:

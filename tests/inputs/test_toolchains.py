@@ -137,6 +137,13 @@ def test_an_installed_build_of_the_project_is_no_program_in_the_sandbox(monkeypa
     assert "other ran" in output and "shop ran" not in output
 
 
+def test_micromamba_is_told_where_its_environments_are(monkeypatch):
+    monkeypatch.setenv("MAMBA_ROOT_PREFIX", root := f"{Path.home()}/tools/mamba")
+    assert (
+        run_check(checkout(Path.home() / "shop", {"a": ""}), "echo $MAMBA_ROOT_PREFIX", CONFINING[0])[1] == f"{root}\n"
+    )
+
+
 def test_path_keeps_its_order_and_leads_into_the_copy(monkeypatch):
     home = Path.home()
     fill(home, {"conda/conda-meta/history": "", "conda/bin/cat": "echo wrong", "conda/bin/late": "echo late"})

@@ -33,7 +33,7 @@ groups:
     variables: [VIRTUAL_ENV, CONDA_PREFIX, CONDA_DEFAULT_ENV, CONDA_SHLVL, PYENV_VERSION, RBENV_VERSION, NODENV_VERSION,
                 ASDF_*_VERSION, MISE_ENV, MISE_*_VERSION, RUSTUP_TOOLCHAIN, GOROOT, JAVA_HOME, PYTHONPATH, PYTHONWARNINGS,
                 PYTHONHASHSEED, PYTHONUTF8, PYTEST_ADDOPTS, NODE_ENV, CC, CXX, CFLAGS, CXXFLAGS, CPPFLAGS, LDFLAGS,
-                PKG_CONFIG_PATH]
+                PKG_CONFIG_PATH, MAMBA_ROOT_PREFIX]
     # With the sandbox's usual TERM=dumb, tests of programs that edit a line end differently.
     set: {TERM: xterm-256color, RUSTUP_AUTO_INSTALL: "0", npm_config_update_notifier: "false",
           PIP_DISABLE_PIP_VERSION_CHECK: "1"}

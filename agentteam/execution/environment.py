@@ -88,13 +88,15 @@ class Environment:
         self._brought.append(target)
         # A virtual environment names its own path, and a mount can show again what is withheld from it.
         is_venv = (source / "pyvenv.cfg").is_file()
+        # Composer's loader finds the project's code from its own real path, so a link would lead it to the checkout.
+        must_be_inside = not self.overlays and (source / "composer/ClassLoader.php").is_file()
         if source.is_symlink():
             if within(end := os.path.realpath(source), self._top):  # It must lead to the copy's files.
                 target.symlink_to(os.path.relpath(end, source.parent))
             else:
                 target.symlink_to(end)
                 self._outside.append(source)
-        elif place in self._unmountable or (not is_venv and _is_small(source)):
+        elif place in self._unmountable or must_be_inside or (not is_venv and _is_small(source)):
             with suppress(OSError):  # The user may be building or cleaning meanwhile.
                 self._copy_with_times(source, target)
         else:

@@ -148,14 +148,25 @@ class _Trial:
             self._ports = _listening_ports()
             extras = self._extras(overlays, first.attempt.environment.rebuilt) if may_widen() else []
             cause = await self._compare(first, extras, overlays)
-            if extras and not (cause or overlays or self.found.install) and await self._works_in_checkout():
-                cause = (
-                    "It works only at your checkout's own path, where this sandbox can't show the copy. Use bubblewrap "
-                    "0.11 or later, or give the command that sets the project up from nothing with --install."
-                )
+            if not (cause or overlays):
+                cause = await self._needs_overlays(first, extras)
         if not cause and first.code in (126, 127) and not self._awaits_script():
             cause = "A command in it can't be started. Check the spelling, and install it or activate its environment."
         return cause
+
+    async def _needs_overlays(self, first: _Ending, extras: list[_Extra]) -> str | None:
+        """Without overlays the wider run is read-only and at another path, so it may have failed for those reasons."""
+        no_caches = [it for it in extras if not paths.within(it.value, f"{self.found.home}/.cache")]
+        if no_caches != extras and (cause := await self._compare(first, no_caches, overlays=False)):
+            return cause
+        if self.found.install:
+            return None
+        fix = "Use bubblewrap 0.11 or later, or give the command that sets the project up from nothing with --install."
+        if any(re.search(command, self._check) for command in toolchains.lists().write_to_home):
+            return f"It must write to your own caches, which this sandbox can't allow. {fix}"
+        if extras and await self._works_in_checkout():
+            return f"It works only at your checkout's own path, where this sandbox can't show the copy. {fix}"
+        return None
 
     def _awaits_script(self) -> bool:
         """Whether the check runs a script that doesn't exist yet, and that a patch could add."""

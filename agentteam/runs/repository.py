@@ -83,8 +83,14 @@ class RepositoryOptions:
 
     def selection(self, top: Path, **more: Any) -> inputs.Selection:
         """Say which of the repository's files the steps get a copy of."""
+        kept, _ = repository_settings.remembered(top, (), None)
         return inputs.Selection(
-            top, include=tuple(self.include), exclude=tuple(self.exclude), history=not self.no_history, **more
+            top,
+            include=tuple(self.include),
+            exclude=tuple(self.exclude),
+            history=not self.no_history,
+            mounts=tuple(_by_kind([*kept, *self.grants])["mounts"]),
+            **more,
         )
 
 

@@ -227,3 +227,10 @@ def test_a_mounted_link_to_the_projects_own_files_leads_into_the_copy(sandbox):
     (shop / "link").symlink_to(shop / "src")
     config = Config(sandbox={"mounts": [str(shop / "link")]})
     assert run_check(shop, "echo new > src/a; cat link/a", sandbox, config) == (True, "new\n")
+
+
+@pytest.mark.parametrize("sandbox", EVERY_KIND)
+def test_composers_loader_is_really_inside_the_copy(tmp_path, sandbox):
+    project = checkout(tmp_path / "project", {".gitignore": "vendor/\n", "price": "1\n"})
+    many_files(fill(project / "vendor", {"composer/ClassLoader.php": ""}))
+    assert run_check(project, "echo 2 > price; cat vendor/composer/../../price", sandbox)[1] == "2\n"

@@ -313,3 +313,9 @@ def test_variables_that_name_the_checkout_through_a_link_lead_into_the_copy(monk
     monkeypatch.setenv("PYTHONPATH", f"{link}/shop/src")
     check = "echo echo new > bin/own; echo new > src/a; own; cat $PYTHONPATH/a"
     assert run_check(checkout(shop, {}), check, sandbox) == (True, "new\nnew\n")
+
+
+@pytest.mark.parametrize(("password", "is_withheld"), [("proxypass", False), ("proxypass2", True)])
+def test_the_examples_in_mavens_settings_are_no_credential(password, is_withheld):
+    settings = fill(Path.home() / ".m2", {"settings.xml": f"<password>{password}</password>"}) / "settings.xml"
+    assert (str(settings) in found_in(checkout(Path.home() / "shop", {"pom.xml": ""})).credentials) == is_withheld

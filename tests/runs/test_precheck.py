@@ -248,3 +248,25 @@ def test_without_a_sandbox_an_installed_project_that_nothing_overtakes_is_stoppe
     commit(shop.folder, {"pyproject.toml": toolchains.PYPROJECT})
     toolchains.install(shop.folder / ".venv" / SITE, {"compiled.so": ""})
     assert "might not run the edited code" in refusal("true", "--sandbox", "none")
+
+
+def test_the_project_is_hidden_in_a_mounted_environment_too(shop, refusal):
+    commit(shop.folder, {"pyproject.toml": toolchains.PYPROJECT})
+    other = fill(Path.home() / "envs/other", {"conda-meta/shop.json": "a token", f"{SITE}/dependency.py": ""})
+    toolchains.install(other / SITE, {"shop/__init__.py": ""})
+    check = f"cd {other} && test -f {SITE}/dependency.py && ! cat {SITE}/shop/__init__.py && ! cat conda-meta/shop.json"
+    assert "check: passes" in refusal(check, "--mount", other, code=4)
+
+
+@linux_only
+def test_without_overlays_a_read_only_cache_does_not_hide_the_cause(refusal):
+    home = fill(Path.home(), {".cache/tool/lock": "", "needed": ""})
+    check = "mkdir -p ~/.cache/tool && touch ~/.cache/tool/new && cat ~/needed"
+    assert advice(refusal(check, "--sandbox", "landlock")) == ["--mount", f"{home}/needed"]
+
+
+@linux_only
+def test_without_overlays_gradle_is_stopped(shop, refusal):
+    commit(shop.folder, {"gradlew": "exit 1"})
+    assert "must write to your own caches" in refusal("sh gradlew test", "--sandbox", "landlock")
+    assert "fails on the untouched code" in refusal("sh gradlew test", "--sandbox", "bubblewrap", code=4)

@@ -25,6 +25,7 @@ class Selection:
     patch: Path | None = None  # earlier work, which is applied to the copy
     history: bool = True  # whether the copy gets the commits that lead to its base
     install: str = ""  # a command that installs the dependencies at the start of each step
+    mounts: tuple[str, ...] = ()  # what the user grants to every step, which may hold an installed copy
     sealed: bool = False  # A step must see nothing that could hold a later version, such as an installed copy.
 
     @property

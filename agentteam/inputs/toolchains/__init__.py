@@ -30,10 +30,12 @@ from agentteam.inputs.toolchains.project import OwnCode, Workspace
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/opt/homebrew")  # Every sandbox shows these.
 _SHARED = ("/tmp", "/opt", "/etc", "~/.local", "~/.local/share", "~/.cache", "~/.config", "~/share")
 _SMALL_BYTES = 100_000  # Larger files are not searched for credentials.
-# A version is no credential, since lock files have lines such as `path-key: 3.1.1`.
+# A version is no credential, since lock files have lines such as `path-key: 3.1.1`. Nor are the examples in the
+# settings that come with Maven.
 _IN_SETTINGS = re.compile(
     r"""(token|password|secret|_auth|[_-]key)["']?[ \t]*[=:][ \t]*["']?(?!\d+\.\d+\.\d)[\w+/]|https?://[^/\s@]+@"""
-    r"""|/t/[\w-]{20,}/|<(password|passphrase|value)>|BUNDLE_\w+: "[^":]+:[^"/]""",
+    r"""|/t/[\w-]{20,}/|BUNDLE_\w+: "[^":]+:[^"/]"""
+    r"""|<(password|passphrase|value)>(?!(proxypass|repopwd|dev|optional; leave empty if not used\.)<)""",
     re.IGNORECASE,
 )
 # Programs mention passwords all the time, so there only a long literal value counts.
@@ -64,6 +66,7 @@ class _Lists(Frozen):
     installation_settings: tuple[str, ...]
     installation_never: tuple[str, ...]
     never: tuple[str, ...]
+    write_to_home: tuple[str, ...]  # patterns for commands that can't work unless the user's caches are writable
     # The ignored paths of the checkout that a step gets, at any depth. A folder ends in a slash.
     dependencies: tuple[str, ...]
     built: tuple[str, ...]
@@ -129,6 +132,7 @@ def find(workspace: Workspace, selection: Selection, first: Sequence[str] = ()) 
     path = (*([f"{venv}/bin"] if venv else []), *first, *variables.get("PATH", "").split(os.pathsep))
     # A benchmark freezes one checkout many times, and its tools don't change meanwhile.
     search = _searched_once if selection.sealed else _Tools
+    venvs += [Path(it) for it in selection.mounts if _inside(it, "pyvenv.cfg", "conda-meta") and not within(it, top)]
     tools = search(top, tuple(workspace.worktrees), path, tuple(venvs), tuple(_expand(known.never, variables)))
     listed = [it for it in _listed(groups, variables) if tools.may_show(it.path)]
     tools.add_interpreters([it.path for it in listed if it.kind == "packages"])

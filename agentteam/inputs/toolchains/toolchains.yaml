@@ -14,6 +14,7 @@ installation_settings: [pip.conf, .env, .*rc, condarc*, bin/*activate*, conda-me
 # Conda notes its channels' addresses in these, with any tokens.
 installation_never: [pkgs, conda-meta/*.json, conda-meta/state, envs/*/conda-meta/*.json, envs/*/conda-meta/state]
 never: ["/mnt/?", $GOMODCACHE/cache/vcs, $UV_CACHE_DIR/git-v*]  # Windows drives, and clones with their addresses
+write_to_home: ['\bgradlew?\b', '\bmvnw? ([^;&|]* )?install\b']  # Java ignores HOME, so a step's own is no help.
 
 dependencies: [node_modules/, vendor/, deps/, Pods/, .tox/, .nox/, __pypackages__/, .yarn/, ".pixi/envs/",
                "vendor/bundle/", ".yarn/cache/", ".yarn/unplugged/", .dart_tool/]

@@ -98,7 +98,7 @@ def test_a_runaway_step_is_ended_with_no_configuration_and_a_quick_one_is_never_
     project.write("w.yaml", f"phases: [{{name: a, run: 'for i in $(seq 9); do sleep {MARKER} & done; wait'}}]")
     assert "processes at once, past its limit of 5" in command("run", "w.yaml", code=1).err
     monkeypatch.setattr(limits, "DEFAULT_POLL_SECONDS", 600)
-    monkeypatch.setattr(limits, "_walk", None)
+    monkeypatch.setattr(limits, "statuses", None)
     monkeypatch.setattr(psutil.Process, "children", None)
     project.write("w.yaml", "phases: [{name: a, run: 'true'}]")
     assert "passed: true" in command("run", "w.yaml").out

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv --quiet --system-certs
 
-.PHONY: demo quick test lint test-pythons
+.PHONY: demo quick test lint test-newest
 
 demo: .venv/installed
 	$(BIN)/agentteam setup
@@ -16,29 +16,23 @@ quick: .venv/installed-dev
 test: .venv/installed-dev .venv/acp/installed
 	clis="$$($(BIN)/agentteam setup)" && PATH="$$clis:$(CURDIR)/.venv/acp/node_modules/.bin:$$PATH" $(BIN)/pytest -n 3 --dist worksteal
 
-# Answers and files must be read alike on every Python, so their tests also run on the system's and on the newest.
-PARSING_TESTS := tests/core tests/agents/test_contract.py tests/experiments/datasets tests/experiments/test_scoring.py \
-	tests/agents/test_api_reply.py tests/agents/test_events.py tests/agents/test_failures.py \
-	tests/engine/test_tally.py tests/language/test_loading.py
-
-test-pythons: test-on-system test-on-newest
-
-test-on-%: .venv/pythons/%/installed
-	$(<D)/bin/python --version
-	$(<D)/bin/python -m pytest -q -p no:cacheprovider -k "not misshapen" $(PARSING_TESTS)
-
-.venv/pythons/system/bin/python: | .venv/installed-dev
-	$(UV) venv --no-project --python /usr/bin/python3 .venv/pythons/system
+# Answers and files must be read alike on every Python, and a sandbox must start with one that isn't the system's.
+NEWEST := .venv/newest
+test-newest: $(NEWEST)/installed
+	$(NEWEST)/bin/python --version
+	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider -k "not misshapen" tests/core tests/experiments/datasets \
+		tests/experiments/test_scoring.py tests/agents/test_contract.py tests/agents/test_api_reply.py \
+		tests/agents/test_events.py tests/agents/test_failures.py tests/engine/test_tally.py \
+		tests/language/test_loading.py tests/execution/test_launcher.py
 
 # From conda-forge if micromamba is installed, and otherwise uv's own build.
-.venv/pythons/newest/bin/python: | .venv/installed-dev
+$(NEWEST)/bin/python: | .venv/installed-dev
 	if command -v micromamba >/dev/null; \
-	then micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/pythons/newest" --channel conda-forge python; \
-	else $(UV) venv --no-project --managed-python .venv/pythons/newest; fi
+	then micromamba create --quiet --yes --prefix "$(CURDIR)/$(NEWEST)" --channel conda-forge python; \
+	else $(UV) venv --no-project --managed-python $(NEWEST); fi
 
-.PRECIOUS: .venv/pythons/%/installed
-.venv/pythons/%/installed: pyproject.toml | .venv/pythons/%/bin/python
-	$(UV) pip install --python $(@D)/bin/python --editable . pytest hypothesis jsonschema
+$(NEWEST)/installed: pyproject.toml | $(NEWEST)/bin/python
+	$(UV) pip install --python $(NEWEST)/bin/python --editable . pytest hypothesis jsonschema
 	touch $@
 
 lint: .venv/installed-dev

@@ -64,7 +64,8 @@ class SyscallHandler:
         closed = self._endpoints is not None
         kernel.restrict(self._abi, self._readable, self._listable, self._writable, closed)
         listener = seccomp.install(self._abi, closed)
-        socket.send_fds(self._theirs, [b"+"], [listener])
+        # `socket.send_fds` may import a module, and Python's own files are out of reach by now.
+        self._theirs.sendmsg([b"+"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", listener))])
         os.close(listener)
 
     def attach(self) -> int | None:

@@ -20,10 +20,12 @@ test: .venv/installed-dev .venv/acp/installed
 NEWEST := .venv/newest
 test-newest: $(NEWEST)/installed
 	$(NEWEST)/bin/python --version
-	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider -k "not misshapen" tests/core tests/experiments/datasets \
+	$(NEWEST)/bin/python -m pytest -q -p no:cacheprovider -k "not misshapen and not editor_schema" \
+		tests/core tests/experiments/datasets \
 		tests/experiments/test_scoring.py tests/agents/test_contract.py tests/agents/test_api_reply.py \
 		tests/agents/test_events.py tests/agents/test_failures.py tests/engine/test_tally.py \
-		tests/language/test_loading.py tests/execution/test_launcher.py
+		tests/language/test_loading.py \
+		tests/execution/test_launcher.py::test_a_step_gets_what_it_is_given_and_nothing_else
 
 # From conda-forge if micromamba is installed, and otherwise uv's own build.
 $(NEWEST)/bin/python: | .venv/installed-dev

@@ -31,6 +31,7 @@ _VARIABLES = {
     "SANDBOX": "sandbox",  # Gemini CLI
 }
 _FIRST_PROCESSES = (b"bwrap", b"codex-linux-sandbox", b"firejail")  # Each is process 1 in its own sandbox.
+_PASSED: set[Sandbox] = set()  # A program that makes many runs checks its sandbox once.
 
 
 def notice() -> str | None:
@@ -68,8 +69,9 @@ def choose(name: str) -> Sandbox:
         back_end = BACK_ENDS[candidate]
         try:
             sandbox: Sandbox = back_end.find()
-            if problem := check(sandbox):
+            if sandbox not in _PASSED and (problem := check(sandbox)):
                 raise Unavailable(problem, back_end.REMEDY)
+            _PASSED.add(sandbox)
         except Unavailable as fault:
             faults[candidate] = fault
         else:

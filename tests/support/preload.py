@@ -1,10 +1,13 @@
 """The server that `warm_start` forks from imports this, to do once what every command would do at its start."""
 
+import contextlib
 import gc
 import importlib
 
 from agentteam.core import text
+from agentteam.core.errors import UsageError
 from agentteam.core.model import Frozen
+from agentteam.execution import selftest
 from agentteam.inputs import toolchains
 
 OWN = (
@@ -26,4 +29,6 @@ for name in (*LIBRARIES, *(f"agentteam.{each}" for each in OWN)):
 build_schemas(Frozen)
 text.decode(b"This loads the detector's tables.")
 toolchains.lists()
+with contextlib.suppress(UsageError):
+    selftest.choose("auto")
 gc.freeze()  # Otherwise each collection in a child would copy all of this memory.

@@ -52,7 +52,7 @@ class Sandbox:
     name: ClassVar[str]
     confines: ClassVar[bool] = True
     # With namespaces, the process sends the launcher a listening socket for each endpoint. Its PID 1 then sends a
-    # newline, and waits for one in return. Without namespaces, the process ends the step when its stdin closes.
+    # newline. Without namespaces, the process ends the step when its stdin closes.
     namespaces: ClassVar[bool] = False
 
     lacks: tuple[str, ...] = ()  # warnings for the plan about what it can't protect on this machine

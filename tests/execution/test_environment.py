@@ -43,7 +43,7 @@ def test_an_editable_install_imports_the_copy(tmp_path, monkeypatch, place):
     frozen = freeze(project)
     check = f"echo price = 2 > src/shop/__init__.py; cd /; grep -s 'price = 1' {project}/src/shop/__init__.py; "
     # Python 3.15 warns of a folder in a .pth file that it can't find.
-    check += "python -c 'import dependency, shop; print(shop.price)' 2>/dev/null"
+    check += "python -c 'import dependency, shop; print(shop.price)' 2>&1 | grep -v 'skipping sys.path append$'"
     for sandbox in EVERY_KIND:
         assert attempt(frozen, check, sandbox)[1] == "2\n"
     assert attempt(frozen, "echo", CONFINING[0], keep=True)[0].version.fingerprint == frozen[1].fingerprint

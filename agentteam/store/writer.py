@@ -113,9 +113,7 @@ class RunWriter:
             "login_cost_usd": round(run.login_cost_usd + (cost if on_login else 0), 10),
             "estimated_cost_usd": round(run.estimated_cost_usd + estimated, 10),
         }
-        tokens = run.tokens
-        if step.tokens != before.tokens:
-            tokens += (step.tokens or Tokens()) - (before.tokens or Tokens())
+        tokens = run.tokens + (step.tokens or Tokens()) - (before.tokens or Tokens())
         with self._transaction():
             step.save(self._database, run=self.run.id)
             self._database.execute(_SAVE_TOTALS, totals | {"tokens": tokens.model_dump_json(), "id": run.id})
